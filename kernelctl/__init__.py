@@ -1,0 +1,29 @@
+"""Tune CUDA kernels on a GPU, commit the winners, and call them from Python or C++.
+
+Importing this neither initialises CUDA nor loads a compiler, so it is safe before a fork.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from kernelctl.errors import DriverError, InputError, KernelctlError, MachineError
+
+if TYPE_CHECKING:
+    from kernelctl import ops
+    from kernelctl.runtime.kernel import Kernel
+    from kernelctl.runtime.loading import load
+    from kernelctl.tune.waves import pick_by_waves
+
+__version__ = "0.1.0"
+__all__ = ["DriverError", "InputError", "Kernel", "KernelctlError", "MachineError", "load", "ops", "pick_by_waves"]
+
+# Each compiler process imports this package, and needs none of these.
+_HOMES = {"Kernel": "runtime.kernel", "load": "runtime.loading", "pick_by_waves": "tune.waves"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module("kernelctl.ops")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"kernelctl.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'kernelctl' has no attribute {name!r}")

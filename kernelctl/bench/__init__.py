@@ -1,0 +1,1 @@
+"""Tuned against default against peers."""

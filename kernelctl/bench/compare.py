@@ -1,0 +1,73 @@
+"""Timing what an application would run, the default config and the peers, interleaved."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from kernelctl.compiler import toolkit
+from kernelctl.device.context import Card
+from kernelctl.measure.results import METHOD, Fault, Result, Timing
+from kernelctl.measure.rig import Rig
+from kernelctl.measure.ring import TooLarge
+from kernelctl.measure.session import Build, Contestant
+from kernelctl.measure.timing import BENCHMARK
+from kernelctl.runtime.catalog import Catalog, SourceCatalog
+from kernelctl.spec.manifest import Problem
+from kernelctl.spec.problem import Case
+
+FORMAT = 1
+ROUNDS = 2
+
+
+def compare(rig: Rig, catalog: Catalog, problem: Problem, sms: int | None, peers: bool) -> dict[str, Any]:
+    """One row. Its `us` is None, and `error` says why, if the kernel could not be timed."""
+    manifest, gpu = catalog.manifest, rig.card.gpu
+    case = Case.nominal(manifest, problem, gpu.capped(sms))
+    case.check_contract()
+    flops, nbytes = case.work()
+    row: dict[str, Any] = {"kernel": manifest.name, "problem": dict(problem), "flops": flops, "bytes": nbytes}
+    row |= {"variant": None, "config": None, "us": None, "noise": None, "default_us": None, "peers": {}}
+    if case.is_empty:
+        return row | {"skipped": "its outputs are empty"}
+
+    choice, cubins = catalog.choose(case, gpu, sms)
+    default, default_cubins = SourceCatalog(manifest, []).choose(case, gpu, sms)
+    tuned = Build(choice.plan, cubins)
+    contestants: dict[str, Contestant] = {"us": tuned}
+    if default.candidate != choice.candidate:
+        contestants["default_us"] = Build(default.plan, default_cubins)
+    if any(step.pdl for step in choice.plan.steps):
+        contestants["no_pdl_us"] = replace(tuned, pdl=False)
+    hooks = manifest.peers if peers else {}
+    contestants |= {f"peer {name}": hook for name, hook in hooks.items()}
+    row |= {**choice.candidate.to_json(), "source": choice.source}
+    try:
+        results = rig.heat(case, contestants, ROUNDS, BENCHMARK)
+    except TooLarge as error:
+        return row | {"skipped": f"too large for the card: {error}"}
+
+    results.setdefault("default_us", results["us"])
+    row |= {key: _us(results[key]) for key in ("us", "default_us", "no_pdl_us") if key in results}
+    own = results["us"]
+    row |= {"noise": round(own.noise, 4)} if isinstance(own, Timing) else {"error": f"{own.cause}: {own.detail}"}
+    of_peers = {name: results[f"peer {name}"] for name in hooks}
+    row["peers"] = {name: _us(result) for name, result in of_peers.items() if isinstance(result, Timing)}
+    row["peer_errors"] = {name: result.detail for name, result in of_peers.items() if isinstance(result, Fault)}
+    return row
+
+
+def report(card: Card, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    machine = {**card.to_json(), "compiler": toolkit.version(), "method": METHOD}
+    scores = {"score": score(rows, "us"), "score_no_pdl": score(rows, "no_pdl_us")}
+    return {"format": FORMAT, "machine": machine, **scores, "rows": rows}
+
+
+def score(rows: Iterable[dict[str, Any]], key: str) -> float | None:
+    """The geometric mean of the best peer's time over ours. Above 1 is faster."""
+    logs = [math.log(min(row["peers"].values()) / row[key]) for row in rows if row["peers"] and row.get(key)]
+    return round(math.exp(sum(logs) / len(logs)), 4) if logs else None
+
+
+def _us(result: Result) -> float | None:
+    return round(result.us, 3) if isinstance(result, Timing) else None

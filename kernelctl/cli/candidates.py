@@ -1,0 +1,82 @@
+from collections import Counter
+from contextlib import nullcontext
+from typing import Any
+
+import click
+
+from kernelctl.cli import options
+from kernelctl.cli.output import print_json, print_table, say
+from kernelctl.compiler.pool import CompilerPool
+from kernelctl.errors import InputError
+from kernelctl.spec.manifest import describe
+from kernelctl.spec.manifest_reader import load_manifest
+from kernelctl.spec.problem import Case
+from kernelctl.tune.field import Subset, survey
+
+MAX_LISTED = 100  # a space with more combinations has its rejections summed up by reason
+_USAGE = {"registers": "registers", "shared_bytes": "shared", "spill_bytes": "spills", "occupancy": "blocks/SM"}
+
+
+@click.command("candidates")
+@click.argument("kernel")
+@options.problem
+@options.target
+@options.gpu
+@click.option("--compile", "compile_them", is_flag=True, help="Also compile, for registers, spills and occupancy.")
+@click.option("--all", "list_all", is_flag=True, help="List every rejected config, however many there are.")
+@options.fast
+@options.variants
+@options.sms
+@options.jobs
+@options.debug
+@options.as_json
+def command(
+    kernel: str,
+    values: tuple[str, ...],
+    target: str | None,
+    gpu_name: str | None,
+    compile_them: bool,
+    list_all: bool,
+    fast: bool,
+    variants: tuple[str, ...],
+    sms: int | None,
+    jobs: int | None,
+    debug: bool,
+    as_json: bool,
+) -> None:
+    """List every config of KERNEL for one problem, and why any is rejected. Needs no GPU."""
+    manifest = load_manifest(kernel)
+    problem = options.one_problem(manifest, values)
+    gpu = options.named_or_local_gpu(target, gpu_name, options.tables_to_read([]))
+    case = Case.nominal(manifest, problem, gpu.capped(sms))
+    case.check_contract()
+    subset = Subset(fast, variants)
+    with CompilerPool(jobs, debug) if compile_them else nullcontext() as pool:
+        rows = list(survey(case, subset, pool))
+    if as_json:
+        print_json(rows)
+    else:
+        _show(case, rows, compile_them, list_all or len(rows) <= MAX_LISTED)
+    if case.is_empty:
+        raise InputError(f"{case}: its outputs are empty, so nothing is ever launched")
+    subset.field(case)  # an empty space is an error, once its reasons have been shown
+
+
+def _show(case: Case, rows: list[dict[str, Any]], with_usage: bool, with_rejected: bool) -> None:
+    usage = _USAGE if with_usage else {}
+    listed = [row for row in rows if with_rejected or row["status"] == "ok"]
+    remarks = ["; ".join([row["reason"] or "ok", *row.get("notes", [])]) for row in listed]
+    print_table(
+        ["variant", "config", "status", *usage.values()],
+        (
+            [r["variant"], describe(r["config"]), text, *map(r.get, usage)]
+            for r, text in zip(listed, remarks, strict=True)
+        ),
+        text_columns=3,
+    )
+    rejections = Counter(row["reason"] for row in rows if row["reason"])
+    if not with_rejected:
+        say("\nRejected (--all lists each):")
+        for reason, count in rejections.most_common():
+            say(f"{count:7}  {reason}")
+    say(f"\n{case} on {case.gpu.name}: {len(rows) - rejections.total()} of {len(rows)} configs remain")

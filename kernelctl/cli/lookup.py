@@ -1,0 +1,44 @@
+from pathlib import Path
+
+import click
+
+from kernelctl.cli import options
+from kernelctl.cli.output import print_json, say
+from kernelctl.files import folders_in
+from kernelctl.runtime.loading import open_catalog
+from kernelctl.spec.manifest import describe
+
+
+@click.command("lookup")
+@click.argument("kernel")
+@options.problem
+@options.tables
+@click.option("--bundle", type=click.Path(path_type=Path), metavar="DIR", help="Look in a bundle instead of tables.")
+@options.target
+@options.gpu
+@options.sms
+@options.as_json
+def command(
+    kernel: str,
+    values: tuple[str, ...],
+    tables: tuple[Path, ...],
+    bundle: Path | None,
+    target: str | None,
+    gpu_name: str | None,
+    sms: int | None,
+    as_json: bool,
+) -> None:
+    """Say which config of KERNEL a call would run, and why. Needs no GPU."""
+    folders = options.tables_to_read(tables)
+    catalog = open_catalog(kernel, tables if bundle or folders_in("KERNELCTL_BUNDLE") else folders, bundle)
+    problem = options.one_problem(catalog.manifest, values)
+    known = {table.gpu.name: table.gpu for table in catalog.tables}
+    gpu = known.get(gpu_name or "") or options.named_or_local_gpu(target, gpu_name, folders)
+    answer = catalog.explain(problem, gpu, sms)
+    if as_json:
+        print_json(answer)
+        return
+    say(f"{answer['variant'] or 'no launch'} {describe(answer['config'] or {})}", "bold")
+    say(f"{answer['source']}: {answer['reason']}")
+    if answer["stale"]:
+        say(f"stale: {answer['stale_reason']}; `kernelctl tune --stale` refreshes it", "yellow")

@@ -1,0 +1,135 @@
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from kernelctl.cli import options
+from kernelctl.cli.output import note, print_json
+from kernelctl.cli.tune_display import Display, failures_by_cause, summarise
+from kernelctl.compiler.pool import CompilerPool
+from kernelctl.errors import InputError, KernelctlError, MachineError
+from kernelctl.measure.rig import DEADLINE, Rig
+from kernelctl.spec.target import Gpu
+from kernelctl.spec.workload import resolve_kernels, resolve_tasks
+from kernelctl.tune.field import Subset
+from kernelctl.tune.journal import Journal
+from kernelctl.tune.stale import stale_tasks
+from kernelctl.tune.tuner import Settings, Tuner
+
+
+@click.command("tune")
+@click.argument("subjects", nargs=-1, metavar="[KERNEL or WORKLOAD]...")
+@options.problem
+@click.option(
+    "--tables",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Where the winners go.  [default: $KERNELCTL_TABLES, or profiles/tables]",
+)
+@click.option(
+    "--timing",
+    type=click.Choice(["gpu", "model", "auto"], case_sensitive=False),
+    default="gpu",
+    show_default=True,
+    help="Measure on the GPU, estimate without one, or measure if there is one.",
+)
+@options.target
+@options.gpu
+@options.fast
+@options.variants
+@click.option("--fresh", is_flag=True, help="Measure again what the journal already has.")
+@click.option("--stale", is_flag=True, help="Tune only the entries whose cubin or launch has changed.")
+@click.option("--thorough", is_flag=True, help="Time every config in full, instead of dropping losers early.")
+@click.option(
+    "--deadline",
+    type=click.FloatRange(0, 86400, min_open=True),
+    default=DEADLINE,
+    show_default=True,
+    help="Seconds that one config may take.",
+)
+@options.sms
+@options.jobs
+@click.option("--debug", is_flag=True, help="Turn on device asserts and printing, dump mismatches, write no table.")
+@options.as_json
+def command(
+    subjects: tuple[str, ...],
+    values: tuple[str, ...],
+    tables: Path | None,
+    timing: str,
+    target: str | None,
+    gpu_name: str | None,
+    fast: bool,
+    variants: tuple[str, ...],
+    fresh: bool,
+    stale: bool,
+    thorough: bool,
+    deadline: float,
+    sms: int | None,
+    jobs: int | None,
+    debug: bool,
+    as_json: bool,
+) -> None:
+    """Find the best config for each problem, and merge it into the tables.
+
+    A kernel is a built-in name or a folder, and takes its problems from -p. A workload is a built-in name or a YAML
+    file. Each config is checked against the kernel's reference before it is timed.
+    """
+    started = time.monotonic()
+    folder = options.tables_to_write(tables)
+    if not subjects and not stale:
+        raise InputError("name a kernel or a workload, as in `kernelctl tune gemm -p m=16 -p n=4096 -p k=4096`")
+    if stale and values:
+        raise InputError("--stale takes its problems from the tables, so -p does not apply")
+    manifests = resolve_kernels(subjects, [folder]) if stale else []
+    tasks = [] if stale else resolve_tasks(subjects, values)
+    folders = [folder, *options.tables_to_read([])]
+    named = options.named_gpu(target, gpu_name, folders)
+
+    with ExitStack() as stack:
+        display = stack.enter_context(Display())
+        rig = _open_rig(timing, named, bool(gpu_name), deadline, display)
+        gear = (stack.enter_context(rig), stack.enter_context(Journal(fresh))) if rig else None
+        gpu = rig.card.gpu if rig else named or options.named_or_local_gpu(None, None, folders)
+        if not rig and not gpu_name:
+            gpu = replace(gpu, name=gpu.target)
+        pool = stack.enter_context(CompilerPool(jobs, debug))
+        if stale:
+            tasks = stale_tasks(manifests, folder, gpu, pool, measured=rig is not None)
+            display.line(f"{len(tasks)} stale entries for {gpu.name}")
+        tuner = Tuner(gpu, Settings(folder, Subset(fast, variants), sms, thorough), pool, display, gear)
+        outcomes = []
+        for outcome in tuner.run(tasks):
+            display.finished(outcome)
+            outcomes.append(outcome)
+
+    if as_json:
+        run = {"gpu": gpu.name, "target": gpu.target, "timing": "gpu" if rig else "model", "compiled": pool.compiled}
+        effort = {"cubins": pool.distinct(), "seconds": round(time.monotonic() - started, 2)}
+        print_json({**run, **effort, "rows": [outcome.to_json() for outcome in outcomes]})
+    else:
+        summarise(outcomes)
+    for line in failures_by_cause(outcomes):
+        note(line)
+    if failed := [str(outcome.case) for outcome in outcomes if outcome.status == "failed"]:
+        raise KernelctlError(f"no config works for {', '.join(failed)}")
+
+
+def _open_rig(timing: str, named: Gpu | None, by_name: bool, deadline: float, display: Display) -> Rig | None:
+    if timing == "model":
+        return None
+    try:
+        rig = Rig(deadline, on_wait=lambda: display.line("waiting for another kernelctl run on this GPU"))
+        here = rig.card.gpu
+        if named and (named.name != here.name if by_name else named.target != here.target):
+            rig.close()
+            raise MachineError(
+                f"this GPU is {here.name} ({here.target}), not {named.name if by_name else named.target}"
+            )
+    except MachineError as error:
+        if timing == "gpu":
+            raise MachineError(f"{error}; `--timing model` writes estimates without a GPU") from None
+        display.line(f"{error}; estimating instead")
+        return None
+    return rig

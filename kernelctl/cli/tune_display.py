@@ -1,0 +1,75 @@
+"""How `tune` looks: a live bar on a terminal, plain lines elsewhere, and a summary at the end."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Self
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from kernelctl.cli.output import console, microseconds, print_table, rate, say, speed_up
+from kernelctl.spec.problem import Case
+from kernelctl.tune.outcome import Outcome
+
+MAX_EXAMPLES = 3  # of each cause of failure
+
+
+class Display:
+    def __init__(self) -> None:
+        self._console = console(stderr=True)
+        text = TextColumn("{task.description}", markup=False)
+        columns = (SpinnerColumn(), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), text)
+        self._bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
+        self._task = self._bar.add_task("enumerating configs", total=None)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()
+
+    def line(self, message: str) -> None:
+        self._console.print(message, soft_wrap=True)
+
+    def begin(self, total: int) -> None:
+        self._bar.update(self._task, total=total, description="compiling")
+        if not self._console.is_terminal:
+            self.line(f"{total} configs to try")
+
+    def advance(self, case: Case, best_us: float | None) -> None:
+        best = f": best so far {microseconds(best_us)} µs" if best_us else ""
+        self._bar.update(self._task, advance=1, description=f"{case}{best}")
+
+    def finished(self, outcome: Outcome) -> None:
+        entry = outcome.entry
+        result = f"{microseconds(entry.us)} µs" if entry and entry.us else outcome.status
+        self.line(f"{outcome.case}: {result}" + (f" ({outcome.reason})" if outcome.reason else ""))
+
+
+def summarise(outcomes: Sequence[Outcome]) -> None:
+    rows = []
+    for outcome in outcomes:
+        if entry := outcome.entry:
+            figures = (microseconds(entry.us) or "estimated", rate(*outcome.case.work(), entry.us))
+            counts = (outcome.usage["occupancy"], entry.tried, len(outcome.faults))
+            rows.append([outcome.case, entry.candidate, *figures, speed_up(entry.default_us, entry.us), *counts])
+    if rows:
+        print_table(["problem", "winner", "µs", "rate", "vs default", "blocks/SM", "tried", "failed"], rows, 2)
+    for table in dict.fromkeys(outcome.table for outcome in outcomes if outcome.table):
+        changed = any(outcome.changed for outcome in outcomes if outcome.table == table)
+        say(f"{'Wrote' if changed else 'No change to'} {table}")
+
+
+def failures_by_cause(outcomes: Sequence[Outcome]) -> list[str]:
+    groups: dict[str, dict[str, str]] = defaultdict(dict)
+    for outcome in outcomes:
+        for candidate, fault in outcome.faults.items():
+            groups[fault.cause].setdefault(f"{outcome.case.manifest.name} {candidate}", fault.detail)
+        for candidate, notes in outcome.notes.items():
+            groups["compiler note"].setdefault(f"{outcome.case.manifest.name} {candidate}", "; ".join(notes))
+    lines = []
+    for cause, details in groups.items():
+        lines.append(f"{cause}: {len(details)} config(s)")
+        lines += [f"  {config}: {detail}" for config, detail in list(details.items())[:MAX_EXAMPLES]]
+    return lines

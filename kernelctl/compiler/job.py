@@ -1,0 +1,76 @@
+"""One compilation: its exact inputs, its cache key, and running it."""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from kernelctl.compiler import cache, toolkit
+from kernelctl.compiler.cache import Failure
+from kernelctl.compiler.cubin import Cubin, read_resources
+from kernelctl.compiler.sources import ROOT, Snapshot, take_snapshot
+from kernelctl.files import digest
+from kernelctl.spec.plan import Unit
+from kernelctl.spec.target import targets
+
+# Without a seed, names in anonymous namespaces carry the process id. Without --no-cache, NVRTC initialises CUDA.
+_ALWAYS = ["--ptxas-options=-v", "--device-as-default-execution-space", "--frandom-seed=1", "--no-cache"]
+_RELEASE = ["-DNDEBUG"]
+_DEBUG = ["-DKERNELCTL_DEBUG=1", "-lineinfo"]
+
+
+@dataclass(frozen=True)
+class Job:
+    sources: Snapshot
+    entry: str
+    options: tuple[str, ...]
+
+    @cached_property
+    def key(self) -> str:
+        return digest(json.dumps([toolkit.version(), self.sources.hash, self.entry, self.options]))
+
+    def run(self) -> Cubin | Failure:
+        includes = [f"-I{folder}" for folder in toolkit.include_folders()]
+        sources = self.sources
+        output = toolkit.run(sources.text, sources.name, sources.headers, self.entry, [*self.options, *includes])
+        log = output.log.replace(ROOT, "")
+        result: Cubin | Failure
+        if output.ok:
+            result = Cubin(output.cubin, read_resources(output.cubin, output.symbol, log))
+        else:
+            result = Failure(self._reason(log), log)
+        if not re.search(r"out of memory|OUT_OF_MEMORY|BUILTIN_OPERATION", log):  # not the source's fault
+            cache.store(self.key, result)
+        return result
+
+    def _reason(self, log: str) -> str:
+        if failed := re.search(r'static assertion failed with "(.*)"', log):
+            return f"static assertion failed: {failed[1]}"
+        first = next((line for line in log.splitlines() if re.search(r"\b(error|fatal)\b", line)), log)
+        first = " ".join(first.split())[:300]
+        return f"no kernel named {self.entry}: {first.partition('error: ')[2]}" if "__nv_name_map" in first else first
+
+
+class Jobs:
+    """Turns units into jobs, reading each source once."""
+
+    def __init__(self, debug: bool = False) -> None:
+        self._mode = _DEBUG if debug else _RELEASE
+        self._snapshots: dict[tuple[Path, str, tuple[str, ...]], Snapshot] = {}
+
+    def __call__(self, unit: Unit) -> Job:
+        key = (unit.folder, unit.source, unit.include)
+        if key not in self._snapshots:
+            toolkit.check_supports(targets()[unit.target])
+            # An include folder given as a flag is snapshotted like any other.
+            folders = [*unit.include, *(flag[2:].strip() for flag in unit.flags if flag.startswith("-I"))]
+            self._snapshots[key] = take_snapshot(unit.folder / unit.source, [unit.folder / name for name in folders])
+        options = [f"-arch={targets()[unit.target].arch}", *_ALWAYS, *self._mode]
+        options += [f"-D{define}" for define in unit.defines] + [f for f in unit.flags if not f.startswith("-I")]
+        return Job(self._snapshots[key], unit.entry, tuple(options))
+
+    def build(self, unit: Unit) -> Cubin | Failure:
+        """From the cache, or compiled in this process."""
+        job = self(unit)
+        return cache.fetch(job.key) or job.run()

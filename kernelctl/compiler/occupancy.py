@@ -1,0 +1,56 @@
+"""Whether a compiled kernel can be launched as planned, and how many of its blocks fit an SM. Needs no GPU."""
+
+from collections.abc import Sequence
+
+from kernelctl.compiler.cubin import Cubin, Resources
+from kernelctl.spec.abi import extent
+from kernelctl.spec.expr import cdiv, round_up
+from kernelctl.spec.plan import Plan, Step
+from kernelctl.spec.target import Gpu, Target, targets
+
+# The same on every target.
+WARP = 32
+SCHEDULERS = 4  # each has its own quarter of the registers
+REGISTERS_PER_SM = 65536
+REGISTER_GRANULE = 256
+SHARED_GRANULE = 128
+SHARED_RESERVED = 1024  # per block
+
+
+def blocks_per_sm(target: Target, threads: int, registers: int, shared: int, barriers: int = 1) -> int:
+    warps = cdiv(threads, WARP)
+    warps_by_registers = REGISTERS_PER_SM // SCHEDULERS // round_up(max(registers, 1) * WARP, REGISTER_GRANULE)
+    limits = [
+        target.blocks_per_sm,
+        target.threads_per_sm // WARP // warps,
+        warps_by_registers * SCHEDULERS // warps,
+        target.shared_per_sm // round_up(shared + SHARED_RESERVED, SHARED_GRANULE),
+    ]
+    if target.barriers_per_sm and barriers:
+        limits.append(target.barriers_per_sm // barriers)
+    return min(limits)
+
+
+def occupancy(step: Step, resources: Resources) -> int:
+    shared = step.shared + resources.static_shared
+    return blocks_per_sm(targets()[step.unit.target], step.threads, resources.registers, shared, resources.barriers)
+
+
+def misfit(plan: Plan, cubins: Sequence[Cubin], gpu: Gpu) -> str | None:
+    """Why the plan cannot be launched, as far as only compilation reveals it."""
+    for step, cubin in zip(plan.steps, cubins, strict=True):
+        used = cubin.resources
+        sizes = tuple(extent(arg).size for arg in step.args)
+        if sizes != used.param_sizes:
+            return f"{step.unit.entry} takes arguments of {list(used.param_sizes)} bytes, but args gives {list(sizes)}"
+        if step.shared + used.static_shared > gpu.max_shared:
+            return f"{step.shared + used.static_shared} bytes of shared memory are over the limit of {gpu.max_shared}"
+        if 0 < used.max_threads < step.threads:
+            return f"{step.threads} threads are more than the kernel's __launch_bounds__({used.max_threads})"
+        if used.cluster and used.cluster != step.cluster:
+            return f"the kernel has __cluster_dims__{used.cluster}, but cluster gives {step.cluster}"
+        if not occupancy(step, used):
+            return (
+                f"{used.registers} registers x {step.threads} threads do not fit an SM's {REGISTERS_PER_SM} registers"
+            )
+    return None

@@ -1,0 +1,96 @@
+"""Work for a stream with every argument already encoded, so that repeating it costs one driver call."""
+
+import ctypes
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from kernelctl.device.driver import api, call
+from kernelctl.errors import DriverError
+from kernelctl.spec.abi import TENSOR_MAP_BYTES, leaves, offsets
+from kernelctl.spec.dtypes import DTYPES
+from kernelctl.spec.manifest import SCALAR_FORMATS
+from kernelctl.spec.plan import Number, Operand, Pointer, TensorMap
+
+
+class Command(NamedTuple):
+    name: str
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    keep: object = None  # memory that `args` points into
+
+
+def command(name: str, *args: object, keep: object = None) -> Command:
+    return Command(name, getattr(api(), name), args, keep)
+
+
+def enqueue(commands: Sequence[Command]) -> None:
+    for name, function, args, _ in commands:
+        if status := function(*args)[0]:
+            raise DriverError(name, status.name)
+
+
+def set_bytes(address: int, value: int, size: int, stream: int) -> Command:
+    return command("cuMemsetD8Async", address, value, size, stream)
+
+
+def copy_bytes(destination: int, source: int, size: int, stream: int) -> Command:
+    return command("cuMemcpyDtoDAsync", destination, source, size, stream)
+
+
+class Arguments:
+    """A kernel's arguments, encoded as far as is possible before the addresses are known."""
+
+    def __init__(self, args: Sequence[Operand]) -> None:
+        *self._starts, size = offsets(args)
+        self._fixed = bytearray(size + 1)
+        self._pointers: list[tuple[int, str]] = []
+        self._scalars: list[tuple[int, str, str]] = []
+        self._maps: list[tuple[int, str, Callable[[int], bytes]]] = []
+        for offset, arg in leaves(args):
+            if isinstance(arg, Pointer):
+                self._pointers.append((offset, arg.buffer))
+            elif isinstance(arg, Number) and isinstance(arg.value, str):
+                self._scalars.append((offset, SCALAR_FORMATS[arg.type], arg.value))
+            elif isinstance(arg, Number):
+                struct.pack_into(SCALAR_FORMATS[arg.type], self._fixed, offset, arg.value)
+            elif arg.shape:
+                self._maps.append((offset, arg.tensor, _map_encoder(arg)))
+
+    def launch(self, function: Any, config: Any, addresses: Mapping[str, int], scalars: Mapping[str, float]) -> Command:
+        """A buffer that has no address, such as a tensor whose condition is false, is a null pointer."""
+        data = self._fixed.copy()
+        for offset, buffer in self._pointers:
+            struct.pack_into("Q", data, offset, addresses.get(buffer, 0))
+        for offset, form, name in self._scalars:
+            struct.pack_into(form, data, offset, scalars[name])
+        for offset, tensor, encode in self._maps:
+            data[offset : offset + TENSOR_MAP_BYTES] = encode(addresses[tensor])
+        pinned = ctypes.c_char.from_buffer(data)
+        base = ctypes.addressof(pinned)
+        table = (ctypes.c_void_p * len(self._starts))(*[base + start for start in self._starts])
+        return command("cuLaunchKernelEx", config, function, ctypes.addressof(table), 0, keep=(pinned, table))
+
+
+def _map_encoder(tensor_map: TensorMap) -> Callable[[int], bytes]:
+    cu = api()
+    dtype = DTYPES[tensor_map.dtype]
+    rank = len(tensor_map.shape)
+    element = cu.CUtensorMapDataType(dtype.tensor_map_code)
+    # The driver lists dimensions innermost first, and leaves out the innermost stride.
+    description = (
+        [cu.cuuint64_t(extent) for extent in reversed(tensor_map.shape)],
+        [cu.cuuint64_t(stride * dtype.size) for stride in reversed(tensor_map.strides[:-1])] or [cu.cuuint64_t(0)],
+        [cu.cuuint32_t(extent) for extent in reversed(tensor_map.box)],
+        [cu.cuuint32_t(1) for _ in range(rank)],
+        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        cu.CUtensorMapSwizzle((0, 32, 64, 128).index(tensor_map.swizzle)),
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+
+    def encode(address: int) -> bytes:
+        encoded = call("cuTensorMapEncodeTiled", element, rank, address, *description)
+        return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)
+
+    return encode

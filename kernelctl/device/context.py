@@ -1,0 +1,123 @@
+"""CUDA contexts, and the cards behind them."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from kernelctl.device import driver
+from kernelctl.device.driver import api, call
+from kernelctl.device.module import Function
+from kernelctl.errors import DriverError
+from kernelctl.spec.target import MAX_CLUSTER, Gpu, gpu_name, target_of
+
+# The driver counts resident clusters only for a given function, and this one needs no compiler of ours.
+_EMPTY_KERNEL = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n\0"
+
+
+@dataclass(frozen=True)
+class Card:
+    """One physical GPU."""
+
+    gpu: Gpu
+    name: str
+    uuid: str
+    driver: str
+    clock_mhz: int
+    bandwidth_gbs: int
+    memory_bytes: int
+
+    def to_json(self) -> dict[str, Any]:
+        facts = {"driver": self.driver, "clock_mhz": self.clock_mhz, "bandwidth_gbs": self.bandwidth_gbs}
+        return {"card": self.name, "gpu": self.gpu.name, "target": self.gpu.target, "sms": self.gpu.sms, **facts}
+
+
+class Context:
+    def __init__(self, handle: Any, identity: int, ordinal: int) -> None:
+        self.handle, self.id, self.ordinal = handle, identity, ordinal
+        self._functions: dict[tuple[str, str], Function] = {}
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        call("cuCtxPushCurrent", self.handle)
+        try:
+            yield
+        finally:
+            call("cuCtxPopCurrent")
+
+    def make_current(self) -> None:
+        call("cuCtxSetCurrent", self.handle)
+
+    def function(self, image: bytes, image_hash: str, symbol: str) -> Function:
+        """Loaded once, and kept for the life of the context: a graph may refer to it."""
+        key = (image_hash, symbol)
+        with _lock:
+            if key not in self._functions:
+                with self.entered():
+                    self._functions[key] = Function(image, symbol, self.card.gpu.max_shared)
+            return self._functions[key]
+
+    @cached_property
+    def card(self) -> Card:
+        def attribute(name: str) -> int:
+            which = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(call("cuDeviceGetAttribute", which, self.ordinal))
+
+        major, sms = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("MULTIPROCESSOR_COUNT")
+        target = target_of(major, attribute("COMPUTE_CAPABILITY_MINOR"))
+        max_shared = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        clusters = [sms]
+        if major >= 9:
+            with self.entered():
+                empty = Function(_EMPTY_KERNEL, "empty", max_shared)
+                clusters += [empty.resident_clusters((n, 1, 1), 32, max_shared) for n in range(2, MAX_CLUSTER + 1)]
+        name = call("cuDeviceGetName", 256, self.ordinal).partition(b"\0")[0].decode()
+        return Card(
+            gpu=Gpu(gpu_name(name, sms), target.name, sms, max_shared, tuple(clusters)),
+            name=name,
+            uuid=bytes(call("cuDeviceGetUuid", self.ordinal).bytes).hex(),
+            driver=driver.version(),
+            clock_mhz=attribute("CLOCK_RATE") // 1000,
+            bandwidth_gbs=attribute("MEMORY_CLOCK_RATE") * 2 * attribute("GLOBAL_MEMORY_BUS_WIDTH") // 8 // 10**6,
+            memory_bytes=call("cuDeviceTotalMem", self.ordinal),
+        )
+
+
+_contexts: dict[int, Context] = {}
+_lock = threading.RLock()
+
+
+def current_id() -> int | None:
+    """Unlike a handle, the id of a destroyed context is never given to another."""
+    try:
+        identity: int | None = api().cuCtxGetId(None)[1]
+    except RuntimeError:  # there is no driver
+        return None
+    return identity
+
+
+def context_for(ordinal: int | None = None) -> Context:
+    """The calling thread's context if it is on that device, or else the device's primary context."""
+    driver.start()
+    handle = call("cuCtxGetCurrent")
+    current = int(call("cuCtxGetDevice")) if int(handle) else None
+    if ordinal is None:
+        ordinal = current or 0
+    if ordinal != current:
+        handle = call("cuDevicePrimaryCtxRetain", ordinal)
+    identity = call("cuCtxGetId", handle)
+    with _lock:
+        return _contexts.setdefault(identity, Context(handle, identity, ordinal))
+
+
+def device_of(address: int) -> int:
+    """The ordinal of the device that holds an address, or -1 for host memory."""
+    driver.start()
+    try:
+        return int(
+            call("cuPointerGetAttribute", api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
+        )
+    except DriverError:
+        return -1

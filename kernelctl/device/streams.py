@@ -1,0 +1,63 @@
+"""Streams, events and graphs. A stream is its raw handle."""
+
+from collections.abc import Callable
+from typing import Any
+
+from kernelctl.device.driver import api, call
+
+LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
+
+
+def new_stream() -> int:
+    return int(call("cuStreamCreate", api().CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+
+def synchronize(stream: int) -> None:
+    call("cuStreamSynchronize", stream)
+
+
+def capture_id(stream: int) -> int | None:
+    """Which graph the stream is being captured into, if any."""
+    status, identity, *_ = call("cuStreamGetCaptureInfo", stream)
+    return int(identity) if status else None
+
+
+def order_after(stream: int, earlier: int) -> None:
+    """Make `stream` wait for the work that is in `earlier` now."""
+    event = call("cuEventCreate", api().CUevent_flags.CU_EVENT_DISABLE_TIMING)
+    call("cuEventRecord", event, earlier)
+    call("cuStreamWaitEvent", stream, event, 0)
+    call("cuEventDestroy", event)
+
+
+class Event:
+    def __init__(self) -> None:
+        self._handle = call("cuEventCreate", 0)
+
+    def record(self, stream: int) -> None:
+        call("cuEventRecord", self._handle, stream)
+
+    def microseconds_since(self, earlier: "Event") -> float:
+        return 1000 * float(call("cuEventElapsedTime", earlier._handle, self._handle))
+
+
+class Graph:
+    """All that `work` puts on the stream."""
+
+    def __init__(self, stream: int, work: Callable[[], object]) -> None:
+        call("cuStreamBeginCapture", stream, api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            work()
+        except BaseException:
+            api().cuStreamEndCapture(stream)
+            raise
+        graph = call("cuStreamEndCapture", stream)
+        self._executable: Any = call("cuGraphInstantiate", graph, 0)
+        call("cuGraphDestroy", graph)
+        call("cuGraphUpload", self._executable, stream)
+
+    def launch(self, stream: int) -> None:
+        call("cuGraphLaunch", self._executable, stream)
+
+    def destroy(self) -> None:
+        call("cuGraphExecDestroy", self._executable)

@@ -1,0 +1,1 @@
+"""Inputs, verification and timing, on the GPU and in a worker process."""

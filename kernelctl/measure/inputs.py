@@ -1,0 +1,50 @@
+"""Seeded random contents for a case's inputs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from kernelctl.errors import InputError, unknown
+from kernelctl.files import digest
+from kernelctl.measure import host_arrays
+from kernelctl.measure.harness import Harness
+from kernelctl.measure.hooks import call_hook, constants
+from kernelctl.spec.manifest import Hook
+from kernelctl.spec.problem import Case, Layout
+
+SEED = 1
+
+
+def fill_inputs(harness: Harness, case: Case, addresses: Mapping[str, int], seed: int = SEED) -> None:
+    """Floats are standard normal and integers are in [0, 100), unless the manifest says otherwise."""
+    manifest = case.manifest
+    inputs = {name: layout for name, layout in case.layouts.items() if manifest.tensors[name].role != "out"}
+    made: Mapping[str, Any] = {}
+    if manifest.inputs:
+        made = call_hook(manifest.inputs, constants({**case.problem, "rng": np.random.default_rng(seed)}))
+        if not isinstance(made, Mapping):
+            raise InputError(f"{manifest.inputs.file}: {manifest.inputs.function} must return a dict of arrays")
+        for name in made.keys() - manifest.tensors.keys():
+            raise InputError(f"{manifest.inputs.file}: {unknown('input', name, inputs)}")
+    for name, layout in inputs.items():
+        fill = manifest.tensors[name].fill
+        own_seed = int(digest(f"{seed} {name}")[:15], 16)
+        rng = np.random.default_rng(own_seed)
+        if name in made:
+            _upload(name, addresses[name], layout, made[name])
+        elif isinstance(fill, Hook):
+            values = call_hook(fill, constants({**case.problem, "rng": rng, "shape": layout.shape}))
+            _upload(name, addresses[name], layout, values)
+        elif fill and fill.kind == "permutation":
+            _upload(name, addresses[name], layout, rng.permutation(layout.count).reshape(layout.shape))
+        else:
+            normal = fill.kind == "normal" if fill else layout.dtype.is_float
+            a, b = [arg(dict(case.problem)) for arg in fill.args] if fill else (0, 1 if normal else 100)
+            harness.run("fill", addresses[name], layout.span, layout.dtype, normal, a, b, own_seed, threads=layout.span)
+
+
+def _upload(name: str, address: int, layout: Layout, values: Any) -> None:
+    if np.shape(values) != layout.shape:
+        raise InputError(f"the input made for {name} has shape {list(np.shape(values))}, not {list(layout.shape)}")
+    host_arrays.upload(address, layout, np.asarray(values))

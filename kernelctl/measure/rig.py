@@ -1,0 +1,137 @@
+"""The GPU as the rest of the tuner sees it: a worker under a deadline, which is replaced when a config wrecks it."""
+
+import tempfile
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from kernelctl.device.context import Card
+from kernelctl.device.memory import OUT_OF_MEMORY
+from kernelctl.errors import DriverError, InputError
+from kernelctl.files import locked
+from kernelctl.measure.results import Fault, Result, Timing
+from kernelctl.measure.ring import TooLarge
+from kernelctl.measure.session import Build, Contestant, Session
+from kernelctl.measure.timing import Schedule
+from kernelctl.spec.problem import Case
+from kernelctl.worker import Worker, WorkerDied, WorkerLate
+
+DEADLINE = 10.0  # seconds for one config to be checked and timed
+SET_UP_DEADLINE = 1800.0  # for inputs and a reference, or for a peer to import and compile
+
+_NOT_THE_CONFIG = {OUT_OF_MEMORY, "CUDA_ERROR_DEVICE_UNAVAILABLE", "CUDA_ERROR_ECC_UNCORRECTABLE"}
+_REFUSED = {"CUDA_ERROR_INVALID_VALUE", "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES", "CUDA_ERROR_INVALID_CLUSTER_SIZE"}
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+class Rig:
+    def __init__(self, deadline: float = DEADLINE, on_wait: Callable[[], None] = lambda: None) -> None:
+        """Raises MachineError if there is no GPU. `on_wait` is called if another run has it."""
+        self.deadline, self._on_wait = deadline, on_wait
+        self._worker = Worker(Session)
+        self._held = ExitStack()
+        self._has_lock = False
+        self._loaded: Case | None = None
+        self.card: Card = self._worker.call("card", deadline=SET_UP_DEADLINE)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._worker.stop()
+        self._held.close()
+
+    def check(self, case: Case, build: Build) -> Fault | None:
+        fault: Fault | None = self._try(case, "check", build)
+        return fault
+
+    def screen(self, case: Case, build: Build, cutoff: float, dump: Path | None = None) -> Result:
+        result: Result = self._try(case, "screen", build, cutoff, dump)
+        return result
+
+    def heat(
+        self, case: Case, contestants: Mapping[Key, Contestant], rounds: int, schedule: Schedule
+    ) -> dict[Key, Result]:
+        """Time contestants in turn, round after round, so that a drift of the card touches all alike.
+
+        Each is verified before and after. One that fails is left out, and the heat starts again without it.
+        """
+        faults: dict[Key, Fault] = {}
+        while True:
+            left = {key: contestant for key, contestant in contestants.items() if key not in faults}
+            results = self._run_heat(case, left, rounds, schedule)
+            failed = {key: result for key, result in results.items() if isinstance(result, Fault)}
+            if not failed:
+                return {key: faults.get(key) or results[key] for key in contestants}
+            faults |= failed
+
+    def _run_heat(
+        self, case: Case, contestants: Mapping[Key, Contestant], rounds: int, schedule: Schedule
+    ) -> dict[Key, Result]:
+        """Every contestant's timing, or the first fault."""
+        self._try(case, "clear_heat")
+        numbers: dict[Key, int] = {}
+        for key, contestant in contestants.items():
+            deadline = None if isinstance(contestant, Build) else SET_UP_DEADLINE
+            try:
+                entered = self._try(case, "enter", contestant, deadline=deadline)
+            except (InputError, RuntimeError) as error:
+                if isinstance(contestant, Build):
+                    raise
+                entered = Fault("environment", str(error).splitlines()[-1])  # a peer that is not installed, say
+            if isinstance(entered, Fault):
+                return {key: entered}
+            numbers[key] = entered
+        timings: dict[Key, Timing] = {}
+        order = list(numbers)
+        for _ in range(rounds):
+            for key in order:
+                if isinstance(turn := self._try(case, "lap", numbers[key], schedule), Fault):
+                    return {key: turn}
+                timings[key] = replace(turn, samples=(*timings[key].samples, *turn.samples)) if key in timings else turn
+            order.reverse()
+        for key, number in numbers.items():
+            if fault := self._try(case, "recheck", number):
+                return {key: fault}
+        return dict(timings)
+
+    def _load(self, case: Case) -> None:
+        if not self._has_lock:
+            folder = Path(tempfile.gettempdir()) / f"kernelctl-gpu-{self.card.uuid}"
+            self._held.enter_context(locked(folder, self._on_wait))
+            self._has_lock = True
+        if self._loaded is case and self._worker.running:
+            return
+        self._loaded = None
+        try:
+            self._worker.call("load", case, deadline=SET_UP_DEADLINE)
+        except DriverError as error:
+            self._worker.stop()
+            if error.code == OUT_OF_MEMORY:
+                raise TooLarge("the card ran out of memory") from None
+            raise error.during(f"making the inputs and reference of {case}") from None
+        self._loaded = case
+
+    def _try(self, case: Case, method: str, *args: object, deadline: float | None = None) -> Any:
+        self._load(case)
+        try:
+            result = self._worker.call(method, *args, deadline=deadline or self.deadline)
+        except WorkerLate as error:
+            return Fault("timeout", str(error))
+        except WorkerDied as error:
+            # SIGKILL comes from outside: the system's out-of-memory killer, or a person.
+            return Fault("environment" if "SIGKILL" in str(error) else "crash", str(error))
+        except DriverError as error:
+            self._worker.stop()  # most errors leave the context unusable
+            if error.code in _NOT_THE_CONFIG:
+                return Fault("environment", str(error))
+            return Fault("launch_error" if error.code in _REFUSED else "crash", str(error))
+        if isinstance(result, Fault) and result.cause in ("write_before", "write_after"):
+            self._loaded = None  # it may have written beyond the guard bands too
+        return result

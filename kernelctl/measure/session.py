@@ -1,0 +1,172 @@
+"""What runs inside the GPU worker: one case at a time, and the contestants that are checked and timed on it."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from kernelctl.compiler.cubin import Cubin
+from kernelctl.device.commands import enqueue
+from kernelctl.device.context import Card
+from kernelctl.device.streams import synchronize
+from kernelctl.measure.expectation import Expectation, expected_layout, trial_scalars
+from kernelctl.measure.harness import Harness
+from kernelctl.measure.hooks import call_hook, constants
+from kernelctl.measure.inputs import fill_inputs
+from kernelctl.measure.results import Fault, Result, Timing
+from kernelctl.measure.ring import Ring
+from kernelctl.measure.timing import (
+    FIRST_LOOK,
+    MIN_LAUNCHES,
+    SECOND_LOOK,
+    Lap,
+    Schedule,
+    Stopwatch,
+    floor_us,
+    implausible,
+)
+from kernelctl.measure.verify import GuardedWorkspace, Verifier
+from kernelctl.runtime.array import DeviceArray
+from kernelctl.runtime.executable import Executable
+from kernelctl.spec.manifest import Hook
+from kernelctl.spec.plan import Plan
+from kernelctl.spec.problem import Case
+
+PEER_SLACK = 8  # libraries round partial sums to the output's type, which a kernel's own tolerance need not allow
+
+
+@dataclass(frozen=True)
+class Build:
+    """A compiled config."""
+
+    plan: Plan
+    cubins: Sequence[Cubin]
+    pdl: bool = True
+
+
+Contestant = Build | Hook  # a hook is a peer
+
+
+@dataclass
+class _Runner:
+    calls: list[Callable[[], object]]  # one for each set of the ring
+    facts: Timing
+    workspace: GuardedWorkspace | None = None
+    slack: float = 1
+
+
+class Session:
+    def __init__(self) -> None:
+        self._harness = Harness()
+        self._stopwatch: Stopwatch | None = None
+        self._owned = ExitStack()  # all that belongs to the case
+        self._heat = ExitStack()  # all that belongs to the contestants that were entered
+        self._entered: list[tuple[_Runner, Lap]] = []
+
+    def card(self) -> Card:
+        return self._harness.card
+
+    def load(self, case: Case) -> None:
+        """Make the case's inputs, and work out what the outputs should be."""
+        self.clear_heat()
+        self._owned.close()
+        harness = self._harness
+        self._stopwatch = self._stopwatch or Stopwatch(harness)
+        self._case, self._floor = case, floor_us(case, harness)
+        self._ring = Ring(harness, case, sum(expected_layout(case, name).nbytes for name in case.outputs))
+        self._owned.callback(self._ring.free)
+        fill_inputs(harness, case, self._ring.pristine)
+        expectation = Expectation(harness, case)
+        self._owned.callback(expectation.free)
+        expectation.compute(self._ring.pristine)
+        self._verifier = Verifier(harness, case, self._ring, expectation)
+        self._owned.callback(self._verifier.free)
+        self._verifier.poison_outputs()
+        self._ring.restore_all()
+        synchronize(harness.stream)
+
+    def check(self, build: Build) -> Fault | None:
+        """Verify, without timing."""
+        with ExitStack() as owned:
+            return self._verify(self._runner(build, owned, sets=1))
+
+    def screen(self, build: Build, cutoff: float, dump: Path | None) -> Result:
+        """Verify, then time briefly: two samples, and five more only if those are under `cutoff`."""
+        assert self._stopwatch
+        with ExitStack() as owned:
+            runner = self._runner(build, owned, self._ring.sets)
+            if fault := self._verify(runner):
+                if dump:
+                    self._verifier.dump(dump)
+                return replace(fault, detail=f"{fault.detail}; see {dump}") if dump else fault
+            lap = self._lap(runner, owned, min_launches=1 if self._floor > 100 else MIN_LAUNCHES)
+            samples = self._stopwatch.sample(lap, self._ring, FIRST_LOOK, self._floor)
+            if min(samples) < cutoff:
+                samples += self._stopwatch.sample(lap, self._ring, SECOND_LOOK, self._floor)
+            # A workspace carries state from launch to launch, so what was right the first time need not stay right.
+            fault = self._verify(runner) if runner.workspace else None
+            return fault or implausible(samples, self._floor) or replace(runner.facts, samples=tuple(samples))
+
+    def enter(self, contestant: Contestant) -> int | Fault:
+        """Verify a contestant and keep it for `lap`. Returns its number."""
+        runner = self._runner(contestant, self._heat, self._ring.sets)
+        if fault := self._verify(runner):
+            return fault
+        self._entered.append((runner, self._lap(runner, self._heat, MIN_LAUNCHES)))
+        return len(self._entered) - 1
+
+    def lap(self, number: int, schedule: Schedule) -> Result:
+        """One turn of an entered contestant."""
+        assert self._stopwatch
+        runner, lap = self._entered[number]
+        samples = self._stopwatch.sample(lap, self._ring, schedule, self._floor)
+        return implausible(samples, self._floor) or replace(runner.facts, samples=tuple(samples))
+
+    def recheck(self, number: int) -> Fault | None:
+        return self._verify(self._entered[number][0])
+
+    def clear_heat(self) -> None:
+        self._entered.clear()
+        self._heat.close()
+
+    def _verify(self, runner: _Runner) -> Fault | None:
+        return self._verifier.verify(runner.calls[0], runner.workspace, runner.slack)
+
+    def _lap(self, runner: _Runner, owned: ExitStack, min_launches: int) -> Lap:
+        lap = Lap(self._harness.stream, runner.calls, min_launches)
+        owned.callback(lap.graph.destroy)
+        return lap
+
+    def _runner(self, contestant: Contestant, owned: ExitStack, sets: int) -> _Runner:
+        harness, case = self._harness, self._case
+        ring = [self._ring.addresses(index) for index in range(sets)]
+        if isinstance(contestant, Hook):
+            return _Runner([self._peer_call(contestant, addresses) for addresses in ring], Timing(()), slack=PEER_SLACK)
+        plan = contestant.plan
+        executable = Executable(harness.context, plan, contestant.cubins, contestant.pdl)
+        workspace = GuardedWorkspace(harness, plan) if plan.regions else None
+        if workspace:
+            owned.callback(workspace.free)
+        bind = partial(executable.bind, scalars=trial_scalars(case), stream=harness.stream)
+        calls = [
+            partial(enqueue, bind(addresses, workspace=workspace.address if workspace else 0)) for addresses in ring
+        ]
+        step, function = plan.steps[0], executable.functions[0]
+        clusters = (
+            function.resident_clusters(step.cluster, step.threads, step.shared) if math.prod(step.cluster) > 1 else None
+        )
+        return _Runner(
+            list(calls), Timing((), function.resident_blocks(step.threads, step.shared), clusters), workspace
+        )
+
+    def _peer_call(self, hook: Hook, addresses: dict[str, int]) -> Callable[[], object]:
+        harness, case = self._harness, self._case
+        tensors = {
+            name: DeviceArray(harness.context, layout, harness.stream, addresses[name])
+            for name, layout in case.layouts.items()
+        }
+        values = {**dict.fromkeys(case.manifest.tensors), **tensors, **case.problem, **trial_scalars(case)}
+        call: Callable[[], object] = call_hook(hook, constants({**values, "stream": harness.stream}))
+        return call

@@ -1,0 +1,98 @@
+"""Cold timing: replays of one CUDA graph over the ring, between events."""
+
+import ctypes
+import itertools
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from kernelctl.device import memory
+from kernelctl.device.commands import enqueue
+from kernelctl.device.streams import Event, Graph, synchronize
+from kernelctl.measure.harness import Harness
+from kernelctl.measure.results import Fault
+from kernelctl.measure.ring import RING_BYTES, Ring
+from kernelctl.spec.problem import Case
+from kernelctl.spec.target import targets
+
+MIN_LAUNCHES = 8  # in a graph that is timed in full
+REST = 0.15  # seconds; after it, every contestant meets the power limit alike
+_GATE_PATIENCE_NS = 50_000_000
+
+
+class Schedule(NamedTuple):
+    """One turn on the GPU."""
+
+    warm_ups: int
+    replays: int
+    rest_ratio: float  # the rest before it, as a multiple of the least time that its work can take, up to REST
+
+
+BENCHMARK = Schedule(2, 9, math.inf)
+FINAL = Schedule(2, 9, 3)  # the same, except that work too short to heat the card gets a shorter rest
+SEMIFINAL = Schedule(1, 3, 3)
+FIRST_LOOK = Schedule(1, 2, 0)
+SECOND_LOOK = Schedule(0, 5, 0)
+
+
+class Lap:
+    """A graph that goes round the ring: one call per set, and at least `min_launches` calls."""
+
+    def __init__(self, stream: int, calls: Sequence[Callable[[], object]], min_launches: int = MIN_LAUNCHES) -> None:
+        rounds = math.ceil(min_launches / len(calls))
+        self.launches = rounds * len(calls)
+        self.graph = Graph(stream, lambda: [call() for _ in range(rounds) for call in calls])
+
+
+class Stopwatch:
+    def __init__(self, harness: Harness) -> None:
+        self._harness = harness
+        self._events = [(Event(), Event()) for _ in range(BENCHMARK.warm_ups + BENCHMARK.replays)]
+        self._opened = memory.host_word()
+        self._opened.value = 0
+        self._tickets = itertools.count(1)
+        ballast = memory.allocate(RING_BYTES)
+        self._sweep = harness.command("sweep", ballast, RING_BYTES // 16, ballast, threads=RING_BYTES // 16)
+
+    def sample(self, lap: Lap, ring: Ring, schedule: Schedule, floor: float) -> list[float]:
+        """Microseconds per call, for each replay. A ring too small to be cold has L2 swept before each."""
+        harness, stream = self._harness, self._harness.stream
+        events = self._events[: schedule.warm_ups + schedule.replays]
+        synchronize(stream)
+        time.sleep(min(REST, schedule.rest_ratio * max(floor, 1) * 1e-6 * lap.launches * len(events)))
+        ticket = next(self._tickets)
+        harness.run("gate", ctypes.addressof(self._opened), ticket, _GATE_PATIENCE_NS, threads=1)
+        try:
+            for start, end in events:
+                if not ring.is_cold:
+                    enqueue([self._sweep])
+                start.record(stream)
+                lap.graph.launch(stream)
+                end.record(stream)
+        finally:
+            self._opened.value = ticket
+        synchronize(stream)
+        return [end.microseconds_since(start) / lap.launches for start, end in events[schedule.warm_ups :]]
+
+
+def floor_us(case: Case, harness: Harness) -> float:
+    """No kernel is faster than the card's datasheet: its bandwidth, and its rate for the narrowest input."""
+    card = harness.card
+    flops, nbytes = case.work()
+    bits = 8 * min(layout.dtype.size for layout in case.layouts.values())
+    per_clock = max(
+        rate for width, rate in targets()[card.gpu.target].flops_per_clock.items() if int(width[4:]) >= bits
+    )
+    by_bytes = (nbytes or 0) / (card.bandwidth_gbs * 1e3) if card.bandwidth_gbs else 0
+    return max(by_bytes, (flops or 0) / (per_clock * card.gpu.sms * card.clock_mhz))
+
+
+def implausible(samples: Sequence[float], floor: float) -> Fault | None:
+    if bad := [sample for sample in samples if not 0 < sample < math.inf]:
+        return Fault("impossible_time", f"the clock gave a time of {bad[0]} µs")
+    if min(samples) < floor:
+        return Fault(
+            "impossible_time", f"{min(samples):.2f} µs beats the card's limit of {floor:.2f} µs for this `work`"
+        )
+    return None

@@ -1,0 +1,1 @@
+"""What applications import: lookup, launch plans and bundles."""

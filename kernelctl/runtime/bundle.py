@@ -1,0 +1,107 @@
+"""Reading a bundle: an index and cubins, which need no compiler, no sources and no writable disk."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from kernelctl.compiler.cache import Failure
+from kernelctl.compiler.cubin import Cubin, Resources
+from kernelctl.errors import InputError, MachineError, unknown
+from kernelctl.files import digest
+from kernelctl.runtime.catalog import Catalog
+from kernelctl.spec.document import Item
+from kernelctl.spec.manifest import Candidate, Problem, describe
+from kernelctl.spec.manifest_reader import FILE_NAME, load_manifest, read_manifest
+from kernelctl.spec.plan import Unit
+from kernelctl.spec.table import read_table
+from kernelctl.spec.target import Gpu
+
+FORMAT = 1
+INDEX = "kernelctl-bundle.json"
+
+
+def contents_hash(index: Mapping[str, Any]) -> str:
+    return digest(json.dumps({key: value for key, value in index.items() if key != "sha256"}))
+
+
+class Bundle:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        path = folder / INDEX
+        try:
+            index = json.loads(path.read_bytes())
+        except OSError as error:
+            raise InputError(f"{folder}: not a bundle: {INDEX}: {error.strerror}") from None
+        except (ValueError, RecursionError):
+            raise InputError(f"{path}: truncated or damaged; build the bundle again") from None
+        Item(index, str(path)).check_format(FORMAT)
+        if not index or index.get("sha256") != contents_hash(index):
+            raise InputError(f"{path}: does not match its hash; build the bundle again")
+        self.index: dict[str, Any] = index
+        self.kernels: dict[str, Any] = index["kernels"]
+
+    def name_of(self, kernel: str | Path) -> str:
+        """A kernel may be given by its folder, even where the sources are not installed."""
+        if Path(kernel).name not in self.kernels and (Path(kernel) / FILE_NAME).is_file():
+            return load_manifest(kernel).name
+        return Path(kernel).name
+
+    def catalog(self, kernel: str | Path) -> "BundleCatalog":
+        if (name := self.name_of(kernel)) not in self.kernels:
+            raise InputError(f"{self.folder}: {unknown('kernel', name, self.kernels)}")
+        return BundleCatalog(self, self.kernels[name])
+
+    def read(self, name: str) -> bytes:
+        path = self.folder / name
+        try:
+            data = path.read_bytes()
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}; the bundle is incomplete") from None
+        if digest(data) != self.index["files"][name]:
+            raise InputError(f"{path}: truncated or damaged: it does not match its hash")
+        return data
+
+
+class BundleCatalog(Catalog):
+    def __init__(self, bundle: Bundle, kernel: Mapping[str, Any]) -> None:
+        """Reads all the kernel's cubins now, so that replacing the bundle later disturbs nothing."""
+        file = str(bundle.folder / INDEX)
+        manifest = read_manifest(Item(kernel["manifest"], file), None)
+        super().__init__(manifest, [read_table(manifest, Item(table, file)) for table in kernel["tables"]])
+        self._bundle, self._coverage = bundle, kernel["coverage"]
+        self._cubins = {
+            label: Cubin(bundle.read(unit["file"]), Resources.from_json(unit["resources"]))
+            for label, unit in kernel["units"].items()
+        }
+
+    @property
+    def compiler(self) -> str:
+        return str(self._bundle.index["compiler"])
+
+    def cubin(self, unit: Unit) -> Cubin | Failure:
+        return self._cubins.get(unit.label) or Failure("the bundle has no cubin for it")
+
+    def choices(self, gpu: Gpu) -> list[Problem]:
+        return [covered["choices"] for covered in self._covered(gpu)]
+
+    def fallbacks(self, problem: Problem, gpu: Gpu) -> list[Candidate]:
+        choices = self.manifest.choices_of(problem)
+        for covered in self._covered(gpu):
+            if covered["choices"] == choices:
+                return [Candidate(self.manifest.variants[c["variant"]], c["config"]) for c in covered["fallbacks"]]
+        row = ", ".join(f"{key}: {value}" for key, value in {"kernel": self.manifest.name, **problem}.items())
+        raise InputError(
+            f"{self._bundle.folder} has no {self.manifest.name} with {describe(choices)} for {gpu.target}; put "
+            f"`- {{{row}}}` in a workload and run `kernelctl build --workload WORKLOAD --target {gpu.target}`"
+        )
+
+    def _covered(self, gpu: Gpu) -> list[Any]:
+        found = [covered for covered in self._coverage if covered["target"] == gpu.target]
+        if not found:
+            built = ", ".join(dict.fromkeys(covered["target"] for covered in self._coverage))
+            raise MachineError(
+                f"{self._bundle.folder} has {self.manifest.name} for {built}, and this GPU is {gpu.target}; "
+                f"run `kernelctl build --target {gpu.target}`"
+            )
+        return found

@@ -1,0 +1,129 @@
+"""Where a kernel's configs and cubins come from: sources and tables here, or a bundle."""
+
+import itertools
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from kernelctl.compiler import toolkit
+from kernelctl.compiler.cache import Failure
+from kernelctl.compiler.cubin import Cubin
+from kernelctl.compiler.job import Jobs
+from kernelctl.errors import KernelctlError
+from kernelctl.runtime.audit import examine, launchable
+from kernelctl.runtime.lookup import Choice, Lookup
+from kernelctl.spec.manifest import Candidate, Manifest, Problem
+from kernelctl.spec.plan import Unit
+from kernelctl.spec.problem import Case
+from kernelctl.spec.space import defaults, legal_for_some_size, undecided
+from kernelctl.spec.table import Table
+from kernelctl.spec.target import Gpu
+
+MAX_FAILED_BUILDS = 8  # in one lookup; past that, the source is at fault and not the config
+
+
+class Catalog(ABC):
+    def __init__(self, manifest: Manifest, tables: Sequence[Table]) -> None:
+        self.manifest, self.tables = manifest, tables
+        self.lookup = Lookup(manifest, tables, self._last_resorts)
+        self._warned: set[str] = set()
+
+    @property
+    @abstractmethod
+    def compiler(self) -> str:
+        """The version that the cubins come from."""
+
+    @abstractmethod
+    def cubin(self, unit: Unit) -> Cubin | Failure: ...
+
+    @abstractmethod
+    def fallbacks(self, problem: Problem, gpu: Gpu) -> Iterable[Candidate]:
+        """Configs of which one is legal for any size that any config is legal for, the defaults first."""
+
+    @abstractmethod
+    def choices(self, gpu: Gpu) -> Iterable[Problem]:
+        """Every set of compile-time choices that can be called."""
+
+    def _last_resorts(self, case: Case) -> Iterable[Candidate]:
+        return self.fallbacks(case.problem, case.gpu)
+
+    def choose(self, case: Case, gpu: Gpu, sms: int | None) -> tuple[Choice, list[Cubin]]:
+        """The best choice that builds, and fits the GPU once built."""
+        failures: dict[Candidate, str] = {}
+        try:
+            for choice in self.lookup.choices(case, gpu, sms):
+                built = launchable(choice.plan, self.cubin, case.gpu)
+                if not isinstance(built, str):
+                    for candidate, reason in failures.items():
+                        self._warn(str(candidate), f"{case}: passing over {candidate}: {reason}")
+                    if choice.source == "borrowed":
+                        self._warn(gpu.name, f"{case}: using a config {choice.reason}; run `kernelctl tune` here")
+                    return choice, built
+                failures[choice.candidate] = built
+                if len(failures) == MAX_FAILED_BUILDS:
+                    break
+        except KernelctlError:
+            if not failures:
+                raise
+        candidate, reason = next(iter(failures.items()))
+        raise KernelctlError(f"{case}: {candidate}: {reason}")
+
+    def explain(self, problem: Problem, gpu: Gpu, sms: int | None) -> dict[str, Any]:
+        case = Case.nominal(self.manifest, problem, gpu.capped(sms))
+        case.check_contract()
+        asked = {"kernel": self.manifest.name, "problem": dict(problem), "gpu": gpu.name}
+        if case.is_empty:
+            nothing = {"variant": None, "config": None, "source": "default", "reason": "empty outputs need no launch"}
+            return {**asked, **nothing, "stale": False, "stale_reason": None, "workspace_bytes": 0}
+        choice, _ = self.choose(case, gpu, sms)
+        verdict = examine(self.manifest, choice.entry, self.cubin, self.compiler) if choice.entry else None
+        why = verdict and (verdict.stale or verdict.illegal)
+        size = choice.plan.workspace_bytes
+        return {**asked, **choice.to_json(), "stale": why is not None, "stale_reason": why, "workspace_bytes": size}
+
+    def _warn(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+class SourceCatalog(Catalog):
+    """Compiles a config when it is first needed."""
+
+    def __init__(self, manifest: Manifest, tables: Sequence[Table]) -> None:
+        super().__init__(manifest, tables)
+        self._jobs = Jobs()
+        self._built: dict[Unit, Cubin | Failure] = {}
+
+    @property
+    def compiler(self) -> str:
+        return toolkit.version()
+
+    def choices(self, gpu: Gpu) -> Iterator[Problem]:
+        names = self.manifest.choices
+        for values in itertools.product(*(self.manifest.problem[name].choices for name in names)):
+            yield dict(zip(names, values, strict=True))
+
+    def cubin(self, unit: Unit) -> Cubin | Failure:
+        if unit not in self._built:
+            self._built[unit] = self._jobs.build(unit)
+        return self._built[unit]
+
+    def fallbacks(self, problem: Problem, gpu: Gpu) -> Iterator[Candidate]:
+        # A config is needed only if it asks less of a call than each one before it does.
+        covered: list[frozenset[object]] = []
+        for candidate in itertools.chain(*self._by_preference(problem, gpu)):
+            asks = undecided(self.manifest, candidate, problem, gpu)
+            if asks is not None and not any(earlier <= asks for earlier in covered):
+                yield candidate
+                covered.append(asks)
+                if not asks:
+                    return
+
+    def _last_resorts(self, case: Case) -> Iterable[Candidate]:
+        """With a compiler at hand, any config can step in when a fallback does not build or its grid is too large."""
+        return itertools.chain(self.fallbacks(case.problem, case.gpu), *self._by_preference(case.problem, case.gpu))
+
+    def _by_preference(self, problem: Problem, gpu: Gpu) -> list[Iterable[Candidate]]:
+        return [defaults(self.manifest, gpu.target), legal_for_some_size(self.manifest, problem, gpu)]

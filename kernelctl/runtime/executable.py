@@ -1,0 +1,46 @@
+"""A plan with its cubins loaded into a context, ready to be bound to buffers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kernelctl.compiler.cubin import Cubin
+from kernelctl.device.commands import Arguments, Command, copy_bytes, set_bytes
+from kernelctl.device.context import Context
+from kernelctl.device.module import launch_config
+from kernelctl.errors import InputError
+from kernelctl.spec.plan import Plan
+
+
+class Executable:
+    def __init__(self, context: Context, plan: Plan, cubins: Sequence[Cubin], pdl: bool = True) -> None:
+        self.plan, self._pdl = plan, pdl
+        self.functions = [context.function(cubin.image, cubin.hash, cubin.resources.symbol) for cubin in cubins]
+        self._arguments = [Arguments(step.args) for step in plan.steps]
+        self._configs: dict[int, list[Any]] = {}
+
+    def bind(
+        self, addresses: Mapping[str, int], scalars: Mapping[str, float], workspace: int, stream: int
+    ) -> list[Command]:
+        """The commands of one call. The workspace's self-resetting regions must be zero when they run."""
+        plan = self.plan
+        commands = [set_bytes(workspace + r.offset, 0, r.size, stream) for r in plan.regions if r.kind == "zeroed"]
+        buffers = {**addresses, **{region.name: workspace + region.offset for region in plan.regions}}
+        if stream not in self._configs:
+            self._configs[stream] = [
+                launch_config(s.grid, s.block, s.cluster, s.shared, s.pdl and self._pdl, stream) for s in plan.steps
+            ]
+        for step, function, arguments, config in zip(
+            plan.steps, self.functions, self._arguments, self._configs[stream], strict=True
+        ):
+            for symbol, tensor, size in step.constants:
+                address, room = function.symbol(symbol)
+                if size > room:
+                    raise InputError(f"{tensor} has {size} bytes, and the __constant__ {symbol} holds {room}")
+                commands.append(copy_bytes(address, addresses[tensor], size, stream))
+            commands.append(arguments.launch(function.handle, config, buffers, scalars))
+        return commands
+
+    def reset(self, workspace: int, stream: int) -> list[Command]:
+        """The commands that make any memory fit to be the workspace."""
+        ends = [region.offset + region.size for region in self.plan.regions if region.kind == "self_resetting"]
+        return [set_bytes(workspace, 0, max(ends), stream)] if ends else []

@@ -1,0 +1,44 @@
+"""From a kernel's name or folder to a `Kernel`."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from kernelctl.errors import InputError
+from kernelctl.files import KERNELS, folders_in
+from kernelctl.runtime.bundle import Bundle
+from kernelctl.runtime.catalog import Catalog, SourceCatalog
+from kernelctl.runtime.kernel import Kernel
+from kernelctl.spec.manifest_reader import load_manifest
+from kernelctl.spec.table import find_tables, table_folders
+
+Folder = str | Path
+
+
+def load(kernel: Folder, *, tables: Folder | Sequence[Folder] | None = None, bundle: Folder | None = None) -> Kernel:
+    """A built-in kernel by its name, or any kernel by its folder. This does not touch the GPU.
+
+    With `tables` (a folder, or several with the first winning), configs come from those tables and are compiled on
+    first use. With `bundle`, `kernel` is a name in that bundle, and nothing is compiled. With neither, the kernel
+    comes from KERNELCTL_BUNDLE if that has it, or else uses KERNELCTL_TABLES over the shipped tables.
+    """
+    return Kernel(open_catalog(kernel, [tables] if isinstance(tables, str | Path) else tables or [], bundle))
+
+
+@cache
+def built_in(name: str) -> Kernel:
+    """The kernel behind one of the ops, whatever folders the working directory has."""
+    return load(KERNELS / name)
+
+
+def open_catalog(kernel: Folder, tables: Sequence[Folder], bundle: Folder | None) -> Catalog:
+    if bundle is not None:
+        if tables:
+            raise InputError("give tables or a bundle, not both: a bundle holds its own tables")
+        return Bundle(Path(bundle)).catalog(kernel)
+    if not tables:
+        for folder in folders_in("KERNELCTL_BUNDLE"):
+            if (opened := Bundle(folder)).name_of(kernel) in opened.kernels:
+                return opened.catalog(kernel)
+    manifest = load_manifest(kernel)
+    return SourceCatalog(manifest, find_tables(manifest, table_folders(tables)))

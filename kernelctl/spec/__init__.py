@@ -1,0 +1,1 @@
+"""Manifests, expressions, workloads, targets and tables: text in, frozen values out. No CUDA."""

@@ -1,0 +1,134 @@
+"""A value from a file together with its place there, so that every complaint names the file and the key."""
+
+import math
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from kernelctl.errors import InputError, unknown
+from kernelctl.spec import yaml_text
+
+T = TypeVar("T")
+IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
+
+
+def match(typed: object, options: Iterable[T]) -> T | None:
+    """The option that was meant: the same value, or else the only one that differs just in letter case."""
+    wanted = str(int(typed) if isinstance(typed, bool) else typed).strip()
+    alike = [option for option in options if str(option).casefold() == wanted.casefold()]
+    exact = [option for option in alike if str(option) == wanted]
+    return exact[0] if exact else alike[0] if len(alike) == 1 else None
+
+
+@dataclass(frozen=True)
+class Item:
+    value: Any
+    file: str
+    path: str = ""
+
+    @staticmethod
+    def read(path: Path) -> "Item":
+        return Item(yaml_text.load(path), str(path))
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}: {self.path}" if self.path else self.file
+
+    def error(self, message: str) -> InputError:
+        return InputError(f"{self.place}: {message}")
+
+    def holding(self, value: Any) -> "Item":
+        return Item(value, self.file, self.path)
+
+    def child(self, key: object, value: Any) -> "Item":
+        return Item(value, self.file, f"{self.path}.{key}" if self.path else str(key))
+
+    def expected(self, what: str) -> InputError:
+        found = "nothing" if self.value is None else repr(self.value)
+        return self.error(f"expected {what}, found {found if len(found) <= 60 else found[:57] + '...'}")
+
+    def pairs(self) -> dict[Any, Any]:
+        """A mapping; a key with nothing under it is an empty one."""
+        if not isinstance(self.value, dict | None):
+            raise self.expected("a mapping")
+        return self.value or {}
+
+    def named(self) -> dict[str, "Item"]:
+        """A mapping whose keys the author chooses."""
+        return {self.holding(key).identifier(): self.child(key, value) for key, value in self.pairs().items()}
+
+    def fields(self, required: Collection[str] = (), optional: Collection[str] = (), what: str = "key") -> "Fields":
+        """A mapping with known keys."""
+        found = Fields(self)
+        known = [*required, *optional]
+        for typed, value in self.pairs().items():
+            key = typed if typed in known else match(typed, known)
+            if key is None:
+                raise self.error(unknown(what, typed, known))
+            if key in found:
+                raise self.error(f"duplicate key {key!r}")
+            found[key] = self.child(key, value)
+        if missing := [key for key in required if key not in found]:
+            raise self.error(f"missing {what} {missing[0]!r}")
+        return found
+
+    def elements(self) -> list["Item"]:
+        """A list; a lone value counts as a list of one, and nothing as an empty one."""
+        if not isinstance(self.value, list):
+            return [] if self.value is None else [self]
+        return [Item(value, self.file, f"{self.path}[{index}]") for index, value in enumerate(self.value)]
+
+    def text(self) -> str:
+        if not isinstance(self.value, str) or not self.value.strip():
+            raise self.expected("text")
+        return self.value.strip()
+
+    def identifier(self) -> str:
+        if not isinstance(self.value, str) or not IDENTIFIER.fullmatch(self.value):
+            raise self.expected("a name of letters, digits and underscores")
+        return self.value
+
+    def integer(self, least: int = 0) -> int:
+        value = self.value
+        if isinstance(value, str) and re.fullmatch(r"\s*[-+]?[0-9]+(_[0-9]+)*\s*", value) and len(value) < 30:
+            value = int(value)
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        if type(value) is not int or not least <= value < 1 << 63:
+            raise self.expected(f"a whole number of at least {least}")
+        return value
+
+    def number(self) -> float:
+        if type(self.value) not in (int, float) or not math.isfinite(self.value):
+            raise self.expected("a number")
+        return float(self.value)
+
+    def flag(self) -> bool:
+        if not isinstance(self.value, bool):
+            raise self.expected("true or false")
+        return self.value
+
+    def choice(self, options: Collection[T], what: str = "value") -> T:
+        chosen = match(self.value, options)
+        if chosen is None:
+            raise self.error(unknown(what, self.value, options))
+        return chosen
+
+    def check_format(self, newest: int) -> None:
+        """Call before reading any other key: a newer format may have keys that this release does not know."""
+        key = match("format", self.pairs())
+        if key is not None and (found := self.child(key, self.value[key]).integer(1)) > newest:
+            raise self.error(f"format {found} is newer than this kernelctl reads (format {newest}); upgrade kernelctl")
+
+
+class Fields(dict[str, Item]):
+    """The keys of one mapping. An absent key reads as an empty item in the right place."""
+
+    def __init__(self, parent: Item) -> None:
+        super().__init__()
+        self.parent = parent
+
+    def __missing__(self, key: str) -> Item:
+        return self.parent.child(key, None)

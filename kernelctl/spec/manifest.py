@@ -1,0 +1,212 @@
+"""A kernel as its manifest describes it: the one description that the tuner, Python and C++ all evaluate."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from kernelctl.spec.expr import Expr, Value
+
+Problem = Mapping[str, int | str]
+Config = Mapping[str, Value]
+
+Role = Literal["in", "out", "inout"]
+ParamScope = Literal["macro", "template", "runtime"]
+WorkspaceKind = Literal["scratch", "zeroed", "self_resetting"]
+
+# The C types of scalar arguments, as `struct` format characters.
+SCALAR_FORMATS = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q", "f32": "f", "f64": "d", "bool": "?"}
+
+
+def describe(values: Mapping[str, Value]) -> str:
+    return " ".join(f"{key}={value}" for key, value in values.items())
+
+
+@dataclass(frozen=True)
+class ProblemKey:
+    """A run-time size, or a compile-time choice when it has `choices`."""
+
+    choices: tuple[int | str, ...] = ()
+    default: int | str | None = None
+
+
+@dataclass(frozen=True)
+class Hook:
+    """A Python function beside the manifest."""
+
+    file: Path
+    function: str
+
+
+@dataclass(frozen=True)
+class Fill:
+    """How the tuner makes a tensor's contents: `normal` (mean, deviation), `range` (low, high) or `permutation`."""
+
+    kind: str
+    args: tuple[Expr, ...] = ()
+
+
+@dataclass(frozen=True)
+class Tensor:
+    role: Role
+    dtype: Expr
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr | None, ...] | None  # in elements; None in place of one is "any", in place of all, dense
+    align: int  # bytes; 0 is the element's size
+    fill: Fill | Hook | None
+    when: Expr | None
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A run-time number that no config depends on."""
+
+    default: float | None
+    test: float  # the value that outputs are checked with
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """An element passes if |got - want| <= relative * |want| + of_scale * scale.
+
+    The scale is the root mean square of the whole output, unless the reference gives one per element.
+    """
+
+    relative: Expr
+    of_scale: Expr
+
+
+@dataclass(frozen=True)
+class Rule:
+    condition: Expr
+    message: str  # why a config that breaks it is rejected
+
+
+@dataclass(frozen=True)
+class Param:
+    values: tuple[Value, ...]
+    scope: ParamScope
+
+
+@dataclass(frozen=True)
+class Workspace:
+    kind: WorkspaceKind
+    size: Expr
+
+
+@dataclass(frozen=True)
+class PointerArg:
+    buffer: str  # a tensor or a workspace
+
+
+@dataclass(frozen=True)
+class ScalarArg:
+    type: str
+    value: Expr | str  # an expression, or the name of a run-time scalar
+
+
+@dataclass(frozen=True)
+class MapArg:
+    """A TMA descriptor. Dimensions run outermost first, like a tensor's."""
+
+    tensor: str
+    box: tuple[Expr, ...]
+    swizzle: Expr
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class StructArg:
+    fields: tuple["Arg", ...]
+
+
+Arg = PointerArg | ScalarArg | MapArg | StructArg
+
+
+@dataclass(frozen=True)
+class Launch:
+    source: str  # relative to the kernel's folder
+    entry: str  # with {NAME} for template arguments
+    grid: tuple[Expr, ...]
+    block: tuple[Expr, ...]
+    cluster: tuple[Expr, ...]
+    shared: Expr
+    args: tuple[Arg, ...]
+    constants: Mapping[str, str]  # __constant__ symbol to tensor
+    pdl: bool
+    when: Expr | None
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    name: str
+    targets: tuple[str, ...]
+    launches: tuple[Launch, ...]
+    include: tuple[str, ...] = ()
+    flags: tuple[str, ...] = ()
+    defines: Mapping[str, str] = field(default_factory=dict)
+    params: Mapping[str, Param] = field(default_factory=dict)
+    default: Config = field(default_factory=dict)
+    fast: Mapping[str, tuple[Value, ...]] | None = None
+    require: tuple[Rule, ...] = ()  # what is legal
+    consider: tuple[Rule, ...] = ()  # what, of that, is worth measuring
+    workspaces: Mapping[str, Workspace] = field(default_factory=dict)
+    cost: Expr | None = None  # estimated microseconds
+
+
+@dataclass(frozen=True, eq=False)
+class Manifest:
+    name: str
+    folder: Path
+    problem: Mapping[str, ProblemKey]
+    tensors: Mapping[str, Tensor]
+    scalars: Mapping[str, Scalar]
+    require: tuple[Rule, ...]  # what callers must keep to
+    flops: Expr | None
+    bytes: Expr | None
+    inputs: Hook | None
+    reference: Hook | Variant
+    tolerance: Mapping[str, Tolerance | None]  # per output; None is exact
+    peers: Mapping[str, Hook]
+    variants: Mapping[str, Variant]
+    document: Any  # as read, for bundles to store
+
+    @cached_property
+    def sizes(self) -> tuple[str, ...]:
+        return tuple(name for name, key in self.problem.items() if not key.choices)
+
+    @cached_property
+    def choices(self) -> tuple[str, ...]:
+        return tuple(name for name, key in self.problem.items() if key.choices)
+
+    def choices_of(self, problem: Problem) -> dict[str, int | str]:
+        return {name: problem[name] for name in self.choices}
+
+    def variants_for(self, target: str) -> list[Variant]:
+        return [variant for variant in self.variants.values() if target in variant.targets]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to run a kernel."""
+
+    variant: Variant
+    config: Config
+
+    @cached_property
+    def key(self) -> tuple[str, tuple[Value, ...]]:
+        return self.variant.name, tuple(self.config.values())
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Candidate) and self.key == other.key
+
+    def __str__(self) -> str:
+        return f"{self.variant.name} {describe(self.config)}".strip()
+
+    def to_json(self) -> dict[str, Any]:
+        return {"variant": self.variant.name, "config": dict(self.config)}

@@ -1,0 +1,191 @@
+"""kernel.yaml to a `Manifest`: the caller's contract here, the variants in `variant_reader`."""
+
+import ast
+import re
+from pathlib import Path
+
+from kernelctl.errors import InputError, unknown
+from kernelctl.files import KERNELS
+from kernelctl.spec.document import Item, match
+from kernelctl.spec.dtypes import DTYPES
+from kernelctl.spec.expr import Expr, constant
+from kernelctl.spec.expr_parser import Names, align_variable, stride_variable, syntax, syntax_list
+from kernelctl.spec.manifest import Fill, Hook, Manifest, ProblemKey, Role, Scalar, Tensor, Tolerance
+from kernelctl.spec.variant_reader import Contract, claim, read_reference, read_rules, read_values, read_variant
+
+FORMAT = 1
+FILE_NAME = "kernel.yaml"
+_ROLES: tuple[Role, ...] = ("in", "out", "inout")
+_TENSOR = re.compile(r"(\w+)\s+(\w+)\s*\[(.*)\]", re.DOTALL)
+_CALL_OPTIONS = ("stream", "workspace", "sms", "kernel")  # taken by calls and by workloads
+
+
+def built_in_kernels() -> list[str]:
+    return sorted(path.parent.name for path in KERNELS.glob(f"*/{FILE_NAME}"))
+
+
+def find_manifest(name_or_folder: str | Path, relative_to: Path = Path()) -> Path:
+    """A folder with a manifest wins over a built-in kernel of the same name."""
+    path = relative_to / Path(name_or_folder).expanduser()
+    if path.name == FILE_NAME and path.is_file():
+        return path
+    if (path / FILE_NAME).is_file():
+        return path / FILE_NAME
+    if built_in := match(name_or_folder, built_in_kernels()):
+        return KERNELS / built_in / FILE_NAME
+    if path.is_dir() or len(Path(name_or_folder).parts) > 1:
+        raise InputError(f"{path / FILE_NAME}: no such file")
+    raise InputError(unknown("kernel", str(name_or_folder), built_in_kernels()))
+
+
+def load_manifest(name_or_folder: str | Path) -> Manifest:
+    path = find_manifest(name_or_folder)
+    return read_manifest(Item.read(path), path.parent.resolve())
+
+
+def read_manifest(document: Item, folder: Path | None) -> Manifest:
+    """With no folder, as in a bundle, the files that the manifest names need not exist."""
+    document.check_format(FORMAT)
+    fields = document.fields(
+        ["name", "problem", "tensors", "reference", "tolerance", "variants"],
+        ["format", "scalars", "require", "work", "inputs", "peers"],
+    )
+    names = Names()
+    taken = set(_CALL_OPTIONS)
+    problem = {claim(name, item, taken): _problem_key(item) for name, item in fields["problem"].named().items()}
+    for name, key in problem.items():
+        names.declare(name, key.choices or (0,))
+
+    tensors = {
+        claim(name, item, taken): _tensor(item, names, problem, folder)
+        for name, item in fields["tensors"].named().items()
+    }
+    outputs = [name for name, tensor in tensors.items() if tensor.role != "in"]
+    if not outputs:
+        raise fields["tensors"].error("no tensor is `out` or `inout`")
+    scalars = {claim(name, item, taken): _scalar(item) for name, item in fields["scalars"].named().items()}
+    work = {k: names.parse(i, "int", "real") for k, i in fields["work"].fields(optional=["flops", "bytes"]).items()}
+    tolerance = _tolerances(fields["tolerance"], outputs, names)
+
+    for name, tensor in tensors.items():
+        names.declare(align_variable(name))
+        for axis in range(len(tensor.shape)):
+            names.declare(stride_variable(name, axis))
+    contract = Contract(folder, names, problem, tensors, scalars, frozenset(taken))
+    variants = {name: read_variant(name, item, contract) for name, item in fields["variants"].named().items()}
+    if not variants:
+        raise fields["variants"].error("there must be at least one variant")
+    reference = fields["reference"]
+    return Manifest(
+        name=fields["name"].identifier(),
+        folder=folder or Path(),
+        problem=problem,
+        tensors=tensors,
+        scalars=scalars,
+        require=read_rules(fields["require"], names),
+        flops=work.get("flops"),
+        bytes=work.get("bytes"),
+        inputs=_hook(fields["inputs"], folder) if "inputs" in fields else None,
+        reference=read_reference(reference, contract)
+        if isinstance(reference.value, dict)
+        else _hook(reference, folder),
+        tolerance=tolerance,
+        peers={name: _hook(item, folder) for name, item in fields["peers"].named().items()},
+        variants=variants,
+        document=document.value,
+    )
+
+
+def _problem_key(item: Item) -> ProblemKey:
+    if isinstance(item.value, list):
+        choices = [value for value in read_values(item) if not isinstance(value, float)]
+        if len(choices) != len(item.value):
+            raise item.expected("whole numbers or names")
+        spelled = tuple(match(choice, DTYPES) or choice for choice in choices)
+        return ProblemKey(spelled, spelled[0])
+    if isinstance(item.value, dict):
+        fields = item.fields(["type", "default"])
+        fields["type"].choice(["int"], "type")
+        return ProblemKey(default=fields["default"].integer())
+    if match(item.value, ["int"]) is None:
+        raise item.expected("`int`, or a list of choices")
+    return ProblemKey()
+
+
+def _tensor(item: Item, names: Names, problem: dict[str, ProblemKey], folder: Path | None) -> Tensor:
+    long_form = item if isinstance(item.value, dict) else item.holding({"type": item.value})
+    fields = long_form.fields(["type"], ["strides", "align", "fill", "when"])
+    declared = fields["type"] if long_form is item else item
+    parts = _TENSOR.fullmatch(declared.text())
+    if not parts:
+        raise declared.expected("a tensor such as `in f32[m, n]`")
+    shape = names.parse_list(declared.holding(parts[3].strip() or None))
+    strides = None
+    if "strides" in fields:
+        strides = tuple(
+            None if isinstance(tree, ast.Name) and tree.id.lower() == "any" else names.convert(at, tree)
+            for at, tree in syntax_list(fields["strides"])
+        )
+        if len(strides) != len(shape):
+            raise fields["strides"].error(f"expected {len(shape)} strides, found {len(strides)}")
+    align = fields["align"].choice([1 << n for n in range(9)], "alignment") if "align" in fields else 0
+    return Tensor(
+        role=declared.holding(parts[1]).choice(_ROLES, "role"),
+        dtype=_dtype(declared.holding(parts[2]), names, problem),
+        shape=shape,
+        strides=strides,
+        align=align,
+        fill=_fill(fields["fill"], names, folder) if "fill" in fields else None,
+        when=names.parse(fields["when"]) if "when" in fields else None,
+    )
+
+
+def _dtype(item: Item, names: Names, problem: dict[str, ProblemKey]) -> Expr:
+    selectors = [name for name, key in problem.items() if key.choices and set(key.choices) <= DTYPES.keys()]
+    name = item.choice([*DTYPES, *selectors], "element type")
+    return Expr(name, constant(name) if name in DTYPES else names.resolve(name))
+
+
+def _fill(item: Item, names: Names, folder: Path | None) -> Fill | Hook:
+    if ".py:" in item.text():
+        return _hook(item, folder)
+    match syntax(item):
+        case ast.Name(id="permutation"):
+            return Fill("permutation")
+        case ast.Name(id="normal"):
+            return Fill("normal", (Expr("0", constant(0)), Expr("1", constant(1))))
+        case ast.Call(func=ast.Name(id="normal" | "range" as kind), args=[_, _] as args, keywords=[]):
+            return Fill(kind, tuple(names.convert(item, arg, "int", "real") for arg in args))
+    raise item.expected("normal, normal(mean, deviation), range(low, high), permutation, or file.py:function")
+
+
+def _scalar(item: Item) -> Scalar:
+    long_form = item if isinstance(item.value, dict) else item.holding({"type": item.value})
+    fields = long_form.fields(["type"], ["default", "test"])
+    fields["type"].choice(["float"], "type")
+    default = fields["default"].number() if "default" in fields else None
+    # Not 0 or 1, which would let a kernel that ignores the scalar pass.
+    return Scalar(default, fields["test"].number() if "test" in fields else 0.75)
+
+
+def _tolerances(item: Item, outputs: list[str], names: Names) -> dict[str, Tolerance | None]:
+    def one(item: Item) -> Tolerance | None:
+        if not isinstance(item.value, dict):
+            if match(item.value, ["exact"]) is None:
+                raise item.expected("`exact`, or {relative: ..., of_scale: ...}")
+            return None
+        fields = item.fields(["relative", "of_scale"])
+        return Tolerance(*(names.parse(fields[key], "int", "real") for key in ("relative", "of_scale")))
+
+    if isinstance(item.value, dict) and item.value.keys() & set(outputs):
+        return {name: one(each) for name, each in item.fields(outputs, what="output").items()}
+    return dict.fromkeys(outputs, one(item))
+
+
+def _hook(item: Item, folder: Path | None) -> Hook:
+    file, _, function = item.text().rpartition(":")
+    if not file.endswith(".py") or not function.isidentifier():
+        raise item.expected("file.py:function")
+    if folder is not None and not (folder / file).is_file():
+        raise item.error(f"no such file: {folder / file}")
+    return Hook((folder or Path()) / file, function)

@@ -1,0 +1,241 @@
+"""A config evaluated for one case: what to compile and exactly how to launch it, or why it is illegal."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kernelctl.files import digest
+from kernelctl.spec.dtypes import DTYPES
+from kernelctl.spec.expr import Scope, Undefined, Value, integers, round_up
+from kernelctl.spec.manifest import Arg, Candidate, Launch, Manifest, MapArg, PointerArg, Problem, ScalarArg
+from kernelctl.spec.problem import FULL_ALIGNMENT, Case, broken_rule
+from kernelctl.spec.target import MAX_CLUSTER, targets
+from kernelctl.spec.variant_reader import PLACEHOLDER
+
+# Every workspace begins with this many bytes for self-resetting regions, and nothing else is ever put there. So one
+# workspace, zeroed once, serves every kernel on a stream.
+COUNTER_BYTES = 64 << 10
+
+MAX_GRID = ((1 << 31) - 1, 65535, 65535)
+MAX_BLOCK = (1024, 1024, 64)
+MAX_THREADS = 1024
+INTEGER_RANGES = {"i32": range(-(1 << 31), 1 << 31), "u32": range(1 << 32), "u64": range(1 << 63)}
+
+
+class Illegal(Exception):
+    """This config cannot run this case."""
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One run of the compiler."""
+
+    folder: Path
+    source: str
+    entry: str
+    target: str
+    defines: tuple[str, ...] = ()
+    flags: tuple[str, ...] = ()
+    include: tuple[str, ...] = ()
+
+    @property
+    def label(self) -> str:
+        """Tells apart the units of one kernel, wherever its folder is."""
+        return json.dumps([self.target, self.source, self.entry, self.defines, self.flags, self.include])
+
+
+class Pointer(NamedTuple):
+    buffer: str
+
+
+class Number(NamedTuple):
+    type: str
+    value: int | float | str  # text is the name of a run-time scalar
+
+
+class TensorMap(NamedTuple):
+    tensor: str
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle: int
+
+
+class Struct(NamedTuple):
+    fields: tuple["Operand", ...]
+
+
+Operand = Pointer | Number | TensorMap | Struct
+
+
+class Region(NamedTuple):
+    """A part of the workspace."""
+
+    name: str
+    kind: str
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Step:
+    unit: Unit
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    cluster: tuple[int, ...]
+    shared: int
+    args: tuple[Operand, ...]
+    constants: tuple[tuple[str, str, int], ...]  # symbol, tensor, bytes
+    pdl: bool
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self.block)
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: tuple[Step, ...]
+    regions: tuple[Region, ...]
+
+    @cached_property
+    def workspace_bytes(self) -> int:
+        return max((max(COUNTER_BYTES, region.offset + region.size) for region in self.regions), default=0)
+
+    @cached_property
+    def hash(self) -> str:
+        """Tables store this, so what goes into it is part of the table format."""
+        steps = [[s.grid, s.block, s.cluster, s.shared, s.args, s.constants, s.pdl] for s in self.steps]
+        return digest(json.dumps([steps, self.regions]))[:16]
+
+
+def make_plan(case: Case, candidate: Candidate) -> Plan:
+    variant = candidate.variant
+    if case.gpu.target not in variant.targets:
+        raise Illegal(f"the variant {variant.name} does not build for {case.gpu.target}")
+    scope = {**case.scope, **candidate.config}
+    if reason := broken_rule(variant.require, scope):
+        raise Illegal(reason)
+    try:
+        units = units_of(case.manifest, candidate, case.problem, case.gpu.target)
+        steps = tuple(
+            _step(launch, unit, case, scope)
+            for launch, unit in zip(variant.launches, units, strict=True)
+            if launch.when is None or launch.when(scope)
+        )
+        if not steps:
+            raise Illegal("no launch's condition holds")
+        return Plan(steps, _regions(candidate, scope))
+    except Undefined as error:
+        raise Illegal(str(error)) from None
+
+
+def units_of(manifest: Manifest, candidate: Candidate, problem: Problem, target: str) -> list[Unit]:
+    """One unit for each of the variant's launches. Only the problem's compile-time choices matter."""
+    variant = candidate.variant
+    choices = manifest.choices_of(problem)
+    macros = {name: value for name, value in candidate.config.items() if variant.params[name].scope == "macro"}
+    defines = (*(f"{name}={value}" for name, value in variant.defines.items()), *_macros({**choices, **macros}))
+    values = {**choices, **candidate.config}
+    entries = [PLACEHOLDER.sub(lambda found: str(values[found[1]]), launch.entry) for launch in variant.launches]
+    return [
+        Unit(manifest.folder, launch.source, entry, target, defines, variant.flags, variant.include)
+        for launch, entry in zip(variant.launches, entries, strict=True)
+    ]
+
+
+def _macros(values: Mapping[str, Value]) -> list[str]:
+    """The preprocessor cannot compare names, so `dtype=f16` comes with `dtype_f16=1`."""
+    flags = [f"{name}_{value}=1" for name, value in values.items() if isinstance(value, str) and value.isidentifier()]
+    return [f"{name}={value}" for name, value in values.items()] + flags
+
+
+def _step(launch: Launch, unit: Unit, case: Case, scope: Scope) -> Step:
+    grid, block, cluster = (integers(extents, scope) for extents in (launch.grid, launch.block, launch.cluster))
+    shared = int(launch.shared(scope))
+    if not all(1 <= n <= limit for n, limit in zip(block, MAX_BLOCK, strict=True)) or math.prod(block) > MAX_THREADS:
+        raise Illegal(f"a block of {_by(block)} threads is outside the limits ({MAX_THREADS} threads, 64 in z)")
+    if not 0 <= shared <= case.gpu.max_shared:
+        raise Illegal(f"{shared} bytes of shared memory are outside the limit of {case.gpu.max_shared}")
+    size = math.prod(cluster)
+    if min(cluster) < 1 or size > min(MAX_CLUSTER, len(case.gpu.clusters)) or not case.gpu.clusters[size - 1]:
+        raise Illegal(f"a cluster of {_by(cluster)} blocks does not fit this GPU")
+    if not all(1 <= n <= limit for n, limit in zip(grid, MAX_GRID, strict=True)):
+        raise Illegal(f"a grid of {_by(grid)} blocks is outside the limits ({_by(MAX_GRID)})")
+    if any(n % extent for n, extent in zip(grid, cluster, strict=True)):
+        raise Illegal(f"a grid of {_by(grid)} blocks is not made of whole {_by(cluster)} clusters")
+    args = tuple([_operand(arg, case, scope) for arg in launch.args])
+    constants = tuple(
+        (symbol, t, case.layouts[t].nbytes) for symbol, t in launch.constants.items() if t in case.layouts
+    )
+    return Step(unit, grid, block, cluster, shared, args, constants, launch.pdl and targets()[unit.target].pdl)
+
+
+def _operand(arg: Arg, case: Case, scope: Scope) -> Operand:
+    if isinstance(arg, PointerArg):
+        return Pointer(arg.buffer)
+    if isinstance(arg, MapArg):
+        return _tensor_map(arg, case, scope)
+    if not isinstance(arg, ScalarArg):
+        return Struct(tuple(_operand(member, case, scope) for member in arg.fields))
+    if isinstance(arg.value, str):
+        return Number(arg.type, arg.value)
+    value: Any = arg.value(scope)
+    if arg.type in ("f32", "f64"):
+        return Number(arg.type, float(value))
+    if arg.type in INTEGER_RANGES and int(value) not in INTEGER_RANGES[arg.type]:
+        raise Illegal(f"{arg.value.text} = {value} does not fit {arg.type}")
+    return Number(arg.type, int(bool(value) if arg.type == "bool" else value))
+
+
+def _tensor_map(arg: MapArg, case: Case, scope: Scope) -> TensorMap:
+    layout = case.layouts.get(arg.tensor)
+    if layout is None:
+        return TensorMap(arg.tensor, "u8", (), (), (), 0)  # passed as zeros
+    shape, strides, box = (integers(exprs, scope) for exprs in (arg.shape, arg.strides, arg.box))
+    tensor_map = TensorMap(arg.tensor, layout.dtype.name, shape, strides, box, int(arg.swizzle(scope)))
+    if layout.align < 16:
+        raise Illegal(f"TMA needs {arg.tensor} to be 16-byte aligned")
+    if fault := _map_fault(tensor_map):
+        raise Illegal(f"TMA needs {fault} ({arg.tensor} is {_by(shape)} with strides {strides}, box {_by(box)})")
+    return tensor_map
+
+
+def _map_fault(tensor_map: TensorMap) -> str | None:
+    """The rules of cuTensorMapEncodeTiled."""
+    _, dtype, shape, strides, box, swizzle = tensor_map
+    size = DTYPES[dtype].size
+    if not all(1 <= n <= 1 << 32 for n in shape):
+        return "extents from 1 to 2^32"
+    if strides[-1] != 1 or not all(0 <= s * size < 1 << 40 and s * size % 16 == 0 for s in strides[:-1]):
+        return "dense rows that are a multiple of 16 bytes apart"
+    if not all(1 <= n <= 256 for n in box) or box[-1] * size % 16:
+        return "box extents from 1 to 256, the last a multiple of 16 bytes"
+    if swizzle not in (0, 32, 64, 128) or 0 < swizzle < box[-1] * size:
+        return "a swizzle of 0, 32, 64 or 128 bytes that covers the box's rows"
+    return None
+
+
+def _regions(candidate: Candidate, scope: Scope) -> tuple[Region, ...]:
+    regions = []
+    ends = {True: 0, False: COUNTER_BYTES}
+    for name, workspace in candidate.variant.workspaces.items():
+        size = int(workspace.size(scope))
+        if not 0 <= size < 1 << 48:
+            raise Illegal(f"the workspace {name} cannot have {size} bytes")
+        if size:
+            resets = workspace.kind == "self_resetting"
+            regions.append(Region(name, workspace.kind, ends[resets], size))
+            ends[resets] += round_up(size, FULL_ALIGNMENT)
+    if ends[True] > COUNTER_BYTES:
+        raise Illegal(f"self-resetting workspaces of {ends[True]} bytes are over the limit of {COUNTER_BYTES}")
+    return tuple(regions)
+
+
+def _by(extents: tuple[int, ...]) -> str:
+    return "x".join(map(str, extents))

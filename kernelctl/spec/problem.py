@@ -1,0 +1,134 @@
+"""Problems: their values, the tensors that they imply, and the scope in which expressions see them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from kernelctl.errors import InputError
+from kernelctl.spec.document import Item
+from kernelctl.spec.dtypes import DTYPES, DType
+from kernelctl.spec.expr import Scope, Undefined, integers
+from kernelctl.spec.expr_parser import align_variable, stride_variable
+from kernelctl.spec.manifest import Manifest, Problem, Rule, Tensor, describe
+from kernelctl.spec.target import Gpu
+
+FULL_ALIGNMENT = 256  # what allocators give, and the most that align() reports
+
+
+@dataclass(frozen=True)
+class Layout:
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    align: int = FULL_ALIGNMENT
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> int:
+        """Elements from the first to the last, with any padding between."""
+        return self.count and 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def nbytes(self) -> int:
+        return self.span * self.dtype.size
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """A problem, with its tensors as they lie in memory, on a GPU: all that a config is judged against."""
+
+    manifest: Manifest
+    problem: Problem
+    layouts: Mapping[str, Layout]
+    gpu: Gpu
+
+    @staticmethod
+    def nominal(manifest: Manifest, problem: Problem, gpu: Gpu) -> "Case":
+        """With tensors laid out as the tuner lays them out."""
+        return Case(manifest, problem, nominal_layouts(manifest, problem), gpu)
+
+    @cached_property
+    def scope(self) -> Scope:
+        scope = {**self.problem, **self.gpu.scope()}
+        for name, tensor in self.manifest.tensors.items():
+            layout = self.layouts.get(name)
+            scope[align_variable(name)] = layout.align if layout else FULL_ALIGNMENT
+            for axis in range(len(tensor.shape)):
+                scope[stride_variable(name, axis)] = layout.strides[axis] if layout else 0
+        return scope
+
+    @property
+    def outputs(self) -> list[str]:
+        return [name for name in self.layouts if self.manifest.tensors[name].role != "in"]
+
+    @property
+    def is_empty(self) -> bool:
+        """There is nothing to compute, so nothing is launched."""
+        return not any(self.layouts[name].count for name in self.outputs)
+
+    def work(self) -> tuple[float | None, float | None]:
+        """Flops and bytes, where the manifest states them."""
+        flops, nbytes = self.manifest.flops, self.manifest.bytes
+        try:
+            return flops(dict(self.problem)) if flops else None, nbytes(dict(self.problem)) if nbytes else None
+        except Undefined as error:
+            raise InputError(f"{self}: work: {error}") from None
+
+    def check_contract(self) -> None:
+        if reason := broken_rule(self.manifest.require, self.scope):
+            raise InputError(f"{self}: {reason}")
+
+    def __str__(self) -> str:
+        return f"{self.manifest.name} {describe(self.problem)}"
+
+
+def broken_rule(rules: tuple[Rule, ...], scope: Scope) -> str | None:
+    try:
+        for rule in rules:
+            if not rule.condition(scope):
+                return rule.message
+    except Undefined as error:
+        return str(error)
+    return None
+
+
+def read_problem(manifest: Manifest, item: Item) -> dict[str, int | str]:
+    """Every key of the manifest, in its order, with defaults filled in."""
+    required = [name for name, key in manifest.problem.items() if key.default is None]
+    given = item.fields(required, [name for name in manifest.problem if name not in required], "problem key")
+    problem: dict[str, int | str] = {}
+    for name, key in manifest.problem.items():
+        if name not in given and key.default is not None:
+            problem[name] = key.default
+        else:
+            problem[name] = given[name].choice(key.choices) if key.choices else given[name].integer()
+    return problem
+
+
+def nominal_layouts(manifest: Manifest, problem: Problem) -> dict[str, Layout]:
+    scope = dict(problem)
+    layouts = {}
+    for name, tensor in manifest.tensors.items():
+        try:
+            if tensor.when is None or tensor.when(scope):
+                layouts[name] = _nominal_layout(tensor, scope)
+        except Undefined as error:
+            raise InputError(f"{manifest.name} {describe(problem)}: tensor {name}: {error}") from None
+    return layouts
+
+
+def _nominal_layout(tensor: Tensor, scope: Scope) -> Layout:
+    """A stride that is free just clears the next axis."""
+    shape = integers(tensor.shape, scope)
+    strides: list[int] = []
+    dense = 1
+    for extent, stride in reversed(list(zip(shape, tensor.strides or [None] * len(shape), strict=True))):
+        strides.insert(0, dense if stride is None else int(stride(scope)))
+        dense = max(dense, strides[0] * extent)
+    if min((*shape, *strides), default=0) < 0:
+        raise Undefined("an extent or a stride is negative")
+    return Layout(DTYPES[tensor.dtype(scope)], shape, tuple(strides))

@@ -1,0 +1,210 @@
+"""Tables: the winners of one kernel on one GPU model, one line each."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kernelctl.errors import InputError, unknown
+from kernelctl.files import PROFILES, folders_in, locked, write_atomically
+from kernelctl.spec import yaml_text
+from kernelctl.spec.document import Item
+from kernelctl.spec.manifest import Candidate, Manifest, Problem, describe
+from kernelctl.spec.problem import Case, read_problem
+from kernelctl.spec.target import Gpu, Target, targets
+
+FORMAT = 1
+SHIPPED = PROFILES / "tables"
+_EVIDENCE = ["us", "noise", "default_us", "tried", "checked", "cubins", "launch", "compiler", "method"]
+
+
+@dataclass(frozen=True)
+class Entry:
+    problem: Problem
+    candidate: Candidate
+    gpu: Gpu  # the card that it was tuned on; cards of one model differ in how many clusters they hold
+    sms: int | None = None  # the cap that it was tuned under
+    us: float | None = None  # None for an estimate
+    noise: float | None = None  # as a fraction of `us`
+    default_us: float | None = None
+    tried: int | None = None
+    checked: str | None = None
+    cubins: tuple[str, ...] = ()
+    launch: str | None = None
+    compiler: str | None = None
+    method: str | None = None
+    partial: bool = False  # chosen from part of the space only, by --fast or --variant
+    outdated: str | None = None  # why the manifest no longer has its config; `candidate` is then only a default
+    row: Any = None  # of an outdated entry, as it was read
+
+    @property
+    def estimated(self) -> bool:
+        return self.us is None
+
+    @property
+    def key(self) -> tuple[int | str, ...]:
+        return (*self.problem.values(), self.sms or 0)
+
+    def case(self, manifest: Manifest) -> Case:
+        return Case.nominal(manifest, self.problem, self.gpu.capped(self.sms))
+
+    def yields_to(self, other: "Entry") -> bool:
+        """An estimate never replaces a measurement, nor a partial result a full one."""
+        return bool(self.outdated) or (other.estimated, other.partial) <= (self.estimated, self.partial)
+
+    def __str__(self) -> str:
+        return describe({**self.problem, **({"sms": self.sms} if self.sms else {})})
+
+    def to_json(self, header: Gpu) -> dict[str, Any]:
+        if self.outdated:
+            return dict(self.row)
+        row = {
+            "problem": dict(self.problem),
+            "sms": self.sms,
+            **self.candidate.to_json(),
+            "estimated": self.estimated or None,
+            "partial": self.partial or None,
+            **{key: getattr(self, key) for key in _EVIDENCE},
+            "cubins": list(self.cubins) or None,
+            "device": self.gpu.to_json() if self.gpu != header else None,
+        }
+        return {key: value for key, value in row.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Table:
+    kernel: str
+    gpu: Gpu
+    entries: tuple[Entry, ...]
+    file: str
+
+    def to_json(self) -> dict[str, Any]:
+        header = {"format": FORMAT, "kernel": self.kernel, "gpu": self.gpu.name, "target": self.gpu.target}
+        return {**header, "device": self.gpu.to_json(), "entries": [entry.to_json(self.gpu) for entry in self.entries]}
+
+    def text(self) -> str:
+        document = self.to_json()
+        entries = [f"- {yaml_text.line(entry)}" for entry in document.pop("entries")]
+        header = [yaml_text.line({key: value})[1:-1] for key, value in document.items()]
+        return "\n".join([*header, "entries:", *entries, ""])
+
+
+def table_folders(named: Sequence[str | Path] = ()) -> list[Path]:
+    """The folders that are named; otherwise KERNELCTL_TABLES, then the shipped tables."""
+    folders = [Path(folder).expanduser() for folder in named]
+    for folder in folders:
+        if not folder.is_dir():
+            raise InputError(f"{folder}: no such folder of tables")
+    return folders or [*folders_in("KERNELCTL_TABLES"), SHIPPED]
+
+
+def table_path(folder: Path, gpu: str, kernel: str) -> Path:
+    return folder / gpu / f"{kernel}.yaml"
+
+
+def find_tables(manifest: Manifest, folders: Iterable[Path]) -> list[Table]:
+    """The kernel's tables for every GPU model, earlier folders first."""
+    # The shipped tables belong to the shipped kernels, not to a user's kernel that has the same name.
+    own = [folder for folder in folders if folder != SHIPPED or manifest.folder.parent.parent == PROFILES.parent]
+    return [load_table(manifest, path) for folder in own for path in sorted(folder.glob(f"*/{manifest.name}.yaml"))]
+
+
+def find_gpu(name: str, target: Target | None, folders: Iterable[Path]) -> Gpu:
+    """A GPU model by name: from a table's header, a target's own card, or else the SM count that ends the name."""
+    name = name.lower()
+    known = {each.card.name: each.card for each in targets().values()}
+    for path in reversed([path for folder in folders for path in sorted(folder.glob("*/*.yaml"))]):
+        if path.parent.name == name:
+            known[name] = read_header(Item.read(path))[1]
+    if name in known:
+        if target and known[name].target != target.name:
+            raise InputError(f"{name} is {known[name].target}, not {target.name}")
+        return known[name]
+    count = re.fullmatch(r"[a-z0-9-]+-([1-9][0-9]{0,3})sm", name)
+    if not count or not target:
+        raise InputError(f"{unknown('GPU', name, known)} (a new one is named like MODEL-132sm, and needs --target)")
+    sms = int(count[1])
+    return Gpu(
+        name, target.name, sms, target.card.max_shared, tuple(sms // (i + 1) for i in range(len(target.card.clusters)))
+    )
+
+
+def load_table(manifest: Manifest, path: Path, keep_outdated: bool = False) -> Table:
+    """An entry whose config the manifest does not have is an error, except to the tuner, which can replace it."""
+    table = read_table(manifest, Item.read(path), keep_outdated)
+    if table.gpu.name != path.parent.name:
+        raise InputError(f"{path}: this table is for {table.gpu.name} ({table.gpu.target}), not {path.parent.name}")
+    return table
+
+
+def read_header(document: Item) -> tuple[str, Gpu, Item]:
+    """The kernel's name, the GPU, and the entries, still unread."""
+    document.check_format(FORMAT)
+    fields = document.fields(["format", "kernel", "gpu", "target", "device"], ["entries"])
+    gpu = Gpu.from_item(fields["gpu"].text().lower(), fields["target"].choice(targets(), "target"), fields["device"])
+    return fields["kernel"].text(), gpu, fields["entries"]
+
+
+def read_table(manifest: Manifest, document: Item, keep_outdated: bool = False) -> Table:
+    kernel, gpu, rows = read_header(document)
+    if kernel.casefold() != manifest.name.casefold():
+        raise document.error(f"this table is for the kernel {kernel}, not {manifest.name}")
+    entries: dict[tuple[int | str, ...], Entry] = {}
+    for row in rows.elements():
+        entry = _entry(manifest, gpu, row)
+        if entry.outdated and not keep_outdated:
+            raise InputError(entry.outdated)
+        if entries.setdefault(entry.key, entry) is not entry:
+            raise row.error(f"a second entry for {entry}")
+    return Table(manifest.name, gpu, tuple(entries.values()), document.file)
+
+
+def merge_entries(manifest: Manifest, path: Path, gpu: Gpu, entries: Iterable[Entry]) -> bool:
+    """Add entries to a table, beside those of any other writer. Returns whether the file changed."""
+    with locked(path.parent):
+        old = (
+            load_table(manifest, path, keep_outdated=True)
+            if path.exists()
+            else Table(manifest.name, gpu, (), str(path))
+        )
+        merged = {entry.key: entry for entry in old.entries}
+        for entry in entries:
+            if entry.key not in merged or merged[entry.key].yields_to(entry):
+                merged[entry.key] = entry
+        if merged == {entry.key: entry for entry in old.entries}:
+            return False
+        ordered = tuple(merged[key] for key in sorted(merged))
+        header = old.gpu if any(entry.gpu == old.gpu for entry in ordered) else gpu
+        write_atomically(path, Table(manifest.name, header, ordered, str(path)).text().encode())
+        return True
+
+
+def _entry(manifest: Manifest, gpu: Gpu, row: Item) -> Entry:
+    fields = row.fields(["problem", "variant", "config"], ["sms", "estimated", "partial", "device", *_EVIDENCE])
+    problem = read_problem(manifest, fields["problem"])
+    try:
+        variant = manifest.variants[fields["variant"].choice(manifest.variants, "variant")]
+        given = fields["config"].fields(optional=variant.params, what="parameter")
+        # A param that was added after the entry was written takes its default.
+        config = {k: given[k].choice(p.values) if k in given else variant.default[k] for k, p in variant.params.items()}
+        outdated = None
+    except InputError as error:
+        variant = next(iter(manifest.variants.values()))
+        config, outdated = dict(variant.default), f"{error} (in the entry for {describe(problem)})"
+    if "us" in fields and "estimated" in fields and fields["estimated"].flag():
+        raise row.error("an estimated entry cannot have `us`")
+    evidence: dict[str, Any] = {key: fields[key].number() for key in ("us", "noise", "default_us") if key in fields}
+    evidence |= {key: fields[key].integer(1) for key in ("sms", "tried") if key in fields}
+    evidence |= {key: fields[key].text() for key in ("checked", "compiler", "method") if key in fields}
+    return Entry(
+        problem,
+        Candidate(variant, config),
+        Gpu.from_item(gpu.name, gpu.target, fields["device"]) if "device" in fields else gpu,
+        cubins=tuple(item.text().lower() for item in fields["cubins"].elements()),
+        launch=fields["launch"].text().lower() if "launch" in fields else None,
+        partial="partial" in fields and fields["partial"].flag(),
+        outdated=outdated,
+        row=row.value if outdated else None,
+        **evidence,
+    )

@@ -1,0 +1,112 @@
+"""Targets (what a cubin is built for) and GPU models (what a table is tuned on)."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from kernelctl.errors import InputError, MachineError, unknown
+from kernelctl.files import PROFILES
+from kernelctl.spec.document import Item
+from kernelctl.spec.expr import CLUSTERS, TARGET, Scope
+
+FORMAT = 1
+MAX_CLUSTER = 8  # larger clusters are not portable
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A GPU model, with all that expressions can ask about it."""
+
+    name: str
+    target: str
+    sms: int
+    max_shared: int  # bytes per block
+    clusters: tuple[int, ...]  # how many clusters of 1, 2, ... blocks are resident at one block per SM
+
+    def capped(self, sms: int | None) -> "Gpu":
+        """The part of this GPU that a caller allows a kernel to use."""
+        if sms is None or sms >= self.sms:
+            return self
+        if sms < 1:
+            raise InputError(f"sms must be at least 1, not {sms}")
+        return replace(self, sms=sms, clusters=tuple(min(n, sms // (i + 1)) for i, n in enumerate(self.clusters)))
+
+    def scope(self) -> Scope:
+        return {TARGET: self.target, "sms": self.sms, "max_shared": self.max_shared, CLUSTERS: self.clusters}
+
+    def to_json(self) -> dict[str, Any]:
+        return {"sms": self.sms, "max_shared": self.max_shared, "resident_clusters": list(self.clusters)}
+
+    @staticmethod
+    def from_item(name: str, target: str, item: Item) -> "Gpu":
+        fields = item.fields(["sms", "max_shared", "resident_clusters"])
+        clusters = tuple(count.integer() for count in fields["resident_clusters"].elements())
+        return Gpu(name, target, fields["sms"].integer(1), fields["max_shared"].integer(1), clusters)
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    arch: str  # as the compiler spells it
+    capabilities: tuple[str, ...]  # of the cards that run its cubins
+    aliases: tuple[str, ...]
+    threads_per_sm: int
+    blocks_per_sm: int
+    barriers_per_sm: int  # 0 where barriers do not limit occupancy
+    shared_per_sm: int
+    pdl: bool  # has programmatic dependent launch
+    flops_per_clock: Mapping[str, int]  # dense peak of one SM, by element size in bits
+    card: Gpu  # the model that stands for the target when no other is named
+    clock_mhz: int  # of that card
+    bandwidth_gbs: int  # of that card
+
+
+def gpu_name(card: str, sms: int) -> str:
+    """The folder of a GPU model's tables. The tuner and the runtime both get it here."""
+    words = [word for word in re.findall(r"[a-z0-9]+", card.lower()) if word not in ("nvidia", "geforce", "tesla")]
+    return "-".join([*words, f"{sms}sm"])
+
+
+@cache
+def targets() -> dict[str, Target]:
+    found = [_read(Item.read(path), path.stem) for path in (PROFILES / "targets").glob("*.yaml")]
+    return {target.name: target for target in sorted(found, key=lambda target: int(target.name[2:]))}
+
+
+def find_target(spelling: str) -> Target:
+    """`sm90`, `sm_90a`, `90`, `9.0`, `compute_90` and `h100` all mean the same."""
+    word = re.sub(r"[\s_.-]", "", spelling.lower())
+    number = re.fullmatch(r"(?:sm|compute)?([0-9]+)a?", word)
+    for target in targets().values():
+        if word in target.aliases or (number and target.name == f"sm{number[1]}"):
+            return target
+    raise InputError(unknown("target", spelling, [n for t in targets().values() for n in (t.name, *t.aliases)]))
+
+
+def target_of(major: int, minor: int) -> Target:
+    for target in targets().values():
+        if f"{major}.{minor}" in target.capabilities:
+            return target
+    raise MachineError(f"this GPU is sm{major}{minor}, and kernelctl builds for {', '.join(targets())}")
+
+
+def _read(document: Item, name: str) -> Target:
+    document.check_format(FORMAT)
+    limits = ["threads_per_sm", "blocks_per_sm", "barriers_per_sm", "shared_per_sm"]
+    fields = document.fields(["format", "arch", "capabilities", "aliases", "pdl", "flops_per_clock", "card", *limits])
+    card = fields["card"].fields(["name", "clock_mhz", "bandwidth_gbs", "device"])
+    gpu = Gpu.from_item("", name, card["device"])
+    return Target(
+        name=name,
+        arch=fields["arch"].text(),
+        capabilities=tuple(item.text() for item in fields["capabilities"].elements()),
+        aliases=tuple(item.text() for item in fields["aliases"].elements()),
+        **{limit: fields[limit].integer() for limit in limits},
+        pdl=fields["pdl"].flag(),
+        flops_per_clock={key: item.integer(1) for key, item in fields["flops_per_clock"].named().items()},
+        card=replace(gpu, name=gpu_name(card["name"].text(), gpu.sms)),
+        clock_mhz=card["clock_mhz"].integer(1),
+        bandwidth_gbs=card["bandwidth_gbs"].integer(1),
+    )

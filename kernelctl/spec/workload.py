@@ -1,0 +1,138 @@
+"""Workloads: which problems of which kernels, from YAML files, built-in names and -p options."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from kernelctl.errors import InputError, unknown
+from kernelctl.files import PROFILES
+from kernelctl.spec.document import Item, match
+from kernelctl.spec.manifest import Manifest, Problem
+from kernelctl.spec.manifest_reader import FILE_NAME, built_in_kernels, find_manifest, load_manifest
+from kernelctl.spec.problem import read_problem
+
+FORMAT = 1
+MAX_PROBLEMS = 10_000
+
+Loader = Callable[[Path], Manifest]
+
+
+@dataclass(frozen=True)
+class Task:
+    manifest: Manifest
+    problem: Problem
+    sms: int | None = None
+
+
+def built_in_workloads() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((PROFILES / "workloads").glob("*.yaml"))}
+
+
+def resolve_tasks(subjects: Sequence[str], options: Sequence[str] = ()) -> list[Task]:
+    """Kernels take their problems from the -p options. Without any, a kernel stands for its own workload."""
+    load: Loader = cache(load_manifest)
+    tasks: list[Task] = []
+    for subject in subjects:
+        workload = _find_workload(subject)
+        if workload and not (options and match(subject, built_in_kernels())):
+            if options:
+                raise InputError(f"-p applies to kernels, and {subject} is a workload")
+            tasks += _read_workload(workload, load)
+        else:
+            manifest = load(find_manifest(subject).resolve())
+            tasks += [Task(manifest, problem) for problem in expand(manifest, parse_options(options), len(tasks))]
+    by_name: dict[str, Manifest] = {}
+    for task in tasks:
+        if (other := by_name.setdefault(task.manifest.name, task.manifest)) is not task.manifest:
+            raise InputError(f"{other.folder} and {task.manifest.folder} are both named {other.name}")
+    return list({(task.manifest.name, *task.problem.values()): task for task in tasks}.values())
+
+
+def resolve_kernels(subjects: Sequence[str], table_folders: Sequence[Path]) -> list[Manifest]:
+    """The kernels that the subjects are or use. With no subjects, those that the folders have tables for.
+
+    A table does not say where its kernel is, so that is looked for at ./NAME, at ./kernels/NAME and among the built-in.
+    """
+    load: Loader = cache(load_manifest)
+    manifests = []
+    for subject in subjects:
+        workload = None if match(subject, built_in_kernels()) else _find_workload(subject)
+        if workload:
+            manifests += [task.manifest for task in _read_workload(workload, load)]
+        else:
+            manifests.append(load(find_manifest(subject).resolve()))
+    tables = [] if subjects else [path for folder in table_folders for path in sorted(folder.glob("*/*.yaml"))]
+    for table in tables:
+        nearby = Path("kernels", table.stem)
+        try:
+            manifests.append(load(find_manifest(nearby if (nearby / FILE_NAME).is_file() else table.stem).resolve()))
+        except InputError as error:
+            raise InputError(f"{table}: {error}; name the kernels' folders on the command line") from None
+    return list(dict.fromkeys(manifests))
+
+
+def parse_options(options: Sequence[str]) -> Item:
+    """`-p m=1,16 -p n=4096` as the mapping that a workload would hold."""
+    values: dict[str, list[str]] = {}
+    for option in options:
+        key, equals, text = option.partition("=")
+        if not equals:
+            raise InputError(f"-p {option}: expected NAME=VALUE, or NAME=VALUE,VALUE")
+        values.setdefault(key.strip(), []).extend(part.strip() for part in text.split(","))
+    return Item({key: parts[0] if len(parts) == 1 else parts for key, parts in values.items()}, "-p")
+
+
+def expand(manifest: Manifest, item: Item, so_far: int = 0) -> list[Problem]:
+    """List values multiply out."""
+    lists = {key: value if isinstance(value, list) else [value] for key, value in item.pairs().items()}
+    for key, values in lists.items():
+        if not values:
+            raise item.child(key, values).error("there must be at least one value")
+    if so_far + math.prod(map(len, lists.values())) > MAX_PROBLEMS:
+        raise item.error(f"more than the limit of {MAX_PROBLEMS:,} problems")
+    rows = (dict(zip(lists, row, strict=True)) for row in itertools.product(*lists.values()))
+    return [read_problem(manifest, item.holding(row)) for row in rows]
+
+
+def _find_workload(subject: str) -> Path | None:
+    path = Path(subject).expanduser()
+    if path.name == FILE_NAME or (path / FILE_NAME).is_file():
+        return None
+    if path.is_file() or path.suffix.lower() in (".yaml", ".yml"):
+        return path
+    if name := match(subject, built_in_workloads()):
+        return built_in_workloads()[name]
+    if len(path.parts) == 1 and not path.exists() and not match(subject, built_in_kernels()):
+        raise InputError(unknown("kernel or workload", subject, {*built_in_kernels(), *built_in_workloads()}))
+    return None
+
+
+def _read_workload(path: Path, load: Loader) -> list[Task]:
+    """A list of rows, which is format 1, or `format` and `problems`."""
+    rows = Item.read(path)
+    if isinstance(rows.value, dict) and not match("kernel", rows.value):
+        rows.check_format(FORMAT)
+        rows = rows.fields(["format", "problems"])["problems"]
+    tasks: list[Task] = []
+    for row in rows.elements():
+        key = match("kernel", row.pairs())
+        if key is None:
+            raise row.error("missing key 'kernel'")
+        kernel = row.child(key, row.value[key])
+        name = kernel.text()
+        try:
+            found = find_manifest(name, path.parent)
+        except InputError as error:
+            # A folder is relative to the workload file or, failing that, to the working directory.
+            if not (Path(name) / FILE_NAME).is_file():
+                raise kernel.error(str(error)) from None
+            found = Path(name) / FILE_NAME
+        manifest = load(found.resolve())
+        values = row.holding({k: v for k, v in row.value.items() if k != key})
+        tasks += [Task(manifest, problem) for problem in expand(manifest, values, len(tasks))]
+    if not tasks:
+        raise rows.error("the workload has no problems")
+    return tasks

@@ -1,0 +1,105 @@
+"""YAML as kernelctl reads and writes it: 1.2 scalars, no duplicate keys, and bounded size."""
+
+import re
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+
+from kernelctl.errors import InputError
+
+MAX_BYTES = 8 << 20
+MAX_DEPTH = 32
+MAX_ALIASED = 100_000  # values that aliases may add to a file
+
+# PyYAML follows YAML 1.1, where `on` is true, `010` is 8 and `1e-3` is text.
+_SCALARS = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"(?i:true|false)",
+    "int": r"[-+]?(0[xX][0-9a-fA-F]{1,16}|[0-9][0-9_]{0,30})",
+    "float": r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?",
+    "merge": r"<<",
+}
+_RESOLVERS = {None: [(f"tag:yaml.org,2002:{tag}", re.compile(f"(?:{form})$")) for tag, form in _SCALARS.items()]}
+_CONFLICT = re.compile(rb"^(<{7}|>{7})( |\r?$)", re.MULTILINE)
+
+
+class _Loader(yaml.CSafeLoader):
+    yaml_implicit_resolvers: ClassVar[Any] = _RESOLVERS  # type: ignore[misc]
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"duplicate key {key.value!r}", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+    def construct_integer(self, node: yaml.ScalarNode) -> int:
+        return int(node.value.replace("_", ""), 16 if "x" in node.value.lower() else 10)
+
+
+class _Dumper(yaml.CSafeDumper):
+    yaml_implicit_resolvers: ClassVar[Any] = _RESOLVERS  # type: ignore[misc]
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
+
+
+def load(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{path}: larger than the limit of {MAX_BYTES >> 20} MiB")
+    if marker := _CONFLICT.search(data):
+        line = data.count(b"\n", 0, marker.start()) + 1
+        raise InputError(f"{path}: line {line}: merge-conflict marker; keep one side's entries")
+    try:
+        _check_limits(data)
+        return yaml.load(data, _Loader)
+    except yaml.MarkedYAMLError as error:
+        where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise InputError(f"{path}: {where}{', '.join(filter(None, [error.context, error.problem]))}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{path}: not YAML in UTF-8: {str(error).splitlines()[0]}") from None
+
+
+def line(value: object) -> str:
+    """A mapping or a list on one line."""
+    return yaml.dump(value, Dumper=_Dumper, default_flow_style=True, sort_keys=False, width=1 << 30).strip()
+
+
+def _check_limits(data: bytes) -> None:
+    """Measure the document from its events, before anything is built from it."""
+    sizes: dict[str | None, int] = {}
+    open_nodes: list[tuple[str | None, int]] = []
+    total = aliased = 0
+    for event in yaml.parse(data, _Loader):
+        problem = None
+        if isinstance(event, yaml.ScalarEvent):
+            total += 1
+            sizes[event.anchor] = 1
+        elif isinstance(event, yaml.CollectionStartEvent):
+            open_nodes.append((event.anchor, total))
+            total += 1
+            if len(open_nodes) > MAX_DEPTH:
+                problem = f"nested deeper than the limit of {MAX_DEPTH}"
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = open_nodes.pop()
+            sizes[anchor] = total - start
+        elif isinstance(event, yaml.AliasEvent):
+            total += sizes.get(event.anchor, 0)
+            aliased += sizes.get(event.anchor, 0)
+            if any(anchor == event.anchor for anchor, _ in open_nodes):
+                problem = f"the alias {event.anchor!r} contains itself"
+            elif aliased > MAX_ALIASED:
+                problem = f"aliases expand past the limit of {MAX_ALIASED:,} values"
+        if problem:
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""Candidates, estimates, the journal, and choosing winners."""

@@ -1,0 +1,112 @@
+"""From a field of configs to a winner: a brief look at each, then interleaved heats among the best."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kernelctl.measure.results import Fault, Result, Timing
+from kernelctl.measure.rig import Rig
+from kernelctl.measure.session import Build
+from kernelctl.measure.timing import FINAL, SEMIFINAL, Schedule
+from kernelctl.spec.manifest import Candidate
+from kernelctl.spec.problem import Case
+from kernelctl.tune.journal import Page
+
+DROP_ABOVE = 1.2  # times the best so far; the power limit alone moves a brief timing by a tenth
+SEMIFINALISTS, SEMIFINAL_ROUNDS = 12, 2
+FINALISTS, FINAL_ROUNDS = 4, 3
+MIN_MARGIN, MAX_MARGIN = 0.005, 0.03  # how much faster counts as beyond noise
+
+
+@dataclass
+class Contest:
+    case: Case
+    rig: Rig
+    page: Page
+    thorough: bool = False  # time every config as fully as a finalist
+    dump_folder: Path | None = None
+    builds: dict[Candidate, Build] = field(default_factory=dict)
+    results: dict[Candidate, Result] = field(default_factory=dict)  # from the last stage that each reached
+    measured: int = 0  # configs that the journal did not have
+    best_us: float | None = None
+
+    def screen(self, candidate: Candidate, build: Build | Fault) -> Result:
+        if isinstance(build, Fault):
+            self.results[candidate] = build
+            return build
+
+        def measure() -> dict[Candidate, Result]:
+            self.measured += 1
+            dump = self.dump_folder / f"{build.cubins[0].hash}-{build.plan.hash}.npz" if self.dump_folder else None
+            return {candidate: self.rig.screen(self.case, build, (self.best_us or math.inf) * DROP_ABOVE, dump)}
+
+        self.builds[candidate] = build
+        result = self._stage("screen", [candidate], measure)[candidate]
+        if isinstance(result, Timing):
+            self.best_us = min(self.best_us or math.inf, result.us)
+        return result
+
+    def decide(
+        self, default: Candidate | None, incumbent: Candidate | None, order: list[Candidate]
+    ) -> Candidate | None:
+        """`order` breaks ties. None if no config works."""
+        while ranked := self._ranked(self.results):
+            seeded = [candidate for candidate in (incumbent, default) if candidate in ranked]
+            if self.thorough:
+                ranked = self._ranked(self._heat("thorough", ranked, SEMIFINAL_ROUNDS, FINAL))
+            else:
+                best = self.timing(ranked[0]).us
+                ranked = [c for c in ranked[:SEMIFINALISTS] if self.timing(c).us <= best * DROP_ABOVE]
+                if len(ranked) > FINALISTS:
+                    ranked = self._ranked(self._heat("semifinal", ranked, SEMIFINAL_ROUNDS, SEMIFINAL))
+            finalists = [c for c in order if c in ranked[:FINALISTS] or c in seeded]
+            final = self._heat("final", finalists, FINAL_ROUNDS, FINAL)
+            # If one failed only now, the next in line deserves its place.
+            if final and all(isinstance(result, Timing) for result in final.values()):
+                return choose({c: self.timing(c) for c in finalists}, [c for c in seeded if c])
+        return None
+
+    def timing(self, candidate: Candidate) -> Timing:
+        result = self.results[candidate]
+        assert isinstance(result, Timing)
+        return result
+
+    def _ranked(self, results: Mapping[Candidate, Result]) -> list[Candidate]:
+        timed = {candidate: result.us for candidate, result in results.items() if isinstance(result, Timing)}
+        return sorted(timed, key=lambda candidate: (timed[candidate], str(candidate)))
+
+    def _heat(
+        self, stage: str, candidates: list[Candidate], rounds: int, schedule: Schedule
+    ) -> dict[Candidate, Result]:
+        builds = {candidate: self.builds[candidate] for candidate in candidates}
+        return self._stage(stage, candidates, lambda: self.rig.heat(self.case, builds, rounds, schedule))
+
+    def _stage(
+        self, stage: str, candidates: Iterable[Candidate], measure: Callable[[], dict[Candidate, Result]]
+    ) -> dict[Candidate, Result]:
+        builds = {candidate: self.builds[candidate] for candidate in candidates}
+        results = self.page.read(stage, builds)
+        if results is None:
+            results = measure()
+            self.page.write(stage, builds, results)
+        self.results |= results
+        return results
+
+
+def choose(finalists: Mapping[Candidate, Timing], seeded: list[Candidate]) -> Candidate:
+    """A seeded config (the incumbent, then the default) stays unless it is beaten beyond noise.
+
+    Among the others, the first that is within the least margin of the fastest wins.
+    """
+    fastest = min(finalists.values(), key=lambda timing: timing.us)
+    for candidate in seeded:
+        if finalists[candidate].us <= fastest.us * (1 + margin(finalists[candidate], fastest)):
+            return candidate
+    return next(c for c, timing in finalists.items() if timing.us <= fastest.us * (1 + MIN_MARGIN))
+
+
+def margin(a: Timing, b: Timing) -> float:
+    """Three standard errors of the difference between two medians, within fixed bounds."""
+    error = math.hypot(*(1.25 * timing.noise / math.sqrt(len(timing.samples)) for timing in (a, b)))
+    return min(max(3 * error, MIN_MARGIN), MAX_MARGIN)

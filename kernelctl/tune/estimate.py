@@ -1,0 +1,46 @@
+"""Ranking compiled configs without running them."""
+
+import math
+
+from kernelctl.compiler.occupancy import WARP, occupancy
+from kernelctl.errors import InputError
+from kernelctl.measure.session import Build
+from kernelctl.spec.expr import Undefined, cdiv
+from kernelctl.spec.manifest import Candidate
+from kernelctl.spec.problem import Case
+from kernelctl.spec.target import targets
+
+
+def rank(case: Case, candidate: Candidate, build: Build) -> tuple[bool, bool, float]:
+    """Lower is better. Spills count against a config first, and the manifest's cost model goes before the basic one."""
+    spills = any(cubin.resources.spill_bytes for cubin in build.cubins)
+    modelled = modelled_us(case, candidate, build)
+    return spills, modelled is None, _idleness(case, build) if modelled is None else modelled
+
+
+def modelled_us(case: Case, candidate: Candidate, build: Build) -> float | None:
+    if candidate.variant.cost is None:
+        return None
+    target, step = targets()[case.gpu.target], build.plan.steps[0]
+    bits = 8 * min(layout.dtype.size for layout in case.layouts.values())
+    facts = {
+        "occupancy": occupancy(step, build.cubins[0].resources),
+        "blocks": math.prod(step.grid),
+        "bandwidth": target.bandwidth_gbs * 1e3,
+        "tensor_rate": float(target.flops_per_clock[f"bits{bits}"] * target.clock_mhz),
+    }
+    try:
+        return float(candidate.variant.cost({**case.scope, **candidate.config, **facts}))
+    except Undefined as error:
+        raise InputError(f"{case}: {candidate}: cost: {error}") from None
+
+
+def _idleness(case: Case, build: Build) -> float:
+    """The warp slots of all the waves for each warp that runs: 1 when every SM is full from start to end."""
+    slots = case.gpu.sms * targets()[case.gpu.target].threads_per_sm // WARP
+    total = 0.0
+    for step, cubin in zip(build.plan.steps, build.cubins, strict=True):
+        blocks = math.prod(step.grid)
+        waves = cdiv(blocks, occupancy(step, cubin.resources) * case.gpu.sms)
+        total += waves * slots / (blocks * cdiv(step.threads, WARP))
+    return total

@@ -1,0 +1,94 @@
+"""The field of a case: the configs that compete, and what compiling each reveals."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from kernelctl.compiler.cache import Failure
+from kernelctl.compiler.occupancy import misfit, occupancy
+from kernelctl.compiler.pool import CompilerPool
+from kernelctl.errors import InputError, unknown
+from kernelctl.measure.results import Fault
+from kernelctl.measure.session import Build
+from kernelctl.spec.manifest import Candidate, Variant
+from kernelctl.spec.plan import Plan
+from kernelctl.spec.problem import Case
+from kernelctl.spec.space import combinations, contenders, defaults, is_fast, judge
+
+
+@dataclass(frozen=True)
+class Subset:
+    """The part of a space that the user asked for."""
+
+    fast: bool = False
+    variants: tuple[str, ...] = ()
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.fast and not self.variants
+
+    def variants_of(self, case: Case) -> list[Variant]:
+        known = case.manifest.variants
+        for name in self.variants:
+            if name not in known:
+                raise InputError(unknown("variant", name, known))
+        return [variant for name, variant in known.items() if name in (self.variants or known)]
+
+    def field(self, case: Case) -> dict[Candidate, Plan]:
+        """The configs that arithmetic does not rule out. There is at least one."""
+        variants = self.variants_of(case)
+        found = {c: plan for c, plan in contenders(case, self.fast).items() if c.variant in variants}
+        if not found:
+            raise InputError(f"{case}: no config is left for {case.gpu.target}: {_why_empty(case, variants)}")
+        return found
+
+
+def default_in(case: Case, field: dict[Candidate, Plan]) -> Candidate | None:
+    """The config that runs when there is no table: the first variant's default that is legal."""
+    return next((candidate for candidate in defaults(case.manifest, case.gpu.target) if candidate in field), None)
+
+
+def compiled(pool: CompilerPool, case: Case, plan: Plan) -> Build | Fault:
+    cubins = pool.cubins(plan)
+    if isinstance(cubins, Failure):
+        return Fault("compile_error", cubins.reason)
+    reason = misfit(plan, cubins, case.gpu)
+    return Fault("resources", reason) if reason else Build(plan, cubins)
+
+
+def survey(case: Case, subset: Subset, pool: CompilerPool | None) -> Iterator[dict[str, Any]]:
+    """A row for every combination. With a pool, those that arithmetic lets through are compiled."""
+    everything = (c for variant in subset.variants_of(case) for c in combinations(variant))
+    verdicts = [(c, judge(case, c, subset.fast)) for c in everything if not subset.fast or is_fast(c)]
+    for _, verdict in verdicts:
+        if pool and isinstance(verdict, Plan):
+            pool.start(verdict)
+    for candidate, verdict in verdicts:
+        reason = verdict if isinstance(verdict, str) else None
+        usage = {}
+        if pool and isinstance(verdict, Plan):
+            cubins = pool.cubins(verdict)
+            if isinstance(cubins, Failure):
+                reason = cubins.reason
+            else:
+                reason, usage = misfit(verdict, cubins, case.gpu), resource_usage(Build(verdict, cubins))
+        yield {**candidate.to_json(), "status": "rejected" if reason else "ok", "reason": reason, **usage}
+
+
+def resource_usage(build: Build) -> dict[str, Any]:
+    """Of several launches, the worst."""
+    pairs = [(step, cubin.resources) for step, cubin in zip(build.plan.steps, build.cubins, strict=True)]
+    return {
+        "registers": max(used.registers for _, used in pairs),
+        "shared_bytes": max(step.shared + used.static_shared for step, used in pairs),
+        "spill_bytes": max(used.spill_bytes for _, used in pairs),
+        "occupancy": min(occupancy(step, used) for step, used in pairs),
+        "notes": [note for _, used in pairs for note in used.notes],
+    }
+
+
+def _why_empty(case: Case, variants: list[Variant]) -> str:
+    reasons = Counter(judge(case, candidate) for variant in variants for candidate in combinations(variant))
+    listed = [f"{count} x {reason}" for reason, count in reasons.most_common(3) if isinstance(reason, str)]
+    return "; ".join(listed) or "the fast subset is empty"

@@ -1,0 +1,1 @@
+"""D = A * B^T in bf16 and fp16."""

@@ -1,0 +1,185 @@
+# D = A * B^T with fp32 accumulation. docs/gemm.md explains the variants and their tunables.
+format: 1
+name: gemm
+problem:
+  m: int
+  n: int
+  k: int
+  dtype: [bf16, f16]
+tensors:
+  a: {type: "in dtype[m, k]", strides: [any, 1]}
+  b: {type: "in dtype[n, k]", strides: [any, 1]}
+  d: {type: "out dtype[m, n]", strides: [any, 1]}
+require:
+  - max(m, n, k) <= 2**30: sizes are limited to 2^30
+work:
+  flops: 2 * m * n * k
+  bytes: 2 * (m * k + n * k + m * n)
+reference:
+  source: reference.cu
+  entry: gemm_reference
+  grid: cdiv(m, 64) * cdiv(n, 64)
+  block: 16, 16
+  args: a, b, d, i64(m), i64(n), i64(k)
+tolerance:
+  # Half a unit in the last place for the final rounding, and a little for the order of the fp32 sums.
+  relative: 1 / 256 if dtype == 'bf16' else 1 / 2048
+  of_scale: 0.0005 * (1 + k / 16384)
+peers:
+  cublas: peers.py:cublas
+
+variants:
+  wgmma: &wgmma
+    targets: sm90
+    source: wgmma.cu
+    entry: gemm_wgmma
+    defines: {SWAP: 0}
+    params:
+      TILE_M: [64, 128, 256]
+      TILE_N: [16, 32, 64, 96, 112, 128, 144, 160, 192, 224, 256]
+      TILE_K: [64, 128]
+      PINGPONG: [0, 1]
+      STAGES: [3, 4, 5, 6, 8, 12]
+      CLUSTER_M: [1, 2]
+      CLUSTER_N: [1, 2]
+      SPLIT_K: {values: [1, 2, 3, 4], scope: runtime}
+      RASTER: {values: [m, n], scope: runtime}
+    default: {TILE_M: 128, TILE_N: 128, TILE_K: 64, PINGPONG: 0, STAGES: 6, CLUSTER_M: 1, CLUSTER_N: 1, SPLIT_K: 1, RASTER: m}
+    fast: {TILE_M: 128, TILE_N: 128, TILE_K: 64, CLUSTER_M: 1, CLUSTER_N: 1}
+    let:
+      <<: &wgmma_let
+        consumers: 2 if PINGPONG or rows > 64 else 1
+        team_warps: 4 if PINGPONG else 4 * consumers
+        accumulators: rows * columns // (32 * team_warps)
+        chunk: min(columns & -columns, 64)
+        stage_bytes: 2 * (TILE_M + TILE_N) * TILE_K
+        store_bytes: 4 * consumers * 64 * chunk
+        shared_bytes: STAGES * (stage_bytes + 16) + store_bytes
+        # The next depth in the list would need more than this.
+        deeper_bytes: (STAGES + (1 if STAGES < 6 else STAGES // 3)) * (stage_bytes + 16) + store_bytes
+        half_an_sm: max_shared // 2 - 512
+        multicast: CLUSTER_M * CLUSTER_N
+        tiles_m: cdiv(m, TILE_M * CLUSTER_M)
+        tiles_n: cdiv(n, TILE_N * CLUSTER_N)
+        tiles: tiles_m * tiles_n
+        waves: 1 if SPLIT_K > 1 else cdiv(tiles, resident_clusters)
+        # As few blocks as take that many waves: the others would only draw power.
+        grid_blocks: cdiv(tiles, waves) * multicast * SPLIT_K
+        # The share of all SMs' time that goes into elements of D.
+        useful: m * n * SPLIT_K / (waves * sms * TILE_M * TILE_N)
+      rows: TILE_M
+      columns: TILE_N
+    require: &wgmma_require
+      - accumulators <= 128: the tile does not fit the consumers' registers
+      - shared_bytes <= max_shared: the stages do not fit shared memory
+      - TILE_M // CLUSTER_N >= 8 and TILE_N // CLUSTER_M % 8 == 0: a multicast slice is whole groups of 8 rows
+      - SPLIT_K == 1 or (multicast == 1 and not PINGPONG): split-K has the cluster and both consumers to itself
+      - SPLIT_K == 1 or cdiv(team_warps, SPLIT_K) * (SPLIT_K - 1) * accumulators * 128 <= STAGES * stage_bytes:
+          the partial sums do not fit the stages
+      - SPLIT_K == 1 or (tiles * SPLIT_K <= sms and SPLIT_K <= cdiv(k, TILE_K)): split-K is for one wave with K to share
+      - k > 0 and k % 8 == 0 and n % 8 == 0: N and K must be multiples of 8
+      - min(align(a), align(b), align(d)) >= 16 and (stride(a, 0) | stride(b, 0) | stride(d, 0)) % 8 == 0:
+          rows must start on 16-byte boundaries
+    consider:
+      - deeper_bytes > max_shared or STAGES == 12 or shared_bytes <= half_an_sm < deeper_bytes:
+          only the deepest ring that fits an SM, or half of one
+      - TILE_K == 64 or (STAGES >= 4 and multicast == 1 and not PINGPONG): a long K tile leaves too few stages
+      - not PINGPONG or (accumulators >= 96 and waves > 1): taking turns needs large tiles, and several of them
+      - TILE_M < 2 * max(m, 33) and TILE_N < 2 * max(n, 9): half of the tile would be padding
+      - CLUSTER_M <= cdiv(m, TILE_M) and CLUSTER_N <= cdiv(n, TILE_N) and (multicast == 1 or m > 64): too little to share
+      - m <= 512 or TILE_M * TILE_N >= min(128 * 96, m * n // (2 * sms)): the tile is too small to feed the tensor cores
+      - m <= 512 or shared_bytes > half_an_sm or waves == 1: a long kernel gains nothing by leaving room for the next
+      - m > 64 or (m > 16 and TILE_M == 64) or TILE_N in (32, 64): swapped operands suit this M
+      - grid_blocks * 10 >= min(sms, cdiv(m, 64) * cdiv(n, 32)) * 7: too many SMs would be idle
+      - RASTER == 'm' or (waves > 1 and m > 2048): the order cannot matter
+    tensor_maps:
+      <<: &wgmma_operands
+        a_map: {tensor: a, box: "TILE_M // CLUSTER_N, 64", swizzle: 128}
+        b_map: {tensor: b, box: "TILE_N // CLUSTER_M, 64", swizzle: 128}
+      d_map: {tensor: d, box: "16, chunk", swizzle: 2 * chunk}
+    grid: grid_blocks
+    block: 128 * (consumers + 1)
+    cluster: multicast * SPLIT_K
+    shared: shared_bytes
+    pdl: true
+    args: a_map, b_map, d_map, i32(m), i32(n), i32(k), i32(SPLIT_K), bool(RASTER == 'm')
+
+  wgmma_swapped:
+    <<: *wgmma
+    defines: {SWAP: 1, PINGPONG: 0, CLUSTER_M: 1, CLUSTER_N: 1}
+    params:
+      TILE_M: [8, 16, 32, 48, 64, 96]
+      TILE_N: [64, 128, 256]
+      TILE_K: [64, 128, 256]
+      STAGES: [3, 4, 5, 6, 8, 12]
+      SPLIT_K: {values: [1, 2, 3, 4, 6, 8], scope: runtime}
+    default: {TILE_M: 16, TILE_N: 64, TILE_K: 128, STAGES: 5, SPLIT_K: 1}
+    fast: {TILE_M: []}
+    let:
+      <<: *wgmma_let
+      rows: TILE_N
+      columns: TILE_M
+      PINGPONG: 0
+      CLUSTER_M: 1
+      CLUSTER_N: 1
+    require: *wgmma_require
+    consider:
+      - deeper_bytes > max_shared or shared_bytes <= half_an_sm < deeper_bytes or STAGES == 12 or shared_bytes < 80000:
+          only the deepest ring that fits an SM or half of one, or a small one
+      - m <= 96 and m <= TILE_M < max(2 * m, 9): the tile should just cover a small M
+      - grid_blocks * 10 >= min(sms, cdiv(n, 64)) * 7: too many SMs would be idle
+    tensor_maps:
+      <<: *wgmma_operands
+      d_map: {tensor: d, box: "chunk, 16", swizzle: 32}
+    args: a_map, b_map, d_map, i32(m), i32(n), i32(k), i32(SPLIT_K), bool(1)
+
+  mma:
+    source: mma.cu
+    entry: gemm_mma
+    params:
+      TILE_M: [16, 32, 64, 128, 256]
+      TILE_N: [64, 128, 256]
+      TILE_K: [32, 64]
+      WARP_M: [16, 32, 64]
+      WARP_N: [32, 64]
+      STAGES: [2, 3, 4]
+      SPLIT_K: {values: [1, 2, 3, 4, 5, 6, 7], scope: runtime}
+    default: {TILE_M: 128, TILE_N: 128, TILE_K: 64, WARP_M: 64, WARP_N: 32, STAGES: 3, SPLIT_K: 1}
+    fast: {TILE_M: 128, TILE_N: 128, TILE_K: 64, WARP_M: 64, WARP_N: 32}
+    let:
+      warps: (TILE_M // WARP_M) * (TILE_N // WARP_N)
+      shared_bytes: STAGES * 2 * (TILE_M + TILE_N) * TILE_K
+      tiles: cdiv(m, TILE_M) * cdiv(n, TILE_N)
+    require:
+      - WARP_M <= TILE_M and 4 <= warps <= 8: a block has 4 or 8 warps
+      - shared_bytes <= max_shared: the stages do not fit shared memory
+      - SPLIT_K == 1 or (tiles <= 4 * sms and SPLIT_K <= cdiv(k, TILE_K)): split-K is for few tiles with K to share
+      - k % 8 == 0 and n % 2 == 0: K must be a multiple of 8, and N of 2
+      - min(align(a), align(b)) >= 16 and (stride(a, 0) | stride(b, 0)) % 8 == 0: rows of A and B must start on 16-byte boundaries
+      - align(d) >= 4 and stride(d, 0) % 2 == 0: rows of D must start on 4-byte boundaries
+    consider:
+      - WARP_M >= min(TILE_M, 32) and (warps == 4 or WARP_M == 64): small warp tiles waste shared-memory bandwidth
+      - TILE_K == 64 or (STAGES == 4 and WARP_M * WARP_N == 4096): a short K tile is for large tiles in small memories
+      - TILE_M < 2 * max(m, 9) and 4 * TILE_M >= min(m, 512): the tile does not suit this M
+      - SPLIT_K == 1 or sms // 2 < tiles * SPLIT_K <= 2 * sms: split-K should fill the GPU once or twice
+      - target != 'sm90' or (STAGES >= 3 and SPLIT_K in (1, 4) and WARP_M == min(TILE_M, 64)): wgmma is faster on sm90
+    workspaces:
+      parts: {kind: scratch, bytes: 4 * tiles * SPLIT_K * TILE_M * TILE_N if SPLIT_K > 1 else 0}
+      arrivals: {kind: self_resetting, bytes: 4 * tiles if SPLIT_K > 1 else 0}
+    grid: tiles, SPLIT_K
+    block: 32 * warps
+    shared: shared_bytes
+    args: a, b, d, i32(m), i32(n), i32(k), i64(stride(a, 0)), i64(stride(b, 0)), i64(stride(d, 0)), parts, arrivals
+
+  simt:
+    source: simt.cu
+    entry: gemm_simt
+    params:
+      TILE_M: [16, 64, 128]
+      TILE_N: [32, 64, 128]
+    default: {TILE_M: 64, TILE_N: 64}
+    consider:
+      - k % 8 != 0 or n % 2 != 0: the tensor cores can take this shape
+    grid: cdiv(m, TILE_M) * cdiv(n, TILE_N)
+    block: 256
+    args: a, b, d, i32(m), i32(n), i32(k), i64(stride(a, 0)), i64(stride(b, 0)), i64(stride(d, 0))

@@ -1,0 +1,38 @@
+// The 16-bit float types, as bits with conversions. They have the manifest's names, so `kc::dtype` is the right type.
+#pragma once
+#include "common.cuh"
+
+namespace kc {
+
+struct f16 {
+    u16 bits;
+};
+struct bf16 {
+    u16 bits;
+};
+
+KC_DEVICE float to_float(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
+
+KC_DEVICE float to_float(f16 x) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(x.bits));
+    return value;
+}
+
+// Two values rounded to nearest, `low` in the low half.
+template <class T>
+KC_DEVICE u32 pack(float low, float high) {
+    u32 pair;
+    if constexpr (is_same<T, bf16>)
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    else
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+template <class T>
+KC_DEVICE T from_float(float value) {
+    return {u16(pack<T>(value, 0))};
+}
+
+}  // namespace kc

@@ -1,0 +1,31 @@
+// Thread block clusters, and the shared memory of a block's peers.
+#pragma once
+#include "../common.cuh"
+
+namespace kc {
+
+KC_DEVICE u32 cluster_rank() {
+    u32 rank;
+    asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+    return rank;
+}
+
+// Every thread of the cluster must call it. Stores before it, to any block, are visible after it.
+KC_DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive.release;\nbarrier.cluster.wait.acquire;" ::: "memory"); }
+
+// The same meeting without the memory fence, which is the costly part.
+KC_DEVICE void cluster_meet() { asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory"); }
+
+// The same place in the shared memory of another block of the cluster.
+KC_DEVICE u32 address_in_peer(u32 address, u32 rank) {
+    u32 remote;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
+    return remote;
+}
+
+KC_DEVICE void store_to_peer(u32 remote, float4 v) {
+    asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(remote), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
+                 : "memory");
+}
+
+}  // namespace kc

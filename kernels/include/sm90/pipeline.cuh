@@ -1,0 +1,84 @@
+// A ring of shared-memory stages that one producer thread fills by TMA and consumer warps drain.
+#pragma once
+#include "../shared.cuh"
+#include "tma.cuh"
+
+namespace kc {
+
+// Each thread keeps its own copy, which is its position in the ring. With multicast, all BLOCKS of the cluster write to
+// each other's stages, so a stage is free only when the consumers of every block have released it.
+template <int DEPTH, int BLOCKS = 1>
+struct Pipeline {
+    static constexpr int BYTES = 2 * DEPTH * Mbarrier::BYTES;
+    u32 barriers;
+    u32 stage = 0, parity = 0;
+
+    // By one thread. A block or cluster barrier must follow.
+    KC_DEVICE void init(int consumer_warps) const {
+        for (int i = 0; i < DEPTH; ++i) full(i).init(1), empty(i).init(consumer_warps * BLOCKS);
+        Mbarrier::publish_inits();
+    }
+
+    // Producer: waits until the stage is free, and returns the barrier for loads of this many bytes to complete on.
+    KC_DEVICE Mbarrier acquire(u32 bytes) const {
+        empty(stage).wait(parity ^ 1);
+        full(stage).arrive_expecting(bytes);
+        return full(stage);
+    }
+
+    // Consumer: waits until the stage is filled.
+    KC_DEVICE void wait() const { full(stage).wait(parity); }
+
+    // Consumer, by a whole warp: it has finished reading that stage.
+    KC_DEVICE void release(u32 used) const {
+        if constexpr (BLOCKS == 1) {
+            if (lane_id() == 0) empty(used).arrive();
+        } else if (lane_id() < BLOCKS) {
+            empty(used).arrive_at_peer(lane_id());
+        }
+    }
+
+    KC_DEVICE void advance() {
+        if (++stage == DEPTH) stage = 0, parity ^= 1;
+    }
+
+    // Past stages that another warpgroup consumes.
+    KC_DEVICE void skip(u32 count) {
+        parity ^= (stage + count) / DEPTH % 2;
+        stage = (stage + count) % DEPTH;
+    }
+
+    KC_DEVICE Mbarrier full(u32 i) const { return {barriers + i * Mbarrier::BYTES}; }
+    KC_DEVICE Mbarrier empty(u32 i) const { return {barriers + (DEPTH + i) * Mbarrier::BYTES}; }
+};
+
+// One operand's tile of ROWS rows of 128 bytes, which SHARERS blocks of the cluster all need. Each of them loads an
+// equal slice and multicasts it. The tensor map's box is one slice.
+template <int ROWS, int SHARERS>
+struct SharedTile {
+    static constexpr int SLICE = ROWS / SHARERS, BYTES = ROWS * 128;
+    KC_STATIC_ASSERT(SLICE % 8 == 0, "a multicast slice must be whole groups of 8 rows");
+    const TensorMap& map;
+    int position;  // this block's, among the sharers
+    u16 ranks;
+
+    KC_DEVICE void load(u32 destination, int row, int column, Mbarrier done) const {
+        if constexpr (SHARERS == 1)
+            map.load(destination, row, column, done);
+        else
+            map.multicast(destination + position * SLICE * 128, row + position * SLICE, column, done, ranks);
+    }
+
+    KC_DEVICE void prefetch(int row, int column) const { map.prefetch(row + position * SLICE, column); }
+};
+
+// Two consumer warpgroups that work on alternate tiles take turns on the tensor cores, so that one's epilogue hides
+// behind the other's main loop. The turns also keep each from waiting on a stage more than a lap ahead.
+struct Turns {
+    int me;
+
+    KC_DEVICE void wait() const { named_barrier_sync(1 + me, 256); }
+    KC_DEVICE void pass() const { named_barrier_arrive(2 - me, 256); }
+};
+
+}  // namespace kc

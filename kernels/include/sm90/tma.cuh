@@ -1,0 +1,54 @@
+// Tile copies between global and shared memory by the tensor memory accelerator. One thread issues each.
+#pragma once
+#include "mbarrier.cuh"
+
+namespace kc {
+
+// What a manifest's `tensor_maps` pass. Take it as a `const __grid_constant__` parameter.
+struct alignas(64) TensorMap {
+    u8 opaque[128];
+
+    KC_DEVICE void prefetch_descriptor() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
+
+    // Into L2 only, so it is safe while an earlier kernel may still write the tensor.
+    KC_DEVICE void prefetch(int row, int column) const {
+        asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(this), "r"(column), "r"(row) : "memory");
+    }
+
+    // What lies outside the tensor reads as zero, and counts towards the barrier's bytes all the same.
+    KC_DEVICE void load(u32 destination, int row, int column, Mbarrier done) const {
+        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+                     ::"r"(destination), "l"(this), "r"(column), "r"(row), "r"(done.address) : "memory");
+    }
+
+    // To the same place, and the same barrier, in each block of the cluster whose rank is in the mask.
+    KC_DEVICE void multicast(u32 destination, int row, int column, Mbarrier done, u16 ranks) const {
+        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                     " [%0], [%1, {%2, %3}], [%4], %5;"
+                     ::"r"(destination), "l"(this), "r"(column), "r"(row), "r"(done.address), "h"(ranks) : "memory");
+    }
+
+    // Clipped to the tensor. Each store is a group of its own for wait_for_store_reads().
+    KC_DEVICE void store(u32 source, int row, int column) const {
+        asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
+                     "cp.async.bulk.commit_group;" ::"l"(this), "r"(column), "r"(row), "r"(source) : "memory");
+    }
+};
+
+// Until all but this thread's newest PENDING stores have read their shared memory.
+template <int PENDING>
+KC_DEVICE void wait_for_store_reads() {
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+// Makes this thread's writes to shared memory visible to TMA and wgmma.
+KC_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// True in one lane of a converged warp. The compiler knows that, and so keeps the lane's work in uniform registers.
+KC_DEVICE bool elect_one() {
+    u32 elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+    return elected;
+}
+
+}  // namespace kc

@@ -1,0 +1,71 @@
+// Warpgroup matrix multiplication: acc[64, N] += a[64, 32 bytes] * b[N, 32 bytes]^T.
+//
+// Thread t of the warpgroup holds N / 2 accumulators. Number i is at row 16 * (t / 32) + t % 32 / 4 + 8 * (i / 2 % 2) and
+// column 8 * (i / 4) + 2 * (t % 4) + i % 2.
+#pragma once
+#include "../numeric.cuh"
+#include "wgmma_shapes.cuh"
+
+namespace kc {
+
+constexpr int WARPGROUP = 128;
+constexpr int WGMMA_ROWS = 64;
+constexpr int WGMMA_K_BYTES = 32;
+
+template <class T>
+struct WgmmaOp;
+template <>
+struct WgmmaOp<bf16> {
+    static constexpr char types[] = "k16.f32.bf16.bf16", shared_tail[] = ", 0, 0";
+};
+template <>
+struct WgmmaOp<f16> {
+    static constexpr char types[] = "k16.f32.f16.f16", shared_tail[] = ", 0, 0";
+};
+
+// An operand in shared memory, with K along rows of 128 swizzled bytes, as TMA writes it.
+struct Descriptor {
+    u32 low;
+
+    KC_DEVICE explicit Descriptor(u32 address) : low((address & 0x3FFFF) >> 4) {}
+
+    // Bits 32 to 45 hold the distance between groups of 8 rows, and the top two select the swizzle.
+    KC_DEVICE u64 at(u32 offset) const { return u64(1024 >> 4 | 1u << 30) << 32 | (low + (offset >> 4)); }
+};
+
+// Overwrites the accumulators unless `add` is set.
+template <class T, int COUNT>
+KC_DEVICE void wgmma(float (&acc)[COUNT], u64 a, u64 b, bool add) {
+    WgmmaShape<2 * COUNT>::template run<WgmmaOp<T>>(acc, a, b, add);
+}
+
+// Before the first wgmma, and after any other access to its registers.
+KC_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+KC_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Until all but the newest PENDING committed groups are done.
+template <int PENDING>
+KC_DEVICE void wgmma_wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// The compiler does not know that the wait is what defines the accumulators. This keeps their uses behind it.
+template <int COUNT>
+KC_DEVICE void pin(float (&acc)[COUNT]) {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(acc[i])::"memory");
+}
+
+// A producer warpgroup gives up registers, and the consumers take them. Each must be the first thing in its branch.
+template <int REGISTERS>
+KC_DEVICE void shrink_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+template <int REGISTERS>
+KC_DEVICE void grow_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+}  // namespace kc

@@ -1,0 +1,1 @@
+"""Targets, workloads and the shipped tables."""

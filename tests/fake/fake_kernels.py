@@ -1,0 +1,163 @@
+"""What the fake driver runs in place of each kernel. The gpu tests run the real ones against the same expectations."""
+
+import ctypes
+import math
+import re
+import struct
+import threading
+
+import numpy as np
+
+from kernelctl.measure.host_arrays import decode, encode
+from kernelctl.spec.dtypes import DTYPES
+
+TENSOR_MAP = "<QBBB5Q5Q5I"  # address, type, rank, swizzle, extents, strides, box
+TYPES = list(DTYPES.values())
+KERNELS = {}
+
+
+class Trap(Exception):
+    pass
+
+
+def run(launch):
+    for pattern, (formats, function) in KERNELS.items():
+        if re.search(pattern, launch.name):
+            values = [struct.unpack_from(form, arg) for form, arg in zip(formats, launch.args, strict=False)]
+            function(launch, *(value[0] if len(value) == 1 else value for value in values))
+            return
+
+
+def kernel(pattern, formats):
+    return lambda function: KERNELS.setdefault(pattern, (formats.split(), function))
+
+
+def at(address, count, dtype="<f4"):
+    size = count * np.dtype(dtype).itemsize
+    return np.frombuffer((ctypes.c_char * size).from_address(address), dtype) if size else np.empty(0, dtype)
+
+
+def matrix(address, rows, columns, stride, dtype="<f4"):
+    flat = at(address, (rows - 1) * stride + columns if rows and columns else 0, dtype)
+    return np.lib.stride_tricks.as_strided(flat, (rows, columns), (stride * flat.itemsize, flat.itemsize))
+
+
+def values(address, count, code):
+    return decode(at(address, count, TYPES[code].storage), TYPES[code]).astype("f8")
+
+
+def bits(address, count, code):
+    return at(address, count, f"<u{TYPES[code].size}")
+
+
+def note(finding, faulty):
+    if faulty.any():
+        at(finding, 2, "<u8")[:] = faulty.sum(), ~np.uint64(faulty.argmax())
+
+
+@kernel("^fill$", "Q Q i ? d d Q")
+def fill(launch, data, count, code, normal, a, b, seed):
+    rng = np.random.default_rng(seed)
+    drawn = rng.normal(a, b, count) if normal else rng.uniform(a, b, count)
+    at(data, count, TYPES[code].storage)[:] = encode(drawn if TYPES[code].is_float else np.floor(drawn), TYPES[code])
+
+
+@kernel("^poison$", "Q Q i Q i")
+def poison(launch, data, count, code, expected, expected_code):
+    target = bits(data, count, code)
+    target[:] = np.iinfo(target.dtype).max
+    if code == expected_code:
+        target[bits(expected, count, code) == target] = 0
+
+
+@kernel("^sum_squares$", "Q Q i Q Q")
+def sum_squares(launch, data, count, code, marks, totals):
+    found = values(data, count, code)
+    found = found[np.isfinite(found) & (at(marks, count, "u1") == 0 if marks else True)]
+    at(totals, 2, "<f8")[:] = (found**2).sum(), found.size
+
+
+@kernel("^compare$", "Q Q Q i ? Q i Q Q d d Q")
+def compare(launch, data, before, count, code, poisoned, expected, wanted, marks, scale, relative, of_scale, findings):
+    mark = at(marks, count, "u1") if marks else np.zeros(count)
+    same = bits(data, count, code) == bits(before, count, code)
+    with np.errstate(invalid="ignore"):
+        got, want = values(data, count, code), values(expected, count, wanted)
+        good = (got == want) | (abs(got - want) <= relative * abs(want) + of_scale * (at(scale, count) if scale else 1))
+    bad = (mark == 0) & ~np.where(np.isnan(want), np.isnan(got) & ~(poisoned & same), good)
+    note(findings, bad & same & poisoned)
+    note(findings + 16, (bad & ~(same & poisoned)) | ((mark == 2) & ~same))
+
+
+@kernel("^differ$", "Q Q Q i Q")
+def differ(launch, data, original, size, value, finding):
+    note(finding, at(data, size, "u1") != (at(original, size, "u1") if original else value))
+
+
+@kernel("transpose", "Q Q i i")
+def transpose(launch, y, x, m, n):
+    matrix(y, n, m, m)[:] = matrix(x, m, n, n).T
+
+
+@kernel("planted", "Q Q i")
+def planted(launch, y, x, n):
+    faults = ["wrong", "unwritten", "before", "after", "input", "trap", "spin", "syntax", "registers", "none"]
+    fault = faults[int(re.search(r"Fault(\d)E", launch.name)[1])]
+    source, target, middle = at(x, n + 1), at(y - 4, n + 2), n // 2 + 1
+    kept = target[middle : middle + 1].copy()
+    target[1:-1] = 2 * source[:-1]
+    if fault == "wrong":
+        target[middle] = np.nextafter(target[middle], np.float32(1e9))
+    elif fault == "unwritten":
+        target[middle : middle + 1] = kept
+    elif fault == "before":
+        target[0] = 0
+    elif fault == "after":
+        target[-1:] = source[-1:]
+    elif fault == "input":
+        source[n // 2] = 0
+    elif fault == "trap":
+        raise Trap
+    elif fault == "spin":
+        threading.Event().wait()
+
+
+@kernel("partial_sums", "iQqi Q Q Q")
+def partial_sums(launch, x, parts, blocks_done, flag):
+    (rows, data, stride, each), splits = x, launch.grid[1]
+    weights = at(ctypes.addressof(launch.module.symbols["weights"]), each * splits)
+    products = matrix(data, rows, each * splits, stride) * weights
+    matrix(parts, splits, rows, rows)[:] = products.reshape(rows, splits, each).sum(2).T
+    for counter in (blocks_done, flag):
+        at(counter, 1, "<u4")[:] += math.prod(launch.grid)
+
+
+@kernel("finish", "Q Q Q i i f Q Q ?")
+def finish(launch, sums, parts, bias, m, splits, alpha, blocks_done, flag, resets):
+    total = matrix(parts, splits, m, m).sum(0)
+    total[0] += 0 if at(blocks_done, 1, "<u4") == at(flag, 1, "<u4") == launch.grid[0] * splits else 1000
+    at(flag, 1, "<u4")[:] *= not resets
+    at(sums, m)[:] = alpha * total + (at(bias, m) if bias else 0)
+
+
+def product(a, b, d, m, n, k, strides, out=DTYPES["bf16"]):
+    """The fake knows no macros, so every GEMM is bf16."""
+    bf16 = DTYPES["bf16"]
+    result = decode(matrix(a, m, k, strides[0], "<u2"), bf16) @ decode(matrix(b, n, k, strides[1], "<u2"), bf16).T
+    matrix(d, m, n, strides[2], out.storage)[:] = encode(result, out)
+
+
+@kernel("^gemm_wgmma$", f"{TENSOR_MAP} {TENSOR_MAP} {TENSOR_MAP} i i i")
+def gemm_wgmma(launch, a, b, d, m, n, k):
+    assert (a[4:6], b[4:6], d[4:6]) == ((k, m), (k, n), (n, m))
+    product(a[0], b[0], d[0], m, n, k, [tensor_map[9] // 2 for tensor_map in (a, b, d)])
+
+
+@kernel("^gemm_(mma|simt)$", "Q Q Q i i i q q q")
+def gemm_by_pointers(launch, a, b, d, m, n, k, *strides):
+    product(a, b, d, m, n, k, strides)
+
+
+@kernel("^gemm_reference$", "Q Q Q q q q")
+def gemm_reference(launch, a, b, d, m, n, k):
+    product(a, b, d, m, n, k, (k, k, n), DTYPES["f32"])
