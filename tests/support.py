@@ -10,9 +10,10 @@ import yaml
 from kernelctl.device.context import context_for
 from kernelctl.measure import host_arrays
 from kernelctl.runtime.array import DeviceArray
+from kernelctl.spec.document import Item
 from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.manifest import Candidate
-from kernelctl.spec.problem import Layout
+from kernelctl.spec.problem import Layout, read_problem
 from kernelctl.spec.table import Entry, merge_entries, table_path
 from kernelctl.spec.target import find_target
 
@@ -56,7 +57,7 @@ def edit(path, old, new):
 
 def entry(manifest, problem, variant=None, gpu=H100, evidence=None, **config):
     chosen = manifest.variants[variant or next(iter(manifest.variants))]
-    full = {name: problem.get(name, key.default) for name, key in manifest.problem.items()}
+    full = read_problem(manifest, Item(problem, "test"))
     return Entry(full, Candidate(chosen, {**chosen.default, **config}), gpu, **{"us": 10.0} | (evidence or {}))
 
 

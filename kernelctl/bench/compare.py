@@ -1,13 +1,9 @@
 """Timing what an application would run, the default config and the peers, interleaved."""
 
-import math
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from kernelctl.compiler import toolkit
-from kernelctl.device.context import Card
-from kernelctl.measure.results import METHOD, Fault, Result, Timing
+from kernelctl.measure.results import Fault, Result, Timing
 from kernelctl.measure.rig import Rig
 from kernelctl.measure.ring import TooLarge
 from kernelctl.measure.session import Build, Contestant
@@ -16,7 +12,6 @@ from kernelctl.runtime.catalog import Catalog, SourceCatalog
 from kernelctl.spec.manifest import Problem
 from kernelctl.spec.problem import Case
 
-FORMAT = 1
 ROUNDS = 2
 
 
@@ -55,18 +50,6 @@ def compare(rig: Rig, catalog: Catalog, problem: Problem, sms: int | None, peers
     row["peers"] = {name: _us(result) for name, result in of_peers.items() if isinstance(result, Timing)}
     row["peer_errors"] = {name: result.detail for name, result in of_peers.items() if isinstance(result, Fault)}
     return row
-
-
-def report(card: Card, rows: list[dict[str, Any]]) -> dict[str, Any]:
-    machine = {**card.to_json(), "compiler": toolkit.version(), "method": METHOD}
-    scores = {"score": score(rows, "us"), "score_no_pdl": score(rows, "no_pdl_us")}
-    return {"format": FORMAT, "machine": machine, **scores, "rows": rows}
-
-
-def score(rows: Iterable[dict[str, Any]], key: str) -> float | None:
-    """The geometric mean of the best peer's time over ours. Above 1 is faster."""
-    logs = [math.log(min(row["peers"].values()) / row[key]) for row in rows if row["peers"] and row.get(key)]
-    return round(math.exp(sum(logs) / len(logs)), 4) if logs else None
 
 
 def _us(result: Result) -> float | None:

@@ -4,7 +4,9 @@ from typing import Any
 
 import click
 
-from kernelctl.bench.compare import compare, report
+from kernelctl.bench.compare import compare
+from kernelctl.bench.recorded import Recorded
+from kernelctl.bench.results import peer_times, results_of
 from kernelctl.cli import options
 from kernelctl.cli.output import microseconds, note, print_json, print_table, rate, say, speed_up
 from kernelctl.errors import KernelctlError
@@ -20,6 +22,12 @@ from kernelctl.spec.workload import resolve_tasks
 @options.problem
 @options.tables
 @click.option("--peers/--no-peers", default=True, help="Also time the peers that the manifest names.  [default: yes]")
+@click.option(
+    "--recorded",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Recorded times of peers, which count where the peer was not timed in this run.",
+)
 @options.sms
 @options.as_json
 def command(
@@ -27,6 +35,7 @@ def command(
     values: tuple[str, ...],
     tables: tuple[Path, ...],
     peers: bool,
+    recorded: Path | None,
     sms: int | None,
     as_json: bool,
 ) -> None:
@@ -39,13 +48,18 @@ def command(
         return SourceCatalog(manifest, find_tables(manifest, folders))
 
     catalogs = [catalog(task.manifest) for task in tasks]
+    records = Recorded(recorded) if recorded else None
     rows = []
     with Rig(on_wait=lambda: note("waiting for another kernelctl run on this GPU")) as rig:
+        if records:
+            records.check_is_for(rig.card.gpu)
         for task, its_catalog in zip(tasks, catalogs, strict=True):
             rows.append(row := compare(rig, its_catalog, task.problem, sms, peers))
+            if records:
+                row["recorded_peers"] = records.times(task)
             result = row.get("error") or row.get("skipped") or f"{microseconds(row['us'])} µs"
             note(f"[{len(rows)}/{len(tasks)}] {_label(row)}: {result}")
-    results = report(rig.card, rows)
+    results = results_of(rig.card, rows)
     if as_json:
         print_json(results)
     else:
@@ -61,19 +75,33 @@ def _label(row: dict[str, Any]) -> str:
 
 
 def _show(results: dict[str, Any]) -> None:
-    peers = list(dict.fromkeys(name for row in results["rows"] for name in row["peers"]))
+    live = dict.fromkeys(name for row in results["rows"] for name in row["peers"])
+    peers = list(dict.fromkeys(name for row in results["rows"] for name in peer_times(row)))
     lines = []
     for row in results["rows"]:
         us = row["us"]
         line = [_label(row), row.get("source"), microseconds(us), us and f"{row['noise']:.1%}"]
         line += [rate(row["flops"], row["bytes"], us), speed_up(row["default_us"], us)]
         for name in peers:
-            line += [microseconds(row["peers"].get(name)), speed_up(row["peers"].get(name), us)]
+            line += [microseconds(peer_times(row).get(name)), speed_up(peer_times(row).get(name), us)]
         lines.append(line)
     headings = ["problem", "config", "µs", "noise", "rate", "vs default"]
-    print_table([*headings, *(text for name in peers for text in (f"{name} µs", f"vs {name}"))], lines, 2)
+    print_table(
+        [
+            *headings,
+            *(
+                text
+                for name in peers
+                for text in (f"{name} µs" + ("" if name in live else " (recorded)"), f"vs {name}")
+            ),
+        ],
+        lines,
+        2,
+    )
     machine = results["machine"]
     say(f"\n{machine['card']}, CUDA driver {machine['driver']}, {machine['compiler']}, method {machine['method']}")
     if results["score"]:
         without = f" ({results['score_no_pdl']:.3f} without dependent launch)" if results["score_no_pdl"] else ""
         say(f"Speed relative to the best peer, geometric mean: {results['score']:.3f}{without}", "bold")
+    for name, ratio in results["live_over_recorded"].items():
+        say(f"{name} took {ratio:.3f} times its recorded time in this run")

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from kernelctl.compiler.cubin import Cubin
-from kernelctl.device.commands import enqueue
+from kernelctl.device.commands import copy_bytes, enqueue
 from kernelctl.device.context import Card
 from kernelctl.device.streams import synchronize
 from kernelctl.measure.expectation import Expectation, expected_layout, trial_scalars
@@ -30,6 +30,8 @@ from kernelctl.measure.timing import (
 from kernelctl.measure.verify import GuardedWorkspace, Verifier
 from kernelctl.runtime.array import DeviceArray
 from kernelctl.runtime.executable import Executable
+from kernelctl.runtime.signature import actual_layout
+from kernelctl.runtime.views import READERS
 from kernelctl.spec.manifest import Hook
 from kernelctl.spec.plan import Plan
 from kernelctl.spec.problem import Case
@@ -132,7 +134,18 @@ class Session:
         self._heat.close()
 
     def _verify(self, runner: _Runner) -> Fault | None:
-        return self._verifier.verify(runner.calls[0], runner.workspace, runner.slack)
+        return self._verifier.verify(partial(self._run_first, runner), runner.workspace, runner.slack)
+
+    def _run_first(self, runner: _Runner) -> None:
+        """A peer that cannot write in place returns its output, which is copied there for the check only."""
+        returned = runner.calls[0]()
+        if returned is not None:
+            name, stream = self._case.outputs[0], self._harness.stream
+            layout = self._case.layouts[name]
+            address, form, _ = READERS[type(returned)](returned, stream)
+            actual_layout(self._case.manifest.tensors[name], layout, form, address)
+            enqueue([copy_bytes(self._ring.addresses(0)[name], address, layout.nbytes, stream)])
+            synchronize(stream)
 
     def _lap(self, runner: _Runner, owned: ExitStack, min_launches: int) -> Lap:
         lap = Lap(self._harness.stream, runner.calls, min_launches)

@@ -67,7 +67,7 @@ class Lookup:
                 except Illegal as illegal:
                     passed_over = passed_over or f"the entry for {entry} is not legal here: {illegal}"
                     continue
-                exact = entry.problem == case.problem and entry.sms == cap
+                exact = entry.sms == cap and all(entry.problem[n] == case.problem[n] for n in self._manifest.selectors)
                 yield Choice(entry.candidate, plan, *_describe(shelf, entry, exact, gpu), entry)
         if passed_over is None and self._other_targets and gpu.target not in self._other_targets:
             passed_over = f"the tables are for {', '.join(sorted(self._other_targets))}, not {gpu.target}"
@@ -90,7 +90,7 @@ class Lookup:
 
     def _nearest(self, shelf: Shelf, case: Case, cap: int | None) -> list[Entry]:
         def sizes(problem: Any) -> list[float]:
-            return [float(max(problem[name], 1)) for name in self._manifest.sizes]
+            return [float(max(problem[name], 1)) for name in self._manifest.selectors]
 
         wanted = sizes(case.problem)
         tuned = [sizes(entry.problem) for entry in shelf.entries]
@@ -98,7 +98,7 @@ class Lookup:
             if size * RANGE_SLACK < min(column) or size > max(column) * RANGE_SLACK:
                 return []
         ranks = [
-            (distance(wanted, own), entry.problem != case.problem, entry.sms != cap)
+            (distance(wanted, own), entry.sms != cap, entry.problem != case.problem)
             for entry, own in zip(shelf.entries, tuned, strict=True)
         ]
         return [shelf.entries[index] for index in sorted(range(len(ranks)), key=ranks.__getitem__)]

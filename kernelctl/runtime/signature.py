@@ -60,7 +60,7 @@ def check_tensors(
     for name, tensor in manifest.tensors.items():
         try:
             if name in forms and name in layouts:
-                layouts[name] = _actual_layout(tensor, layouts[name], forms[name], addresses[name])
+                layouts[name] = actual_layout(tensor, layouts[name], forms[name], addresses[name])
             elif name in forms and tensor.when:
                 raise InputError(f"is used only when {tensor.when.text}")
             elif name in layouts and tensor.role != "out":
@@ -70,7 +70,7 @@ def check_tensors(
     return layouts
 
 
-def _actual_layout(tensor: Tensor, nominal: Layout, form: Form, address: int) -> Layout:
+def actual_layout(tensor: Tensor, nominal: Layout, form: Form, address: int) -> Layout:
     shape, given, library_type, _ = form
     if dtype_name(library_type) != nominal.dtype.name:
         raise InputError(f"must be {nominal.dtype.name}, not {dtype_name(library_type)}")

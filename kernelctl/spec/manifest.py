@@ -28,7 +28,8 @@ class ProblemKey:
     """A run-time size, or a compile-time choice when it has `choices`."""
 
     choices: tuple[int | str, ...] = ()
-    default: int | str | None = None
+    default: Expr | None = None  # over the keys before it
+    selects: bool = True  # whether lookup tells problems apart by it
 
 
 @dataclass(frozen=True)
@@ -176,6 +177,11 @@ class Manifest:
     @cached_property
     def sizes(self) -> tuple[str, ...]:
         return tuple(name for name, key in self.problem.items() if not key.choices)
+
+    @cached_property
+    def selectors(self) -> tuple[str, ...]:
+        """The sizes that lookup goes by."""
+        return tuple(name for name in self.sizes if self.problem[name].selects)
 
     @cached_property
     def choices(self) -> tuple[str, ...]:

@@ -52,8 +52,9 @@ def read_manifest(document: Item, folder: Path | None) -> Manifest:
     )
     names = Names()
     taken = set(_CALL_OPTIONS)
-    problem = {claim(name, item, taken): _problem_key(item) for name, item in fields["problem"].named().items()}
-    for name, key in problem.items():
+    problem = {}
+    for name, item in fields["problem"].named().items():
+        key = problem[claim(name, item, taken)] = _problem_key(item, names)
         names.declare(name, key.choices or (0,))
 
     tensors = {
@@ -96,26 +97,28 @@ def read_manifest(document: Item, folder: Path | None) -> Manifest:
     )
 
 
-def _problem_key(item: Item) -> ProblemKey:
+def _problem_key(item: Item, names: Names) -> ProblemKey:
     if isinstance(item.value, list):
         choices = [value for value in read_values(item) if not isinstance(value, float)]
         if len(choices) != len(item.value):
             raise item.expected("whole numbers or names")
         spelled = tuple(match(choice, DTYPES) or choice for choice in choices)
-        return ProblemKey(spelled, spelled[0])
-    if isinstance(item.value, dict):
-        fields = item.fields(["type", "default"])
-        fields["type"].choice(["int"], "type")
-        return ProblemKey(default=fields["default"].integer())
-    if match(item.value, ["int"]) is None:
-        raise item.expected("`int`, or a list of choices")
-    return ProblemKey()
+        return ProblemKey(spelled, Expr(str(spelled[0]), constant(spelled[0])))
+    fields = _long_form(item).fields(["type"], ["default", "selects"])
+    # A hint is an int that no result depends on. That is the kernel's promise, and changes nothing here.
+    if match(fields["type"].value, ["int", "hint"]) is None:
+        raise item.expected("`int`, `hint`, or a list of choices")
+    default = names.parse(fields["default"]) if "default" in fields else None
+    return ProblemKey((), default, "selects" not in fields or fields["selects"].flag())
+
+
+def _long_form(item: Item) -> Item:
+    return item if isinstance(item.value, dict) else item.holding({"type": item.value})
 
 
 def _tensor(item: Item, names: Names, problem: dict[str, ProblemKey], folder: Path | None) -> Tensor:
-    long_form = item if isinstance(item.value, dict) else item.holding({"type": item.value})
-    fields = long_form.fields(["type"], ["strides", "align", "fill", "when"])
-    declared = fields["type"] if long_form is item else item
+    fields = _long_form(item).fields(["type"], ["strides", "align", "fill", "when"])
+    declared = fields["type"] if isinstance(item.value, dict) else item
     parts = _TENSOR.fullmatch(declared.text())
     if not parts:
         raise declared.expected("a tensor such as `in f32[m, n]`")
@@ -160,8 +163,7 @@ def _fill(item: Item, names: Names, folder: Path | None) -> Fill | Hook:
 
 
 def _scalar(item: Item) -> Scalar:
-    long_form = item if isinstance(item.value, dict) else item.holding({"type": item.value})
-    fields = long_form.fields(["type"], ["default", "test"])
+    fields = _long_form(item).fields(["type"], ["default", "test"])
     fields["type"].choice(["float"], "type")
     default = fields["default"].number() if "default" in fields else None
     # Not 0 or 1, which would let a kernel that ignores the scalar pass.

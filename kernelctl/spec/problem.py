@@ -103,7 +103,10 @@ def read_problem(manifest: Manifest, item: Item) -> dict[str, int | str]:
     problem: dict[str, int | str] = {}
     for name, key in manifest.problem.items():
         if name not in given and key.default is not None:
-            problem[name] = key.default
+            try:
+                problem[name] = key.default(dict(problem))
+            except Undefined as error:
+                raise item.error(f"the default of {name}: {error}") from None
         else:
             problem[name] = given[name].choice(key.choices) if key.choices else given[name].integer()
     return problem

@@ -1,4 +1,4 @@
-// The 16-bit float types, as bits with conversions. They have the manifest's names, so `kc::dtype` is the right type.
+// The narrow float types, as bits with conversions. They have the manifest's names, so `kc::dtype` is the right type.
 #pragma once
 #include "common.cuh"
 
@@ -9,6 +9,9 @@ struct f16 {
 };
 struct bf16 {
     u16 bits;
+};
+struct e4m3 {
+    u8 bits;
 };
 
 KC_DEVICE float to_float(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }

@@ -16,11 +16,15 @@ template <class T>
 struct WgmmaOp;
 template <>
 struct WgmmaOp<bf16> {
-    static constexpr char types[] = "k16.f32.bf16.bf16", shared_tail[] = ", 0, 0";
+    static constexpr char types[] = "k16.f32.bf16.bf16", shared_tail[] = ", 0, 0", register_tail[] = ", 0";
 };
 template <>
 struct WgmmaOp<f16> {
-    static constexpr char types[] = "k16.f32.f16.f16", shared_tail[] = ", 0, 0";
+    static constexpr char types[] = "k16.f32.f16.f16", shared_tail[] = ", 0, 0", register_tail[] = ", 0";
+};
+template <>
+struct WgmmaOp<e4m3> {
+    static constexpr char types[] = "k32.f32.e4m3.e4m3", shared_tail[] = " ", register_tail[] = " ";
 };
 
 // An operand in shared memory, with K along rows of 128 swizzled bytes, as TMA writes it.
@@ -33,9 +37,9 @@ struct Descriptor {
     KC_DEVICE u64 at(u32 offset) const { return u64(1024 >> 4 | 1u << 30) << 32 | (low + (offset >> 4)); }
 };
 
-// Overwrites the accumulators unless `add` is set.
-template <class T, int COUNT>
-KC_DEVICE void wgmma(float (&acc)[COUNT], u64 a, u64 b, bool add) {
+// Overwrites the accumulators unless `add` is set. `a` is a descriptor, or a fragment in four registers.
+template <class T, int COUNT, class A>
+KC_DEVICE void wgmma(float (&acc)[COUNT], const A& a, u64 b, bool add) {
     WgmmaShape<2 * COUNT>::template run<WgmmaOp<T>>(acc, a, b, add);
 }
 

@@ -32,17 +32,26 @@ struct WgmmaShape;
 #define KC_MORE_OPERANDS(a, b, c, d) , KC_FIRST_OPERANDS(a, b, c, d)
 
 // The numbers after N are those of the operands that follow the accumulators.
-#define KC_WGMMA(N, TYPES, TAIL, ADD, B, A0, A1, A2, A3)                                                          \
-    template <>                                                                                                   \
-    struct WgmmaShape<N> {                                                                                        \
-        template <class Op>                                                                                       \
-        static KC_DEVICE void run(float (&acc)[N / 2], u64 a, u64 b, bool add) {                                  \
-            asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #ADD ", 0; wgmma.mma_async.sync.aligned.m64n" #N      \
-                         "%" #TYPES " {" KC_ACC_##N(KC_FIRST_TEXT, KC_MORE_TEXT) "}, %" #A0 ", %" #B              \
-                         ", p, 1, 1%" #TAIL "; }"                                                                 \
-                         : KC_ACC_##N(KC_FIRST_OPERANDS, KC_MORE_OPERANDS)                                        \
-                         : "C"(Op::types), "C"(Op::shared_tail), "r"(int(add)), "l"(b), "l"(a));                  \
-        }                                                                                                         \
+#define KC_WGMMA(N, TYPES, TAIL, ADD, B, A0, A1, A2, A3)                                                               \
+    template <>                                                                                                        \
+    struct WgmmaShape<N> {                                                                                             \
+        template <class Op>                                                                                            \
+        static KC_DEVICE void run(float (&acc)[N / 2], u64 a, u64 b, bool add) {                                       \
+            asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #ADD ", 0; wgmma.mma_async.sync.aligned.m64n" #N           \
+                         "%" #TYPES " {" KC_ACC_##N(KC_FIRST_TEXT, KC_MORE_TEXT) "}, %" #A0 ", %" #B                   \
+                         ", p, 1, 1%" #TAIL "; }"                                                                      \
+                         : KC_ACC_##N(KC_FIRST_OPERANDS, KC_MORE_OPERANDS)                                             \
+                         : "C"(Op::types), "C"(Op::shared_tail), "r"(int(add)), "l"(b), "l"(a));                       \
+        }                                                                                                              \
+        template <class Op>                                                                                            \
+        static KC_DEVICE void run(float (&acc)[N / 2], const u32 (&a)[4], u64 b, bool add) {                           \
+            asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #ADD ", 0; wgmma.mma_async.sync.aligned.m64n" #N           \
+                         "%" #TYPES " {" KC_ACC_##N(KC_FIRST_TEXT, KC_MORE_TEXT) "}, {" KC_FIRST_TEXT(A0, A1, A2, A3)  \
+                         "}, %" #B ", p, 1, 1%" #TAIL "; }"                                                            \
+                         : KC_ACC_##N(KC_FIRST_OPERANDS, KC_MORE_OPERANDS)                                             \
+                         : "C"(Op::types), "C"(Op::register_tail), "r"(int(add)), "l"(b),                              \
+                           "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                                \
+        }                                                                                                              \
     };
 
 KC_WGMMA(8, 4, 5, 6, 7, 8, 9, 10, 11)

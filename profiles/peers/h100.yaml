@@ -1,0 +1,99 @@
+# Peers' microseconds per call, for `kernelctl bench --recorded`: the ones that cannot be timed in the same run, and
+# cuBLAS as a control. Measured by the method of docs/measuring.md, one run each, with driver 580 and CUDA 13.0.
+# cuBLAS 13.1; DeepGEMM 54e2261; XQA of FlashInfer 0.6.6; Marlin's original release, less one L2 hint that faults here.
+format: 1
+gpu: h100-80gb-hbm3-132sm
+rows:
+- {kernel: gemm, problem: {m: 1, n: 6144, k: 4096}, us: {cublas: 21.49}}
+- {kernel: gemm, problem: {m: 1, n: 4096, k: 4096}, us: {cublas: 16.41}}
+- {kernel: gemm, problem: {m: 1, n: 28672, k: 4096}, us: {cublas: 82.12}}
+- {kernel: gemm, problem: {m: 1, n: 4096, k: 14336}, us: {cublas: 44.31}}
+- {kernel: gemm, problem: {m: 16, n: 6144, k: 4096}, us: {cublas: 21.81}}
+- {kernel: gemm, problem: {m: 16, n: 4096, k: 4096}, us: {cublas: 16.82}}
+- {kernel: gemm, problem: {m: 16, n: 28672, k: 4096}, us: {cublas: 83.73}}
+- {kernel: gemm, problem: {m: 16, n: 4096, k: 14336}, us: {cublas: 44.87}}
+- {kernel: gemm, problem: {m: 128, n: 6144, k: 4096}, us: {cublas: 22.14}}
+- {kernel: gemm, problem: {m: 128, n: 4096, k: 4096}, us: {cublas: 17.3}}
+- {kernel: gemm, problem: {m: 128, n: 28672, k: 4096}, us: {cublas: 89.42}}
+- {kernel: gemm, problem: {m: 128, n: 4096, k: 14336}, us: {cublas: 52.64}}
+- {kernel: gemm, problem: {m: 1024, n: 6144, k: 4096}, us: {cublas: 67.33}}
+- {kernel: gemm, problem: {m: 1024, n: 4096, k: 4096}, us: {cublas: 44.51}}
+- {kernel: gemm, problem: {m: 1024, n: 28672, k: 4096}, us: {cublas: 300.13}}
+- {kernel: gemm, problem: {m: 1024, n: 4096, k: 14336}, us: {cublas: 146.98}}
+- {kernel: gemm, problem: {m: 4096, n: 6144, k: 4096}, us: {cublas: 257.59}}
+- {kernel: gemm, problem: {m: 4096, n: 4096, k: 4096}, us: {cublas: 170.74}}
+- {kernel: gemm, problem: {m: 4096, n: 28672, k: 4096}, us: {cublas: 1377.0}}
+- {kernel: gemm, problem: {m: 4096, n: 4096, k: 14336}, us: {cublas: 577.09}}
+- {kernel: gemm, problem: {m: 8192, n: 8192, k: 8192}, us: {cublas: 1575.64}}
+- {kernel: gemm_fp8, problem: {m: 16, n: 2112, k: 7168}, us: {deepgemm: 11.0, cublaslt: 15.29}}
+- {kernel: gemm_fp8, problem: {m: 16, n: 24576, k: 1536}, us: {deepgemm: 18.44, cublaslt: 18.78}}
+- {kernel: gemm_fp8, problem: {m: 16, n: 32768, k: 512}, us: {deepgemm: 10.36, cublaslt: 10.66}}
+- {kernel: gemm_fp8, problem: {m: 16, n: 7168, k: 16384}, us: {deepgemm: 44.96, cublaslt: 50.96}}
+- {kernel: gemm_fp8, problem: {m: 16, n: 4096, k: 7168}, us: {deepgemm: 14.05, cublaslt: 17.62}}
+- {kernel: gemm_fp8, problem: {m: 16, n: 7168, k: 2048}, us: {deepgemm: 8.99, cublaslt: 10.33}}
+- {kernel: gemm_fp8, problem: {m: 64, n: 2112, k: 7168}, us: {deepgemm: 10.5, cublaslt: 22.57}}
+- {kernel: gemm_fp8, problem: {m: 64, n: 24576, k: 1536}, us: {deepgemm: 18.25, cublaslt: 19.66}}
+- {kernel: gemm_fp8, problem: {m: 64, n: 32768, k: 512}, us: {cublaslt: 10.73, deepgemm: 11.45}}
+- {kernel: gemm_fp8, problem: {m: 64, n: 7168, k: 16384}, us: {deepgemm: 45.84, cublaslt: 50.92}}
+- {kernel: gemm_fp8, problem: {m: 64, n: 4096, k: 7168}, us: {deepgemm: 14.34, cublaslt: 23.04}}
+- {kernel: gemm_fp8, problem: {m: 64, n: 7168, k: 2048}, us: {deepgemm: 8.91, cublaslt: 10.42}}
+- {kernel: gemm_fp8, problem: {m: 128, n: 2112, k: 7168}, us: {deepgemm: 11.04, cublaslt: 22.77}}
+- {kernel: gemm_fp8, problem: {m: 128, n: 24576, k: 1536}, us: {deepgemm: 19.86, cublaslt: 20.22}}
+- {kernel: gemm_fp8, problem: {m: 128, n: 32768, k: 512}, us: {cublaslt: 10.76, deepgemm: 12.56}}
+- {kernel: gemm_fp8, problem: {m: 128, n: 7168, k: 16384}, us: {deepgemm: 46.44, cublaslt: 51.3}}
+- {kernel: gemm_fp8, problem: {m: 128, n: 4096, k: 7168}, us: {deepgemm: 15.22, cublaslt: 23.26}}
+- {kernel: gemm_fp8, problem: {m: 128, n: 7168, k: 2048}, us: {deepgemm: 10.3, cublaslt: 10.36}}
+- {kernel: gemm_fp8, problem: {m: 4096, n: 2112, k: 7168}, us: {deepgemm: 94.05, cublaslt: 109.12}}
+- {kernel: gemm_fp8, problem: {m: 4096, n: 24576, k: 1536}, us: {deepgemm: 236.95, cublaslt: 260.95}}
+- {kernel: gemm_fp8, problem: {m: 4096, n: 32768, k: 512}, us: {deepgemm: 135.75, cublaslt: 158.7}}
+- {kernel: gemm_fp8, problem: {m: 4096, n: 7168, k: 16384}, us: {deepgemm: 690.0, cublaslt: 709.7}}
+- {kernel: gemm_fp8, problem: {m: 4096, n: 4096, k: 7168}, us: {deepgemm: 164.32, cublaslt: 181.51}}
+- {kernel: gemm_fp8, problem: {m: 4096, n: 7168, k: 2048}, us: {deepgemm: 91.62, cublaslt: 101.43}}
+- {kernel: gemm_fp8_grouped, problem: {layout: contiguous, groups: 4, m: 8192, n: 4096, k: 7168}, us: {deepgemm: 1329.52}}
+- {kernel: gemm_fp8_grouped, problem: {layout: contiguous, groups: 4, m: 8192, n: 7168, k: 2048}, us: {deepgemm: 710.99}}
+- {kernel: gemm_fp8_grouped, problem: {layout: contiguous, groups: 8, m: 4096, n: 4096, k: 7168}, us: {deepgemm: 1470.24}}
+- {kernel: gemm_fp8_grouped, problem: {layout: contiguous, groups: 8, m: 4096, n: 7168, k: 2048}, us: {deepgemm: 711.58}}
+- {kernel: gemm_fp8_grouped, problem: {layout: masked, groups: 1, m: 1024, n: 4096, k: 7168}, us: {deepgemm: 47.65}}
+- {kernel: gemm_fp8_grouped, problem: {layout: masked, groups: 1, m: 1024, n: 7168, k: 2048}, us: {deepgemm: 32.02}}
+- {kernel: gemm_fp8_grouped, problem: {layout: masked, groups: 2, m: 512, n: 4096, k: 7168}, us: {deepgemm: 51.35}}
+- {kernel: gemm_fp8_grouped, problem: {layout: masked, groups: 2, m: 512, n: 7168, k: 2048}, us: {deepgemm: 33.67}}
+- {kernel: gemm_fp8_grouped, problem: {layout: masked, groups: 4, m: 256, n: 4096, k: 7168}, us: {deepgemm: 66.05}}
+- {kernel: gemm_fp8_grouped, problem: {layout: masked, groups: 4, m: 256, n: 7168, k: 2048}, us: {deepgemm: 39.1}}
+- {kernel: gemm_fp8_grouped, problem: {layout: masked, groups: 32, m: 16, n: 4096, k: 7168}, us: {deepgemm: 330.72}}
+- {kernel: gemm_fp8_grouped, problem: {layout: masked, groups: 32, m: 16, n: 7168, k: 2048}, us: {deepgemm: 178.0}}
+- {kernel: attention_decode, problem: {batch: 1, length: 2048, heads: 32, kv: bf16}, us: {xqa: 10.33}}
+- {kernel: attention_decode, problem: {batch: 1, length: 32768, heads: 32, kv: bf16}, us: {xqa: 53.89}}
+- {kernel: attention_decode, problem: {batch: 8, length: 8192, heads: 32, kv: bf16}, us: {xqa: 99.54}}
+- {kernel: attention_decode, problem: {batch: 64, length: 4096, heads: 32, kv: bf16}, us: {xqa: 369.55}}
+- {kernel: attention_decode, problem: {batch: 256, length: 1024, heads: 32, kv: bf16}, us: {xqa: 369.97}}
+- {kernel: attention_decode, problem: {batch: 1, length: 2048, heads: 64, kv: bf16}, us: {xqa: 10.25}}
+- {kernel: attention_decode, problem: {batch: 1, length: 32768, heads: 64, kv: bf16}, us: {xqa: 55.57}}
+- {kernel: attention_decode, problem: {batch: 8, length: 8192, heads: 64, kv: bf16}, us: {xqa: 98.42}}
+- {kernel: attention_decode, problem: {batch: 64, length: 4096, heads: 64, kv: bf16}, us: {xqa: 371.73}}
+- {kernel: attention_decode, problem: {batch: 256, length: 1024, heads: 64, kv: bf16}, us: {xqa: 374.41}}
+- {kernel: attention_decode, problem: {batch: 1, length: 2048, heads: 32, kv: fp8}, us: {xqa: 7.91}}
+- {kernel: attention_decode, problem: {batch: 1, length: 32768, heads: 32, kv: fp8}, us: {xqa: 37.68}}
+- {kernel: attention_decode, problem: {batch: 8, length: 8192, heads: 32, kv: fp8}, us: {xqa: 57.62}}
+- {kernel: attention_decode, problem: {batch: 64, length: 4096, heads: 32, kv: fp8}, us: {xqa: 204.97}}
+- {kernel: attention_decode, problem: {batch: 256, length: 1024, heads: 32, kv: fp8}, us: {xqa: 195.62}}
+- {kernel: attention_decode, problem: {batch: 1, length: 2048, heads: 64, kv: fp8}, us: {xqa: 8.41}}
+- {kernel: attention_decode, problem: {batch: 1, length: 32768, heads: 64, kv: fp8}, us: {xqa: 37.53}}
+- {kernel: attention_decode, problem: {batch: 8, length: 8192, heads: 64, kv: fp8}, us: {xqa: 58.08}}
+- {kernel: attention_decode, problem: {batch: 64, length: 4096, heads: 64, kv: fp8}, us: {xqa: 208.7}}
+- {kernel: attention_decode, problem: {batch: 256, length: 1024, heads: 64, kv: fp8}, us: {xqa: 193.38}}
+- {kernel: gemm_quant, problem: {m: 1, n: 6144, k: 4096}, us: {torch_int4: 9.93, marlin: 11.14, cublas_bf16: 21.2}}
+- {kernel: gemm_quant, problem: {m: 1, n: 4096, k: 4096}, us: {torch_int4: 7.09, marlin: 10.29, cublas_bf16: 16.37}}
+- {kernel: gemm_quant, problem: {m: 1, n: 28672, k: 4096}, us: {marlin: 29.75, torch_int4: 33.4, cublas_bf16: 82.21}}
+- {kernel: gemm_quant, problem: {m: 1, n: 4096, k: 14336}, us: {marlin: 18.31, torch_int4: 18.77, cublas_bf16: 44.08}}
+- {kernel: gemm_quant, problem: {m: 16, n: 6144, k: 4096}, us: {marlin: 12.08, torch_int4: 35.76, cublas_bf16: 21.86}}
+- {kernel: gemm_quant, problem: {m: 16, n: 4096, k: 4096}, us: {marlin: 11.13, torch_int4: 22.0, cublas_bf16: 16.42}}
+- {kernel: gemm_quant, problem: {m: 16, n: 28672, k: 4096}, us: {marlin: 31.48, torch_int4: 133.38, cublas_bf16: 83.66}}
+- {kernel: gemm_quant, problem: {m: 16, n: 4096, k: 14336}, us: {marlin: 19.12, torch_int4: 69.16, cublas_bf16: 44.95}}
+- {kernel: gemm_quant, problem: {m: 64, n: 6144, k: 4096}, us: {cublas_bf16: 21.45, marlin: 23.62, torch_int4: 115.24}}
+- {kernel: gemm_quant, problem: {m: 64, n: 4096, k: 4096}, us: {cublas_bf16: 17.17, marlin: 24.03, torch_int4: 77.83}}
+- {kernel: gemm_quant, problem: {m: 64, n: 28672, k: 4096}, us: {marlin: 47.14, torch_int4: 510.33, cublas_bf16: 87.33}}
+- {kernel: gemm_quant, problem: {m: 64, n: 4096, k: 14336}, us: {marlin: 37.23, torch_int4: 269.47, cublas_bf16: 47.02}}
+- {kernel: gemm_quant, problem: {m: 256, n: 6144, k: 4096}, us: {cublas_bf16: 24.74, marlin: 40.83, torch_int4: 441.11}}
+- {kernel: gemm_quant, problem: {m: 256, n: 4096, k: 4096}, us: {cublas_bf16: 18.63, marlin: 28.64, torch_int4: 296.65}}
+- {kernel: gemm_quant, problem: {m: 256, n: 28672, k: 4096}, us: {cublas_bf16: 103.49, marlin: 160.85, torch_int4: 2009.61}}
+- {kernel: gemm_quant, problem: {m: 256, n: 4096, k: 14336}, us: {cublas_bf16: 59.39, marlin: 82.82, torch_int4: 1027.7}}
