@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from kernelctl.errors import DriverError, InputError, KernelctlError, MachineError
+from kernelctl.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from kernelctl import ops
@@ -14,7 +15,6 @@ if TYPE_CHECKING:
     from kernelctl.runtime.loading import load
     from kernelctl.tune.waves import pick_by_waves
 
-__version__ = "0.1.0"
 __all__ = ["DriverError", "InputError", "Kernel", "KernelctlError", "MachineError", "load", "ops", "pick_by_waves"]
 
 # Each compiler process imports this package, and needs none of these.

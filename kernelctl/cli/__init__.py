@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
-from kernelctl import __version__
 from kernelctl.cli import bench, build, candidates, lookup, tune
 from kernelctl.cli.output import note, print_json
 from kernelctl.errors import KernelctlError, MachineError
+from kernelctl.version import __version__
 
 INTERRUPTED = 130
 
