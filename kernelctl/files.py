@@ -42,16 +42,18 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 @contextmanager
-def locked(folder: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Hold a folder exclusively. The kernel drops the lock with the process, so a kill leaves nothing to clean."""
-    folder.mkdir(parents=True, exist_ok=True)
+def locked(folder: Path, on_wait: Callable[[], None] = lambda: None, to_read: bool = False) -> Iterator[None]:
+    """Hold a folder alone, or beside other readers. The lock goes with the process, so a kill leaves none behind."""
+    kind = fcntl.LOCK_SH if to_read else fcntl.LOCK_EX
+    if not to_read:
+        folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
         except BlockingIOError:
             on_wait()
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            fcntl.flock(descriptor, kind)
         yield
     finally:
         os.close(descriptor)

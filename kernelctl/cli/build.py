@@ -1,3 +1,124 @@
+from dataclasses import asdict
+from pathlib import Path
+
 import click
 
-command = click.Command("build")
+from kernelctl.build.check import Findings, line_for, places_to_cover
+from kernelctl.build.contents import compile_all, gather, select_tables
+from kernelctl.build.header import check_namespace
+from kernelctl.build.writer import write_bundle
+from kernelctl.cli import options
+from kernelctl.cli.output import note, print_json, say
+from kernelctl.compiler.pool import CompilerPool
+from kernelctl.errors import InputError, KernelctlError
+from kernelctl.spec.table import SHIPPED, find_gpu, find_tables
+from kernelctl.spec.target import find_target
+from kernelctl.spec.workload import resolve_kernels, resolve_tasks
+
+
+@click.command("build")
+@click.argument("kernels", nargs=-1, metavar="[KERNEL]...")
+@options.tables
+@click.option(
+    "--target", "targets", multiple=True, metavar="SM", help="May be repeated.  [default: those of the tables]"
+)
+@click.option("--gpu", "gpus", multiple=True, metavar="NAME", help="Only this GPU model's tables; may be repeated.")
+@click.option("--out", type=click.Path(file_okay=False, path_type=Path), metavar="DIR", help="Where the bundle goes.")
+@click.option("--namespace", default="kernelctl", show_default=True, help="Of the C++ header.")
+@click.option("--workload", "workloads", multiple=True, metavar="FILE", help="Also build its compile-time choices.")
+@click.option("--check", is_flag=True, help="Fail if an entry's cubin or launch is not the one that was measured.")
+@click.option(
+    "--require-measured", is_flag=True, help="Fail if a problem of the workload is not measured and verified."
+)
+@options.fast
+@options.jobs
+@options.as_json
+def command(
+    kernels: tuple[str, ...],
+    tables: tuple[Path, ...],
+    targets: tuple[str, ...],
+    gpus: tuple[str, ...],
+    out: Path | None,
+    namespace: str,
+    workloads: tuple[str, ...],
+    check: bool,
+    require_measured: bool,
+    fast: bool,
+    jobs: int | None,
+    as_json: bool,
+) -> None:
+    """Compile the configs that the tables name into a bundle for Python and C++. Needs no GPU.
+
+    With no KERNEL, builds every kernel that the tables or the workloads name.
+    """
+    check = check or require_measured
+    if not out and not check:
+        raise InputError("give --out DIR for the bundle, or --check")
+    if require_measured and not workloads:
+        raise InputError("--require-measured needs --workload")
+    if fast and check:
+        raise InputError("--fast does not build the configs that were measured, so it cannot be checked")
+    check_namespace(namespace)
+    folders = options.tables_to_read(tables)
+    tasks = resolve_tasks(workloads)
+    own_folders = [folder for folder in folders if folder != SHIPPED] or folders
+    manifests = resolve_kernels(kernels, own_folders, known=[task.manifest for task in tasks])
+    if not manifests:
+        raise InputError(f"there are no tables in {', '.join(map(str, own_folders))}; name a kernel and a --target")
+    wanted = [find_target(name) for option in targets for name in option.split(",")]
+    models = [find_gpu(name, wanted[0] if len(wanted) == 1 else None, folders) for name in gpus]
+    named_targets = [target.name for target in wanted] or [model.target for model in models]
+    model_names = [model.name for model in models]
+
+    findings, bundle = Findings(), []
+    with CompilerPool(jobs) as pool:
+        for manifest in manifests:
+            all_tables = find_tables(manifest, folders)
+            used = select_tables(all_tables, named_targets, model_names)
+            its_targets = list(dict.fromkeys(named_targets or [table.gpu.target for table in used]))
+            if not its_targets:
+                raise InputError(f"{manifest.name} has no tables; --target builds its default configs")
+            if not kernels and not any(map(manifest.variants_for, its_targets)):
+                note(f"leaving out {manifest.name}, which has no variant for {', '.join(its_targets)}", "yellow")
+                continue
+            problems = [task.problem for task in tasks if task.manifest.name == manifest.name]
+            if not fast:
+                findings.add_tables(manifest, used, pool)
+            if require_measured:
+                findings.add_workload(manifest, used, places_to_cover(used, its_targets, model_names), problems)
+            problems += [entry.problem for table in all_tables for entry in table.entries]
+            bundle.append(gather(manifest, used, its_targets, problems, fast))
+        if not bundle:
+            raise InputError(f"no kernel has a variant for {', '.join(named_targets)}")
+        compile_all(bundle, pool)
+
+    failed = check and bool(findings.stale or findings.unmeasured)
+    if out and not failed:
+        write_bundle(out, bundle, namespace, fast)
+    cubins = {cubin.hash: cubin for contents in bundle for cubin in contents.cubins.values()}
+    built_for = list(dict.fromkeys(covered.target for contents in bundle for covered in contents.coverage))
+    for finding in findings.stale:
+        note(f"{'stale' if check else 'warning: stale'}: {line_for(finding)}", "yellow")
+    for finding in findings.unmeasured:
+        note(f"not measured: {line_for(finding)}", "yellow")
+    for text in dict.fromkeys(text for cubin in cubins.values() for text in cubin.resources.notes):
+        note(f"compiler note: {text}", "yellow")
+    if as_json:
+        built = {
+            "kernels": [contents.manifest.name for contents in bundle],
+            "targets": built_for,
+            "cubins": len(cubins),
+        }
+        written = {"bundle": str(out) if out and not failed else None, "fast": fast}
+        print_json({"ok": not failed, **written, **built, **asdict(findings)})
+    else:
+        if not fast:
+            say(f"{findings.measured} measured and {findings.estimated} estimated entries; {len(findings.stale)} stale")
+        if out and not failed:
+            say(
+                f"Wrote {len(cubins)} cubins for {', '.join(built_for)} to {out}"
+                + (" (a --fast build)" if fast else "")
+            )
+    if failed:
+        advice = "`kernelctl tune --stale` refreshes stale entries" if findings.stale else "tune the workload on a GPU"
+        raise KernelctlError(f"{len(findings.stale)} stale, {len(findings.unmeasured)} not measured; {advice}")

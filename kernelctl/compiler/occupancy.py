@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from kernelctl.compiler.cubin import Cubin, Resources
 from kernelctl.spec.abi import extent
 from kernelctl.spec.expr import cdiv, round_up
-from kernelctl.spec.plan import Plan, Step
+from kernelctl.spec.plan import MAX_THREADS, Plan, Step
 from kernelctl.spec.target import Gpu, Target, targets
 
 # The same on every target.
@@ -34,6 +34,12 @@ def blocks_per_sm(target: Target, threads: int, registers: int, shared: int, bar
 def occupancy(step: Step, resources: Resources) -> int:
     shared = step.shared + resources.static_shared
     return blocks_per_sm(targets()[step.unit.target], step.threads, resources.registers, shared, resources.barriers)
+
+
+def most_threads(target: Target, resources: Resources) -> int:
+    """The largest block that the kernel's registers and launch bounds allow."""
+    fitting = [n for n in range(WARP, MAX_THREADS + 1, WARP) if blocks_per_sm(target, n, resources.registers, 0)]
+    return min(fitting[-1], resources.max_threads or MAX_THREADS)
 
 
 def misfit(plan: Plan, cubins: Sequence[Cubin], gpu: Gpu) -> str | None:

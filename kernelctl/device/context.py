@@ -14,7 +14,7 @@ from kernelctl.errors import DriverError
 from kernelctl.spec.target import MAX_CLUSTER, Gpu, gpu_name, target_of
 
 # The driver counts resident clusters only for a given function, and this one needs no compiler of ours.
-_EMPTY_KERNEL = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n\0"
+EMPTY_KERNEL = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n\0"
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Context:
         clusters = [sms]
         if major >= 9:
             with self.entered():
-                empty = Function(_EMPTY_KERNEL, "empty", max_shared)
+                empty = Function(EMPTY_KERNEL, "empty", max_shared)
                 clusters += [empty.resident_clusters((n, 1, 1), 32, max_shared) for n in range(2, MAX_CLUSTER + 1)]
         name = call("cuDeviceGetName", 256, self.ordinal).partition(b"\0")[0].decode()
         return Card(

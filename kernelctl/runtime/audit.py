@@ -21,7 +21,12 @@ Builder = Callable[[Unit], Cubin | Failure]
 class Verdict:
     entry: Entry
     stale: str | None = None  # how it differs from what was measured
-    illegal: str | None = None  # why it cannot run its own problem at all
+    illegal: str | None = None  # why the manifest does not allow it for its own problem
+    broken: str | None = None  # why it does not compile, or cannot be launched once compiled
+
+    @property
+    def fault(self) -> str | None:
+        return self.stale or self.illegal or self.broken
 
 
 def audit(manifest: Manifest, entries: Sequence[Entry], pool: CompilerPool) -> list[Verdict]:
@@ -42,7 +47,7 @@ def examine(manifest: Manifest, entry: Entry, build: Builder, compiler: str) -> 
         return Verdict(entry, illegal=str(reason))
     cubins = launchable(plan, build, case.gpu)
     if isinstance(cubins, str):
-        return Verdict(entry, illegal=cubins)
+        return Verdict(entry, broken=cubins)
     if not entry.cubins or not entry.launch:
         return Verdict(entry, "it records no cubin or launch")
     if tuple(cubin.hash for cubin in cubins) != entry.cubins:

@@ -8,7 +8,7 @@ from typing import Any
 from kernelctl.compiler.cache import Failure
 from kernelctl.compiler.cubin import Cubin, Resources
 from kernelctl.errors import InputError, MachineError, unknown
-from kernelctl.files import digest
+from kernelctl.files import digest, locked
 from kernelctl.runtime.catalog import Catalog
 from kernelctl.spec.document import Item
 from kernelctl.spec.manifest import Candidate, Problem, describe
@@ -27,19 +27,18 @@ def contents_hash(index: Mapping[str, Any]) -> str:
 
 class Bundle:
     def __init__(self, folder: Path) -> None:
+        """Reads and checks it all now, so that replacing the bundle later disturbs nothing."""
         self.folder = folder
-        path = folder / INDEX
         try:
-            index = json.loads(path.read_bytes())
+            with locked(folder, to_read=True):
+                self.index = _read_index(folder / INDEX)
+                self.files = {name: (folder / name).read_bytes() for name in self.index["files"]}
         except OSError as error:
-            raise InputError(f"{folder}: not a bundle: {INDEX}: {error.strerror}") from None
-        except (ValueError, RecursionError):
-            raise InputError(f"{path}: truncated or damaged; build the bundle again") from None
-        Item(index, str(path)).check_format(FORMAT)
-        if not index or index.get("sha256") != contents_hash(index):
-            raise InputError(f"{path}: does not match its hash; build the bundle again")
-        self.index: dict[str, Any] = index
-        self.kernels: dict[str, Any] = index["kernels"]
+            raise InputError(f"{folder} is not a whole bundle: {error.filename}: {error.strerror}") from None
+        for name, data in self.files.items():
+            if digest(data) != self.index["files"][name]:
+                raise InputError(f"{folder / name}: truncated or damaged: it does not match its hash")
+        self.kernels: dict[str, Any] = self.index["kernels"]
 
     def name_of(self, kernel: str | Path) -> str:
         """A kernel may be given by its folder, even where the sources are not installed."""
@@ -52,28 +51,30 @@ class Bundle:
             raise InputError(f"{self.folder}: {unknown('kernel', name, self.kernels)}")
         return BundleCatalog(self, self.kernels[name])
 
-    def read(self, name: str) -> bytes:
-        path = self.folder / name
-        try:
-            data = path.read_bytes()
-        except OSError as error:
-            raise InputError(f"{path}: {error.strerror}; the bundle is incomplete") from None
-        if digest(data) != self.index["files"][name]:
-            raise InputError(f"{path}: truncated or damaged: it does not match its hash")
-        return data
+
+def _read_index(path: Path) -> dict[str, Any]:
+    try:
+        index: dict[str, Any] = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        raise InputError(f"{path}: truncated or damaged; build the bundle again") from None
+    Item(index, str(path)).check_format(FORMAT)
+    if not index or index.get("sha256") != contents_hash(index):
+        raise InputError(f"{path}: does not match its hash; build the bundle again")
+    return index
 
 
 class BundleCatalog(Catalog):
     def __init__(self, bundle: Bundle, kernel: Mapping[str, Any]) -> None:
-        """Reads all the kernel's cubins now, so that replacing the bundle later disturbs nothing."""
         file = str(bundle.folder / INDEX)
         manifest = read_manifest(Item(kernel["manifest"], file), None)
         super().__init__(manifest, [read_table(manifest, Item(table, file)) for table in kernel["tables"]])
         self._bundle, self._coverage = bundle, kernel["coverage"]
         self._cubins = {
-            label: Cubin(bundle.read(unit["file"]), Resources.from_json(unit["resources"]))
+            label: Cubin(bundle.files[unit["file"]], Resources.from_json(unit["resources"]))
             for label, unit in kernel["units"].items()
         }
+        if bundle.index["fast"]:
+            self._warn("fast", f"{bundle.folder} was built with --fast, so its configs are not the tuned ones")
 
     @property
     def compiler(self) -> str:
@@ -82,8 +83,8 @@ class BundleCatalog(Catalog):
     def cubin(self, unit: Unit) -> Cubin | Failure:
         return self._cubins.get(unit.label) or Failure("the bundle has no cubin for it")
 
-    def choices(self, gpu: Gpu) -> list[Problem]:
-        return [covered["choices"] for covered in self._covered(gpu)]
+    def choices(self, gpu: Gpu, given: Problem) -> list[Problem]:
+        return [covered["choices"] for covered in self._covered(gpu) if given.items() <= covered["choices"].items()]
 
     def fallbacks(self, problem: Problem, gpu: Gpu) -> list[Candidate]:
         choices = self.manifest.choices_of(problem)

@@ -1,6 +1,7 @@
 """Where a kernel's configs and cubins come from: sources and tables here, or a bundle."""
 
 import itertools
+import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,11 +17,12 @@ from kernelctl.runtime.lookup import Choice, Lookup
 from kernelctl.spec.manifest import Candidate, Manifest, Problem
 from kernelctl.spec.plan import Unit
 from kernelctl.spec.problem import Case
-from kernelctl.spec.space import defaults, legal_for_some_size, undecided
+from kernelctl.spec.space import defaults, demands, legal_for_some_size, undecided
 from kernelctl.spec.table import Table
 from kernelctl.spec.target import Gpu
 
 MAX_FAILED_BUILDS = 8  # in one lookup; past that, the source is at fault and not the config
+MAX_PRELOADED_CHOICES = 8  # combinations; past that, preload() covers the default and the tuned ones
 
 
 class Catalog(ABC):
@@ -42,8 +44,8 @@ class Catalog(ABC):
         """Configs of which one is legal for any size that any config is legal for, the defaults first."""
 
     @abstractmethod
-    def choices(self, gpu: Gpu) -> Iterable[Problem]:
-        """Every set of compile-time choices that can be called."""
+    def choices(self, gpu: Gpu, given: Problem) -> Iterable[Problem]:
+        """The sets of compile-time choices to preload, of those that agree with `given`."""
 
     def _last_resorts(self, case: Case) -> Iterable[Candidate]:
         return self.fallbacks(case.problem, case.gpu)
@@ -78,7 +80,7 @@ class Catalog(ABC):
             return {**asked, **nothing, "stale": False, "stale_reason": None, "workspace_bytes": 0}
         choice, _ = self.choose(case, gpu, sms)
         verdict = examine(self.manifest, choice.entry, self.cubin, self.compiler) if choice.entry else None
-        why = verdict and (verdict.stale or verdict.illegal)
+        why = verdict.fault if verdict else None
         size = choice.plan.workspace_bytes
         return {**asked, **choice.to_json(), "stale": why is not None, "stale_reason": why, "workspace_bytes": size}
 
@@ -100,10 +102,18 @@ class SourceCatalog(Catalog):
     def compiler(self) -> str:
         return toolkit.version()
 
-    def choices(self, gpu: Gpu) -> Iterator[Problem]:
-        names = self.manifest.choices
-        for values in itertools.product(*(self.manifest.problem[name].choices for name in names)):
-            yield dict(zip(names, values, strict=True))
+    def choices(self, gpu: Gpu, given: Problem) -> Iterator[Problem]:
+        manifest = self.manifest
+        lists = {name: [given[name]] if name in given else manifest.problem[name].choices for name in manifest.choices}
+        if math.prod(map(len, lists.values())) <= MAX_PRELOADED_CHOICES:
+            rows = list(itertools.product(*lists.values()))
+        else:
+            tuned = ({**manifest.choices_of(e.problem), **given} for table in self.tables for e in table.entries)
+            rows = [tuple(values[0] for values in lists.values()), *(tuple(each.values()) for each in tuned)]
+        for row in dict.fromkeys(rows):
+            choices = dict(zip(lists, row, strict=True))
+            if undecided(manifest.require, choices) is not None:
+                yield choices
 
     def cubin(self, unit: Unit) -> Cubin | Failure:
         if unit not in self._built:
@@ -114,7 +124,7 @@ class SourceCatalog(Catalog):
         # A config is needed only if it asks less of a call than each one before it does.
         covered: list[frozenset[object]] = []
         for candidate in itertools.chain(*self._by_preference(problem, gpu)):
-            asks = undecided(self.manifest, candidate, problem, gpu)
+            asks = demands(self.manifest, candidate, problem, gpu)
             if asks is not None and not any(earlier <= asks for earlier in covered):
                 yield candidate
                 covered.append(asks)

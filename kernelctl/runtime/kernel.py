@@ -95,7 +95,8 @@ class Kernel:
     def preload(self, *, device: int | None = None, **choices: Any) -> None:
         """Compile and load all that lookup can choose on a device, so that no later call does.
 
-        This covers every compile-time choice, or only those given, as in `preload(dtype="bf16")`.
+        Compile-time choices may be fixed, as in `preload(dtype="bf16")`. Of the others it covers every combination or,
+        if there are more than eight, the default and the tuned ones.
         """
         context = context_for(device)
         gpu, manifest, catalog = context.card.gpu, self._manifest, self._catalog
@@ -104,9 +105,7 @@ class Kernel:
         )
         wanted = {name: item.choice(manifest.problem[name].choices) for name, item in given.items()}
         with self._lock:
-            for problem in catalog.choices(gpu):
-                if not wanted.items() <= problem.items():
-                    continue
+            for problem in catalog.choices(gpu, wanted):
                 tuned = [
                     entry.candidate for shelf in catalog.lookup.shelves_for(problem, gpu) for entry in shelf.entries
                 ]

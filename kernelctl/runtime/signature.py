@@ -45,10 +45,11 @@ def infer_problem(manifest: Manifest, forms: Mapping[str, Form], stated: Mapping
                 values.setdefault(expr.node.value, extent)
         if tensor.dtype.node.op == "var":
             choices = manifest.problem[tensor.dtype.text].choices
-            if dtype_name(library_type) not in choices:
+            fitting = [choice for choice in choices if DTYPES[str(choice)].name == dtype_name(library_type)]
+            if not fitting:
                 allowed = " or ".join(map(str, choices))
                 raise InputError(f"{manifest.name}: {name} must be {allowed}, not {dtype_name(library_type)}")
-            values.setdefault(tensor.dtype.text, dtype_name(library_type))
+            values.setdefault(tensor.dtype.text, fitting[0])
     return read_problem(manifest, Item(values, manifest.name))
 
 

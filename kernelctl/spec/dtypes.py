@@ -37,3 +37,4 @@ DTYPES = {
         DType("u64", 8, "uint64", "<u8", 1, 4),
     )
 }
+DTYPES["fp8"] = DTYPES["e4m3"]  # as inference engines use the word

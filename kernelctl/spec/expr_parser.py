@@ -23,7 +23,7 @@ _OPERATORS: dict[type, str] = {
 _ARITY = {"cdiv": 2, "round_up": 2, "abs": 1, "sqrt": 1, "log2": 1, "sizeof": 1, "resident_clusters": 1}
 FUNCTIONS = (*_ARITY, "min", "max", "stride", "align")
 _CONDITIONS = {"eq", "ne", "lt", "le", "gt", "ge", "not", "and", "or"}
-_INTEGER_ONLY = {"shl", "shr", "bitand", "bitor", "bitxor", "resident_clusters"}
+_INTEGER_ONLY = {"floordiv", "mod", "cdiv", "round_up", "shl", "shr", "bitand", "bitor", "bitxor", "resident_clusters"}
 _ALWAYS_REAL = {"div", "sqrt", "log2"}
 
 
@@ -199,7 +199,7 @@ def _operation(op: str, *args: Node) -> Node:
         "name" in kinds and (op not in ("eq", "ne", "if") or len(kinds) > 1)
     ):
         raise _Refusal("a name can only be compared with another name, as in dtype == 'f16'")
-    if "real" in kinds and op in _INTEGER_ONLY:
+    if ("real" in kinds and op in _INTEGER_ONLY) or (op == "pow" and args[1].kind == "real"):
         raise _Refusal("that operation takes integers")
     real = "real" in kinds or op in _ALWAYS_REAL
     kind: Kind = "int" if op in _CONDITIONS else "real" if real else kinds.pop()

@@ -1,7 +1,7 @@
 """A variant's configs: all of them, those that arithmetic does not rule out, and those that cover every size."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 
@@ -78,10 +78,14 @@ def legal_for_some_size(manifest: Manifest, problem: Problem, gpu: Gpu) -> Itera
         yield from sorted(survivors, key=lambda c: sum(c.config[k] != v for k, v in c.variant.default.items()))
 
 
-def undecided(manifest: Manifest, candidate: Candidate, problem: Problem, gpu: Gpu) -> frozenset[Node] | None:
+def demands(manifest: Manifest, candidate: Candidate, problem: Problem, gpu: Gpu) -> frozenset[Node] | None:
     """The `require` conditions that still depend on the call, or None if one can never hold."""
     known = {**manifest.choices_of(problem), **candidate.config, "max_shared": gpu.max_shared, TARGET: gpu.target}
-    left = [rule.condition.node.given(known) for rule in candidate.variant.require]
+    return undecided(candidate.variant.require, known)
+
+
+def undecided(rules: Sequence[Rule], known: Mapping[str, object]) -> frozenset[Node] | None:
+    left = [rule.condition.node.given(known) for rule in rules]
     if any(node.op == "const" and not node.value for node in left):
         return None
     return frozenset(node for node in left if node.op != "const")

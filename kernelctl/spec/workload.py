@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -44,34 +44,43 @@ def resolve_tasks(subjects: Sequence[str], options: Sequence[str] = ()) -> list[
         else:
             manifest = load(find_manifest(subject).resolve())
             tasks += [Task(manifest, problem) for problem in expand(manifest, parse_options(options), len(tasks))]
-    by_name: dict[str, Manifest] = {}
-    for task in tasks:
-        if (other := by_name.setdefault(task.manifest.name, task.manifest)) is not task.manifest:
-            raise InputError(f"{other.folder} and {task.manifest.folder} are both named {other.name}")
+    _check_names(task.manifest for task in tasks)
     return list({(task.manifest.name, *task.problem.values()): task for task in tasks}.values())
 
 
-def resolve_kernels(subjects: Sequence[str], table_folders: Sequence[Path]) -> list[Manifest]:
-    """The kernels that the subjects are or use. With no subjects, those that the folders have tables for.
+def resolve_kernels(
+    subjects: Sequence[str], table_folders: Sequence[Path], known: Sequence[Manifest] = ()
+) -> list[Manifest]:
+    """The kernels that the subjects are or use. With no subjects, the known ones and those that have tables.
 
-    A table does not say where its kernel is, so that is looked for at ./NAME, at ./kernels/NAME and among the built-in.
+    A table does not say where its kernel is, so that is looked for at ./kernels/NAME, at ./NAME and among the built-in.
     """
     load: Loader = cache(load_manifest)
-    manifests = []
+    manifests = [] if subjects else list(known)
     for subject in subjects:
         workload = None if match(subject, built_in_kernels()) else _find_workload(subject)
         if workload:
             manifests += [task.manifest for task in _read_workload(workload, load)]
         else:
             manifests.append(load(find_manifest(subject).resolve()))
-    tables = [] if subjects else [path for folder in table_folders for path in sorted(folder.glob("*/*.yaml"))]
-    for table in tables:
-        nearby = Path("kernels", table.stem)
-        try:
-            manifests.append(load(find_manifest(nearby if (nearby / FILE_NAME).is_file() else table.stem).resolve()))
-        except InputError as error:
-            raise InputError(f"{table}: {error}; name the kernels' folders on the command line") from None
-    return list(dict.fromkeys(manifests))
+    for table in [] if subjects else [path for folder in table_folders for path in sorted(folder.glob("*/*.yaml"))]:
+        if all(manifest.name != table.stem for manifest in manifests):
+            nearby = Path("kernels", table.stem)
+            try:
+                found = find_manifest(nearby if (nearby / FILE_NAME).is_file() else table.stem)
+            except InputError as error:
+                raise InputError(f"{table}: {error}; name the kernels' folders on the command line") from None
+            manifests.append(load(found.resolve()))
+    _check_names(manifests)
+    return sorted({manifest.name: manifest for manifest in manifests}.values(), key=lambda manifest: manifest.name)
+
+
+def _check_names(manifests: Iterable[Manifest]) -> None:
+    """Tables go by name, so two kernels cannot share one."""
+    folders: dict[str, Path] = {}
+    for manifest in manifests:
+        if (other := folders.setdefault(manifest.name, manifest.folder)) != manifest.folder:
+            raise InputError(f"{other} and {manifest.folder} are both named {manifest.name}")
 
 
 def parse_options(options: Sequence[str]) -> Item:

@@ -19,6 +19,6 @@ def stale_tasks(
     for manifest in manifests:
         if (path := table_path(folder, gpu.name, manifest.name)).exists():
             for verdict in audit(manifest, load_table(manifest, path, keep_outdated=True).entries, pool):
-                if (verdict.stale or verdict.illegal) and (measured or verdict.entry.estimated):
+                if verdict.fault and (measured or verdict.entry.estimated):
                     tasks.append(Task(manifest, verdict.entry.problem, verdict.entry.sms))
     return tasks

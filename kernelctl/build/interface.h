@@ -1,0 +1,41 @@
+enum class Code {
+    ok,
+    invalid_argument,     // a size, stride or pointer breaks the kernel's contract
+    not_in_bundle,        // a compile-time choice that `kernelctl build --workload` was not asked for
+    wrong_gpu,            // an architecture that `kernelctl build --target` was not asked for
+    no_config,            // no config in the bundle is legal for the problem
+    workspace_too_small,  // missing, too small, or not aligned to 256 bytes
+    driver,               // `message` names the call, and `result` is what it returned
+    out_of_host_memory,
+};
+
+struct [[nodiscard]] Status {
+    Code code = Code::ok;
+    const char* message = "ok";  // valid until this thread's next call into this header
+    CUresult result = CUDA_SUCCESS;
+
+    bool ok() const { return code == Code::ok; }
+};
+
+struct Options {
+    void* workspace = nullptr;  // device memory that no other stream or graph is using
+    std::size_t workspace_bytes = 0;
+    // Saves a memset per call. Set it if the workspace was zeroed once, and only these functions have used it since.
+    bool workspace_is_clean = false;
+    int sms = 0;      // the most SMs that the kernel may use; 0 is all
+    bool pdl = true;  // programmatic dependent launch, for kernels that have it
+};
+
+// What a call would run. The strings last as long as the program.
+struct Selection {
+    const char* variant = "";
+    const char* config = "";
+    const char* source = "default";  // exact, neighbour, borrowed, estimate or default
+    std::size_t workspace_bytes = 0;
+};
+
+// A size that takes the manifest's default, or a stride that is dense.
+inline constexpr std::int64_t unset = INT64_MIN;
+
+// Loads every cubin into the current context, so that no later call does.
+Status preload() noexcept;

@@ -1,0 +1,200 @@
+// From a call's values to a plan, as spec/plan.py and runtime/signature.py do it. Generated code fills these in.
+
+struct Gpu {
+    std::string name, architecture;
+    Int target = -1, sms = 0, max_shared = 0;
+    Int clusters[8] = {};  // resident at once, by size
+
+    Int resident_clusters(Int size) const { return size >= 1 && size <= 8 ? clusters[size - 1] : 0; }
+
+    Gpu capped(Int cap) const {
+        Gpu part = *this;
+        if (cap == 0) return part;
+        part.sms = cap;
+        for (Int i = 0; i < 8; ++i) part.clusters[i] = std::min(clusters[i], cap / (i + 1));
+        return part;
+    }
+};
+
+struct Layout {
+    bool exists = false;
+    Int type = 0, bytes = 0, align = 256;
+};
+
+// What expressions see. `values` has the problem, and then each tensor's alignment and strides.
+struct Scope : Arithmetic {
+    std::vector<Int> values;
+    std::vector<Layout> tensors;
+    Gpu gpu;
+    const Int* params = nullptr;
+    bool has_output = false;
+    bool needs_pointers = false;  // a query about a problem does not
+    const char* refusal = nullptr;
+
+    bool require(bool condition, const char* message) {
+        if (!refusal && (undefined || !condition)) refusal = undefined ? "an expression overflows or divides by zero" : message;
+        return !refusal;
+    }
+
+    // `slot` is the tensor's alignment, and its strides follow. `strides` has the declared ones, or `unset`.
+    void tensor(int index, int slot, Int type, Int align, bool written, std::initializer_list<Int> shape,
+                std::initializer_list<Int> strides, const char* message) {
+        Int dense = 1, count = 1, span = 1;
+        for (std::size_t axis = shape.size(); axis-- > 0;) {
+            const Int extent = shape.begin()[axis], declared = strides.begin()[axis];
+            const Int nominal = declared == unset ? dense : declared;
+            Int& stride = values[slot + 1 + axis];
+            if (stride == unset || extent <= 1) stride = nominal;
+            require(extent >= 0 && stride >= 0, message);
+            dense = std::max(dense, mul(nominal, extent));
+            count = mul(count, extent);
+            span = add(span, mul(extent - 1, stride));
+        }
+        if (count != 0 && needs_pointers) require(values[slot] != 0, message);
+        if (count == 0 || values[slot] == 0) values[slot] = 256;
+        require(values[slot] >= std::max(align, element_types[type].size) && (!written || !count || span >= count), message);
+        tensors[index] = {true, type, count ? mul(span, element_types[type].size) : 0, values[slot]};
+        has_output |= written && count != 0;
+    }
+
+    void absent_tensor(int slot, int rank) {
+        values[slot] = 256;
+        std::fill_n(values.begin() + slot + 1, rank, 0);
+    }
+};
+
+struct MapPatch {
+    int offset, tensor;
+    CUtensorMapDataType type;
+    cuuint32_t rank;
+    cuuint64_t extents[5], strides[5];
+    cuuint32_t box[5];
+    CUtensorMapSwizzle swizzle;
+};
+
+struct Step {
+    struct Pointer { int offset, buffer; };
+    struct Scalar { int offset, index; bool is_double; };
+    struct Constant { const char* symbol; int tensor; std::size_t bytes; CUdeviceptr address; };
+
+    int launch;  // which of the variant's
+    std::array<Int, 3> grid, block, cluster;
+    Int shared;
+    bool pdl;
+    std::vector<int> starts;  // of the arguments, and then where the last one ends
+    std::vector<unsigned char> fixed = {};
+    std::vector<Pointer> pointers = {};
+    std::vector<Scalar> scalars = {};
+    std::vector<MapPatch> maps = {};
+    std::vector<Constant> constants = {};
+    CUfunction function = nullptr;
+
+    Int threads() const { return block[0] * block[1] * block[2]; }
+    Int cluster_size() const { return cluster[0] * cluster[1] * cluster[2]; }
+
+    bool check_geometry(Scope& s) {
+        fixed.resize(starts.back());
+        const Int max_grid[] = {INT32_MAX, 65535, 65535}, max_block[] = {1024, 1024, 64};
+        for (int i = 0; i < 3; ++i)
+            s.require(grid[i] >= 1 && grid[i] <= max_grid[i] && block[i] >= 1 && block[i] <= max_block[i] &&
+                      cluster[i] >= 1 && cluster[i] <= 8 && grid[i] % cluster[i] == 0, "the launch is outside the GPU's limits");
+        return !s.refusal && s.require(threads() <= 1024 && shared >= 0 && shared <= s.gpu.max_shared &&
+                                       s.gpu.resident_clusters(cluster_size()) > 0, "the launch does not fit the GPU");
+    }
+
+    template <class T>
+    void put(int offset, T value) { std::memcpy(&fixed[offset], &value, sizeof value); }
+
+    template <class T>
+    void put_integer(Scope& s, int offset, Int value) {
+        s.require(Int(T(value)) == value && (value >= 0 || std::is_signed_v<T>), "an argument does not fit its type");
+        put(offset, T(value));
+    }
+
+    // Dimensions come outermost first, and the driver wants them the other way round.
+    void put_map(Scope& s, int offset, int tensor, std::initializer_list<Int> shape, std::initializer_list<Int> strides,
+                 std::initializer_list<Int> box, Int swizzle) {
+        const Int size = element_types[s.tensors[tensor].type].size;
+        MapPatch map{offset, tensor, element_types[s.tensors[tensor].type].code, cuuint32_t(shape.size()), {}, {}, {}, {}};
+        bool legal = s.tensors[tensor].align >= 16 && (swizzle == 0 || swizzle == 32 || swizzle == 64 || swizzle == 128);
+        for (std::size_t i = 0; i < shape.size(); ++i) {
+            const std::size_t axis = shape.size() - 1 - i;
+            const Int extent = shape.begin()[axis], stride = s.mul(strides.begin()[axis], size), side = box.begin()[axis];
+            legal = legal && extent >= 1 && extent <= Int(1) << 32 && side >= 1 && side <= 256;
+            if (i == 0) legal = legal && stride == size && side * size % 16 == 0 && (swizzle == 0 || swizzle >= side * size);
+            if (i > 0) legal = legal && stride >= 0 && stride < Int(1) << 40 && stride % 16 == 0, map.strides[i - 1] = stride;
+            map.extents[i] = extent, map.box[i] = cuuint32_t(side);
+        }
+        map.swizzle = CUtensorMapSwizzle(swizzle == 128 ? 3 : swizzle == 64 ? 2 : swizzle == 32);
+        s.require(legal, "a tensor's size, strides or alignment do not suit TMA");
+        maps.push_back(map);
+    }
+};
+
+enum class Kind { scratch, zeroed, self_resetting };
+
+struct Plan {
+    struct Region { Kind kind; Int offset, size; };
+
+    std::vector<Step> steps;
+    std::vector<Region> regions;
+    Int counter_end = 0, scratch_end = counter_bytes;
+    Int reset_bytes = 0;
+    Selection selection;
+
+    void add_region(Scope& s, Kind kind, Int size) {
+        Int& end = kind == Kind::self_resetting ? counter_end : scratch_end;
+        if (!s.require(size >= 0 && size < Int(1) << 48, "a workspace's size is out of range")) return;
+        regions.push_back({kind, end, size});
+        if (size == 0) return;
+        if (kind == Kind::self_resetting) reset_bytes = end + size;
+        selection.workspace_bytes = std::max<std::size_t>({selection.workspace_bytes, counter_bytes, std::size_t(end + size)});
+        end += s.round_up(size, 256);
+        s.require(counter_end <= counter_bytes, "the self-resetting workspaces are too large");
+    }
+};
+
+struct Image {
+    const char* cubin;
+    const char* symbol;
+    Int target, max_threads, static_shared;
+    std::array<Int, 3> cluster;  // from __cluster_dims__, or zeros
+};
+
+struct Config {
+    bool (*plan)(Scope&, Plan&);
+    const char* variant;
+    const char* text;
+    std::vector<Int> params;
+    std::vector<int> images;  // one for each of the variant's launches
+};
+
+struct Entry {
+    std::vector<Int> problem;
+    Int sms;  // the cap that it was tuned under, or 0
+    int config;
+};
+
+struct Shelf {
+    const char* gpu;
+    Int sms;
+    bool estimated;
+    std::vector<Entry> entries;
+};
+
+// All that the bundle has for one target and one set of compile-time choices.
+struct Coverage {
+    Int target;
+    std::vector<Int> choices;
+    std::vector<Shelf> shelves;
+    std::vector<int> fallbacks;
+};
+
+struct Kernel {
+    const char* name;
+    int tensors;
+    std::vector<int> choices, selectors;  // slots in Scope::values
+    void (*describe)(Scope&);             // fills in defaults and layouts, and checks the contract
+    std::vector<Config> configs;
+    std::vector<Coverage> coverage;
+};
