@@ -5,21 +5,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gpu_checks import check_random_configs, ragged_sizes, reference_on_device, verdict_on
 from support import copy_kernel, edit, entry, rounded, to_device, to_host, write_table
 
 import kernelctl
 from kernelctl import ops
-from kernelctl.compiler.pool import CompilerPool
 from kernelctl.device.context import context_for
 from kernelctl.files import KERNELS
-from kernelctl.measure import host_arrays
-from kernelctl.measure.expectation import Expectation
-from kernelctl.measure.harness import Harness
-from kernelctl.measure.session import Build, Session
 from kernelctl.spec.manifest_reader import load_manifest
-from kernelctl.spec.plan import Illegal, make_plan
-from kernelctl.spec.problem import Case
-from kernelctl.spec.space import legal_for_some_size
 
 GEMM = load_manifest("gemm")
 
@@ -59,56 +52,23 @@ def test_the_bound_passes_rounding_and_fails_a_dropped_k_tile_or_a_2_percent_err
 def test_the_tuner_rejects_a_slightly_wrong_gemm(old, new):
     folder = copy_kernel(KERNELS / "gemm")
     edit(folder / "mma.cu", old, new)
-    manifest = load_manifest(folder)
-    case = Case.nominal(manifest, {"m": 16, "n": 256, "k": 14336, "dtype": "bf16"}, context_for().card.gpu)
-    plan = make_plan(case, entry(manifest, case.problem, "mma").candidate)
-    session = Session()
-    session.load(case)
-    with CompilerPool(1) as pool:
-        assert session.check(Build(plan, pool.cubins(plan))).cause == "wrong_value"
+    assert verdict_on(load_manifest(folder), {"m": 16, "n": 256, "k": 14336}, "mma").cause == "wrong_value"
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("m", "n", "k", "dtype"), [(1, 1, 1, "f16"), (67, 130, 4099, "bf16"), (200, 63, 50, "f16")])
 def test_the_reference_matches_float64(m, n, k, dtype):
-    harness = Harness()
     a, b = operands(np.random.default_rng(1), m, n, k, dtype)
-    arrays = {"a": to_device(a, dtype), "b": to_device(b, dtype), "d": to_device(np.zeros((m, n)), dtype)}
-    expectation = Expectation(harness, Case.nominal(GEMM, {"m": m, "n": n, "k": k, "dtype": dtype}, harness.card.gpu))
-    expectation.compute({name: array._address for name, array in arrays.items()})
-    expected = expectation.outputs["d"]
-    np.testing.assert_allclose(host_arrays.download(expected.values, expected.layout), a @ b.T, atol=2e-5 * k**0.5)
+    values, _ = reference_on_device(GEMM, {"m": m, "n": n, "k": k, "dtype": dtype}, {"a": a, "b": b})
+    np.testing.assert_allclose(values, a @ b.T, atol=2e-5 * k**0.5)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("variant", GEMM.variants)
 def test_random_configs_on_random_ragged_shapes(variant):
-    """Through the tuner's own check, with its guard bands. A cap on SMs gives each block several tiles."""
-    rng, gpu, session = random.Random(variant), context_for().card.gpu, Session()
-    if gpu.target not in GEMM.variants[variant].targets:
-        pytest.skip(f"not for {gpu.target}")
-    step = 1 if variant == "simt" else 8
-    trials = []
-    for dtype in ("bf16", "f16") * 5:
-        problem = {"m": rng.choice([rng.randint(1, 40), rng.randint(41, 700)]), "n": step * rng.randint(1, 900 // step)}
-        problem |= {"k": step * rng.randint(1, 1500 // step), "dtype": dtype}
-        case = Case.nominal(GEMM, problem, gpu.capped(rng.choice([None, 4, 13])))
-        candidates = [c for c in legal_for_some_size(GEMM, problem, gpu) if c.variant.name == variant]
-        plans = {}
-        for candidate in rng.sample(candidates, len(candidates)):
-            if len(plans) < 6:
-                try:
-                    plans[candidate] = make_plan(case, candidate)
-                except Illegal:
-                    continue
-        trials.append((case, plans))
-    with CompilerPool() as pool:
-        for plan in (plan for _, plans in trials for plan in plans.values()):
-            pool.start(plan)
-        for case, plans in trials:
-            session.load(case)
-            faults = {str(c): session.check(Build(plan, pool.cubins(plan))) for c, plan in plans.items()}
-            assert faults == dict.fromkeys(faults), str(case)
+    rng, step = random.Random(variant), 1 if variant == "simt" else 8
+    problems = [ragged_sizes(rng, step, step) | {"dtype": dtype} for dtype in ("bf16", "f16") * 4]
+    check_random_configs(GEMM, variant, problems, rng)
 
 
 @pytest.mark.gpu

@@ -10,7 +10,7 @@ from kernelctl.errors import InputError, KernelctlError
 from kernelctl.runtime.catalog import SourceCatalog
 from kernelctl.spec.manifest import Candidate, Manifest, Problem
 from kernelctl.spec.plan import Illegal, Unit, make_plan, units_of
-from kernelctl.spec.space import is_fast, stand_in, demands
+from kernelctl.spec.space import demands, is_fast, stand_in
 from kernelctl.spec.table import Entry, Table
 from kernelctl.spec.target import targets
 

@@ -59,7 +59,7 @@ class KernelWriter:
             body.append(f"if (!s.require({value} >= 0, {literal(f'{name} is not set, or is negative')})) return;")
         for index, (name, tensor) in enumerate(manifest.tensors.items()):
             slot, rank = self._slots[align_variable(name)], len(tensor.shape)
-            strides = braces(cpp(stride) if stride else "unset" for stride in tensor.strides or [None] * rank)
+            strides = braces(cpp(stride.nominal) if stride.nominal else "unset" for stride in tensor.strides)
             message = literal(f"{name} is null or misaligned, or has an impossible shape or stride")
             facts = f"{cpp(tensor.dtype)}, {tensor.align}, {str(tensor.role != 'in').lower()}, {cpp.all(tensor.shape)}"
             call = f"s.tensor({index}, {slot}, {facts}, {strides}, {message});"
@@ -102,14 +102,16 @@ class KernelWriter:
             offset = base + start
             if isinstance(arg, StructArg):
                 yield from self._arguments(variant, arg.fields, offset, cpp)
-            elif isinstance(arg, PointerArg):
-                buffer = [*tensors, *variant.workspaces].index(arg.buffer)
+            elif isinstance(arg, PointerArg | MapArg):
+                buffer = [*tensors, *variant.workspaces].index(
+                    arg.buffer if isinstance(arg, PointerArg) else arg.tensor
+                )
                 guard = f"if (s.tensors[{buffer}].exists) " if buffer < len(tensors) else ""
-                yield f"{guard}step.pointers.push_back({braces([offset, buffer])});"
-            elif isinstance(arg, MapArg):
-                tensor = tensors.index(arg.tensor)
-                view = ", ".join([cpp.all(arg.shape), cpp.all(arg.strides), cpp.all(arg.box), cpp(arg.swizzle)])
-                yield f"if (s.tensors[{tensor}].exists) step.put_map(s, {offset}, {tensor}, {view});"
+                if isinstance(arg, PointerArg):
+                    yield f"{guard}step.pointers.push_back({braces([offset, buffer])});"
+                else:
+                    view = [cpp(arg.dtype), *map(cpp.all, (arg.shape, arg.strides, arg.box)), cpp(arg.swizzle)]
+                    yield f"{guard}step.put_map(s, {offset}, {buffer}, {', '.join(view)});"
             elif isinstance(arg.value, str):
                 scalar = list(self._manifest.scalars).index(arg.value)
                 yield f"step.scalars.push_back({braces([offset, scalar, arg.type == 'f64'])});"

@@ -101,7 +101,7 @@ class Signature:
         )
         self._values[align_variable(name)] = f"detail::alignment(args.{identifier(name)})"
         for axis in range(len(tensor.shape)):
-            is_free = tensor.strides is not None and tensor.strides[axis] is None
+            is_free = tensor.strides[axis].is_free
             self._values[stride_variable(name, axis)] = f"args.{name}_stride{axis}" if is_free else "unset"
             if is_free:
                 self._add_field("std::int64_t", f"{name}_stride{axis}", "unset", "in elements")

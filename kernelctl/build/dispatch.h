@@ -208,14 +208,19 @@ inline Status enqueue(const Plan& plan, const void* const* tensors, int tensor_c
         for (const Plan::Region& region : plan.regions)
             if (region.kind == Kind::zeroed && region.size) KERNELCTL_CALL(cuMemsetD8Async, workspace + region.offset, 0, region.size, stream);
     }
+    // Buffers are the tensors, and then the regions of the workspace.
+    const auto address_of = [&](int buffer) -> CUdeviceptr {
+        if (buffer < tensor_count) return CUdeviceptr(tensors[buffer]);
+        const Plan::Region& region = plan.regions[buffer - tensor_count];
+        return region.size ? workspace + region.offset : 0;
+    };
     for (const Step& step : plan.steps) {
         for (const Step::Constant& constant : step.constants)
             KERNELCTL_CALL(cuMemcpyDtoDAsync, constant.address, CUdeviceptr(tensors[constant.tensor]), constant.bytes, stream);
         alignas(128) unsigned char bytes[max_argument_bytes];
         std::copy(step.fixed.begin(), step.fixed.end(), bytes);
         for (const auto [offset, buffer] : step.pointers) {
-            const Plan::Region* region = buffer < tensor_count ? nullptr : &plan.regions[buffer - tensor_count];
-            const CUdeviceptr address = !region ? CUdeviceptr(tensors[buffer]) : region->size ? workspace + region->offset : 0;
+            const CUdeviceptr address = address_of(buffer);
             std::memcpy(bytes + offset, &address, sizeof address);
         }
         for (const auto [offset, index, is_double] : step.scalars) {
@@ -225,7 +230,7 @@ inline Status enqueue(const Plan& plan, const void* const* tensors, int tensor_c
         for (const MapPatch& map : step.maps) {
             static const cuuint32_t ones[5] = {1, 1, 1, 1, 1};
             CUtensorMap encoded;
-            KERNELCTL_CALL(cuTensorMapEncodeTiled, &encoded, map.type, map.rank, const_cast<void*>(tensors[map.tensor]), map.extents,
+            KERNELCTL_CALL(cuTensorMapEncodeTiled, &encoded, map.type, map.rank, reinterpret_cast<void*>(address_of(map.buffer)), map.extents,
                            map.strides, map.box, ones, CU_TENSOR_MAP_INTERLEAVE_NONE, map.swizzle,
                            CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
             std::memcpy(bytes + map.offset, &encoded, sizeof encoded);

@@ -34,7 +34,7 @@ struct Selection {
     std::size_t workspace_bytes = 0;
 };
 
-// A size that takes the manifest's default, or a stride that is dense.
+// A size that takes the manifest's default, or a stride that takes its usual value.
 inline constexpr std::int64_t unset = INT64_MIN;
 
 // Loads every cubin into the current context, so that no later call does.

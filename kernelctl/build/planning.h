@@ -18,7 +18,7 @@ struct Gpu {
 
 struct Layout {
     bool exists = false;
-    Int type = 0, bytes = 0, align = 256;
+    Int bytes = 0, align = 256;
 };
 
 // What expressions see. `values` has the problem, and then each tensor's alignment and strides.
@@ -53,7 +53,7 @@ struct Scope : Arithmetic {
         if (count != 0 && needs_pointers) require(values[slot] != 0, message);
         if (count == 0 || values[slot] == 0) values[slot] = 256;
         require(values[slot] >= std::max(align, element_types[type].size) && (!written || !count || span >= count), message);
-        tensors[index] = {true, type, count ? mul(span, element_types[type].size) : 0, values[slot]};
+        tensors[index] = {true, count ? mul(span, element_types[type].size) : 0, values[slot]};
         has_output |= written && count != 0;
     }
 
@@ -64,7 +64,7 @@ struct Scope : Arithmetic {
 };
 
 struct MapPatch {
-    int offset, tensor;
+    int offset, buffer;
     CUtensorMapDataType type;
     cuuint32_t rank;
     cuuint64_t extents[5], strides[5];
@@ -112,11 +112,12 @@ struct Step {
     }
 
     // Dimensions come outermost first, and the driver wants them the other way round.
-    void put_map(Scope& s, int offset, int tensor, std::initializer_list<Int> shape, std::initializer_list<Int> strides,
+    void put_map(Scope& s, int offset, int buffer, Int type, std::initializer_list<Int> shape, std::initializer_list<Int> strides,
                  std::initializer_list<Int> box, Int swizzle) {
-        const Int size = element_types[s.tensors[tensor].type].size;
-        MapPatch map{offset, tensor, element_types[s.tensors[tensor].type].code, cuuint32_t(shape.size()), {}, {}, {}, {}};
-        bool legal = s.tensors[tensor].align >= 16 && (swizzle == 0 || swizzle == 32 || swizzle == 64 || swizzle == 128);
+        const Int size = element_types[type].size;
+        MapPatch map{offset, buffer, element_types[type].code, cuuint32_t(shape.size()), {}, {}, {}, {}};
+        bool legal = swizzle == 0 || swizzle == 32 || swizzle == 64 || swizzle == 128;
+        if (buffer < int(s.tensors.size())) legal = legal && s.tensors[buffer].align >= 16;
         for (std::size_t i = 0; i < shape.size(); ++i) {
             const std::size_t axis = shape.size() - 1 - i;
             const Int extent = shape.begin()[axis], stride = s.mul(strides.begin()[axis], size), side = box.begin()[axis];

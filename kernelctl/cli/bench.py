@@ -50,7 +50,7 @@ def command(
     catalogs = [catalog(task.manifest) for task in tasks]
     records = Recorded(recorded) if recorded else None
     rows = []
-    with Rig(on_wait=lambda: note("waiting for another kernelctl run on this GPU")) as rig:
+    with Rig(on_wait=lambda: note("waiting for another kernelctl run on this GPU"), benchmark=True) as rig:
         if records:
             records.check_is_for(rig.card.gpu)
         for task, its_catalog in zip(tasks, catalogs, strict=True):

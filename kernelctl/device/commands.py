@@ -65,7 +65,7 @@ class Arguments:
         for offset, form, name in self._scalars:
             struct.pack_into(form, data, offset, scalars[name])
         for offset, tensor, encode in self._maps:
-            data[offset : offset + TENSOR_MAP_BYTES] = encode(addresses[tensor])
+            data[offset : offset + TENSOR_MAP_BYTES] = encode(addresses.get(tensor, 0))
         pinned = ctypes.c_char.from_buffer(data)
         base = ctypes.addressof(pinned)
         table = (ctypes.c_void_p * len(self._starts))(*[base + start for start in self._starts])

@@ -16,20 +16,22 @@ from kernelctl.spec.problem import Case, Layout
 SEED = 1
 
 
-def fill_inputs(harness: Harness, case: Case, addresses: Mapping[str, int], seed: int = SEED) -> None:
+def fill_inputs(harness: Harness, case: Case, addresses: Mapping[str, int], benchmark: bool = False) -> None:
     """Floats are standard normal and integers are in [0, 100), unless the manifest says otherwise."""
     manifest = case.manifest
     inputs = {name: layout for name, layout in case.layouts.items() if manifest.tensors[name].role != "out"}
     made: Mapping[str, Any] = {}
     if manifest.inputs:
-        made = call_hook(manifest.inputs, constants({**case.problem, "rng": np.random.default_rng(seed)}))
+        made = call_hook(
+            manifest.inputs, constants({**case.problem, "rng": np.random.default_rng(SEED), "benchmark": benchmark})
+        )
         if not isinstance(made, Mapping):
             raise InputError(f"{manifest.inputs.file}: {manifest.inputs.function} must return a dict of arrays")
         for name in made.keys() - manifest.tensors.keys():
             raise InputError(f"{manifest.inputs.file}: {unknown('input', name, inputs)}")
     for name, layout in inputs.items():
         fill = manifest.tensors[name].fill
-        own_seed = int(digest(f"{seed} {name}")[:15], 16)
+        own_seed = int(digest(f"{SEED} {name}")[:15], 16)
         rng = np.random.default_rng(own_seed)
         if name in made:
             _upload(name, addresses[name], layout, made[name])

@@ -28,10 +28,12 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 class Rig:
-    def __init__(self, deadline: float = DEADLINE, on_wait: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, deadline: float = DEADLINE, on_wait: Callable[[], None] = lambda: None, benchmark: bool = False
+    ) -> None:
         """Raises MachineError if there is no GPU. `on_wait` is called if another run has it."""
         self.deadline, self._on_wait = deadline, on_wait
-        self._worker = Worker(Session)
+        self._worker = Worker(Session, benchmark)
         self._held = ExitStack()
         self._has_lock = False
         self._loaded: Case | None = None

@@ -60,8 +60,8 @@ class _Runner:
 
 
 class Session:
-    def __init__(self) -> None:
-        self._harness = Harness()
+    def __init__(self, benchmark: bool = False) -> None:
+        self._harness, self._benchmark = Harness(), benchmark
         self._stopwatch: Stopwatch | None = None
         self._owned = ExitStack()  # all that belongs to the case
         self._heat = ExitStack()  # all that belongs to the contestants that were entered
@@ -79,7 +79,7 @@ class Session:
         self._case, self._floor = case, floor_us(case, harness)
         self._ring = Ring(harness, case, sum(expected_layout(case, name).nbytes for name in case.outputs))
         self._owned.callback(self._ring.free)
-        fill_inputs(harness, case, self._ring.pristine)
+        fill_inputs(harness, case, self._ring.pristine, self._benchmark)
         expectation = Expectation(harness, case)
         self._owned.callback(expectation.free)
         expectation.compute(self._ring.pristine)

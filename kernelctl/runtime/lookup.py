@@ -80,7 +80,10 @@ class Lookup:
                 continue
             yield Choice(candidate, plan, "default", passed_over or f"no table covers this problem on {gpu.name}")
         why = "; ".join(f"{variant}: {illegal}" for variant, illegal in refusals.items())
-        raise InputError(f"{case}: no config can run this on {gpu.target}: {why or 'no variant builds for it'}")
+        supported = dict.fromkeys(name for variant in self._manifest.variants.values() for name in variant.targets)
+        raise InputError(
+            f"{case}: no config can run this on {gpu.target}: {why or 'it needs ' + ' or '.join(supported)}"
+        )
 
     def shelves_for(self, problem: Problem, gpu: Gpu) -> list[Shelf]:
         """This model's measurements; other models', the most alike first; estimates for this model, then its target."""

@@ -8,7 +8,7 @@ from kernelctl.errors import InputError
 from kernelctl.runtime.views import Form
 from kernelctl.spec.document import Item
 from kernelctl.spec.dtypes import DTYPES
-from kernelctl.spec.manifest import Manifest, Problem, Tensor
+from kernelctl.spec.manifest import Manifest, Problem, Stride, Tensor
 from kernelctl.spec.problem import FULL_ALIGNMENT, Layout, nominal_layouts, read_problem
 
 _BY_COMMON_NAME = {dtype.common_name: dtype.name for dtype in DTYPES.values()}
@@ -83,10 +83,9 @@ def actual_layout(tensor: Tensor, nominal: Layout, form: Form, address: int) -> 
         given = tuple(replace(nominal, shape=nominal.shape[axis + 1 :]).count for axis in range(len(shape)))
     # The stride of an axis of one element means nothing, and libraries disagree on it.
     strides = tuple(s if n > 1 else usual for s, n, usual in zip(given, shape, nominal.strides, strict=True))
-    declared = tensor.strides or nominal.strides
-    wanted = [usual if rule is not None else "any" for rule, usual in zip(declared, nominal.strides, strict=True)]
+    wanted = ["any" if rule.is_free else usual for rule, usual in zip(tensor.strides, nominal.strides, strict=True)]
     if any(stride < 0 or want not in (stride, "any") for stride, want in zip(strides, wanted, strict=True)):
-        need = f"have strides [{', '.join(map(str, wanted))}]" if tensor.strides else "be contiguous"
+        need = f"have strides [{', '.join(map(str, wanted))}]" if set(tensor.strides) != {Stride()} else "be contiguous"
         raise InputError(f"must {need}, but has strides {list(given)}")
     layout = replace(nominal, strides=strides, align=min(address & -address or FULL_ALIGNMENT, FULL_ALIGNMENT))
     if tensor.role != "in" and layout.span < layout.count:

@@ -49,11 +49,19 @@ class Fill:
 
 
 @dataclass(frozen=True)
+class Stride:
+    """In elements."""
+
+    nominal: Expr | None = None  # None just clears the next axis
+    is_free: bool = False  # callers may pass another
+
+
+@dataclass(frozen=True)
 class Tensor:
     role: Role
     dtype: Expr
     shape: tuple[Expr, ...]
-    strides: tuple[Expr | None, ...] | None  # in elements; None in place of one is "any", in place of all, dense
+    strides: tuple[Stride, ...]
     align: int  # bytes; 0 is the element's size
     fill: Fill | Hook | None
     when: Expr | None
@@ -111,7 +119,8 @@ class ScalarArg:
 class MapArg:
     """A TMA descriptor. Dimensions run outermost first, like a tensor's."""
 
-    tensor: str
+    tensor: str  # or a workspace
+    dtype: Expr
     box: tuple[Expr, ...]
     swizzle: Expr
     shape: tuple[Expr, ...]

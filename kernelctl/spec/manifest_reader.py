@@ -10,8 +10,16 @@ from kernelctl.spec.document import Item, match
 from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.expr import Expr, constant
 from kernelctl.spec.expr_parser import Names, align_variable, stride_variable, syntax, syntax_list
-from kernelctl.spec.manifest import Fill, Hook, Manifest, ProblemKey, Role, Scalar, Tensor, Tolerance
-from kernelctl.spec.variant_reader import Contract, claim, read_reference, read_rules, read_values, read_variant
+from kernelctl.spec.manifest import Fill, Hook, Manifest, ProblemKey, Role, Scalar, Stride, Tensor, Tolerance
+from kernelctl.spec.variant_reader import (
+    Contract,
+    claim,
+    read_dtype,
+    read_reference,
+    read_rules,
+    read_values,
+    read_variant,
+)
 
 FORMAT = 1
 FILE_NAME = "kernel.yaml"
@@ -123,18 +131,15 @@ def _tensor(item: Item, names: Names, problem: dict[str, ProblemKey], folder: Pa
     if not parts:
         raise declared.expected("a tensor such as `in f32[m, n]`")
     shape = names.parse_list(declared.holding(parts[3].strip() or None))
-    strides = None
+    strides = (Stride(),) * len(shape)
     if "strides" in fields:
-        strides = tuple(
-            None if isinstance(tree, ast.Name) and tree.id.lower() == "any" else names.convert(at, tree)
-            for at, tree in syntax_list(fields["strides"])
-        )
+        strides = tuple(_stride(at, tree, names) for at, tree in syntax_list(fields["strides"]))
         if len(strides) != len(shape):
             raise fields["strides"].error(f"expected {len(shape)} strides, found {len(strides)}")
     align = fields["align"].choice([1 << n for n in range(9)], "alignment") if "align" in fields else 0
     return Tensor(
         role=declared.holding(parts[1]).choice(_ROLES, "role"),
-        dtype=_dtype(declared.holding(parts[2]), names, problem),
+        dtype=read_dtype(declared.holding(parts[2]), names, problem),
         shape=shape,
         strides=strides,
         align=align,
@@ -143,10 +148,13 @@ def _tensor(item: Item, names: Names, problem: dict[str, ProblemKey], folder: Pa
     )
 
 
-def _dtype(item: Item, names: Names, problem: dict[str, ProblemKey]) -> Expr:
-    selectors = [name for name, key in problem.items() if key.choices and set(key.choices) <= DTYPES.keys()]
-    name = item.choice([*DTYPES, *selectors], "element type")
-    return Expr(name, constant(name) if name in DTYPES else names.resolve(name))
+def _stride(item: Item, tree: ast.expr, names: Names) -> Stride:
+    match tree:
+        case ast.Name(id=word) if word.lower() == "any":
+            return Stride(is_free=True)
+        case ast.Call(func=ast.Name(id="any"), args=[nominal], keywords=[]):
+            return Stride(names.convert(item, nominal), is_free=True)
+    return Stride(names.convert(item, tree))
 
 
 def _fill(item: Item, names: Names, folder: Path | None) -> Fill | Hook:

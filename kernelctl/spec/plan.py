@@ -117,7 +117,7 @@ class Plan:
 def make_plan(case: Case, candidate: Candidate) -> Plan:
     variant = candidate.variant
     if case.gpu.target not in variant.targets:
-        raise Illegal(f"the variant {variant.name} does not build for {case.gpu.target}")
+        raise Illegal(f"the variant {variant.name} builds for {', '.join(variant.targets)}, not {case.gpu.target}")
     scope = {**case.scope, **candidate.config}
     if reason := broken_rule(variant.require, scope):
         raise Illegal(reason)
@@ -195,11 +195,11 @@ def _operand(arg: Arg, case: Case, scope: Scope) -> Operand:
 
 def _tensor_map(arg: MapArg, case: Case, scope: Scope) -> TensorMap:
     layout = case.layouts.get(arg.tensor)
-    if layout is None:
+    if layout is None and arg.tensor in case.manifest.tensors:
         return TensorMap(arg.tensor, "u8", (), (), (), 0)  # passed as zeros
     shape, strides, box = (integers(exprs, scope) for exprs in (arg.shape, arg.strides, arg.box))
-    tensor_map = TensorMap(arg.tensor, layout.dtype.name, shape, strides, box, int(arg.swizzle(scope)))
-    if layout.align < 16:
+    tensor_map = TensorMap(arg.tensor, DTYPES[arg.dtype(scope)].name, shape, strides, box, int(arg.swizzle(scope)))
+    if layout and layout.align < 16:
         raise Illegal(f"TMA needs {arg.tensor} to be 16-byte aligned")
     if fault := _map_fault(tensor_map):
         raise Illegal(f"TMA needs {fault} ({arg.tensor} is {_by(shape)} with strides {strides}, box {_by(box)})")

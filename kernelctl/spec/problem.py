@@ -125,12 +125,11 @@ def nominal_layouts(manifest: Manifest, problem: Problem) -> dict[str, Layout]:
 
 
 def _nominal_layout(tensor: Tensor, scope: Scope) -> Layout:
-    """A stride that is free just clears the next axis."""
     shape = integers(tensor.shape, scope)
     strides: list[int] = []
     dense = 1
-    for extent, stride in reversed(list(zip(shape, tensor.strides or [None] * len(shape), strict=True))):
-        strides.insert(0, dense if stride is None else int(stride(scope)))
+    for extent, stride in reversed(list(zip(shape, tensor.strides, strict=True))):
+        strides.insert(0, int(stride.nominal(scope)) if stride.nominal else dense)
         dense = max(dense, strides[0] * extent)
     if min((*shape, *strides), default=0) < 0:
         raise Undefined("an extent or a stride is negative")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from kernelctl.errors import InputError, unknown
 from kernelctl.spec.document import Fields, Item
+from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.expr import CLUSTERS, TARGET, Expr, Node, Value, constant, kind_of
 from kernelctl.spec.expr_parser import Names, stride_variable, syntax_list
 from kernelctl.spec.manifest import (
@@ -87,6 +88,12 @@ def read_values(item: Item) -> tuple[Value, ...]:
     if len(set(values)) < len(values):
         raise item.error("a value is listed twice")
     return tuple(values)
+
+
+def read_dtype(item: Item, names: Names, problem: Mapping[str, ProblemKey]) -> Expr:
+    selectors = [name for name, key in problem.items() if key.choices and set(key.choices) <= DTYPES.keys()]
+    name = item.choice([*DTYPES, *selectors], "element type")
+    return Expr(name, constant(name) if name in DTYPES else names.resolve(name))
 
 
 def read_rules(item: Item, names: Names) -> tuple[Rule, ...]:
@@ -192,8 +199,14 @@ class _VariantReader:
         return Workspace(fields["kind"].choice(_WORKSPACE_KINDS, "kind"), self.names.parse(fields["bytes"]))
 
     def _map(self, item: Item) -> MapArg:
-        fields = item.fields(["tensor", "box"], ["swizzle", "shape", "strides"])
-        tensor = fields["tensor"].choice(self.contract.tensors, "tensor")
+        fields = item.fields(["tensor", "box"], ["swizzle", "shape", "strides", "type"])
+        tensor = fields["tensor"].choice([*self.contract.tensors, *self.workspaces], "tensor")
+        if tensor in self.workspaces and not fields.keys() >= {"type", "shape"}:
+            raise item.error("a map over a workspace needs `type`, `shape` and `strides`")
+        if "type" in fields:
+            dtype = read_dtype(fields["type"], self.names, self.contract.problem)
+        else:
+            dtype = self.contract.tensors[tensor].dtype
         if ("shape" in fields) != ("strides" in fields):
             raise item.error("give both `shape` and `strides`, or neither")
         shape = self.names.parse_list(fields["shape"]) or self.contract.tensors[tensor].shape
@@ -202,7 +215,7 @@ class _VariantReader:
         box = self.names.parse_list(fields["box"])
         if not 1 <= len(shape) <= 5 or not len(box) == len(shape) == len(strides):
             raise item.error("box, shape and strides must have the same number of dimensions, from 1 to 5")
-        return MapArg(tensor, box, self._integer(fields, "swizzle"), shape, strides)
+        return MapArg(tensor, dtype, box, self._integer(fields, "swizzle"), shape, strides)
 
     def _integer(self, fields: Fields, key: str) -> Expr:
         return self.names.parse(fields[key]) if key in fields else Expr("0", constant(0))

@@ -33,7 +33,7 @@ variants:
     targets: sm90
     source: wgmma.cu
     entry: gemm_wgmma
-    defines: {SWAP: 0}
+    defines: {SWAP: 0, STORE_BUFFERS: 2}
     params:
       TILE_M: [64, 128, 256]
       TILE_N: [16, 32, 64, 96, 112, 128, 144, 160, 192, 224, 256]
@@ -45,7 +45,7 @@ variants:
       SPLIT_K: {values: [1, 2, 3, 4], scope: runtime}
       RASTER: {values: [m, n], scope: runtime}
     default: {TILE_M: 128, TILE_N: 128, TILE_K: 64, PINGPONG: 0, STAGES: 6, CLUSTER_M: 1, CLUSTER_N: 1, SPLIT_K: 1, RASTER: m}
-    fast: {TILE_M: 128, TILE_N: 128, TILE_K: 64, CLUSTER_M: 1, CLUSTER_N: 1}
+    fast: {TILE_M: 128, TILE_N: 128, TILE_K: 64, STAGES: [6, 5, 4, 3], CLUSTER_M: 1, CLUSTER_N: 1}
     let:
       <<: &wgmma_let
         consumers: 2 if PINGPONG or rows > 64 else 1
@@ -53,10 +53,10 @@ variants:
         accumulators: rows * columns // (32 * team_warps)
         chunk: min(columns & -columns, 64)
         stage_bytes: 2 * (TILE_M + TILE_N) * TILE_K
-        store_bytes: 4 * consumers * 64 * chunk
-        shared_bytes: STAGES * (stage_bytes + 16) + store_bytes
+        other_bytes: 4 * consumers * 64 * chunk + 8 * team_warps
+        shared_bytes: STAGES * (stage_bytes + 16) + other_bytes
         # The next depth in the list would need more than this.
-        deeper_bytes: (STAGES + (1 if STAGES < 6 else STAGES // 3)) * (stage_bytes + 16) + store_bytes
+        deeper_bytes: (STAGES + (1 if STAGES < 6 else STAGES // 3)) * (stage_bytes + 16) + other_bytes
         half_an_sm: max_shared // 2 - 512
         multicast: CLUSTER_M * CLUSTER_N
         tiles_m: cdiv(m, TILE_M * CLUSTER_M)
@@ -65,11 +65,9 @@ variants:
         waves: 1 if SPLIT_K > 1 else cdiv(tiles, resident_clusters)
         # As few blocks as take that many waves: the others would only draw power.
         grid_blocks: cdiv(tiles, waves) * multicast * SPLIT_K
-        # The share of all SMs' time that goes into elements of D.
-        useful: m * n * SPLIT_K / (waves * sms * TILE_M * TILE_N)
       rows: TILE_M
       columns: TILE_N
-    require: &wgmma_require
+    require:
       - accumulators <= 128: the tile does not fit the consumers' registers
       - shared_bytes <= max_shared: the stages do not fit shared memory
       - TILE_M // CLUSTER_N >= 8 and TILE_N // CLUSTER_M % 8 == 0: a multicast slice is whole groups of 8 rows
@@ -94,9 +92,9 @@ variants:
       - RASTER == 'm' or (waves > 1 and m > 2048): the order cannot matter
     tensor_maps:
       <<: &wgmma_operands
-        a_map: {tensor: a, box: "TILE_M // CLUSTER_N, 64", swizzle: 128}
-        b_map: {tensor: b, box: "TILE_N // CLUSTER_M, 64", swizzle: 128}
-      d_map: {tensor: d, box: "16, chunk", swizzle: 2 * chunk}
+        a_map: {tensor: a, shape: "1, m, k", strides: "m * stride(a, 0), stride(a, 0), 1", box: "1, TILE_M // CLUSTER_N, 64", swizzle: 128}
+        b_map: {tensor: b, shape: "1, n, k", strides: "n * stride(b, 0), stride(b, 0), 1", box: "1, TILE_N // CLUSTER_M, 64", swizzle: 128}
+      d_map: {tensor: d, shape: "1, m, n", strides: "m * stride(d, 0), stride(d, 0), 1", box: "1, 16, chunk", swizzle: 2 * chunk}
     grid: grid_blocks
     block: 128 * (consumers + 1)
     cluster: multicast * SPLIT_K
@@ -106,7 +104,7 @@ variants:
 
   wgmma_swapped:
     <<: *wgmma
-    defines: {SWAP: 1, PINGPONG: 0, CLUSTER_M: 1, CLUSTER_N: 1}
+    defines: {SWAP: 1, STORE_BUFFERS: 2, PINGPONG: 0, CLUSTER_M: 1, CLUSTER_N: 1}
     params:
       TILE_M: [8, 16, 32, 48, 64, 96]
       TILE_N: [64, 128, 256]
@@ -122,7 +120,6 @@ variants:
       PINGPONG: 0
       CLUSTER_M: 1
       CLUSTER_N: 1
-    require: *wgmma_require
     consider:
       - deeper_bytes > max_shared or shared_bytes <= half_an_sm < deeper_bytes or STAGES == 12 or shared_bytes < 80000:
           only the deepest ring that fits an SM or half of one, or a small one
@@ -130,7 +127,7 @@ variants:
       - grid_blocks * 10 >= min(sms, cdiv(n, 64)) * 7: too many SMs would be idle
     tensor_maps:
       <<: *wgmma_operands
-      d_map: {tensor: d, box: "chunk, 16", swizzle: 32}
+      d_map: {tensor: d, shape: "1, m, n", strides: "m * stride(d, 0), stride(d, 0), 1", box: "1, chunk, 16", swizzle: 32}
     args: a_map, b_map, d_map, i32(m), i32(n), i32(k), i32(SPLIT_K), bool(1)
 
   mma:

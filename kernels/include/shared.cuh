@@ -23,6 +23,18 @@ KC_DEVICE u32 swizzle(u32 offset) {
     return offset ^ (offset >> 7 & (WIDTH / 16 - 1)) << 4;
 }
 
+KC_DEVICE float load_shared_float(u32 address) {
+    float v;
+    asm volatile("ld.shared.f32 %0, [%1];" : "=f"(v) : "r"(address));
+    return v;
+}
+
+KC_DEVICE float2 load_shared_float2(u32 address) {
+    float2 v;
+    asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(v.x), "=f"(v.y) : "r"(address));
+    return v;
+}
+
 KC_DEVICE float4 load_shared_float4(u32 address) {
     float4 v;
     asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(address));

@@ -49,18 +49,18 @@ rows:
 - {kernel: gemm_fp8, problem: {m: 4096, n: 7168, k: 16384}, us: {deepgemm: 690.0, cublaslt: 709.7}}
 - {kernel: gemm_fp8, problem: {m: 4096, n: 4096, k: 7168}, us: {deepgemm: 164.32, cublaslt: 181.51}}
 - {kernel: gemm_fp8, problem: {m: 4096, n: 7168, k: 2048}, us: {deepgemm: 91.62, cublaslt: 101.43}}
-- {kernel: gemm_fp8_grouped, problem: {layout: contiguous, groups: 4, m: 8192, n: 4096, k: 7168}, us: {deepgemm: 1329.52}}
-- {kernel: gemm_fp8_grouped, problem: {layout: contiguous, groups: 4, m: 8192, n: 7168, k: 2048}, us: {deepgemm: 710.99}}
-- {kernel: gemm_fp8_grouped, problem: {layout: contiguous, groups: 8, m: 4096, n: 4096, k: 7168}, us: {deepgemm: 1470.24}}
-- {kernel: gemm_fp8_grouped, problem: {layout: contiguous, groups: 8, m: 4096, n: 7168, k: 2048}, us: {deepgemm: 711.58}}
-- {kernel: gemm_fp8_grouped, problem: {layout: masked, groups: 1, m: 1024, n: 4096, k: 7168}, us: {deepgemm: 47.65}}
-- {kernel: gemm_fp8_grouped, problem: {layout: masked, groups: 1, m: 1024, n: 7168, k: 2048}, us: {deepgemm: 32.02}}
-- {kernel: gemm_fp8_grouped, problem: {layout: masked, groups: 2, m: 512, n: 4096, k: 7168}, us: {deepgemm: 51.35}}
-- {kernel: gemm_fp8_grouped, problem: {layout: masked, groups: 2, m: 512, n: 7168, k: 2048}, us: {deepgemm: 33.67}}
-- {kernel: gemm_fp8_grouped, problem: {layout: masked, groups: 4, m: 256, n: 4096, k: 7168}, us: {deepgemm: 66.05}}
-- {kernel: gemm_fp8_grouped, problem: {layout: masked, groups: 4, m: 256, n: 7168, k: 2048}, us: {deepgemm: 39.1}}
-- {kernel: gemm_fp8_grouped, problem: {layout: masked, groups: 32, m: 16, n: 4096, k: 7168}, us: {deepgemm: 330.72}}
-- {kernel: gemm_fp8_grouped, problem: {layout: masked, groups: 32, m: 16, n: 7168, k: 2048}, us: {deepgemm: 178.0}}
+- {kernel: gemm_grouped, problem: {dtype: e4m3, layout: contiguous, groups: 4, m: 8192, n: 4096, k: 7168}, us: {deepgemm: 1329.52}}
+- {kernel: gemm_grouped, problem: {dtype: e4m3, layout: contiguous, groups: 4, m: 8192, n: 7168, k: 2048}, us: {deepgemm: 710.99}}
+- {kernel: gemm_grouped, problem: {dtype: e4m3, layout: contiguous, groups: 8, m: 4096, n: 4096, k: 7168}, us: {deepgemm: 1470.24}}
+- {kernel: gemm_grouped, problem: {dtype: e4m3, layout: contiguous, groups: 8, m: 4096, n: 7168, k: 2048}, us: {deepgemm: 711.58}}
+- {kernel: gemm_grouped, problem: {dtype: e4m3, layout: masked, groups: 1, m: 1024, n: 4096, k: 7168}, us: {deepgemm: 47.65}}
+- {kernel: gemm_grouped, problem: {dtype: e4m3, layout: masked, groups: 1, m: 1024, n: 7168, k: 2048}, us: {deepgemm: 32.02}}
+- {kernel: gemm_grouped, problem: {dtype: e4m3, layout: masked, groups: 2, m: 512, n: 4096, k: 7168}, us: {deepgemm: 51.35}}
+- {kernel: gemm_grouped, problem: {dtype: e4m3, layout: masked, groups: 2, m: 512, n: 7168, k: 2048}, us: {deepgemm: 33.67}}
+- {kernel: gemm_grouped, problem: {dtype: e4m3, layout: masked, groups: 4, m: 256, n: 4096, k: 7168}, us: {deepgemm: 66.05}}
+- {kernel: gemm_grouped, problem: {dtype: e4m3, layout: masked, groups: 4, m: 256, n: 7168, k: 2048}, us: {deepgemm: 39.1}}
+- {kernel: gemm_grouped, problem: {dtype: e4m3, layout: masked, groups: 32, m: 16, n: 4096, k: 7168}, us: {deepgemm: 330.72}}
+- {kernel: gemm_grouped, problem: {dtype: e4m3, layout: masked, groups: 32, m: 16, n: 7168, k: 2048}, us: {deepgemm: 178.0}}
 - {kernel: attention_decode, problem: {batch: 1, length: 2048, heads: 32, kv: bf16}, us: {xqa: 10.33}}
 - {kernel: attention_decode, problem: {batch: 1, length: 32768, heads: 32, kv: bf16}, us: {xqa: 53.89}}
 - {kernel: attention_decode, problem: {batch: 8, length: 8192, heads: 32, kv: bf16}, us: {xqa: 99.54}}

@@ -25,6 +25,11 @@ struct Mbarrier {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
     }
 
+    // Arrives once this thread's cp.async copies so far have landed.
+    KC_DEVICE void arrive_after_copies() const {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+    }
+
     // Until the phase of this parity is over. Under --debug, a deadlock traps after about two seconds.
     KC_DEVICE void wait(u32 parity) const {
 #ifdef KERNELCTL_DEBUG

@@ -13,9 +13,9 @@ struct Pipeline {
     u32 barriers;
     u32 stage = 0, parity = 0;
 
-    // By one thread. A block or cluster barrier must follow.
-    KC_DEVICE void init(int consumer_warps) const {
-        for (int i = 0; i < DEPTH; ++i) full(i).init(1), empty(i).init(consumer_warps * BLOCKS);
+    // By one thread. A block or cluster barrier must follow. `helpers` are other threads that fill each stage too.
+    KC_DEVICE void init(int consumer_warps, int helpers = 0) const {
+        for (int i = 0; i < DEPTH; ++i) full(i).init(1 + helpers), empty(i).init(consumer_warps * BLOCKS);
         Mbarrier::publish_inits();
     }
 
@@ -23,6 +23,12 @@ struct Pipeline {
     KC_DEVICE Mbarrier acquire(u32 bytes) const {
         empty(stage).wait(parity ^ 1);
         full(stage).arrive_expecting(bytes);
+        return full(stage);
+    }
+
+    // Helper: waits until the stage is free, and returns the barrier to arrive on.
+    KC_DEVICE Mbarrier acquire() const {
+        empty(stage).wait(parity ^ 1);
         return full(stage);
     }
 
@@ -62,14 +68,25 @@ struct SharedTile {
     int position;  // this block's, among the sharers
     u16 ranks;
 
-    KC_DEVICE void load(u32 destination, int row, int column, Mbarrier done) const {
+    // `layer` is given if the tensor is a stack of matrices.
+    template <class... Layer>
+    KC_DEVICE void load(u32 destination, int row, int column, Mbarrier done, Layer... layer) const {
         if constexpr (SHARERS == 1)
-            map.load(destination, row, column, done);
+            map.load(destination, row, column, done, layer...);
         else
-            map.multicast(destination + position * SLICE * 128, row + position * SLICE, column, done, ranks);
+            map.multicast(destination + position * SLICE * 128, row + position * SLICE, column, done, ranks, layer...);
     }
 
-    KC_DEVICE void prefetch(int row, int column) const { map.prefetch(row + position * SLICE, column); }
+    // For a tile that the others turn out not to need.
+    KC_DEVICE void load_alone(u32 destination, int row, int column, Mbarrier done, int layer) const {
+#pragma unroll
+        for (int i = 0; i < SHARERS; ++i) map.load(destination + i * SLICE * 128, row + i * SLICE, column, done, layer);
+    }
+
+    template <class... Layer>
+    KC_DEVICE void prefetch(int row, int column, Layer... layer) const {
+        map.prefetch(row + position * SLICE, column, layer...);
+    }
 };
 
 // Two consumer warpgroups that work on alternate tiles take turns on the tensor cores, so that one's epilogue hides

@@ -6,15 +6,15 @@
 
 namespace kc {
 
-// Each warp stores its own 16 accumulator rows, a chunk of columns at a time, through two buffers of its own. So the
+// Each warp stores its own 16 accumulator rows, a chunk of columns at a time, through buffers of its own. So the
 // warps never wait for each other, and one chunk is converted while the last is on its way.
 //
 // The tensor map's box is 16 x CHUNK with a swizzle of 2 * CHUNK bytes. If TRANSPOSED, the accumulators' rows are the
 // matrix's columns, and the box is CHUNK x 16 with a swizzle of 32.
-template <class T, int COLUMNS, bool TRANSPOSED>
+template <class T, int COLUMNS, bool TRANSPOSED, int BUFFERS = 2>
 struct WarpStore {
     static constexpr int CHUNK = COLUMNS % 64 == 0 ? 64 : COLUMNS % 32 == 0 ? 32 : COLUMNS % 16 == 0 ? 16 : 8;
-    static constexpr int BUFFER_BYTES = 16 * CHUNK * 2, BYTES_PER_WARP = 2 * BUFFER_BYTES;
+    static constexpr int BUFFER_BYTES = 16 * CHUNK * 2, BYTES_PER_WARP = BUFFERS * BUFFER_BYTES;
     static constexpr int WIDTH = TRANSPOSED ? 32 : 2 * CHUNK;
     KC_STATIC_ASSERT(WIDTH >= 32, "an untransposed tile must be a multiple of 16 columns wide");
     const TensorMap& map;
@@ -22,13 +22,14 @@ struct WarpStore {
     u32 which = 0;
 
     // `row` and `column` are those of the warp's first accumulator, in the accumulators' own orientation.
-    KC_DEVICE void operator()(const float (&acc)[COLUMNS / 2], int row, int column) {
+    template <class... Layer>
+    KC_DEVICE void operator()(const float (&acc)[COLUMNS / 2], int row, int column, Layer... layer) {
         const int lane = lane_id();
 #pragma unroll
         for (int first = 0; first < COLUMNS; first += CHUNK) {
             const u32 buffer = buffers + which * BUFFER_BYTES;
-            which ^= 1;
-            if (lane == 0) wait_for_store_reads<1>();
+            which = BUFFERS == 2 ? which ^ 1 : (which + 1) % BUFFERS;
+            if (lane == 0) wait_for_store_reads<BUFFERS - 1>();
             __syncwarp();
 #pragma unroll
             for (int j = 0; j < CHUNK; j += 16) {
@@ -39,7 +40,7 @@ struct WarpStore {
             }
             fence_async_proxy();
             __syncwarp();
-            if (lane == 0) TRANSPOSED ? map.store(buffer, column + first, row) : map.store(buffer, row, column + first);
+            if (lane == 0) map.store(buffer, TRANSPOSED ? column + first : row, TRANSPOSED ? row : column + first, layer...);
         }
     }
 
@@ -63,5 +64,20 @@ struct WarpStore {
         }
     }
 };
+
+// The same store without TMA, for a warp whose rows reach past `m` into memory that belongs to another tile.
+template <class T, bool TRANSPOSED, int COUNT>
+KC_DEVICE void store_clipped(const float (&acc)[COUNT], int row, int column, T* matrix, i64 stride, int m, int n) {
+    row += lane_id() / 4, column += lane_id() % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < COUNT; i += TRANSPOSED ? 1 : 2) {
+        const int down = row + i / 2 % 2 * 8, right = column + i / 4 * 8 + i % 2;
+        if constexpr (TRANSPOSED) {
+            if (right < m && down < n) matrix[right * stride + down] = from_float<T>(acc[i]);
+        } else {
+            if (down < m && right < n) *reinterpret_cast<u32*>(matrix + down * stride + right) = pack<T>(acc[i], acc[i + 1]);
+        }
+    }
+}
 
 }  // namespace kc

@@ -33,6 +33,29 @@ struct alignas(64) TensorMap {
         asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
                      "cp.async.bulk.commit_group;" ::"l"(this), "r"(column), "r"(row), "r"(source) : "memory");
     }
+
+    // The same for a stack of matrices, each of which is clipped by itself.
+
+    KC_DEVICE void prefetch(int row, int column, int layer) const {
+        asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+                     ::"l"(this), "r"(column), "r"(row), "r"(layer) : "memory");
+    }
+
+    KC_DEVICE void load(u32 destination, int row, int column, Mbarrier done, int layer) const {
+        asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
+                     ::"r"(destination), "l"(this), "r"(column), "r"(row), "r"(layer), "r"(done.address) : "memory");
+    }
+
+    KC_DEVICE void multicast(u32 destination, int row, int column, Mbarrier done, u16 ranks, int layer) const {
+        asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                     " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                     ::"r"(destination), "l"(this), "r"(column), "r"(row), "r"(layer), "r"(done.address), "h"(ranks) : "memory");
+    }
+
+    KC_DEVICE void store(u32 source, int row, int column, int layer) const {
+        asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
+                     "cp.async.bulk.commit_group;" ::"l"(this), "r"(column), "r"(row), "r"(layer), "r"(source) : "memory");
+    }
 };
 
 // Until all but this thread's newest PENDING stores have read their shared memory.

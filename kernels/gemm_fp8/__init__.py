@@ -1,0 +1,1 @@
+"""D = A * B^T in block-scaled FP8."""

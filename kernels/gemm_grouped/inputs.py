@@ -1,0 +1,37 @@
+"""How rows are spread over the groups when a grouped GEMM is tuned or benchmarked."""
+
+from typing import Any
+
+import numpy as np
+
+ALIGNMENT = 128  # rows; where groups start in the contiguous layout
+SPREAD = 0.3  # the deviation of the logarithm of an expert's popularity
+
+
+def spread(total: int, groups: int, most: int, rng: np.random.Generator, even: bool) -> Any:
+    """`total` split over the groups, as a router with log-normal preferences would. Each gets one, if there are enough."""
+    if even or total <= groups:
+        return total // groups + (np.arange(groups) < total % groups)
+    counts = np.ones(groups, np.int64)
+    popularity = rng.lognormal(0, SPREAD, groups)
+    while left := total - int(counts.sum()):
+        weights = popularity * (counts < most)
+        counts = np.minimum(counts + rng.multinomial(left, weights / weights.sum()), most)
+    return counts
+
+
+def grouping(layout: str, groups: int, m: int, rows: int, rng: np.random.Generator, benchmark: bool) -> dict[str, Any]:
+    """`m` rows per group on average, as far as they fit. A benchmark gives every group the same, as the peers' had."""
+    if layout == "masked":
+        return {"counts": spread(groups * min(m, rows), groups, rows, rng, benchmark)}
+    total = min(groups * m, rows)
+    if layout == "offsets":
+        return {"offsets": np.concatenate([[0], np.cumsum(spread(total, groups, rows, rng, benchmark))])}
+    row_groups = np.full(rows, -1)
+    start = 0
+    for group, count in enumerate(spread(total, groups, rows, rng, benchmark)):
+        # Padding takes room, so a group is cut short where it would leave none for those after it.
+        end = max(start, min(start + count, (rows // ALIGNMENT - (groups - 1 - group)) * ALIGNMENT + rows % ALIGNMENT))
+        row_groups[start:end] = group
+        start = -(-end // ALIGNMENT) * ALIGNMENT
+    return {"row_groups": row_groups}

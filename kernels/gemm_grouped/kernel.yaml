@@ -1,0 +1,175 @@
+# D = A * B[group]^T for mixtures of experts, in block-scaled e4m3 or in bf16. docs/fp8.md explains the layouts.
+format: 1
+name: gemm_grouped
+problem:
+  layout: [contiguous, masked, offsets]
+  dtype: [e4m3, bf16]
+  groups: int
+  m: hint  # the rows that a group has on average
+  n: int
+  k: int
+  # Rows in the buffers: of each group if masked, or else in all. The default is what the tuner uses.
+  rows:
+    type: int
+    selects: false
+    default: (round_up(m + m // 2, 64) if groups > 1 else m) if layout == 'masked' else groups * (m if layout == 'offsets' else round_up(m, 128))
+tensors:
+  a: {type: "in dtype[rows, k]", strides: [any, 1], align: 16, when: layout != 'masked', fill: &data "normal(0, 128 if dtype == 'e4m3' else 1)"}
+  a_scales:
+    type: in f32[rows, cdiv(k, 128)]
+    strides: any(1), any(round_up(rows, 4))
+    when: layout != 'masked' and dtype == 'e4m3'
+    fill: &scales ../gemm_fp8/inputs.py:scales
+  masked_a: {type: "in dtype[groups, rows, k]", strides: [any, any, 1], align: 16, when: layout == 'masked', fill: *data}
+  masked_a_scales:
+    type: in f32[groups, rows, cdiv(k, 128)]
+    strides: any(round_up(rows, 4) * cdiv(k, 128)), any(1), any(round_up(rows, 4))
+    when: layout == 'masked' and dtype == 'e4m3'
+    fill: *scales
+  b: {type: "in dtype[groups, n, k]", strides: [any, any, 1], align: 16, fill: *data}
+  b_scales: {type: "in f32[groups, cdiv(n, 128), cdiv(k, 128)]", strides: [any, any, any], when: dtype == 'e4m3', fill: *scales}
+  row_groups: {type: "in i32[rows]", when: layout == 'contiguous'}
+  counts: {type: "in i32[groups]", when: layout == 'masked'}
+  offsets: {type: "in i32[groups + 1]", when: layout == 'offsets'}
+  d: {type: "out bf16[rows, n]", strides: [any, 1], align: 16, when: layout != 'masked'}
+  masked_d: {type: "out bf16[groups, rows, n]", strides: [any, any, 1], align: 16, when: layout == 'masked'}
+require:
+  - max(rows, n, k) <= 2**30 and 1 <= groups <= 65535: sizes are limited to 2^30, and groups to 1 through 65,535
+  - k > 0 and k * sizeof(dtype) % 16 == 0 and n % 8 == 0: K must be a positive multiple of 16 bytes, and N a multiple of 8
+  - (stride(a, 0) | stride(masked_a, 0) | stride(masked_a, 1) | stride(b, 0) | stride(b, 1)) * sizeof(dtype) % 16 == 0:
+      rows of A and B must be a multiple of 16 bytes apart
+  - (stride(d, 0) | stride(masked_d, 0) | stride(masked_d, 1)) % 8 == 0: rows of D must be a multiple of 16 bytes apart
+work:
+  flops: 2 * groups * m * n * k
+  bytes: groups * ((m + n) * k * sizeof(dtype) + 2 * m * n)
+inputs: inputs.py:grouping
+reference:
+  source: ../gemm_fp8/reference.cu
+  defines: {GROUPED: 1}
+  let:
+    tiles: cdiv(rows, 64) * cdiv(n, 64)
+  entry: scaled_reference
+  grid: tiles, groups
+  block: 16, 16
+  launches:
+    # Rows in no group are unspecified (1), except by offsets, where they must stay unchanged (2).
+    - {when: layout == 'masked', entry: mark_all, grid: 1024, block: 256, args: "marks(masked_d), i64(groups * rows * n), i32(1)"}
+    - {when: layout != 'masked', entry: mark_all, grid: 1024, block: 256, args: "marks(d), i64(rows * n), i32(2 if layout == 'offsets' else 1)"}
+    - when: layout == 'masked'
+      args:
+        - struct(masked_a, masked_a_scales, i64(stride(masked_a_scales, 0)), i64(stride(masked_a_scales, 1)), i64(stride(masked_a_scales, 2)))
+        - &reference_b struct(b, b_scales, i64(stride(b_scales, 0)), i64(stride(b_scales, 1)), i64(stride(b_scales, 2)))
+        - masked_d, scale(masked_d), i64(rows), i64(n), i64(k), counts, marks(masked_d)
+    - when: layout == 'contiguous'
+      args:
+        - &reference_a struct(a, a_scales, i64(0), i64(stride(a_scales, 0)), i64(stride(a_scales, 1)))
+        - *reference_b
+        - d, scale(d), i64(rows), i64(n), i64(k), row_groups, marks(d)
+    - when: layout == 'offsets'
+      args: [*reference_a, *reference_b, "d, scale(d), i64(rows), i64(n), i64(k), offsets, marks(d)"]
+tolerance:
+  relative: 1 / 256
+  of_scale: 0.01 if dtype == 'e4m3' else 0.0005 * (1 + k / 16384)
+peers:
+  cublaslt_per_group: peers.py:cublaslt_per_group
+
+variants:
+  wgmma: &wgmma
+    targets: sm90
+    source: wgmma.cu
+    entry: gemm_grouped_wgmma
+    defines: {TILE_K: (128 / int(sizeof(kc::dtype))), PINGPONG: 0, SWAP: 0}
+    params:
+      TILE_M: [64, 128, 256]
+      TILE_N: [64, 96, 112, 128, 144, 160, 192, 256]
+      STORE_BUFFERS: [1, 2, 4]
+      STAGES: [3, 4, 5, 6, 8, 12]
+      CLUSTER_M: [1, 2]
+      CLUSTER_N: [1, 2]
+      RASTER: {values: [m, n], scope: runtime}
+    default: {TILE_M: 128, TILE_N: 128, STORE_BUFFERS: 2, STAGES: 5}
+    fast: {TILE_M: 128, TILE_N: 128, STORE_BUFFERS: 2, STAGES: 5, CLUSTER_M: 1, CLUSTER_N: 1}
+    let:
+      <<: &wgmma_let
+        warps: 8 if tile_rows > 64 else 4
+        accumulators: tile_rows * columns // (32 * warps)
+        chunk: min(columns & -columns, 64)
+        box_k: 128 // sizeof(dtype)
+        stage_bytes: 128 * (TILE_M + TILE_N) + (4 * (TILE_M + 16) if dtype == 'e4m3' else 0) + 16
+        other_bytes: warps * (STORE_BUFFERS * 32 * chunk + 8)
+        shared_bytes: STAGES * stage_bytes + other_bytes
+        # The next depth in the list would need more than this.
+        deeper_bytes: (STAGES + (1 if STAGES < 6 else STAGES // 3)) * stage_bytes + other_bytes
+        multicast: CLUSTER_M * CLUSTER_N
+        tiles_m: cdiv(rows, TILE_M * CLUSTER_M)
+        # However the rows are spread.
+        most_tiles: (groups * tiles_m if layout == 'masked' else tiles_m + (groups if layout == 'offsets' else 0)) * cdiv(n, TILE_N * CLUSTER_N)
+      tile_rows: TILE_M
+      columns: TILE_N
+      across_m: RASTER == 'm'
+    require:
+      - accumulators <= 128: the tile does not fit the consumers' registers
+      - shared_bytes <= max_shared: the stages do not fit shared memory
+      - layout != 'contiguous' or 128 % TILE_M == 0: a tile must lie within one group
+      - most_tiles < 2**31: there are too many tiles
+    consider:
+      - deeper_bytes > max_shared or STAGES == 12: only the deepest ring that fits
+      - STORE_BUFFERS == 2 or (accumulators >= 96 and chunk == 64): only large tiles trade stages for store buffers
+      - multicast <= 2: clusters of four leave SMs idle
+      - TILE_M * CLUSTER_M < 2 * max(m, 33): half of the tile would be padding
+      - TILE_M * TILE_N >= min(m, 128) * (96 if m < 2048 else 128) and (TILE_M > 64 or m < 512): the tile is too small
+      - m > 32 or (TILE_N % 64 == 0 and multicast == 1): swapped operands suit this M
+      - RASTER == 'm' or m > 2048: the order cannot matter
+    tensor_maps:
+      <<: &wgmma_operands
+        a_map: {tensor: a, shape: "1, rows, k", strides: "rows * stride(a, 0), stride(a, 0), 1", box: &a_box "1, TILE_M // CLUSTER_N, box_k", swizzle: 128}
+        masked_a_map: {tensor: masked_a, box: *a_box, swizzle: 128}
+        b_map: {tensor: b, box: "1, TILE_N // CLUSTER_M, box_k", swizzle: 128}
+      d_map: {tensor: d, shape: "1, rows, n", strides: "rows * stride(d, 0), stride(d, 0), 1", box: "1, 16, chunk", swizzle: 2 * chunk}
+      masked_d_map: {tensor: masked_d, box: "1, 16, chunk", swizzle: 2 * chunk}
+    grid: min(most_tiles, resident_clusters(multicast)) * multicast
+    block: 32 * warps + 128
+    cluster: multicast
+    shared: shared_bytes
+    pdl: true
+    launches:
+      - when: layout == 'masked'
+        args:
+          - masked_a_map, b_map, masked_d_map
+          - struct(masked_a_scales, i64(stride(masked_a_scales, 0)), i64(stride(masked_a_scales, 1)), i64(stride(masked_a_scales, 2)))
+          - &b_scales struct(b_scales, i64(stride(b_scales, 0)), i64(stride(b_scales, 1)), i64(stride(b_scales, 2)))
+          - masked_d, i64(0), counts
+          - &sizes i32(rows), i32(groups), i32(n), i32(k), bool(across_m)
+      - when: layout == 'contiguous'
+        args:
+          - &flat a_map, b_map, d_map, struct(a_scales, i64(0), i64(stride(a_scales, 0)), i64(stride(a_scales, 1)))
+          - *b_scales
+          - d, i64(stride(d, 0)), row_groups
+          - *sizes
+      - when: layout == 'offsets'
+        args: [*flat, *b_scales, "d, i64(stride(d, 0)), offsets", *sizes]
+
+  wgmma_swapped:
+    <<: *wgmma
+    defines: {TILE_K: (128 / int(sizeof(kc::dtype))), PINGPONG: 0, SWAP: 1, STORE_BUFFERS: 2, CLUSTER_M: 1, CLUSTER_N: 1}
+    params:
+      TILE_M: [16, 32, 48, 64]
+      TILE_N: [64, 128, 256]
+      STAGES: [3, 4, 5, 6, 8, 12]
+    default: {TILE_M: 32, TILE_N: 128, STAGES: 8}
+    fast: {TILE_M: []}
+    let:
+      <<: *wgmma_let
+      tile_rows: TILE_N
+      columns: TILE_M
+      across_m: 1
+      STORE_BUFFERS: 2
+      CLUSTER_M: 1
+      CLUSTER_N: 1
+    consider:
+      - 60000 <= shared_bytes and (STAGES != 5 or deeper_bytes > max_shared): too little would be in flight
+      - m <= 64 and m <= TILE_M <= max(2 * m, 16): the tile should cover most groups' rows
+    tensor_maps:
+      <<: *wgmma_operands
+      d_map: {tensor: d, shape: "1, rows, n", strides: "rows * stride(d, 0), stride(d, 0), 1", box: "1, chunk, 16", swizzle: 32}
+      masked_d_map: {tensor: masked_d, box: "1, chunk, 16", swizzle: 32}

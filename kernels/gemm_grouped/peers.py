@@ -1,0 +1,33 @@
+"""What `kernelctl bench` compares the grouped GEMM with."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+def cublaslt_per_group(
+    layout: str, groups: int, m: int, a: Any, a_scales: Any, masked_a: Any, masked_a_scales: Any, b: Any, b_scales: Any,
+    d: Any, masked_d: Any, stream: int,
+) -> Callable[[], None]:  # fmt: skip
+    """One call for each group, with the benchmark's even counts known on the host: an easier job than the kernel's."""
+    import torch
+
+    on_stream = torch.cuda.ExternalStream(stream)
+    with torch.cuda.stream(on_stream):
+        tensors = (masked_a, masked_a_scales, masked_d) if layout == "masked" else (a, a_scales, d)
+        a, a_scales, d, b, b_scales = (t and torch.from_dlpack(t) for t in (*tensors, b, b_scales))
+        apart = -(-m // 128) * 128 if layout == "contiguous" else m
+        spans = [(g, slice(m)) if layout == "masked" else slice(g * apart, g * apart + m) for g in range(groups)]
+        operands = [(a[span], b[g].t()) for g, span in enumerate(spans)]
+        outputs = [d[span] for span in spans]
+        scaled = b_scales is not None
+        scales = [(a_scales[span].t().contiguous().t(), b_scales[g].t()) for g, span in enumerate(spans) if scaled]
+
+    def run() -> None:
+        with torch.cuda.stream(on_stream):
+            for g, out in enumerate(outputs):
+                if scaled:
+                    torch._scaled_mm(*operands[g], *scales[g], out_dtype=torch.bfloat16, out=out)
+                else:
+                    torch.mm(*operands[g], out=out)
+
+    return run

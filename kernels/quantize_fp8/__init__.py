@@ -1,0 +1,1 @@
+"""Casts from bf16 to block-scaled FP8."""

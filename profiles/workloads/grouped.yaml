@@ -1,0 +1,13 @@
+# The experts of DeepSeek-V3: gate and up, then down. `m` is the rows per group.
+- {kernel: gemm_grouped, layout: contiguous, groups: 4, m: 8192, n: 4096, k: 7168}
+- {kernel: gemm_grouped, layout: contiguous, groups: 4, m: 8192, n: 7168, k: 2048}
+- {kernel: gemm_grouped, layout: contiguous, groups: 8, m: 4096, n: 4096, k: 7168}
+- {kernel: gemm_grouped, layout: contiguous, groups: 8, m: 4096, n: 7168, k: 2048}
+- {kernel: gemm_grouped, layout: masked, groups: 1, m: 1024, n: 4096, k: 7168}
+- {kernel: gemm_grouped, layout: masked, groups: 1, m: 1024, n: 7168, k: 2048}
+- {kernel: gemm_grouped, layout: masked, groups: 2, m: 512, n: 4096, k: 7168}
+- {kernel: gemm_grouped, layout: masked, groups: 2, m: 512, n: 7168, k: 2048}
+- {kernel: gemm_grouped, layout: masked, groups: 4, m: 256, n: 4096, k: 7168}
+- {kernel: gemm_grouped, layout: masked, groups: 4, m: 256, n: 7168, k: 2048}
+- {kernel: gemm_grouped, layout: masked, groups: 32, m: 16, n: 4096, k: 7168}
+- {kernel: gemm_grouped, layout: masked, groups: 32, m: 16, n: 7168, k: 2048}
