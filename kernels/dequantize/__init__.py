@@ -1,0 +1,1 @@
+"""The 16-bit matrix that a packed weight stands for."""

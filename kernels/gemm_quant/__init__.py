@@ -1,0 +1,1 @@
+"""Products with weights of 2 to 8 bits, from GPTQ, AWQ and EXL2 checkpoints."""

@@ -1,0 +1,38 @@
+"""Random packed weights, for tuning and benchmarks."""
+
+import numpy as np
+
+from kernelctl.kernels.gemm_quant.packing import PANEL_COLUMNS, Geometry
+from kernelctl.measure.host_arrays import Array, encode
+from kernelctl.spec.dtypes import DTYPES
+from kernelctl.spec.expr import cdiv
+
+
+def random_weight(
+    rng: np.random.Generator,
+    *,
+    n: int,
+    k: int,
+    dtype: str,
+    rows: int,
+    rows8: int,
+    rows6: int,
+    rows5: int,
+    rows4: int,
+    rows3: int,
+    rows2: int,
+    group: int,
+    zeros: int,
+    permuted: int,
+) -> dict[str, Array]:
+    """Scales vary fourfold, and shrink with the width so that every width weighs alike in the result."""
+    geometry = Geometry((rows8, rows6, rows5, rows4, rows3, rows2), group, bool(zeros))
+    shape = (cdiv(n, PANEL_COLUMNS), geometry.panel_bytes // 8)
+    weight = rng.integers(1 << 64, size=shape, dtype=np.uint64).view(np.uint8)
+    for bits, _, scales, points in geometry.blocks(weight):
+        scales[...] = encode(rng.uniform(0.5, 2, scales.shape) / (1 << bits), DTYPES[dtype]).view("<u2")
+        points &= (1 << bits) - 1
+    if not permuted:
+        return {"weight": weight}
+    order = rng.permutation(rows)
+    return {"weight": weight, "order": np.where(order < k, order, -1)}

@@ -1,0 +1,187 @@
+# Y = X * W + bias, for weights of 2 to 8 bits. docs/quantized.md explains the packing, the variants and their tunables.
+format: 1
+name: gemm_quant
+problem:
+  m: int
+  n: int
+  k: int
+  dtype: [bf16, f16]
+  packing_version: [1]
+  # The rest describe the packed weight. Every cubin and every table entry serves all their values.
+  rows: {type: int, default: "round_up(k, 128)", selects: false}
+  rows8: &none {type: int, default: 0, selects: false}
+  rows6: *none
+  rows5: *none
+  rows3: *none
+  rows2: *none
+  rows4: {type: int, default: rows - rows8 - rows6 - rows5 - rows3 - rows2, selects: false}
+  group: {type: int, default: 128, selects: false}
+  zeros: *none
+  permuted: *none
+  biased: *none
+tensors:
+  x: {type: "in dtype[m, k]", strides: [any, 1]}
+  weight:
+    type: in u8[cdiv(n, 64), 8 * (8 * rows8 + 6 * rows6 + 5 * rows5 + 4 * rows4 + 3 * rows3 + 2 * rows2) + 64 * rows // group * (2 + zeros)]
+    align: 16
+  order: {type: "in i32[rows]", align: 16, when: permuted}
+  bias: {type: "in dtype[n]", when: biased}
+  y: {type: "out dtype[m, n]", strides: [any, 1]}
+require:
+  - max(m, n) <= 2**30 and 0 < k <= rows <= 2**20: M and N are limited to 2^30, and K to 2^20
+  - min(rows8, rows6, rows5, rows4, rows3, rows2) >= 0 and (rows8 | rows6 | rows5 | rows4 | rows3 | rows2) % 128 == 0:
+      each width has whole blocks of 128 rows
+  - rows8 + rows6 + rows5 + rows4 + rows3 + rows2 == rows: the widths must add up to the stored rows
+  - permuted or rows == round_up(k, 128): only a permuted weight has more rows
+  - group in (32, 64, 128) and (zeros | permuted | biased) in (0, 1)
+work:
+  flops: 2 * m * n * k
+  bytes: >-
+    2 * m * (k + n) + n * (8 * rows8 + 6 * rows6 + 5 * rows5 + 4 * rows4 + 3 * rows3 + 2 * rows2) // 8
+    + n * rows // group * (2 + zeros)
+inputs: inputs.py:random_weight
+reference:
+  source: reference.cu
+  entry: gemm_quant_reference
+  grid: cdiv(m, 64) * cdiv(n, 64)
+  block: 16, 16
+  args: >-
+    x, struct(weight, order, i32(rows8), i32(rows6), i32(rows5), i32(rows4), i32(rows3), i32(rows2), i32(rows), i32(group),
+    i32(zeros)), bias, y, i64(m), i64(n), i64(k)
+tolerance:
+  # As for gemm: the reference multiplies by the same 16-bit weights.
+  relative: 1 / 256 if dtype == 'bf16' else 1 / 2048
+  of_scale: 0.0005 * (1 + k / 16384)
+peers:
+  cublas_bf16: peers.py:cublas_bf16
+  torch_int4: peers.py:torch_int4
+
+variants:
+  wgmma:
+    targets: sm90
+    source: wgmma.cu
+    entry: gemm_quant_wgmma
+    params:
+      TILE_M: [8, 16, 32, 64, 128, 256]
+      TILE_N: [64, 128, 192, 256]
+      SLABS: [1, 2]
+      TEAMS: [1, 2, 3, 4]
+      RESIDENT: [1, 2]
+      STAGES: {values: [3, 4, 6, 12], scope: runtime}
+      SPLIT_K: {values: [1, 2, 3, 4, 8], scope: runtime}
+      PREFETCH_MB: {values: [4, 16], scope: runtime}
+      HANDOFF: {values: [early, late], scope: runtime}
+    default: {TILE_M: 64, TILE_N: 128, SLABS: 1, TEAMS: 1, RESIDENT: 1, STAGES: 6, SPLIT_K: 1, PREFETCH_MB: 4, HANDOFF: early}
+    let:
+      <<: &shared_let
+        end8: rows8 // 128
+        end6: end8 + rows6 // 128
+        end5: end6 + rows5 // 128
+        end4: end5 + rows4 // 128
+        end3: end4 + rows3 // 128
+        end2: rows // 128
+        groups: 128 // group
+        widest: 8 if rows8 else 6 if rows6 else 5 if rows5 else 4 if rows4 else 3 if rows3 else 2
+        tile_bytes: TILE_N * (16 * widest + groups * (2 + zeros))
+        stage_bytes: round_up(256 * TILE_M + tile_bytes, 1024)
+        tiles: cdiv(m, TILE_M) * cdiv(n, TILE_N)
+        accumulators: SLABS * TILE_M // 2
+        gathers: permuted or align(x) < 16 or (stride(x, 0) | k) % 8 != 0
+      team_warps: TILE_N // (16 * SLABS)
+      consumers: TEAMS * team_warps // 4
+      registers: min(232, (64 // (RESIDENT * (consumers + 1)) * (consumers + 1) - 5) // consumers * 8)
+      shares: TEAMS * SPLIT_K
+      inbox_bytes: cdiv(team_warps, SPLIT_K) * (shares - 1) * 128 * accumulators
+      room: (max_shared + 1024) // RESIDENT - 2048 - inbox_bytes
+      depth: min(STAGES, room // (TEAMS * stage_bytes))
+      waves: 1 if shares > 1 else cdiv(tiles, sms * RESIDENT)
+      # As few blocks as take that many waves: the others would only draw power.
+      clusters: cdiv(tiles, waves)
+      grid_blocks: clusters * SPLIT_K
+      prefetch: cdiv(PREFETCH_MB << 20, grid_blocks * TEAMS * tile_bytes)
+    require:
+      - TILE_N % (64 * SLABS) == 0 and consumers <= 4: a block has up to four warpgroups that multiply
+      - RESIDENT == 1 or consumers <= 2: two such blocks do not fit an SM
+      - accumulators + 24 + 40 * SLABS <= registers: the tile does not fit the registers
+      - depth >= 2: two stages do not fit shared memory
+      - shares == 1 or (grid_blocks <= sms * RESIDENT and shares <= end2): sharing K is for one wave with K to share
+    consider:
+      - min(m, 256) <= 4 * TILE_M and TILE_M < max(2 * m, 9) and (TILE_M >= min(m, 64)): the tile does not suit this M
+      - m <= 512 or TILE_M * TILE_N >= min(128 * 192, m * n // (2 * sms)): the tile is too small to feed the tensor cores
+      - 10 * grid_blocks >= 7 * min(sms, cdiv(m, 64) * cdiv(n, 64)): too many SMs would be idle
+      - depth >= 3 and (STAGES == 12 or (STAGES == 4 and room >= 7 * TEAMS * stage_bytes and m <= 64)):
+          only the deepest ring that fits, or a small one
+      - m <= 64 or (PREFETCH_MB == 4 and HANDOFF == 'early' and TEAMS <= 2): the start matters little to a long kernel
+    workspaces:
+      gathered: &gathered {kind: scratch, bytes: 2 * m * rows if gathers else 0}
+    tensor_maps:
+      x_map: {tensor: x, box: "TILE_M, 64", swizzle: 128}
+      gathered_map: {tensor: gathered, type: dtype, shape: "m, rows", strides: "rows, 1", box: "TILE_M, 64", swizzle: 128}
+    grid: SPLIT_K, clusters
+    block: 128 * (consumers + 1)
+    cluster: SPLIT_K
+    shared: 1024 + TEAMS * depth * stage_bytes + inbox_bytes
+    pdl: true
+    launches:
+      - &gather
+        when: gathers
+        source: gather.cu
+        entry: gemm_quant_gather
+        grid: m
+        block: 256
+        cluster: 1
+        shared: 2 * k
+        args: x, i64(stride(x, 0)), order, gathered, u32(k), u32(rows)
+      - when: gathers
+        args: >-
+          gathered_map, weight,
+          struct(i32(end8), i32(end6), i32(end5), i32(end4), i32(end3), i32(end2), i32(groups), i32(zeros)),
+          struct(y, bias, i64(stride(y, 0)), i32(m), i32(n)), struct(u32(depth), u32(stage_bytes)),
+          struct(i32(prefetch), i32(HANDOFF == 'late'))
+      - when: not gathers
+        args: >-
+          x_map, weight,
+          struct(i32(end8), i32(end6), i32(end5), i32(end4), i32(end3), i32(end2), i32(groups), i32(zeros)),
+          struct(y, bias, i64(stride(y, 0)), i32(m), i32(n)), struct(u32(depth), u32(stage_bytes)),
+          struct(i32(prefetch), i32(HANDOFF == 'late'))
+
+  mma:
+    source: mma.cu
+    entry: gemm_quant_mma
+    params:
+      TILE_M: [8, 16, 32, 64]
+      TILE_N: [64, 128, 256]
+      SLABS: [1, 2, 4]
+      STAGES: [2, 3, 4]
+      SPLIT_K: {values: [1, 2, 3, 4, 6, 8], scope: runtime}
+    default: {TILE_M: 32, TILE_N: 128, SLABS: 2, STAGES: 3, SPLIT_K: 1}
+    let: *shared_let
+    require:
+      - TILE_N // (64 * SLABS) in (1, 2): a block has 4 or 8 warps
+      - STAGES * stage_bytes <= max_shared: the stages do not fit shared memory
+      - SPLIT_K == 1 or (tiles <= 4 * sms and SPLIT_K <= end2): split-K is for few tiles with K to share
+    consider:
+      - min(m, 64) <= TILE_M < max(2 * m, 9): the tile does not suit this M
+      - SLABS * 32 >= TILE_M and SLABS * 4 <= TILE_M: the warps' tiles should be near square
+      - SPLIT_K == 1 or sms // 2 < tiles * SPLIT_K <= 4 * sms: split-K should fill the GPU up to four times
+      - target != 'sm90' or (STAGES == 4 and SPLIT_K in (1, 4) and TILE_N == 64 * SLABS): wgmma is faster on sm90
+    workspaces:
+      gathered: *gathered
+      parts: {kind: scratch, bytes: 4 * tiles * SPLIT_K * TILE_M * TILE_N if SPLIT_K > 1 else 0}
+      arrivals: {kind: self_resetting, bytes: 4 * tiles if SPLIT_K > 1 else 0}
+    grid: tiles, SPLIT_K
+    block: 2 * TILE_N // SLABS
+    shared: STAGES * stage_bytes
+    pdl: true
+    launches:
+      - *gather
+      - when: gathers
+        args: >-
+          gathered, i64(rows), i32(rows), weight,
+          struct(i32(end8), i32(end6), i32(end5), i32(end4), i32(end3), i32(end2), i32(groups), i32(zeros)),
+          struct(y, bias, i64(stride(y, 0)), i32(m), i32(n)), u32(stage_bytes), parts, arrivals
+      - when: not gathers
+        args: >-
+          x, i64(stride(x, 0)), i32(k), weight,
+          struct(i32(end8), i32(end6), i32(end5), i32(end4), i32(end3), i32(end2), i32(groups), i32(zeros)),
+          struct(y, bias, i64(stride(y, 0)), i32(m), i32(n)), u32(stage_bytes), parts, arrivals

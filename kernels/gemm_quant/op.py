@@ -1,0 +1,40 @@
+from typing import Any
+
+import numpy as np
+
+from kernelctl.errors import InputError
+from kernelctl.kernels.gemm_quant.weight import QuantizedWeight
+from kernelctl.runtime.loading import built_in
+
+
+def gemm_quant(
+    x: Any,
+    weight: QuantizedWeight,
+    *,
+    bias: Any = None,
+    out: Any = None,
+    stream: Any = None,
+    workspace: Any = None,
+    sms: int | None = None,
+) -> Any:
+    """`x @ dequantize(weight).T + bias` with fp32 accumulation, for `x` of shape [M, K] and the weight's dtype.
+
+    `bias` takes the place of the layer's own. Returns `out`, which is allocated if it is not given.
+    """
+    arguments = _arguments("gemm_quant", weight)
+    bias = weight.bias if bias is None else bias
+    arguments.update(x=x, bias=bias, biased=int(bias is not None), y=out)
+    return built_in("gemm_quant")._run(arguments, stream, workspace, sms)
+
+
+def dequantize(weight: QuantizedWeight, *, out: Any = None, stream: Any = None) -> Any:
+    """The 16-bit matrix of shape [N, K] that `gemm_quant` multiplies by, with its columns in X's order."""
+    return built_in("dequantize")._run(_arguments("dequantize", weight) | {"matrix": out}, stream, None, None)
+
+
+def _arguments(kernel: str, weight: QuantizedWeight) -> dict[str, Any]:
+    if not isinstance(weight, QuantizedWeight):
+        raise InputError(f"{kernel}: weight must come from read_quantized, and is a {type(weight).__name__}")
+    if isinstance(weight.data, np.ndarray):
+        raise InputError(f"{kernel}: weight is not on a GPU; use weight.cuda()")
+    return {"weight": weight.data, "order": weight.order, **weight.problem}

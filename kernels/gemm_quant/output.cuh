@@ -1,0 +1,40 @@
+// From the accumulators of Y^T to Y. A lane's two accumulator rows are adjacent columns of Y, so a warp writes whole
+// sectors straight from its registers.
+#pragma once
+#include "quantized.cuh"
+
+template <class T>
+struct Output {
+    T* y;
+    const T* bias;  // or null
+    kc::i64 stride;
+    int m, n;
+
+    // One strip, for COUNT * 2 rows of Y from `first_row`.
+    template <int COUNT>
+    KC_DEVICE void store(const float* acc, int first_row, int first_column) const {
+        using namespace kc;
+        const int row = first_row + lane_id() % 4 * 2, column = first_column + lane_id() / 4 * 2;
+        if (column >= n) return;
+        const bool has_second = column + 1 < n;
+        const float first_bias = bias ? to_float(bias[column]) : 0;
+        const float second_bias = bias && has_second ? to_float(bias[column + 1]) : 0;
+        T* const corner = y + row * stride + column;
+        const auto each_pair = [&](auto write) {
+#pragma unroll
+            for (int i = 0; i < COUNT / 2; ++i) {
+                const int down = i / 2 * 8 + i % 2;
+                const float* v = acc + i / 2 * 4 + i % 2;
+                if (down < m - row) write(corner + down * stride, pack<T>(v[0] + first_bias, v[2] + second_bias));
+            }
+        };
+        if (has_second && (u64(y) / sizeof(T) | stride) % 2 == 0) {
+            each_pair([](T* place, u32 pair) { *reinterpret_cast<u32*>(place) = pair; });
+        } else {
+            each_pair([&](T* place, u32 pair) {
+                place[0].bits = pair;
+                if (has_second) place[1].bits = pair >> 16;
+            });
+        }
+    }
+};

@@ -1,0 +1,62 @@
+// Adds up a tile whose K was shared among the teams of a block and the blocks of a cluster, in a fixed order. Sums
+// travel one way, into an inbox that the main loop does not use, so only the warp that adds them up ever waits.
+#pragma once
+#include "shared.cuh"
+#include "sm90/mbarrier.cuh"
+
+// A block has SHARERS teams. Warp w of every team holds the same elements. Their owner is in block w % blocks.
+template <int SHARERS, int ARRAYS, int COUNT>
+struct PartialSums {
+    using u32 = kc::u32;
+    static constexpr int VECTORS = ARRAYS * COUNT / 4, VECTOR_STRIDE = kc::WARP * 16, SLOT_BYTES = VECTORS * VECTOR_STRIDE;
+    u32 barriers;  // one for each warp of a team
+    u32 inbox;     // ceil(warps / blocks) * (SHARERS * blocks - 1) slots
+    u32 blocks;
+
+    // By one thread for each warp of a team. A cluster barrier must follow.
+    KC_DEVICE void init(int warp) const {
+        arrived(warp).init(1 + (SHARERS - 1) * kc::WARP);
+        arrived(warp).arrive_expecting((blocks - 1) * SHARERS * SLOT_BYTES);
+    }
+
+    // Returns whether this warp now has the total.
+    KC_DEVICE bool reduce(float (&acc)[ARRAYS][COUNT], u32 rank, int team, int warp) const {
+        const u32 owner_rank = warp % blocks, others = SHARERS * blocks - 1;
+        const u32 me = rank * SHARERS + team, owner = owner_rank * SHARERS + warp / blocks % SHARERS;
+        const u32 slots = inbox + warp / blocks * others * SLOT_BYTES + kc::lane_id() * 16;
+        const u32 slot = slots + (me - (me > owner)) * SLOT_BYTES;
+        if (rank != owner_rank) {
+            const u32 remote = kc::address_in_peer(slot, owner_rank), done = kc::address_in_peer(arrived(warp).address, owner_rank);
+            each_vector(acc, [&](float* v, u32 offset) {
+                asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+                             ::"r"(remote + offset), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]), "r"(done) : "memory");
+            });
+            return false;
+        }
+        if (SHARERS > 1 && me != owner) {
+            each_vector(acc, [&](float* v, u32 offset) {
+                asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};"
+                             ::"r"(slot + offset), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]) : "memory");
+            });
+            arrived(warp).arrive();
+            return false;
+        }
+        arrived(warp).wait(0);
+#pragma unroll 1
+        for (u32 sender = 0; sender < others; ++sender) {
+            each_vector(acc, [&](float* v, u32 offset) {
+                const float4 part = kc::load_shared_float4(slots + sender * SLOT_BYTES + offset);
+                v[0] += part.x, v[1] += part.y, v[2] += part.z, v[3] += part.w;
+            });
+        }
+        return true;
+    }
+
+    KC_DEVICE kc::Mbarrier arrived(int warp) const { return {barriers + warp * kc::Mbarrier::BYTES}; }
+
+    template <class Body>
+    static KC_DEVICE void each_vector(float (&acc)[ARRAYS][COUNT], Body body) {
+#pragma unroll
+        for (int i = 0; i < VECTORS; ++i) body(&acc[4 * i / COUNT][4 * i % COUNT], i * VECTOR_STRIDE);
+    }
+};

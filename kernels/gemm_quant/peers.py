@@ -1,0 +1,65 @@
+"""What `kernelctl bench gemm_quant` compares with. Each peer gets the same weights, in its own layout."""
+
+from collections.abc import Callable
+from typing import Any
+
+from kernelctl.kernels.gemm.peers import cublas
+from kernelctl.runtime.loading import built_in
+
+_CODE_BYTES, _SCALE_BYTES = 4096, 128  # of a block of 4-bit weights with one group
+
+
+def cublas_bf16(
+    x: Any,
+    weight: Any,
+    order: Any,
+    bias: Any,
+    y: Any,
+    stream: int,
+    *,
+    n: int,
+    k: int,
+    dtype: str,
+    rows: int,
+    rows8: int,
+    rows6: int,
+    rows5: int,
+    rows3: int,
+    rows2: int,
+    group: int,
+    zeros: int,
+    permuted: int,
+) -> Callable[[], None]:
+    """The unquantised product."""
+    if dtype != "bf16" or bias is not None:
+        raise ValueError("this peer is for bf16 with no bias")
+    widths = {"rows": rows, "rows8": rows8, "rows6": rows6, "rows5": rows5, "rows3": rows3, "rows2": rows2}
+    matrix = built_in("dequantize")(
+        weight=weight, order=order, n=n, k=k, **widths, group=group, zeros=zeros, permuted=permuted, stream=stream
+    )
+    return cublas(x, matrix, y, stream)
+
+
+def torch_int4(
+    x: Any, weight: Any, stream: int, *, n: int, k: int, dtype: str, rows4: int, group: int, zeros: int
+) -> Callable[[], Any]:
+    """`torch._weight_int4pack_mm`."""
+    import torch
+
+    if (dtype, rows4, group, zeros) != ("bf16", k, 128, 0) or n % 64:
+        raise ValueError("this peer is for bf16 and whole blocks of symmetric 4-bit weights in groups of 128")
+    on_stream = torch.cuda.ExternalStream(stream)
+    with torch.cuda.stream(on_stream):
+        x, weight = torch.from_dlpack(x), torch.from_dlpack(weight)
+        matrix = built_in("dequantize")(weight=weight, n=n, k=k)
+        tables = weight.view(n // 64, k // 128, _CODE_BYTES + _SCALE_BYTES)[:, :, _CODE_BYTES:]
+        scales = tables.contiguous().view(torch.bfloat16).transpose(0, 1).reshape(k // 128, n)
+        codes = (matrix.view(n, -1, 128).float() / scales.t()[:, :, None]).round().add(8).to(torch.uint8).view(n, k)
+        packed = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
+        scales_and_zeros = torch.stack([scales, torch.zeros_like(scales)], dim=2)
+
+    def run() -> Any:
+        with torch.cuda.stream(on_stream):
+            return torch._weight_int4pack_mm(x, packed, 128, scales_and_zeros)
+
+    return run

@@ -1,0 +1,85 @@
+"""`QuantizedWeight`: one layer, packed for the kernels, on the host or on a GPU."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kernelctl.device import memory
+from kernelctl.device.context import Context, context_for
+from kernelctl.errors import InputError, unknown
+from kernelctl.kernels.gemm_quant.checkpoint import Checkpoint
+from kernelctl.kernels.gemm_quant.formats import read_layer
+from kernelctl.kernels.gemm_quant.packing import Layer, pack
+from kernelctl.measure.host_arrays import Array, encode
+from kernelctl.runtime.array import DeviceArray
+from kernelctl.runtime.signature import dtype_name
+from kernelctl.runtime.views import READERS, View
+from kernelctl.spec.dtypes import DTYPES
+from kernelctl.spec.problem import Layout
+
+_LARGEST = {"bf16": 3.38e38, "f16": 65504.0}
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedWeight:
+    """The tensors and problem values that the kernels take, in Python and in C++. On the host they are NumPy arrays."""
+
+    data: Any
+    order: Any  # or None
+    bias: Any  # or None
+    problem: Mapping[str, Any]
+
+    @staticmethod
+    def from_layer(layer: Layer, dtype: str) -> "QuantizedWeight":
+        data, order, problem = pack(layer, dtype)
+        return QuantizedWeight(data, order, None if layer.bias is None else encode(layer.bias, DTYPES[dtype]), problem)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """N and K."""
+        return self.problem["n"], self.problem["k"]
+
+    def cuda(self, device: int | None = None) -> "QuantizedWeight":
+        """A copy on the current GPU, or on the one given. It is complete on return, so any stream may use it."""
+        if not isinstance(self.data, np.ndarray):
+            raise InputError("the weight is on a GPU already")
+        context = context_for(device)
+        types = {"data": "u8", "order": "i32", "bias": self.problem["dtype"]}
+        arrays = {name: getattr(self, name) for name in types if getattr(self, name) is not None}
+        copies: dict[str, Any] = {name: _Constant(context, array, types[name]) for name, array in arrays.items()}
+        return replace(self, **copies)
+
+    def __repr__(self) -> str:
+        return f"<QuantizedWeight {' '.join(f'{name}={value}' for name, value in self.problem.items() if value)}>"
+
+
+def read_quantized(folder: str | Path, layer: str, *, dtype: Any = "f16", n: int | None = None) -> QuantizedWeight:
+    """One layer of a GPTQ, AWQ or EXL2 checkpoint, such as `model.layers.0.mlp.up_proj`. This needs no GPU.
+
+    `dtype` is that of the activations, f16 or bf16. EXL2 pads N to a multiple of 32: `n` gives the true one.
+    """
+    if (dtype := dtype_name(dtype)) not in _LARGEST:
+        raise InputError(unknown("dtype", dtype, _LARGEST))
+    checkpoint = Checkpoint(Path(folder), layer)
+    found = read_layer(checkpoint, n)
+    for name, values in (("scales", found.scales), ("bias", found.bias)):
+        if values is not None and values.dtype != np.float16 and float(np.abs(values).max()) > _LARGEST[dtype]:
+            raise checkpoint.error(name, f"has a value too large for {dtype}")
+    return QuantizedWeight.from_layer(found, dtype)
+
+
+class _Constant(DeviceArray):
+    """Nothing writes it again, so a call need not ask where it is, nor order its stream behind another."""
+
+    def __init__(self, context: Context, values: Array, dtype: str) -> None:
+        strides = (*values.shape[1:], 1)
+        super().__init__(context, Layout(DTYPES[dtype], values.shape, strides), 0)
+        with context.entered():
+            memory.upload(self._address, values)
+        self.view: View = (self._address, (values.shape, strides, dtype, context.ordinal), None)
+
+
+READERS[_Constant] = lambda constant, _: constant.view

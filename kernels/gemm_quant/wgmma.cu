@@ -1,0 +1,197 @@
+// Y^T = W^T * X^T on Hopper. Weights go to shared memory packed, are decoded in registers, and enter wgmma as its A
+// operand; X is its B operand. A team of warpgroups has its own share of K, its own ring and its own producer thread.
+#include "output.cuh"
+#include "partial_sums.cuh"
+#include "pdl.cuh"
+#include "scheduler.cuh"
+#include "sm90/bulk.cuh"
+#include "sm90/pipeline.cuh"
+#include "sm90/wgmma.cuh"
+
+using namespace kc;
+using Element = dtype;
+
+constexpr int PANELS = TILE_N / PANEL_COLUMNS;  // SLABS of them for each warpgroup of a team
+constexpr int TEAM_WARPS = 4 * PANELS / SLABS, CONSUMERS = TEAMS * PANELS / SLABS;
+constexpr int THREADS = (CONSUMERS + 1) * WARPGROUP;
+constexpr int COUNT = TILE_M / 2;
+
+// A lane of a scheduler has 512 registers for one warp of each warpgroup of each resident block.
+constexpr int LAUNCH_REGISTERS = 512 / (RESIDENT * (CONSUMERS + 1)) / 8 * 8, PRODUCER_REGISTERS = 40;
+constexpr int CONSUMER_REGISTERS = (LAUNCH_REGISTERS * (CONSUMERS + 1) - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
+constexpr bool MOVES_REGISTERS = CONSUMERS * RESIDENT > 1;
+// Steps of 16 in K that are decoded while the same number are multiplied.
+constexpr int BATCH = SLABS == 1 && COUNT + 88 <= CONSUMER_REGISTERS ? 4 : 2;
+
+// Shared memory has the barriers, each team's stages, then the inbox. A stage has X in two boxes, then the panels.
+constexpr int MAX_STAGES = 12, BARRIER_BYTES = 1024;
+constexpr int BOX_K = 64, BOX_BYTES = TILE_M * 128, X_BYTES = 2 * BOX_BYTES;
+
+using Sums = PartialSums<TEAMS, SLABS, COUNT>;
+
+// The depth depends on the weights' width, so it is a run-time value.
+struct Stages {
+    u32 depth, bytes;
+};
+
+struct Ring : Pipeline<MAX_STAGES> {
+    Stages stages;
+    u32 first;
+
+    KC_DEVICE Ring(int team, Stages stages)
+        : Pipeline{shared_base() + team * BYTES}, stages(stages), first(BARRIER_BYTES + team * stages.depth * stages.bytes) {}
+
+    KC_DEVICE u32 offset() const { return first + stage * stages.bytes; }
+
+    KC_DEVICE void advance() {
+        if (++stage == stages.depth) stage = 0, parity ^= 1;
+    }
+};
+
+KC_STATIC_ASSERT(TEAMS * Ring::BYTES + TEAM_WARPS * Mbarrier::BYTES <= BARRIER_BYTES, "the barriers do not fit");
+
+// The tiles of a team, and its share of K. Where K is shared, a block has one tile.
+struct Work {
+    Raster<TILE_M, TILE_N> raster;
+    u32 first, step, rank;
+    Span blocks;
+
+    KC_DEVICE Work(int m, int n, const Packing& packing, int team)
+        : raster(m, n, true), first(blockIdx.y), step(gridDim.y), rank(blockIdx.x),
+          blocks(share_of(packing.blocks(), rank * TEAMS + team, gridDim.x * TEAMS)) {}
+};
+
+struct Handoff {
+    int prefetch;  // blocks of each panel that start towards L2 while the previous kernel finishes
+    int late;      // whether the next kernel starts only when this one's last loads are under way
+};
+
+static KC_DEVICE void produce(const Work& work, Ring ring, const TensorMap& x_map, const u8* weight, const Packing& packing,
+                              int n, Handoff handoff) {
+    const u32 panel_bytes = packing.panel_bytes(), begin = packing.offset(work.blocks.begin);
+    const int last_panel = (n - 1) / PANEL_COLUMNS;
+
+    for (u32 index = work.first; index < work.raster.count(); index += work.step) {
+        const TileIndex tile = work.raster[index];
+        // Past the last panel, that one is read again, and nothing is stored.
+        const auto panel = [&](int i) { return weight + u64(min(tile.n * PANELS + i, last_panel)) * panel_bytes; };
+        if (index == work.first) {
+            const u32 bytes = packing.offset(min(work.blocks.begin + handoff.prefetch, work.blocks.end)) - begin;
+#pragma unroll
+            for (int i = 0; i < PANELS; ++i) prefetch_bytes(panel(i) + begin, bytes);
+            wait_for_previous_kernel();
+        }
+        u32 offset = begin;
+        for (int block = work.blocks.begin; block < work.blocks.end;) {
+            const Run run = packing.run(block, work.blocks.end);
+            const u32 bytes = packing.block_bytes(run.bits);
+#pragma unroll 1
+            for (; block < run.end; ++block, offset += bytes, ring.advance()) {
+                const Mbarrier filled = ring.acquire(X_BYTES + PANELS * bytes);
+                const u32 stage = shared_base() + ring.offset();
+#pragma unroll
+                for (int i = 0; i < PANELS; ++i) load_bytes(stage + X_BYTES + i * bytes, panel(i) + offset, bytes, filled);
+                x_map.load(stage, tile.m * TILE_M, block * BLOCK_ROWS, filled);
+                x_map.load(stage + BOX_BYTES, tile.m * TILE_M, block * BLOCK_ROWS + BOX_K, filled);
+            }
+        }
+    }
+    allow_next_kernel();
+}
+
+// Adds `count` blocks of one width. Each batch is decoded while the one before is multiplied. Nothing is in flight when
+// the loop goes round: ptxas would keep those operands' registers, for every width, through the whole kernel.
+template <class Strip>
+static KC_DEVICE void multiply(float (&acc)[SLABS][COUNT], Ring& ring, int count, u32 block_bytes, const Packing& packing, int warp) {
+    const u32 panels = shared_base() + X_BYTES + warp / 4 * SLABS * block_bytes;
+    Strip strips[SLABS];
+    u32 fragments[2][BATCH * SLABS][4];
+    const auto decode = [&](int first) {
+#pragma unroll
+        for (int i = 0; i < BATCH * SLABS; ++i) {
+            u32 (&a)[4] = fragments[first / BATCH % 2][i];
+            strips[i % SLABS].decode(a, first + i / SLABS);
+            asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]));  // keeps it before the fence
+        }
+    };
+    const auto begin_block = [&] {
+        ring.wait();
+#pragma unroll
+        for (int slab = 0; slab < SLABS; ++slab) strips[slab].load(panels + ring.offset() + slab * block_bytes, warp % 4, packing);
+        decode(0);
+    };
+
+    begin_block();
+#pragma unroll 1
+    do {
+        const Descriptor x(shared_base() + ring.offset());
+#pragma unroll
+        for (int first = 0; first < BLOCK_STEPS; first += BATCH) {
+            if (first > 0) decode(first);
+            wgmma_fence();
+#pragma unroll
+            for (int i = 0; i < BATCH * SLABS; ++i) {
+                const int step = first + i / SLABS;
+                wgmma<Element>(acc[i % SLABS], fragments[first / BATCH % 2][i], x.at(step / 4 * BOX_BYTES + step % 4 * WGMMA_K_BYTES), true);
+            }
+            wgmma_commit();
+            if (first > 0) wgmma_wait<1>();
+        }
+        const u32 used = ring.stage;
+        ring.advance();
+        if (--count > 0) begin_block();
+        wgmma_wait<0>();
+        ring.release(used);
+    } while (count > 0);
+#pragma unroll
+    for (int slab = 0; slab < SLABS; ++slab) pin(acc[slab]);
+}
+
+static KC_DEVICE void consume(const Work& work, Ring ring, const Packing& packing, const Sums& sums, const Output<Element>& output,
+                              int team, int warp) {
+    wait_for_previous_kernel();
+    for (u32 index = work.first; index < work.raster.count(); index += work.step) {
+        const TileIndex tile = work.raster[index];
+        float acc[SLABS][COUNT] = {};
+#pragma unroll
+        for (int slab = 0; slab < SLABS; ++slab) pin(acc[slab]);
+        for (int block = work.blocks.begin; block < work.blocks.end;) {
+            const Run run = packing.run(block, work.blocks.end);
+            with_strip_type<Element>(run.bits, packing, [&](auto strip) {
+                multiply<typename decltype(strip)::type>(acc, ring, run.end - block, packing.block_bytes(run.bits), packing, warp);
+            });
+            block = run.end;
+        }
+        if ((TEAMS > 1 || sums.blocks > 1) && !sums.reduce(acc, work.rank, team, warp)) break;
+#pragma unroll
+        for (int slab = 0; slab < SLABS; ++slab) {
+            const int column = tile.n * TILE_N + (warp / 4 * SLABS + slab) * PANEL_COLUMNS + warp % 4 * STRIP_COLUMNS;
+            output.store<COUNT>(acc[slab], tile.m * TILE_M, column);
+        }
+    }
+}
+
+// The grid's x is the cluster, whose blocks share K.
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+gemm_quant_wgmma(const __grid_constant__ TensorMap x_map, const u8* weight, Packing packing, Output<Element> output,
+                 Stages stages, Handoff handoff) {
+    KC_ASSERT(shared_base() % 1024 == 0 && stages.bytes % 1024 == 0 && stages.depth <= MAX_STAGES);
+    const int warp = warp_id(), producer = warp - 4 * CONSUMERS;
+    const Sums sums{shared_base() + TEAMS * Ring::BYTES, shared_base() + BARRIER_BYTES + TEAMS * stages.depth * stages.bytes, gridDim.x};
+    if (warp == 0 && lane_id() < TEAM_WARPS) sums.init(lane_id()), Mbarrier::publish_inits();
+    if (warp == 1 && elect_one()) x_map.prefetch_descriptor();
+    if (0 <= producer && producer < TEAMS && elect_one()) Ring(producer, stages).init(TEAM_WARPS);
+    __syncthreads();
+    if (gridDim.x > 1) cluster_meet();
+    if (!handoff.late) allow_next_kernel();
+
+    if (producer >= 0) {
+        if constexpr (MOVES_REGISTERS) shrink_registers<PRODUCER_REGISTERS>();
+        if (producer < TEAMS && elect_one())
+            produce(Work(output.m, output.n, packing, producer), Ring(producer, stages), x_map, weight, packing, output.n, handoff);
+    } else {
+        if constexpr (MOVES_REGISTERS) grow_registers<CONSUMER_REGISTERS>();
+        const int team = warp / TEAM_WARPS;
+        consume(Work(output.m, output.n, packing, team), Ring(team, stages), packing, sums, output, team, warp % TEAM_WARPS);
+    }
+}

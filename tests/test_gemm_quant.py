@@ -1,0 +1,172 @@
+"""kernels/gemm_quant and kernels/dequantize: what they compile to, and on a GPU, what they compute."""
+
+import random
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+from quantized_support import LAYER, awq, exl2, gptq, matrix_of_layer, random_layer, write
+from support import entry, rounded, to_device, to_host, write_table
+
+import kernelctl
+from kernelctl import InputError, ops
+from kernelctl.compiler.pool import CompilerPool
+from kernelctl.device.context import context_for
+from kernelctl.measure import host_arrays
+from kernelctl.measure.expectation import Expectation
+from kernelctl.measure.harness import Harness
+from kernelctl.measure.session import Build, Session
+from kernelctl.spec.document import Item
+from kernelctl.spec.manifest_reader import load_manifest
+from kernelctl.spec.plan import Illegal, make_plan
+from kernelctl.spec.problem import Case, read_problem
+from kernelctl.spec.space import defaults, legal_for_some_size
+
+GEMM_QUANT, DEQUANTIZE = load_manifest("gemm_quant"), load_manifest("dequantize")
+
+
+def case_of(manifest, gpu, **values):
+    return Case.nominal(manifest, read_problem(manifest, Item(values, "test")), gpu)
+
+
+def assert_close(got, want, k, dtype):
+    """The manifest's own bound, against float64."""
+    tolerance, scope = GEMM_QUANT.tolerance["y"], {"k": k, "dtype": dtype}
+    scale = np.sqrt(np.mean(want**2)) if want.size else 0
+    assert got.shape == want.shape
+    assert np.all(abs(got - want) <= tolerance.relative(scope) * abs(want) + tolerance.of_scale(scope) * scale)
+
+
+def operands(rng, m, dtype, **options):
+    """X, the weight on the GPU, its 16-bit matrix as [K, N], and the product."""
+    layer = random_layer(rng, **options)
+    x, matrix = rounded(rng.normal(size=(m, len(layer.codes))), dtype), rounded(matrix_of_layer(layer, dtype), dtype)
+    want = x @ matrix + (0 if layer.bias is None else rounded(layer.bias, dtype))
+    return x, ops.QuantizedWeight.from_layer(layer, dtype).cuda(), matrix, want
+
+
+def test_bad_calls_are_refused(fake):
+    on_host = ops.read_quantized(write(*gptq(np.random.default_rng(0))[:2]), LAYER)
+    weight, x = on_host.cuda(), to_device(np.zeros((2, 256)), "f16")
+    for call, message in [
+        (lambda: ops.gemm_quant(x, on_host), r"use weight.cuda\(\)"),
+        (lambda: ops.dequantize(x), "must come from read_quantized"),
+        (lambda: ops.gemm_quant(to_device(np.zeros((2, 256)), "bf16"), weight), "x must be f16, not bf16"),
+        (lambda: ops.gemm_quant(to_device(np.zeros((2, 128)), "f16"), weight), r"x must have shape .*\[2, 256\]"),
+        (lambda: ops.gemm_quant(x, weight, bias=to_device(np.zeros(63), "f16")), "bias must have shape"),
+        (weight.cuda, "on a GPU already"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            call()
+    assert ops.gemm_quant(x, weight).shape == (2, 64)
+    assert ops.dequantize(weight).shape == (64, 256)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bf16", "f16"])
+def test_the_reference_matches_float64(dtype):
+    harness, rng = Harness(), np.random.default_rng(1)
+    for m in rng.integers(1, 100, 12).tolist():
+        x, weight, _, want = operands(rng, m, dtype)
+        arrays = {"x": to_device(x, dtype), "weight": weight.data, "order": weight.order, "bias": weight.bias}
+        case = case_of(GEMM_QUANT, harness.card.gpu, m=m, biased=int(weight.bias is not None), **weight.problem)
+        expectation = Expectation(harness, case)
+        expectation.compute({"y": 0} | {name: array._address for name, array in arrays.items() if array is not None})
+        expected = expectation.outputs["y"]
+        np.testing.assert_allclose(host_arrays.download(expected.values, expected.layout), want, atol=5e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:.*using a config tuned for")
+@pytest.mark.parametrize("dtype", ["bf16", "f16"])
+def test_any_layer_matches_float64(dtype):
+    rng = np.random.default_rng(2)
+    for m in [0, 1, 1, 700, *rng.integers(1, 150, 26)]:
+        x, weight, matrix, want = operands(rng, m, dtype)
+        assert np.array_equal(to_host(ops.dequantize(weight)), matrix.T)
+        pad = int(rng.choice([0, 3, 8]))
+        out = to_device(np.zeros(want.shape), dtype, (want.shape[1] + pad, 1))
+        assert ops.gemm_quant(to_device(x, dtype, (x.shape[1] + pad, 1)), weight, out=out) is out
+        assert_close(to_host(out), want, x.shape[1], dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("make", [lambda rng: gptq(rng, bits=3, desc_act=True), awq, exl2], ids=["gptq", "awq", "exl2"])
+def test_from_a_checkpoint_to_a_torch_graph(make):
+    torch = pytest.importorskip("torch")
+    tensors, config, matrix = make(np.random.default_rng(3))
+    weight = ops.read_quantized(write(tensors, config), LAYER, dtype=torch.float16).cuda()
+    x, bias = (torch.randn(shape, dtype=torch.float16, device="cuda") for shape in [(5, len(matrix)), (64,)])
+    ops.gemm_quant(x, weight, bias=bias)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = ops.gemm_quant(x, weight, bias=bias)
+    x.normal_()
+    graph.replay()
+    want = x.double().cpu().numpy() @ rounded(matrix, "f16") + bias.double().cpu().numpy()
+    assert_close(y.double().cpu().numpy(), want, len(matrix), "f16")
+
+
+def random_packing(rng):
+    widths = {f"rows{bits}": 128 * rng.randint(1, 6) for bits in rng.sample([8, 6, 5, 4, 4, 3, 2], rng.randint(1, 4))}
+    rows, permuted = sum(widths.values()), rng.randint(0, 1)
+    values = {"n": rng.randint(1, 700), "k": rows - rng.choice([0, 8, 72, 101]), "rows": rows, "permuted": permuted}
+    return values | widths | {"group": rng.choice([32, 64, 128]), "zeros": rng.randint(0, 1)}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bf16", "f16"])
+@pytest.mark.parametrize("variant", GEMM_QUANT.variants)
+def test_random_configs_on_random_packings(variant, dtype):
+    """Through the tuner's own check, with its guard bands. A cap on SMs gives each block several tiles."""
+    rng, gpu, session = random.Random(variant + dtype), context_for().card.gpu, Session()
+    if gpu.target not in GEMM_QUANT.variants[variant].targets:
+        pytest.skip(f"not for {gpu.target}")
+    trials = []
+    for sms in [None, None, None, None, 3, 13]:
+        sizes = {"m": rng.choice([rng.randint(1, 40), rng.randint(41, 400)]), "biased": rng.randint(0, 1)}
+        case = case_of(GEMM_QUANT, gpu.capped(sms), dtype=dtype, **sizes, **random_packing(rng))
+        candidates = [c for c in legal_for_some_size(GEMM_QUANT, case.problem, gpu) if c.variant.name == variant]
+        plans = {}
+        for candidate in rng.sample(candidates, len(candidates)):
+            if len(plans) < 5:
+                with suppress(Illegal):
+                    plans[candidate] = make_plan(case, candidate)
+        trials.append((case, plans))
+    with CompilerPool() as pool:
+        for plan in (plan for _, plans in trials for plan in plans.values()):
+            pool.start(plan)
+        for case, plans in trials:
+            session.load(case)
+            faults = {str(c): session.check(Build(plan, pool.cubins(plan))) for c, plan in plans.items()}
+            assert plans
+            assert faults == dict.fromkeys(faults), str(case)
+
+
+@pytest.mark.gpu
+def test_dequantize_passes_the_tuners_check():
+    rng, gpu, session = random.Random(4), context_for().card.gpu, Session()
+    with CompilerPool(1) as pool:
+        for dtype in ("bf16", "f16") * 4:
+            case = case_of(DEQUANTIZE, gpu, dtype=dtype, **random_packing(rng))
+            plan = make_plan(case, defaults(DEQUANTIZE, gpu.target)[0])
+            session.load(case)
+            assert session.check(Build(plan, pool.cubins(plan))) is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("variant", "config"), [("wgmma", {"TILE_M": 16, "TEAMS": 2}), ("mma", {})])
+def test_shared_k_gives_the_same_bits_every_time(variant, config):
+    gpu, rng = context_for().card.gpu, np.random.default_rng(5)
+    if gpu.target not in GEMM_QUANT.variants[variant].targets:
+        pytest.skip(f"not for {gpu.target}")
+    tensors, settings, matrix = gptq(rng, 4096, 512, desc_act=True)
+    weight = ops.read_quantized(write(tensors, settings), LAYER).cuda()
+    write_table(GEMM_QUANT, [entry(GEMM_QUANT, {"m": 16, **weight.problem}, variant, gpu, SPLIT_K=4, **config)])
+    kernel = kernelctl.load("gemm_quant", tables=Path("tables"))
+    assert kernel.explain(m=16, **weight.problem)["config"]["SPLIT_K"] == 4
+    x = rounded(rng.normal(size=(16, 4096)), "f16")
+    arguments = {"x": to_device(x, "f16"), "weight": weight.data, "order": weight.order, **weight.problem}
+    results = [to_host(kernel(**arguments)) for _ in range(20)]
+    assert_close(results[0], x @ rounded(matrix, "f16"), 4096, "f16")
+    assert all(np.array_equal(result, results[0]) for result in results)
