@@ -1,0 +1,38 @@
+// What the kernels and their reference are given. The order is that of `args` in kernel.yaml.
+#pragma once
+#include "numeric.cuh"
+
+using namespace kc;
+
+#if kv_fp8
+using Stored = e4m3;
+#elif kv_i8
+using Stored = signed char;
+#else
+using Stored = dtype;
+#endif
+using Element = dtype;
+
+enum class Draft { none, causal, tree };
+enum class Rope { none, neox, gptj };
+constexpr Draft DRAFT = Draft::draft;
+constexpr Rope ROPE = Rope::rope;
+constexpr int HEAD = head_size;
+
+struct Arguments {
+    const Element* q;
+    const Stored *k_cache, *v_cache;
+    Stored *k_append, *v_append;  // the caches, in place of those two, when the kernel writes them
+    const int *lengths, *page_table;
+    const float* sinks;
+    const u32* tree_mask;
+    const int* beam_sources;
+    const Element *k_new, *v_new;
+    const float2* rope_table;
+    i64 q_stride, k_new_stride, v_new_stride, table_stride, page_stride, token_stride, head_stride;  // in elements
+    int batch, kv_heads, group, q_tokens, pages, page_size, capacity, window, beams;
+    float q_scale, k_scale, v_scale, soft_cap;
+
+    KC_DEVICE const Stored* keys() const { return ROPE == Rope::none ? k_cache : k_append; }
+    KC_DEVICE const Stored* values() const { return ROPE == Rope::none ? v_cache : v_append; }
+};

@@ -1,0 +1,48 @@
+// Decode attention for sm80 and later. The lanes copy their warp's tiles, so every token may come from a page of its own.
+#include "decode.cuh"
+#include "sm80/cp_async.cuh"
+
+struct CopyLoader {
+    static constexpr int CHUNKS = TOKEN_BYTES / 16, TOKENS_AT_ONCE = WARP / CHUNKS;
+    const Arguments& args;
+    int warp;
+
+    // Tokens that are not visible are not read, and arrive as zeros.
+    KC_DEVICE void load(int stage, const Source& source) const {
+        if (source.is_empty()) return skip();
+        const i64 in_page = source.slot(args) * args.token_stride + kv_head_of(warp) * args.head_stride;
+        const auto offset_of = [&](int token) {
+            const u32 page = beam_search ? __shfl_sync(~0u, source.page, token) : source.page;
+            return page * args.page_stride + in_page + token * args.token_stride;
+        };
+        if (const int newest = source.visible.end - 1 - source.first_token; ROPE != Rope::none && newest < TILE)
+            append_token(args, source.request, kv_head_of(warp), source.visible.end - 1, offset_of(newest));
+
+        const int byte = lane_id() % CHUNKS * 16;
+#pragma unroll 4
+        for (int first = 0; first < TILE; first += TOKENS_AT_ONCE) {
+            const int token = first + lane_id() / CHUNKS;
+            const i64 offset = offset_of(token) + byte / sizeof(Stored);
+            const u32 destination = stage_address(warp, stage) + tile_offset(token, byte);
+            const bool visible = source.visible.has(source.first_token + token);
+            copy_async(destination, args.keys() + offset, visible);
+            copy_async(destination + TILE_BYTES, args.values() + offset, visible);
+        }
+        commit_copies();
+    }
+
+    KC_DEVICE void skip() const { commit_copies(); }
+
+    KC_DEVICE void wait(int, u32, int, const Visible&) const {
+        wait_for_copies<STAGES - 1>();
+        __syncwarp();
+    }
+
+    KC_DEVICE void fence() const {}
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
+attention_cp_async(const __grid_constant__ Arguments args, Element* out, float* lse, float4* parts, u32* arrivals) {
+    CopyLoader loader{args, warp_id()};
+    decode(args, Merger{args, out, lse, parts, arrivals}, loader, loader.warp);
+}

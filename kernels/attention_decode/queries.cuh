@@ -1,0 +1,104 @@
+// A warp's query rows, as the B operands of its mmas, and the logits that their products with keys stand for.
+#pragma once
+#include "f32x2.cuh"
+#include "rope.cuh"
+#include "schedule.cuh"
+
+constexpr float LOG2_E = 1.4426950408889634f;
+
+// 8-bit caches are widened to f16, so their queries must be f16 too.
+template <bool IS_NARROW>
+struct OperandOf {
+    using Type = Element;
+};
+template <>
+struct OperandOf<true> {
+    using Type = f16;
+};
+using Operand = OperandOf<NARROW>::Type;
+
+// Lane l holds row l / 4 of each octet. In products, it has the rows 2 * (l % 4) and the next.
+struct Queries {
+    u32 fragments[OCTETS][HEAD / 16][2];
+    float2 scales[OCTETS];
+
+    static KC_DEVICE void prefetch(const Arguments& args, int request, int kv_head) {
+        const Row row(args, kv_head, lane_id() % ROWS);
+#pragma unroll 1
+        for (int d = lane_id() / ROWS * 16; d < HEAD && row.exists; d += WARP / ROWS * 16)
+            asm volatile("prefetch.global.L1 [%0];" ::"l"(vector(args, request, row) + d));
+    }
+
+    KC_DEVICE Queries(const Arguments& args, const Cursor& cursor, int kv_head) {
+        const int quad = lane_id() % 4, position = max(cursor.visible.end - 1, 0);
+        const float scale = args.q_scale * args.k_scale * (1 / sqrtf(HEAD)) * (capped ? 1 / args.soft_cap : LOG2_E);
+#pragma unroll
+        for (int octet = 0; octet < OCTETS; ++octet) {
+            const Row row(args, kv_head, 8 * octet + lane_id() / 4);
+            const Element* q = vector(args, cursor.request, row);
+#pragma unroll
+            for (int i = 0; i < HEAD / 8; ++i) {
+                // A lane gets four adjacent elements of an 8-bit key. Any order will do if the query has the same.
+                const int d = i / 2 * 16 + (NARROW ? 4 * quad + i % 2 * 2 : 2 * quad + i % 2 * 8);
+                u32 pair = 0;
+                if constexpr (ROPE == Rope::none) {
+                    if (row.exists) pair = load_pair(q, d);
+                } else if (row.exists) {
+                    const float2 turned = rotated_pair(args, q, d, position);
+                    pair = pack<Element>(turned.x, turned.y);
+                }
+                fragments[octet][i / 2][i % 2] = pair;
+            }
+            scales[octet] = {scale, scale};
+            if constexpr (!is_same<Operand, Element>) scales[octet] = F32x2<>::mul(scales[octet], convert(fragments[octet]));
+        }
+    }
+
+    // In units of log 2.
+    KC_DEVICE float2 logits(const Arguments& args, int octet, float2 products) const {
+        const float2 x = F32x2<>::mul(products, scales[octet]);
+        if constexpr (!capped) return x;
+        return F32x2<>::mul({tanhf(x.x), tanhf(x.y)}, {args.soft_cap * LOG2_E, args.soft_cap * LOG2_E});
+    }
+
+private:
+    static KC_DEVICE const Element* vector(const Arguments& args, int request, const Row& row) {
+        return args.q + row.position(args, request) * args.q_stride + row.head * HEAD;
+    }
+
+    // From bf16 to f16, with each row scaled by a power of two to the top of f16's range. That is exact for all elements
+    // within 2^-31 of the row's largest. Returns the factors that undo it.
+    static KC_DEVICE float2 convert(u32 (&pairs)[HEAD / 16][2]) {
+        u32 largest = 0;
+#pragma unroll
+        for (int i = 0; i < HEAD / 8; ++i) largest = __vmaxu2(largest, pairs[i / 2][i % 2] & 0x7F807F80);
+        u32 exponent = max(max(largest >> 16, largest & 0xFFFF) >> 7, 64u);
+        exponent = max(exponent, __shfl_xor_sync(~0u, exponent, 1));
+        exponent = max(exponent, __shfl_xor_sync(~0u, exponent, 2));
+        const float factor = __uint_as_float((254 + 14 - exponent) << 23), inverse = __uint_as_float((exponent - 14) << 23);
+#pragma unroll
+        for (int i = 0; i < HEAD / 8; ++i) {
+            const float2 scaled = F32x2<>::mul(unpack(pairs[i / 2][i % 2]), {factor, factor});
+            pairs[i / 2][i % 2] = pack<f16>(scaled.x, scaled.y);
+        }
+        return {__shfl_sync(~0u, inverse, lane_id() % 4 * 8), __shfl_sync(~0u, inverse, lane_id() % 4 * 8 + 4)};
+    }
+};
+
+// Whether every row sees every token of the tile. Only the others need `sees`.
+KC_DEVICE bool sees_all(const Arguments& args, const Visible& visible, int first_token) {
+    const int last_token = first_token + TILE - 1;
+    if (windowed && first_token < visible.end - args.window) return false;
+    return last_token < visible.end - (DRAFT == Draft::none ? 0 : args.q_tokens);
+}
+
+KC_DEVICE bool sees(const Arguments& args, const Cursor& cursor, int row_in_block, int token) {
+    if (!cursor.visible.has(token)) return false;
+    if constexpr (DRAFT == Draft::none) return true;
+    const Row row(args, 0, row_in_block);
+    const int column = token - (cursor.visible.end - args.q_tokens);  // among the draft tokens
+    if constexpr (DRAFT == Draft::causal) return column <= row.token && (!windowed || row.token - column < args.window);
+    if (column < 0 || !row.exists) return true;
+    const u32* mask = args.tree_mask + row.position(args, cursor.request) * ceil_div(args.q_tokens, 32);
+    return mask[column / 32] >> column % 32 & 1;
+}

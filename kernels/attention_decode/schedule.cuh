@@ -1,0 +1,85 @@
+// From the lengths on the device to a warp's tiles. Each warp works it out for itself, and so waits for no other.
+#pragma once
+#include "geometry.cuh"
+#include "share.cuh"
+
+// An EARLY read comes before the previous kernel has finished. It may be stale, so it must only guide prefetches, and
+// must stay out of L1.
+template <bool EARLY>
+KC_DEVICE int read_index(const int* address) {
+    if constexpr (!EARLY) return *address;
+    int value;
+    asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(address));
+    return value;
+}
+
+// The tokens that any query of a request sees.
+struct Visible {
+    int begin, end;
+
+    KC_DEVICE Visible(const Arguments& args, int length) : begin(0), end(min(max(length, 0), args.capacity)) {
+        if constexpr (windowed) begin = max(end - args.q_tokens + 1 - args.window, 0);
+    }
+
+    KC_DEVICE int first_tile() const { return begin & -TILE; }
+
+    // An empty request has a step too, to write its zeros.
+    KC_DEVICE u32 steps() const { return max(u32(end - first_tile() + STEP_TOKENS - 1) / STEP_TOKENS, 1u); }
+
+    KC_DEVICE bool has(int token) const { return (!windowed || token >= begin) && token < end; }
+};
+
+// One step of one request.
+struct Cursor {
+    int request;
+    u32 step;
+    Visible visible;
+
+    KC_DEVICE int first_token(int warp) const { return visible.first_tile() + step * STEP_TOKENS + warp / HEADS * TILE; }
+
+    // Past the last request, it has steps with no tokens.
+    template <bool EARLY = false>
+    KC_DEVICE void advance(const Arguments& args, u32 steps) {
+#pragma unroll 1
+        for (step += steps; step >= visible.steps() && request + 1 < args.batch;) {
+            step -= visible.steps();
+            visible = {args, read_index<EARLY>(args.lengths + ++request)};
+        }
+    }
+};
+
+// This block's share, and its first step.
+struct Assignment {
+    Share share;
+    Cursor cursor;
+};
+
+template <bool EARLY = false>
+KC_DEVICE Assignment find_assignment(const Arguments& args) {
+    const int lane = lane_id();
+    const auto length_of = [&](int request) { return request < args.batch ? read_index<EARLY>(args.lengths + request) : 0; };
+    const auto steps_of = [&](int request, int length) { return request < args.batch ? Visible(args, length).steps() : 0; };
+
+    int length = length_of(lane);
+    u32 steps = steps_of(lane, length), total = steps;
+#pragma unroll 4
+    for (int request = WARP + lane; request < args.batch; request += WARP) total += steps_of(request, length_of(request));
+    const Share share(__reduce_add_sync(~0u, total), blockIdx.y, gridDim.y);
+
+    // Skip 32 requests at a time, then scan the 32 among which the share begins.
+    int first = 0;
+    u32 offset = share.begin;
+    for (u32 passed; first + WARP < args.batch && (passed = __reduce_add_sync(~0u, steps)) <= offset; offset -= passed) {
+        first += WARP;
+        length = length_of(first + lane), steps = steps_of(first + lane, length);
+    }
+    const int count = min(args.batch - first, WARP);
+    u32 through = steps;
+    for (int distance = 1; distance < count; distance *= 2) {
+        const u32 before = __shfl_up_sync(~0u, through, distance);
+        if (lane >= distance) through += before;
+    }
+    const int found = __popc(__ballot_sync(~0u, lane < count - 1 && through <= offset));
+    const u32 step = offset - __shfl_sync(~0u, through - steps, found);
+    return {share, {first + found, step, {args, __shfl_sync(~0u, length, found)}}};
+}

@@ -1,0 +1,81 @@
+// Decode attention on Hopper. A tile is one TMA copy, and a launch starts its first tiles towards L2 while the previous
+// kernel is still running.
+#include "decode.cuh"
+#include "sm90/tma.cuh"
+
+// The maps see a cache as [page, KV head, column of SWIZZLE bytes, token, element].
+struct TmaLoader {
+    const Arguments& args;
+    const TensorMap &k_map, &v_map;
+    int warp;
+
+    KC_DEVICE void init() const {
+        if (elect_one()) {
+            for (int stage = 0; stage < STAGES; ++stage) filled(stage).init(1);
+            Mbarrier::publish_inits();
+            if (warp == 0) k_map.prefetch_descriptor(), v_map.prefetch_descriptor();
+        }
+        __syncwarp();
+    }
+
+    // The previous kernel may yet change the lengths or the page table. Then this fetches the wrong pages, and no more.
+    KC_DEVICE void prefetch(u32 steps) const {
+        auto [share, cursor] = find_assignment<true>(args);
+        steps = min(steps, share.end - share.begin);
+        Sources<true> sources(args, cursor, warp, steps);
+#pragma unroll 1
+        for (; steps > 0; --steps) {
+            const Source source = sources.next(args, warp);
+            if (!source.is_empty() && elect_one()) prefetch_tile(k_map, source), prefetch_tile(v_map, source);
+        }
+    }
+
+    KC_DEVICE void load(int stage, const Source& source) const {
+        if (!elect_one()) return;
+        if (source.is_empty()) return filled(stage).arrive();
+        filled(stage).arrive_expecting(STAGE_BYTES);
+        load_tile(k_map, source, stage_address(warp, stage), filled(stage));
+        load_tile(v_map, source, stage_address(warp, stage) + TILE_BYTES, filled(stage));
+    }
+
+    KC_DEVICE void skip() const {}
+
+    // A tile brings its page's unused slots with it, and a NaN among the values would survive a weight of zero.
+    KC_DEVICE void wait(int stage, u32 parity, int first_token, const Visible& visible) const {
+        filled(stage).wait(parity);
+        if (first_token >= visible.end || (visible.has(first_token) && visible.has(first_token + TILE - 1))) return;
+#pragma unroll 1
+        for (u32 byte = 16 * lane_id(); byte < TILE_BYTES; byte += 16 * WARP)
+            if (!visible.has(first_token + byte / SWIZZLE % TILE)) *in_shared<uint4>(stage_address(warp, stage) + TILE_BYTES + byte) = {};
+        fence();
+        __syncwarp();
+    }
+
+    KC_DEVICE void fence() const { fence_async_proxy(); }
+
+private:
+    KC_DEVICE Mbarrier filled(int stage) const { return {shared_base() + BARRIER_OFFSET + 64 * warp + stage * Mbarrier::BYTES}; }
+
+    KC_DEVICE void prefetch_tile(const TensorMap& map, const Source& source) const {
+        asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {0, %1, 0, %2, %3}];"
+                     ::"l"(&map), "r"(source.slot(args)), "r"(kv_head_of(warp)), "r"(source.page) : "memory");
+    }
+
+    KC_DEVICE void load_tile(const TensorMap& map, const Source& source, u32 destination, Mbarrier done) const {
+        u64 policy;  // a tile is read once
+        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+        asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                     " [%0], [%1, {0, %2, 0, %3, %4}], [%5], %6;"
+                     ::"r"(destination), "l"(&map), "r"(source.slot(args)), "r"(kv_head_of(warp)), "r"(source.page),
+                       "r"(done.address), "l"(policy) : "memory");
+    }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
+attention_tma(const __grid_constant__ Arguments args, Element* out, float* lse, float4* parts, u32* arrivals,
+              const __grid_constant__ TensorMap k_map, const __grid_constant__ TensorMap v_map, u32 prefetched_steps) {
+    TmaLoader loader{args, k_map, v_map, warp_id()};
+    loader.init();
+    if (prefetched_steps) loader.prefetch(prefetched_steps);
+    decode(args, Merger{args, out, lse, parts, arrivals}, loader, loader.warp);
+}
