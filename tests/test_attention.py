@@ -1,6 +1,10 @@
 """kernels/attention_decode on a GPU: every element against float64."""
 
+import ctypes
 import random
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +13,7 @@ from attention_cases import ATTENTION, Step, random_step
 from support import TESTS, copy_kernel, edit, entry, to_device, to_host, write_table
 
 from kernelctl.compiler.pool import CompilerPool
+from kernelctl.compiler.toolkit import include_folders
 from kernelctl.device import memory
 from kernelctl.device.commands import copy_bytes, enqueue, set_bytes
 from kernelctl.device.context import context_for
@@ -59,6 +64,10 @@ ALONE = {
 
 def case_of(step, manifest=ATTENTION):
     return Case.nominal(manifest, entry(manifest, step.problem).problem, context_for().card.gpu)
+
+
+def on_stream(tensors, stream):
+    return {name: DeviceArray(context_for(), t._layout, stream, t._address) for name, t in tensors.items()}
 
 
 def legal_configs(step, variant=None):
@@ -117,11 +126,11 @@ MERGES = [("cp_async", {}), ("tma", {"MERGE": "workspace"}), ("tma", {"MERGE": "
 
 @pytest.mark.parametrize(("variant", "config"), MERGES)
 def test_a_captured_graph_follows_the_lengths_across_split_boundaries_with_the_same_bits(variant, config, use):
-    """With 8 splits, 512 tokens are a whole number of steps for each. Over 32 requests take the longer search."""
+    """With 8 splits, the cuts move from the ends of requests to their insides. Over 32 take the longer search."""
     step, stream = Step([1100] * 70, kv_heads=1, head_size=64), new_stream()
     use(step, variant, **config)
     tensors = step.tensors()
-    views = {name: DeviceArray(context_for(), t._layout, stream, t._address) for name, t in tensors.items()}
+    views = on_stream(tensors, stream)
     graph = Graph(stream, lambda: [step.call(views, stream=stream, sms=8) for _ in range(3)])
     rng = np.random.default_rng(0)
     mixes = [[0] * 70, *([n] * 64 + [0] * 6 for n in (511, 512, 513)), [0] * 69 + [1100], [1100] + [1] * 69]
@@ -141,8 +150,35 @@ def test_a_captured_graph_follows_the_lengths_across_split_boundaries_with_the_s
 def test_one_request_either_side_of_a_split_boundary(variant, config, use):
     """From one step for each of 8 splits to three, and then more splits than are merged at once."""
     use(Step([1], kv_heads=1, lse=True), variant, **config)
-    for length, sms in [*((n + d, 8) for n in (512, 1024) for d in (-1, 0, 1)), (9000, None)]:
+    for length, sms in [*((n + d, 8) for n in (1024, 2048) for d in (-1, 0, 1)), (9000, None)]:
         Step([length], kv_heads=1, lse=True).run_and_check(sms=sms, typical_length=64)
+
+
+@pytest.mark.parametrize("written", ["q", "lengths", "page_table", "v_cache"])
+def test_the_previous_kernel_may_write_any_input(written, current_context):
+    """The writer is another call, which lets the next start early, and then stores zeros over one of its inputs."""
+    step, stream = Step([100, 64], kv_heads=1), new_stream()
+    step.k, step.v = np.nan_to_num(step.k), np.nan_to_num(step.v)
+    writer = Step([500] * 8, kv_heads=1, group=32, scales={"q_scale": 1, "k_scale": 1, "v_scale": 0})
+    writer.v = abs(writer.v)  # so that the zeros are positive
+    tensors, writers = step.tensors(), writer.tensors()
+    stale, target = tensors[written], writers["out"]._address
+    tensors[written] = DeviceArray(context_for(), stale._layout, 0, target)
+    reset = copy_bytes(target, stale._address, stale._layout.nbytes, stream)
+    first, second = on_stream(writers, stream), on_stream(tensors, stream)
+    calls = [
+        lambda: enqueue([reset]),
+        lambda: writer.call(first, stream=stream),
+        lambda: step.call(second, stream=stream),
+    ]
+    graph = Graph(stream, lambda: [call() for call in calls])
+    name = {"page_table": "table", "v_cache": "v"}.get(written, written)
+    setattr(step, name, np.zeros_like(getattr(step, name)))
+    for _ in range(5):
+        synchronize(0)
+        graph.launch(stream)
+        synchronize(stream)
+        step.check(tensors)
 
 
 @pytest.mark.parametrize("kv", ["bf16", "fp8"])
@@ -246,3 +282,39 @@ def test_every_byte_is_widened_exactly():
     session.load(case)
     with CompilerPool(1) as pool:
         assert session.check(Build(plan, pool.cubins(plan))) is None
+
+
+CPP_CALLER = """
+#define KERNELCTL_IMPLEMENTATION
+#include "kernelctl.h"
+
+extern "C" const char* attend(const long* sizes, void** tensors, void* workspace) {
+    kernelctl::attention_decode_args args;
+    args.batch = sizes[0], args.length = sizes[1], args.heads = sizes[2], args.kv_heads = sizes[3];
+    args.q = tensors[0], args.k_cache = tensors[1], args.v_cache = tensors[2], args.out = tensors[5];
+    args.lengths = static_cast<int*>(tensors[3]), args.page_table = static_cast<int*>(tensors[4]);
+    args.q_scale = 0.875, args.k_scale = 0.75, args.v_scale = 1.25;
+    return kernelctl::attention_decode(args, nullptr, {workspace, 1 << 22}).message;
+}
+"""
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+def test_a_bundle_runs_it_from_python_and_from_cpp(current_context, monkeypatch):
+    Path("tables").mkdir()
+    Path("caller.cpp").write_text(CPP_CALLER)
+    build = ["build", "attention_decode", "--tables", "tables", "--target", context_for().card.gpu.target]
+    subprocess.run([sys.executable, "-m", "kernelctl", *build, "--out", "bundle"], check=True)
+    includes = ["-Ibundle", f"-I{include_folders()[0]}"]
+    subprocess.run(["g++", "-std=c++17", "-shared", "-fPIC", *includes, "caller.cpp", "-o", "caller.so"], check=True)
+    step = Step(LENGTHS, group=12)
+    monkeypatch.setenv("KERNELCTL_BUNDLE", "bundle")
+    step.run_and_check()
+
+    ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
+    attend, tensors, workspace = ctypes.CDLL("./caller.so").attend, step.tensors(), to_device(np.ones(1 << 20))
+    attend.restype = ctypes.c_char_p
+    sizes = np.array([step.problem[name] for name in ("batch", "length", "heads", "kv_heads")])
+    addresses = np.array([tensors[n]._address for n in ("q", "k_cache", "v_cache", "lengths", "page_table", "out")])
+    assert attend(sizes.ctypes, addresses.ctypes, ctypes.c_void_p(workspace._address)) == b"ok"
+    step.check(tensors)

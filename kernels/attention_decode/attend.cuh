@@ -124,7 +124,8 @@ private:
                 const auto multiply = [&](const u32 (&keys)[4], int i) {
 #pragma unroll
                     for (int octet = 0; octet < OCTETS; ++octet)
-                        mma<Operand>(products[octet][slice], keys, queries.fragments[octet][i][0], queries.fragments[octet][i][1]);
+                        mma<Operand>(products[octet][slice], keys, queries.fragments[octet][i][0],
+                                     queries.fragments[octet][i][1]);
                 };
                 u32 r[4];
                 load_matrices(r, block_address(tile, slice, block));

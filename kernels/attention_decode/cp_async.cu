@@ -41,7 +41,7 @@ struct CopyLoader {
     KC_DEVICE void fence() const {}
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
 attention_cp_async(const __grid_constant__ Arguments args, Element* out, float* lse, float4* parts, u32* arrivals) {
     CopyLoader loader{args, warp_id()};
     decode(args, Merger{args, out, lse, parts, arrivals}, loader, loader.warp);

@@ -11,6 +11,11 @@ template <class Loader>
 KC_DEVICE void decode(const Arguments& args, const Merger& merger, const Loader& loader, int warp) {
     wait_for_previous_kernel();
     auto [share, cursor] = find_assignment(args);
+    // Any sooner, and what the next launch prefetches would be gone from L2 before it starts.
+    const auto allow_next_near_end = [end = share.end](u32 position) {
+        if (end - position <= 2 * STAGES) allow_next_kernel();
+    };
+    allow_next_near_end(share.begin);
     Sources<> sources(args, cursor, warp, share.end - share.begin);
     if (warp < HEADS) Queries::prefetch(args, cursor.request, kv_head_of(warp));
     const auto feed = [&, end = share.end](int stage, u32 position) {
@@ -35,11 +40,11 @@ KC_DEVICE void decode(const Arguments& args, const Merger& merger, const Loader&
             if (++stage == STAGES) stage = 0, parity ^= 1;
         };
         for (;; refill(), ++cursor.step) {
-            // Any sooner, and what the next launch prefetches would be gone from L2 before it starts.
-            if (share.end - position <= 2 * STAGES) allow_next_kernel();
+            allow_next_near_end(position);
             const int first_token = cursor.first_token(warp);
             loader.wait(stage, parity, first_token, cursor.visible);
-            if (first_token < cursor.visible.end) attention.add_tile(args, queries, cursor, first_token, stage_address(warp, stage));
+            if (first_token < cursor.visible.end)
+                attention.add_tile(args, queries, cursor, first_token, stage_address(warp, stage));
             if (++position == stop) break;
         }
 

@@ -12,9 +12,6 @@ constexpr int STEP_TOKENS = WAYS * TILE;
 constexpr int OCTETS = ROWS / 8;  // an mma has 8 query rows, as its columns
 constexpr bool NARROW = sizeof(Stored) == 1;
 
-// With few accumulators, an SM has registers for two blocks: one of this launch, and one of the next.
-constexpr int MIN_BLOCKS = ROWS * HEAD <= 1024 && ROPE == Rope::none ? 2 : 1;
-
 // Every warp has a ring of its own, so the main loop has no block barrier. A stage is a tile of K, then one of V.
 constexpr int TOKEN_BYTES = HEAD * sizeof(Stored), TILE_BYTES = TILE * TOKEN_BYTES, STAGE_BYTES = 2 * TILE_BYTES;
 constexpr int SWIZZLE = TOKEN_BYTES < 128 ? TOKEN_BYTES : 128;
@@ -24,7 +21,8 @@ constexpr int STATISTICS_OFFSET = WARPS * STAGES * STAGE_BYTES;
 constexpr int BARRIER_OFFSET = STATISTICS_OFFSET + WARPS * 64;
 constexpr int PARTS_OFFSET = BARRIER_OFFSET + WARPS * 64;
 
-KC_STATIC_ASSERT(WARPS % HEADS == 0 && WAYS > 1 && TILE % 16 == 0 && ROWS % 8 == 0 && STAGES <= 8, "the block cannot be divided so");
+KC_STATIC_ASSERT(WARPS % HEADS == 0 && WAYS > 1 && TILE % 16 == 0 && ROWS % 8 == 0 && STAGES <= 8,
+                 "the block cannot be divided so");
 
 KC_DEVICE u32 stage_address(int warp, int stage) { return shared_base() + (warp * STAGES + stage) * STAGE_BYTES; }
 

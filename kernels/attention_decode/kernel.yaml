@@ -134,7 +134,7 @@ variants:
       STAGES: [1, 2, 3, 4]
       MERGE: [workspace, cluster]
       FILL: {values: [50, 100, 200], scope: runtime}
-      PREFETCH: {values: [0, 1, 2, 3], scope: runtime}
+      PREFETCH: {values: [0, 1, 2], scope: runtime}
     default: {ROWS: 8, TILE: 16, WARPS: 8, HEADS: 1, STAGES: 2, MERGE: workspace, FILL: 100, PREFETCH: 1}
     let: &let
       <<: *layout_let
@@ -148,14 +148,25 @@ variants:
       stage_bytes: 2 * TILE * head_size * sizeof(kv)
       shared_bytes: WARPS * (STAGES * stage_bytes + 128) + (2 * slot_bytes if in_cluster else 0)
       in_workspace: not in_cluster and splits > 1
+      # What an SM has in flight, and whether that could be all that it ever reads.
+      flight_bytes: WARPS * STAGES * stage_bytes * FILL // 100
+      short: 2 * batch * kv_heads * min(length, window if windowed else length) * head_size * sizeof(kv) <= sms * 131072
       column: min(128 // sizeof(kv), head_size)
     require:
       - rope == 'none' and not beam_search: TMA copies whole tiles that the kernel does not write
       - &fits_shared {shared_bytes <= max_shared: the stages do not fit shared memory}
       - &fits_registers {ROWS * head_size <= 2048 and ROWS * TILE <= 512: the rows do not fit the registers}
-      - &fits_rows {(ROWS == 8 or 2 * query_rows > ROWS) and (query_rows <= ROWS or ROWS * head_size == 2048): ROWS must just cover the query rows}
+      - &fits_rows
+        (ROWS == 8 or 2 * query_rows > ROWS) and (query_rows <= ROWS or ROWS * head_size == 2048): ROWS must just cover the rows
       - &fits_heads {HEADS == 1 or kv_heads % HEADS == 0: a block has whole KV heads}
       - &fits_page {TILE == 16 or not paged or TILE <= page_size: a tile must lie in one page}
+    consider:
+      - &enough {"(32768 if short else 65536) <= flight_bytes <= 262144": too little or too much would be in flight}
+      - &resident {FILL <= 100 or (not short and 2 * shared_bytes < max_shared): two blocks for each SM must fit it and have work}
+      - &spread {FILL >= 100 or (short and WARPS == 8 and not in_cluster): only a short launch can leave SMs idle}
+      - &paired {HEADS == 1 or (head_size * sizeof(kv) <= 128 and WARPS == 8 and not short): only short rows gain by being read in pairs}
+      - not in_cluster or (short and 2 * teams <= sms): a cluster only saves latency
+      - PREFETCH * WARPS * stage_bytes * FILL <= 100 * 131072: L2 would not keep that much
     tensor_maps:
       k_map: &map
         tensor: k_cache
@@ -192,6 +203,12 @@ variants:
     default: {ROWS: 8, TILE: 16, WARPS: 8, HEADS: 1, STAGES: 2, FILL: 100}
     let: {<<: *let, in_cluster: 0}
     require: [*fits_shared, *fits_registers, *fits_rows, *fits_heads, *fits_page]
+    consider:
+      - *enough
+      - *resident
+      - *spread
+      - *paired
+      - target != 'sm90' or rope != 'none' or beam_search: TMA is faster on sm90
     workspaces: *workspaces
     grid: kv_heads // HEADS, splits, row_blocks
     block: 32 * WARPS

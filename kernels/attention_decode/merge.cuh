@@ -64,7 +64,8 @@ struct Merger {
             const int own_row = lane_id() % 4 * 2;
 #pragma unroll
             for (int i = 0; i < HEAD / 4; ++i)
-                rows_of(warp)[place(own_row + i % 2, Attention::element_of(i / 4, i % 4))] = attention.output[octet][i / 4][i % 4];
+                rows_of(warp)[place(own_row + i % 2, Attention::element_of(i / 4, i % 4))] =
+                    attention.output[octet][i / 4][i % 4];
             const float2 sums = attention.total(octet), maxima = attention.maxima[octet];
             if (lane_id() < 4) {
                 statistics[8 * warp + own_row] = {maxima.x, sums.x};
@@ -115,7 +116,9 @@ private:
     static KC_DEVICE u32 block_index(u32 split) { return (blockIdx.z * gridDim.x + blockIdx.x) * gridDim.y + split; }
 
 #if MERGE_cluster
-    KC_DEVICE float4* own_slot(int slot) const { return in_shared<float4>(shared_base() + PARTS_OFFSET) + slot * SLOT_VECTORS; }
+    KC_DEVICE float4* own_slot(int slot) const {
+        return in_shared<float4>(shared_base() + PARTS_OFFSET) + slot * SLOT_VECTORS;
+    }
 
     // A row of the split that comes `later` than `split`.
     KC_DEVICE Partial fetch(u32 split, int later, int slot, int row_offset, int vector) const {
@@ -124,7 +127,9 @@ private:
     }
     static constexpr int BATCH = 7;
 #else
-    KC_DEVICE float4* slot_of(u32 split, int slot) const { return parts + (2 * block_index(split) + slot) * SLOT_VECTORS; }
+    KC_DEVICE float4* slot_of(u32 split, int slot) const {
+        return parts + (2 * block_index(split) + slot) * SLOT_VECTORS;
+    }
     KC_DEVICE float4* own_slot(int slot) const { return slot_of(blockIdx.y, slot); }
 
     KC_DEVICE Partial fetch(u32 split, int later, int slot, int row_offset, int vector) const {
@@ -143,7 +148,8 @@ private:
             const auto of_split = [&](int later, bool began_there) {
                 return fetch(divided.first_split, later, Divided::slot(began_there), stored_row * ROW_VECTORS, vector);
             };
-            const Partial merged = combine<BATCH>(of_split(0, true), divided.splits - 1, [&](int i) { return of_split(i + 1, false); });
+            const Partial merged =
+                combine<BATCH>(of_split(0, true), divided.splits - 1, [&](int i) { return of_split(i + 1, false); });
             finish(merged, divided.request, row, vector);
         }
     }

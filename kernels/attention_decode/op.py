@@ -42,7 +42,7 @@ def attention_decode(
 
     Returns `out`, or `(out, lse)` if `return_lse` is set or `lse` is given. Both are allocated if they are not given.
     """
-    shape = getattr(k_cache, "shape", ())
+    shape: tuple[int, ...] = getattr(k_cache, "shape", ())
     if len(shape) != 4:
         raise InputError(f"attention_decode: k_cache must be a GPU tensor with 4 axes, not {len(shape)}")
     if soft_cap is not None and not 0 < soft_cap < float("inf"):

@@ -27,7 +27,8 @@ class Sources {
 
     KC_DEVICE void move_on(const Arguments& args, int warp, u32 steps) {
         own.advance<EARLY>(args, steps);
-        if (!beam_search && own.first_token(warp) < own.visible.end) coming_page = look_up(args, own.request, own.first_token(warp));
+        const int token = own.first_token(warp);
+        if (!beam_search && token < own.visible.end) coming_page = look_up(args, own.request, token);
     }
 
 public:
@@ -47,7 +48,8 @@ public:
         if constexpr (windowed) source.visible.begin = from_lane(own.visible.begin);
         if (const int token = source.first_token + lane_id() % TILE; beam_search && source.visible.has(token)) {
             const u32 beam = read_index<EARLY>(args.beam_sources + i64(source.request) * args.capacity + token);
-            source.page = look_up(args, source.request - source.request % args.beams + min(beam, u32(args.beams - 1)), token);
+            const u32 first_beam = source.request - source.request % args.beams;
+            source.page = look_up(args, first_beam + min(beam, u32(args.beams - 1)), token);
         }
         source.page = min(source.page, u32(args.pages - 1));
         return source;

@@ -22,11 +22,16 @@ struct Queries {
     u32 fragments[OCTETS][HEAD / 16][2];
     float2 scales[OCTETS];
 
+    template <bool EARLY = false>
     static KC_DEVICE void prefetch(const Arguments& args, int request, int kv_head) {
         const Row row(args, kv_head, lane_id() % ROWS);
 #pragma unroll 1
-        for (int d = lane_id() / ROWS * 16; d < HEAD && row.exists; d += WARP / ROWS * 16)
-            asm volatile("prefetch.global.L1 [%0];" ::"l"(vector(args, request, row) + d));
+        for (int d = lane_id() / ROWS * 16; d < HEAD && row.exists; d += WARP / ROWS * 16) {
+            if constexpr (EARLY)
+                asm volatile("prefetch.global.L2 [%0];" ::"l"(vector(args, request, row) + d));
+            else
+                asm volatile("prefetch.global.L1 [%0];" ::"l"(vector(args, request, row) + d));
+        }
     }
 
     KC_DEVICE Queries(const Arguments& args, const Cursor& cursor, int kv_head) {
@@ -50,7 +55,8 @@ struct Queries {
                 fragments[octet][i / 2][i % 2] = pair;
             }
             scales[octet] = {scale, scale};
-            if constexpr (!is_same<Operand, Element>) scales[octet] = F32x2<>::mul(scales[octet], convert(fragments[octet]));
+            if constexpr (!is_same<Operand, Element>)
+                scales[octet] = F32x2<>::mul(scales[octet], convert(fragments[octet]));
         }
     }
 
@@ -75,7 +81,8 @@ private:
         u32 exponent = max(max(largest >> 16, largest & 0xFFFF) >> 7, 64u);
         exponent = max(exponent, __shfl_xor_sync(~0u, exponent, 1));
         exponent = max(exponent, __shfl_xor_sync(~0u, exponent, 2));
-        const float factor = __uint_as_float((254 + 14 - exponent) << 23), inverse = __uint_as_float((exponent - 14) << 23);
+        const float factor = __uint_as_float((254 + 14 - exponent) << 23);
+        const float inverse = __uint_as_float((exponent - 14) << 23);
 #pragma unroll
         for (int i = 0; i < HEAD / 8; ++i) {
             const float2 scaled = F32x2<>::mul(unpack(pairs[i / 2][i % 2]), {factor, factor});

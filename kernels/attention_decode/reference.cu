@@ -40,7 +40,8 @@ static __device__ bool sees(const Arguments& args, i64 query, int length, int to
 }
 
 extern "C" __global__ void mark_unchanged(u8* k_marks, u8* v_marks, i64 count) {
-    for (i64 i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) k_marks[i] = v_marks[i] = UNCHANGED;
+    for (i64 i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x)
+        k_marks[i] = v_marks[i] = UNCHANGED;
 }
 
 // Thread d has element d of the output, and one token of each HEAD. `args` has the caches as they were before the call.
@@ -58,7 +59,8 @@ extern "C" __global__ void attention_reference(Arguments args, float* out, float
     double new_value = 0;
     if (appended >= 0) {
         q[d] = real(from_float<Element>(rotated(args, vector, d, appended)));
-        new_key[d] = as_stored(rotated(args, args.k_new + request * args.k_new_stride + kv_head * HEAD, d, appended) / args.k_scale);
+        const Element* key = args.k_new + request * args.k_new_stride + kv_head * HEAD;
+        new_key[d] = as_stored(rotated(args, key, d, appended) / args.k_scale);
         new_value = as_stored(to_float(args.v_new[request * args.v_new_stride + kv_head * HEAD + d]) / args.v_scale);
         const i64 at = offset_of(args, request, appended, kv_head) + d;
         k_marks[at] = v_marks[at] = CHECKED;
@@ -74,7 +76,8 @@ extern "C" __global__ void attention_reference(Arguments args, float* out, float
         offsets[d] = sees(args, query, length, first + d) ? offset_of(args, request, first + d, kv_head) : -1;
         double logit = 0;
         if (offsets[d] >= 0)
-            for (int i = 0; i < HEAD; ++i) logit += q[i] * (first + d == appended ? new_key[i] : real(args.keys()[offsets[d] + i]));
+            for (int i = 0; i < HEAD; ++i)
+                logit += q[i] * (first + d == appended ? new_key[i] : real(args.keys()[offsets[d] + i]));
         logit *= double(args.q_scale) * args.k_scale / sqrt(double(HEAD));
         logits[d] = logit = offsets[d] < 0 ? -1e308 : capped ? args.soft_cap * tanh(logit / args.soft_cap) : logit;
         __syncthreads();

@@ -3,6 +3,9 @@
 #include "decode.cuh"
 #include "sm90/tma.cuh"
 
+// With few accumulators, an SM has registers for two blocks: one of this launch, and one of the next.
+constexpr int MIN_BLOCKS = ROWS * HEAD <= 1024 ? 2 : 1;
+
 // The maps see a cache as [page, KV head, column of SWIZZLE bytes, token, element].
 struct TmaLoader {
     const Arguments& args;
@@ -23,6 +26,7 @@ struct TmaLoader {
         auto [share, cursor] = find_assignment<true>(args);
         steps = min(steps, share.end - share.begin);
         Sources<true> sources(args, cursor, warp, steps);
+        if (warp < HEADS) Queries::prefetch<true>(args, cursor.request, kv_head_of(warp));
 #pragma unroll 1
         for (; steps > 0; --steps) {
             const Source source = sources.next(args, warp);
@@ -46,7 +50,8 @@ struct TmaLoader {
         if (first_token >= visible.end || (visible.has(first_token) && visible.has(first_token + TILE - 1))) return;
 #pragma unroll 1
         for (u32 byte = 16 * lane_id(); byte < TILE_BYTES; byte += 16 * WARP)
-            if (!visible.has(first_token + byte / SWIZZLE % TILE)) *in_shared<uint4>(stage_address(warp, stage) + TILE_BYTES + byte) = {};
+            if (!visible.has(first_token + byte / SWIZZLE % TILE))
+                *in_shared<uint4>(stage_address(warp, stage) + TILE_BYTES + byte) = {};
         fence();
         __syncwarp();
     }
@@ -54,7 +59,9 @@ struct TmaLoader {
     KC_DEVICE void fence() const { fence_async_proxy(); }
 
 private:
-    KC_DEVICE Mbarrier filled(int stage) const { return {shared_base() + BARRIER_OFFSET + 64 * warp + stage * Mbarrier::BYTES}; }
+    KC_DEVICE Mbarrier filled(int stage) const {
+        return {shared_base() + BARRIER_OFFSET + 64 * warp + stage * Mbarrier::BYTES};
+    }
 
     KC_DEVICE void prefetch_tile(const TensorMap& map, const Source& source) const {
         asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {0, %1, 0, %2, %3}];"
