@@ -6,11 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from disassembly import disassemble
 from quantized_support import LAYER, awq, exl2, gptq, matrix_of_layer, random_layer, write
 from support import entry, rounded, to_device, to_host, write_table
 
 import kernelctl
 from kernelctl import InputError, ops
+from kernelctl.compiler.job import Jobs
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.device.context import context_for
 from kernelctl.measure import host_arrays
@@ -19,9 +21,10 @@ from kernelctl.measure.harness import Harness
 from kernelctl.measure.session import Build, Session
 from kernelctl.spec.document import Item
 from kernelctl.spec.manifest_reader import load_manifest
-from kernelctl.spec.plan import Illegal, make_plan
+from kernelctl.spec.plan import Illegal, make_plan, units_of
 from kernelctl.spec.problem import Case, read_problem
 from kernelctl.spec.space import defaults, legal_for_some_size
+from kernelctl.spec.target import find_target, targets
 
 GEMM_QUANT, DEQUANTIZE = load_manifest("gemm_quant"), load_manifest("dequantize")
 
@@ -44,6 +47,37 @@ def operands(rng, m, dtype, **options):
     x, matrix = rounded(rng.normal(size=(m, len(layer.codes))), dtype), rounded(matrix_of_layer(layer, dtype), dtype)
     want = x @ matrix + (0 if layer.bias is None else rounded(layer.bias, dtype))
     return x, ops.QuantizedWeight.from_layer(layer, dtype).cuda(), matrix, want
+
+
+@pytest.mark.parametrize(
+    ("variant", "target", "dtype", "config"),
+    [
+        *[("mma", target, "bf16", {}) for target in targets() if target.startswith("sm")],
+        ("mma", "sm80", "f16", {}),
+        ("wgmma", "sm90", "bf16", {}),
+        ("wgmma", "sm90", "f16", {"TILE_M": 16, "TILE_N": 64, "TEAMS": 2, "RESIDENT": 2}),
+        ("wgmma", "sm90", "bf16", {"TILE_M": 128, "TILE_N": 256, "SLABS": 2}),
+    ],
+)
+def test_it_compiles_cleanly_to_tensor_core_code(variant, target, dtype, config):
+    chosen = entry(GEMM_QUANT, {"m": 16, "n": 256, "k": 4096, "dtype": dtype}, variant, **config)
+    gather, _, product = (Jobs().build(unit) for unit in units_of(GEMM_QUANT, chosen.candidate, chosen.problem, target))
+    for cubin in (gather, product):
+        assert (cubin.resources.spill_bytes, cubin.resources.stack_bytes, cubin.resources.notes) == (0, 0, ())
+    code = disassemble(product)
+    assert ("HGMMA" if variant == "wgmma" else "HMMA") in code
+    if "USETMAXREG" in code:  # with fewer registers at launch than the kernel counts on, it would wait for ever
+        threads = product.resources.max_threads * chosen.candidate.config["RESIDENT"]
+        assert product.resources.registers == 65536 // threads // 8 * 8
+
+
+@pytest.mark.parametrize("target", [target for target in targets() if target.startswith("sm")])
+def test_every_default_takes_the_largest_blocks(target):
+    packing = {"n": 1, "k": 1001, "rows8": 1024, "group": 32, "zeros": 1, "permuted": 1}
+    for manifest, sizes in ((GEMM_QUANT, {"m": 100_000}), (DEQUANTIZE, {})):
+        case = case_of(manifest, find_target(target).card, **sizes, **packing)
+        steps = [len(make_plan(case, candidate).steps) for candidate in defaults(manifest, target)]
+        assert set(steps) == {2 if sizes else 1}
 
 
 def test_bad_calls_are_refused(fake):

@@ -62,14 +62,14 @@ variants:
     source: wgmma.cu
     entry: gemm_quant_wgmma
     params:
-      TILE_M: [8, 16, 32, 64, 128, 256]
+      TILE_M: [8, 16, 32, 48, 64, 96, 128, 192, 256]
       TILE_N: [64, 128, 192, 256]
       SLABS: [1, 2]
-      TEAMS: [1, 2, 3, 4]
+      TEAMS: [1, 2, 3]
       RESIDENT: [1, 2]
       STAGES: {values: [3, 4, 6, 12], scope: runtime}
-      SPLIT_K: {values: [1, 2, 3, 4, 8], scope: runtime}
-      PREFETCH_MB: {values: [4, 16], scope: runtime}
+      SPLIT_K: {values: [1, 2, 3, 4, 6], scope: runtime}
+      PREFETCH_MB: {values: [2, 4, 8], scope: runtime}
       HANDOFF: {values: [early, late], scope: runtime}
     default: {TILE_M: 64, TILE_N: 128, SLABS: 1, TEAMS: 1, RESIDENT: 1, STAGES: 6, SPLIT_K: 1, PREFETCH_MB: 4, HANDOFF: early}
     let:
@@ -106,11 +106,14 @@ variants:
       - depth >= 2: two stages do not fit shared memory
       - shares == 1 or (grid_blocks <= sms * RESIDENT and shares <= end2): sharing K is for one wave with K to share
     consider:
-      - min(m, 256) <= 4 * TILE_M and TILE_M < max(2 * m, 9) and (TILE_M >= min(m, 64)): the tile does not suit this M
+      - TILE_M >= min(m, 64) and 3 * cdiv(m, TILE_M) * TILE_M < 4 * max(m, 16) + 12 and TILE_M < max(2 * m, 9):
+          the tile does not suit this M
       - m <= 512 or TILE_M * TILE_N >= min(128 * 192, m * n // (2 * sms)): the tile is too small to feed the tensor cores
       - 10 * grid_blocks >= 7 * min(sms, cdiv(m, 64) * cdiv(n, 64)): too many SMs would be idle
-      - depth >= 3 and (STAGES == 12 or (STAGES == 4 and room >= 7 * TEAMS * stage_bytes and m <= 64)):
-          only the deepest ring that fits, or a small one
+      - depth >= 3 and (STAGES == 12 or (m <= 64 and room > (STAGES + 1) * TEAMS * stage_bytes)):
+          a large M wants the deepest ring that fits
+      - TEAMS == 1 or (SLABS == 1 and (TILE_N == 64 or m > 64)): teams are for narrow tiles
+      - SPLIT_K <= 2 or (10 * (SPLIT_K - 1) * tiles < 7 * sms and (TILE_N == 64 or m > 16)): a smaller split fills the GPU
       - m <= 64 or (PREFETCH_MB == 4 and HANDOFF == 'early' and TEAMS <= 2): the start matters little to a long kernel
     workspaces:
       gathered: &gathered {kind: scratch, bytes: 2 * m * rows if gathers else 0}

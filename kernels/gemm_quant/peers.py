@@ -41,13 +41,15 @@ def cublas_bf16(
 
 
 def torch_int4(
-    x: Any, weight: Any, stream: int, *, n: int, k: int, dtype: str, rows4: int, group: int, zeros: int
+    x: Any, weight: Any, stream: int, *, m: int, n: int, k: int, dtype: str, rows4: int, group: int, zeros: int
 ) -> Callable[[], Any]:
     """`torch._weight_int4pack_mm`."""
     import torch
 
     if (dtype, rows4, group, zeros) != ("bf16", k, 128, 0) or n % 64:
         raise ValueError("this peer is for bf16 and whole blocks of symmetric 4-bit weights in groups of 128")
+    if m > 512:
+        raise ValueError("this peer reads the weights again for every few rows, and takes too long above M = 512")
     on_stream = torch.cuda.ExternalStream(stream)
     with torch.cuda.stream(on_stream):
         x, weight = torch.from_dlpack(x), torch.from_dlpack(weight)

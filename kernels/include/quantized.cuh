@@ -107,7 +107,8 @@ struct Strip {
         for (int i = 0; i < WORDS; i += VECTOR) {
             u32* w = words + i;
             if constexpr (VECTOR == 4)
-                asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "r"(codes + i * WARP * 4));
+                asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                             : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "r"(codes + i * WARP * 4));
             else
                 asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "r"(codes + i * WARP * 4));
         }
