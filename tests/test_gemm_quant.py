@@ -19,6 +19,7 @@ from kernelctl.measure import host_arrays
 from kernelctl.measure.expectation import Expectation
 from kernelctl.measure.harness import Harness
 from kernelctl.measure.session import Build, Session
+from kernelctl.runtime.catalog import SourceCatalog
 from kernelctl.spec.document import Item
 from kernelctl.spec.manifest_reader import load_manifest
 from kernelctl.spec.plan import Illegal, make_plan, units_of
@@ -72,12 +73,14 @@ def test_it_compiles_cleanly_to_tensor_core_code(variant, target, dtype, config)
 
 
 @pytest.mark.parametrize("target", [target for target in targets() if target.startswith("sm")])
-def test_every_default_takes_the_largest_blocks(target):
+def test_the_default_takes_the_largest_blocks_and_is_the_only_fallback(target):
     packing = {"n": 1, "k": 1001, "rows8": 1024, "group": 32, "zeros": 1, "permuted": 1}
     for manifest, sizes in ((GEMM_QUANT, {"m": 100_000}), (DEQUANTIZE, {})):
         case = case_of(manifest, find_target(target).card, **sizes, **packing)
         steps = [len(make_plan(case, candidate).steps) for candidate in defaults(manifest, target)]
         assert set(steps) == {2 if sizes else 1}
+        fallbacks = SourceCatalog(manifest, []).fallbacks(case.problem, case.gpu)
+        assert list(fallbacks) == defaults(manifest, target)[:1]
 
 
 def test_bad_calls_are_refused(fake):

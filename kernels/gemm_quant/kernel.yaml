@@ -84,12 +84,15 @@ variants:
         widest: 8 if rows8 else 6 if rows6 else 5 if rows5 else 4 if rows4 else 3 if rows3 else 2
         tile_bytes: TILE_N * (16 * widest + groups * (2 + zeros))
         stage_bytes: round_up(256 * TILE_M + tile_bytes, 1024)
+        # For 8 bits with zero points in groups of 32. A config with room for this needs no fallback.
+        largest_stage: round_up(256 * TILE_M + 140 * TILE_N, 1024)
         tiles: cdiv(m, TILE_M) * cdiv(n, TILE_N)
         accumulators: SLABS * TILE_M // 2
         gathers: permuted or align(x) < 16 or (stride(x, 0) | k) % 8 != 0
       team_warps: TILE_N // (16 * SLABS)
       consumers: TEAMS * team_warps // 4
-      registers: min(232, (64 // (RESIDENT * (consumers + 1)) * (consumers + 1) - 5) // consumers * 8)
+      launch_registers: 64 // (RESIDENT * (consumers + 1)) * 8
+      registers: min(232, (launch_registers * (consumers + 1) - 40) // (8 * consumers) * 8)
       shares: TEAMS * SPLIT_K
       inbox_bytes: cdiv(team_warps, SPLIT_K) * (shares - 1) * 128 * accumulators
       room: (max_shared + 1024) // RESIDENT - 2048 - inbox_bytes
@@ -102,8 +105,9 @@ variants:
     require:
       - TILE_N % (64 * SLABS) == 0 and consumers <= 4: a block has up to four warpgroups that multiply
       - RESIDENT == 1 or consumers <= 2: two such blocks do not fit an SM
-      - accumulators + 24 + 40 * SLABS <= registers: the tile does not fit the registers
-      - depth >= 2: two stages do not fit shared memory
+      - accumulators + 24 + 40 * SLABS <= registers and TILE_M // 2 + 30 <= launch_registers:
+          the tile does not fit the registers
+      - 2 * TEAMS * largest_stage <= room or depth >= 2: two stages do not fit shared memory
       - shares == 1 or (grid_blocks <= sms * RESIDENT and shares <= end2): sharing K is for one wave with K to share
     consider:
       - TILE_M >= min(m, 64) and 3 * cdiv(m, TILE_M) * TILE_M < 4 * max(m, 16) + 12 and TILE_M < max(2 * m, 9):
@@ -161,7 +165,7 @@ variants:
     let: *shared_let
     require:
       - TILE_N // (64 * SLABS) in (1, 2): a block has 4 or 8 warps
-      - STAGES * stage_bytes <= max_shared: the stages do not fit shared memory
+      - STAGES * largest_stage <= max_shared or STAGES * stage_bytes <= max_shared: the stages do not fit shared memory
       - SPLIT_K == 1 or (tiles <= 4 * sms and SPLIT_K <= end2): split-K is for few tiles with K to share
     consider:
       - min(m, 64) <= TILE_M < max(2 * m, 9): the tile does not suit this M
