@@ -84,3 +84,15 @@ def to_host(array):
 
 def rounded(values, dtype):
     return host_arrays.decode(host_arrays.encode(values, DTYPES[dtype]), DTYPES[dtype]).astype("f8")
+
+
+def random_expression(rng, depth=4):
+    """Over x, y and z, with every integer operation."""
+    if depth == 0 or rng.random() < 0.15:
+        return str(rng.choice(["x", "y", "z", rng.randint(0, 9)]))
+    a, b, c = (random_expression(rng, depth - 1) for _ in range(3))
+    operator = rng.choice(["+", "-", "*", "//", "%", "**", "<<", ">>", "&", "|", "^", "==", "!=", "<", "<=", ">", ">="])
+    forms = [f"({a} {operator} {b})"] * 8 + [f"(-{a})", f"(not {a})", f"abs({a})", f"({a} if {b} else {c})"]
+    forms += [f"{rng.choice(['cdiv', 'round_up', 'min', 'max'])}({a}, {b})"] * 2
+    forms += [f"(({a} {rng.choice(['and', 'or'])} {b}) != 0)", f"({a} < {b} <= {c})", f"({a} in (1, 2, z))"]
+    return rng.choice(forms)

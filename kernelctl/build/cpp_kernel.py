@@ -10,7 +10,18 @@ from kernelctl.runtime.lookup import Lookup
 from kernelctl.spec.abi import offsets
 from kernelctl.spec.expr import TARGET
 from kernelctl.spec.expr_parser import align_variable
-from kernelctl.spec.manifest import Arg, Candidate, Launch, MapArg, PointerArg, Rule, StructArg, Variant, describe
+from kernelctl.spec.manifest import (
+    PROMOTIONS,
+    Arg,
+    Candidate,
+    Launch,
+    MapArg,
+    PointerArg,
+    Rule,
+    StructArg,
+    Variant,
+    describe,
+)
 from kernelctl.spec.plan import units_of
 from kernelctl.spec.target import targets
 
@@ -111,7 +122,7 @@ class KernelWriter:
                     yield f"{guard}step.pointers.push_back({braces([offset, buffer])});"
                 else:
                     view = [cpp(arg.dtype), *map(cpp.all, (arg.shape, arg.strides, arg.box)), cpp(arg.swizzle)]
-                    yield f"{guard}step.put_map(s, {offset}, {buffer}, {', '.join(view)});"
+                    yield f"{guard}step.put_map(s, {offset}, {buffer}, {', '.join(view)}, {PROMOTIONS.index(arg.promotion)});"
             elif isinstance(arg.value, str):
                 scalar = list(self._manifest.scalars).index(arg.value)
                 yield f"step.scalars.push_back({braces([offset, scalar, arg.type == 'f64'])});"

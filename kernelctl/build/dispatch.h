@@ -232,7 +232,7 @@ inline Status enqueue(const Plan& plan, const void* const* tensors, int tensor_c
             CUtensorMap encoded;
             KERNELCTL_CALL(cuTensorMapEncodeTiled, &encoded, map.type, map.rank, reinterpret_cast<void*>(address_of(map.buffer)), map.extents,
                            map.strides, map.box, ones, CU_TENSOR_MAP_INTERLEAVE_NONE, map.swizzle,
-                           CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                           map.promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
             std::memcpy(bytes + map.offset, &encoded, sizeof encoded);
         }
         void* arguments[max_arguments];

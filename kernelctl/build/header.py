@@ -12,7 +12,7 @@ from kernelctl.compiler.occupancy import most_threads
 from kernelctl.device.context import EMPTY_KERNEL
 from kernelctl.errors import InputError
 from kernelctl.runtime.lookup import RANGE_SLACK
-from kernelctl.spec.abi import offsets
+from kernelctl.spec.abi import TENSOR_MAP_BYTES, offsets
 from kernelctl.spec.document import IDENTIFIER
 from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.plan import COUNTER_BYTES
@@ -92,7 +92,7 @@ def _constants(kernels: Sequence[Contents], words: Words) -> Iterator[str]:
     yield f"constexpr Int counter_bytes = {COUNTER_BYTES};"
     yield f"constexpr double range_slack = {RANGE_SLACK};"
     yield f"constexpr int max_arguments = {max(len(launch.args) for launch in launches) + 1};"
-    yield f"constexpr int max_argument_bytes = {max(offsets(launch.args)[-1] for launch in launches) + 1};\n"
+    yield f"constexpr int max_argument_bytes = {max(TENSOR_MAP_BYTES, *(offsets(each.args)[-1] for each in launches))};\n"
 
 
 def _images(images: Sequence[tuple[Cubin, str]], words: Words) -> Iterator[str]:

@@ -40,14 +40,14 @@ struct Scope : Arithmetic {
     void tensor(int index, int slot, Int type, Int align, bool written, std::initializer_list<Int> shape,
                 std::initializer_list<Int> strides, const char* message) {
         Int dense = 1, count = 1, span = 1;
+        for (const Int extent : shape) count = mul(count, extent);
         for (std::size_t axis = shape.size(); axis-- > 0;) {
             const Int extent = shape.begin()[axis], declared = strides.begin()[axis];
             const Int nominal = declared == unset ? dense : declared;
             Int& stride = values[slot + 1 + axis];
-            if (stride == unset || extent <= 1) stride = nominal;
+            if (stride == unset || extent <= 1 || count == 0) stride = nominal;
             require(extent >= 0 && stride >= 0, message);
             dense = std::max(dense, mul(nominal, extent));
-            count = mul(count, extent);
             span = add(span, mul(extent - 1, stride));
         }
         if (count != 0 && needs_pointers) require(values[slot] != 0, message);
@@ -70,6 +70,7 @@ struct MapPatch {
     cuuint64_t extents[5], strides[5];
     cuuint32_t box[5];
     CUtensorMapSwizzle swizzle;
+    CUtensorMapL2promotion promotion;
 };
 
 struct Step {
@@ -113,9 +114,10 @@ struct Step {
 
     // Dimensions come outermost first, and the driver wants them the other way round.
     void put_map(Scope& s, int offset, int buffer, Int type, std::initializer_list<Int> shape, std::initializer_list<Int> strides,
-                 std::initializer_list<Int> box, Int swizzle) {
+                 std::initializer_list<Int> box, Int swizzle, int promotion) {
         const Int size = element_types[type].size;
-        MapPatch map{offset, buffer, element_types[type].code, cuuint32_t(shape.size()), {}, {}, {}, {}};
+        MapPatch map{offset, buffer, element_types[type].code, cuuint32_t(shape.size()), {}, {}, {}, {},
+                     CUtensorMapL2promotion(promotion)};
         bool legal = swizzle == 0 || swizzle == 32 || swizzle == 64 || swizzle == 128;
         if (buffer < int(s.tensors.size())) legal = legal && s.tensors[buffer].align >= 16;
         for (std::size_t i = 0; i < shape.size(); ++i) {

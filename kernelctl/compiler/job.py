@@ -25,15 +25,19 @@ class Job:
     sources: Snapshot
     entry: str
     options: tuple[str, ...]
+    defines: tuple[str, ...]
 
     @cached_property
     def key(self) -> str:
-        return digest(json.dumps([toolkit.version(), self.sources.hash, self.entry, self.options]))
+        return digest(json.dumps([toolkit.version(), self.sources.hash, self.entry, self.options, self.defines]))
 
     def run(self) -> Cubin | Failure:
         includes = [f"-I{folder}" for folder in toolkit.include_folders()]
         sources = self.sources
-        output = toolkit.run(sources.text, sources.name, sources.headers, self.entry, [*self.options, *includes])
+        # Not -D, which would also rewrite NVRTC's built-in header, where `mode` or `size` may name a parameter.
+        macros = "".join(f"#define {' '.join(define.replace('=', ' ', 1).split())}\n" for define in self.defines)
+        text = f"{macros}#line 1\n".encode() + sources.text
+        output = toolkit.run(text, sources.name, sources.headers, self.entry, [*self.options, *includes])
         log = output.log.replace(ROOT, "")
         result: Cubin | Failure
         if output.ok:
@@ -47,7 +51,9 @@ class Job:
     def _reason(self, log: str) -> str:
         if failed := re.search(r'static assertion failed with "(.*)"', log):
             return f"static assertion failed: {failed[1]}"
-        first = next((line for line in log.splitlines() if re.search(r"\b(error|fatal)\b", line)), log)
+        errors = [line for line in log.splitlines() if re.search(r"\b(error|fatal)\b *(#[0-9]+(-D)?)?:", line)]
+        # An error in the source also loses the entry, which NVRTC reports first.
+        first = min(errors, key=lambda line: "__nv_name_map" in line, default=log)
         first = " ".join(first.split())[:300]
         return f"no kernel named {self.entry}: {first.partition('error: ')[2]}" if "__nv_name_map" in first else first
 
@@ -67,8 +73,8 @@ class Jobs:
             folders = [*unit.include, *(flag[2:].strip() for flag in unit.flags if flag.startswith("-I"))]
             self._snapshots[key] = take_snapshot(unit.folder / unit.source, [unit.folder / name for name in folders])
         options = [f"-arch={targets()[unit.target].arch}", *_ALWAYS, *self._mode]
-        options += [f"-D{define}" for define in unit.defines] + [f for f in unit.flags if not f.startswith("-I")]
-        return Job(self._snapshots[key], unit.entry, tuple(options))
+        options += [flag for flag in unit.flags if not flag.startswith("-I")]
+        return Job(self._snapshots[key], unit.entry, tuple(options), unit.defines)
 
     def build(self, unit: Unit) -> Cubin | Failure:
         """From the cache, or compiled in this process."""

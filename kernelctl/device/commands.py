@@ -9,7 +9,7 @@ from kernelctl.device.driver import api, call
 from kernelctl.errors import DriverError
 from kernelctl.spec.abi import TENSOR_MAP_BYTES, leaves, offsets
 from kernelctl.spec.dtypes import DTYPES
-from kernelctl.spec.manifest import SCALAR_FORMATS
+from kernelctl.spec.manifest import PROMOTIONS, SCALAR_FORMATS
 from kernelctl.spec.plan import Number, Operand, Pointer, TensorMap
 
 
@@ -85,7 +85,7 @@ def _map_encoder(tensor_map: TensorMap) -> Callable[[int], bytes]:
         [cu.cuuint32_t(1) for _ in range(rank)],
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         cu.CUtensorMapSwizzle((0, 32, 64, 128).index(tensor_map.swizzle)),
-        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        cu.CUtensorMapL2promotion(PROMOTIONS.index(tensor_map.promotion)),
         cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kernelctl.device.context import Context, device_of
-from kernelctl.device.streams import LEGACY_STREAM
+from kernelctl.device.streams import LEGACY_STREAM, PER_THREAD_STREAM, capture_id
 from kernelctl.errors import InputError
 from kernelctl.runtime import dlpack
 from kernelctl.runtime.array import DeviceArray
@@ -37,7 +37,9 @@ def _read_by_protocol(array: Any, stream: int | None) -> View:
         return 0, ((), None, "", -1), None
     if stream is None and interface:
         stream = interface.get("stream")
-    capsule = array.__dlpack__(stream=stream or LEGACY_STREAM)
+    # A stream that is being captured cannot wait for work outside its graph; -1 asks the producer not to make it.
+    is_capturing = stream is not None and stream > PER_THREAD_STREAM and capture_id(stream) is not None
+    capsule = array.__dlpack__(stream=-1 if is_capturing else stream or LEGACY_STREAM)
     address, shape, strides, dtype = dlpack.read(capsule)
     return address, (shape, strides, dtype, int(ordinal)), stream or LEGACY_STREAM
 

@@ -17,6 +17,12 @@ WorkspaceKind = Literal["scratch", "zeroed", "self_resetting"]
 
 # The C types of scalar arguments, as `struct` format characters.
 SCALAR_FORMATS = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q", "f32": "f", "f64": "d", "bool": "?"}
+PROMOTIONS = (
+    0,
+    64,
+    128,
+    256,
+)  # bytes that L2 fetches at a time for TMA, in the driver's order; the last is the default
 
 
 def describe(values: Mapping[str, Value]) -> str:
@@ -125,6 +131,7 @@ class MapArg:
     swizzle: Expr
     shape: tuple[Expr, ...]
     strides: tuple[Expr, ...]
+    promotion: int
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from kernelctl.files import digest
 from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.expr import Scope, Undefined, Value, integers, round_up
-from kernelctl.spec.manifest import Arg, Candidate, Launch, Manifest, MapArg, PointerArg, Problem, ScalarArg
+from kernelctl.spec.manifest import PROMOTIONS, Arg, Candidate, Launch, Manifest, MapArg, PointerArg, Problem, ScalarArg
 from kernelctl.spec.problem import FULL_ALIGNMENT, Case, broken_rule
 from kernelctl.spec.target import MAX_CLUSTER, targets
 from kernelctl.spec.variant_reader import PLACEHOLDER
@@ -64,6 +64,7 @@ class TensorMap(NamedTuple):
     strides: tuple[int, ...]
     box: tuple[int, ...]
     swizzle: int
+    promotion: int = PROMOTIONS[-1]
 
 
 class Struct(NamedTuple):
@@ -110,8 +111,18 @@ class Plan:
     @cached_property
     def hash(self) -> str:
         """Tables store this, so what goes into it is part of the table format."""
-        steps = [[s.grid, s.block, s.cluster, s.shared, s.args, s.constants, s.pdl] for s in self.steps]
+        steps = [[s.grid, s.block, s.cluster, s.shared, _hashed(s.args), s.constants, s.pdl] for s in self.steps]
         return digest(json.dumps([steps, self.regions]))[:16]
+
+
+def _hashed(args: tuple[Operand, ...]) -> list[Any]:
+    """A field that has a default counts only when it is set, so that adding one leaves stored hashes as they are."""
+    return [
+        [_hashed(arg.fields)]
+        if isinstance(arg, Struct)
+        else [value for name, value in arg._asdict().items() if (name, value) not in arg._field_defaults.items()]
+        for arg in args
+    ]
 
 
 def make_plan(case: Case, candidate: Candidate) -> Plan:
@@ -198,7 +209,9 @@ def _tensor_map(arg: MapArg, case: Case, scope: Scope) -> TensorMap:
     if layout is None and arg.tensor in case.manifest.tensors:
         return TensorMap(arg.tensor, "u8", (), (), (), 0)  # passed as zeros
     shape, strides, box = (integers(exprs, scope) for exprs in (arg.shape, arg.strides, arg.box))
-    tensor_map = TensorMap(arg.tensor, DTYPES[arg.dtype(scope)].name, shape, strides, box, int(arg.swizzle(scope)))
+    tensor_map = TensorMap(
+        arg.tensor, DTYPES[arg.dtype(scope)].name, shape, strides, box, int(arg.swizzle(scope)), arg.promotion
+    )
     if layout and layout.align < 16:
         raise Illegal(f"TMA needs {arg.tensor} to be 16-byte aligned")
     if fault := _map_fault(tensor_map):
@@ -208,7 +221,7 @@ def _tensor_map(arg: MapArg, case: Case, scope: Scope) -> TensorMap:
 
 def _map_fault(tensor_map: TensorMap) -> str | None:
     """The rules of cuTensorMapEncodeTiled."""
-    _, dtype, shape, strides, box, swizzle = tensor_map
+    _, dtype, shape, strides, box, swizzle, _ = tensor_map
     size = DTYPES[dtype].size
     if not all(1 <= n <= 1 << 32 for n in shape):
         return "extents from 1 to 2^32"

@@ -15,6 +15,7 @@ from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.expr import CLUSTERS, TARGET, Expr, Node, Value, constant, kind_of
 from kernelctl.spec.expr_parser import Names, stride_variable, syntax_list
 from kernelctl.spec.manifest import (
+    PROMOTIONS,
     SCALAR_FORMATS,
     Arg,
     Launch,
@@ -199,7 +200,7 @@ class _VariantReader:
         return Workspace(fields["kind"].choice(_WORKSPACE_KINDS, "kind"), self.names.parse(fields["bytes"]))
 
     def _map(self, item: Item) -> MapArg:
-        fields = item.fields(["tensor", "box"], ["swizzle", "shape", "strides", "type"])
+        fields = item.fields(["tensor", "box"], ["swizzle", "shape", "strides", "type", "promotion"])
         tensor = fields["tensor"].choice([*self.contract.tensors, *self.workspaces], "tensor")
         if tensor in self.workspaces and not fields.keys() >= {"type", "shape"}:
             raise item.error("a map over a workspace needs `type`, `shape` and `strides`")
@@ -215,7 +216,8 @@ class _VariantReader:
         box = self.names.parse_list(fields["box"])
         if not 1 <= len(shape) <= 5 or not len(box) == len(shape) == len(strides):
             raise item.error("box, shape and strides must have the same number of dimensions, from 1 to 5")
-        return MapArg(tensor, dtype, box, self._integer(fields, "swizzle"), shape, strides)
+        promotion = fields["promotion"].choice(PROMOTIONS) if "promotion" in fields else PROMOTIONS[-1]
+        return MapArg(tensor, dtype, box, self._integer(fields, "swizzle"), shape, strides, promotion)
 
     def _integer(self, fields: Fields, key: str) -> Expr:
         return self.names.parse(fields[key]) if key in fields else Expr("0", constant(0))

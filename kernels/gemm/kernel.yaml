@@ -65,6 +65,13 @@ variants:
         waves: 1 if SPLIT_K > 1 else cdiv(tiles, resident_clusters)
         # As few blocks as take that many waves: the others would only draw power.
         grid_blocks: cdiv(tiles, waves) * multicast * SPLIT_K
+        # The cost model: four limits in microseconds, of which the largest counts most. docs/tuning.md has its method.
+        depth: cdiv(tiles, resident_clusters * (min(occupancy, 2) if SPLIT_K > 1 else 1)) * k / SPLIT_K
+        padding: (tiles_m * TILE_M * CLUSTER_M - m) / CLUSTER_M / (tiles_m if waves > 1 else 1)
+        tensor_us: depth * 2 * rows * (1.21 * columns + (34 if consumers == 1 else 0)) / tensor_rate
+        feed_us: depth * (TILE_M / CLUSTER_N + TILE_N / CLUSTER_M + 1.44 * padding) / 47000
+        latency_us: 1.27 * depth / (STAGES * TILE_K)
+        memory_us: 1.18 * 2 * (m * k + n * k + m * n) / bandwidth
       rows: TILE_M
       columns: TILE_N
     require:
@@ -90,6 +97,7 @@ variants:
       - m > 64 or (m > 16 and TILE_M == 64) or TILE_N in (32, 64): swapped operands suit this M
       - grid_blocks * 10 >= min(sms, cdiv(m, 64) * cdiv(n, 32)) * 7: too many SMs would be idle
       - RASTER == 'm' or (waves > 1 and m > 2048): the order cannot matter
+    cost: sqrt(sqrt(tensor_us**4 + feed_us**4 + latency_us**4 + memory_us**4)) + 2.9 + (SPLIT_K - 1) * TILE_M * TILE_N / 8000
     tensor_maps:
       <<: &wgmma_operands
         a_map: {tensor: a, shape: "1, m, k", strides: "m * stride(a, 0), stride(a, 0), 1", box: "1, TILE_M // CLUSTER_N, 64", swizzle: 128}
@@ -147,6 +155,11 @@ variants:
       warps: (TILE_M // WARP_M) * (TILE_N // WARP_N)
       shared_bytes: STAGES * 2 * (TILE_M + TILE_N) * TILE_K
       tiles: cdiv(m, TILE_M) * cdiv(n, TILE_N)
+      depth: cdiv(blocks, sms) * k / SPLIT_K
+      tensor_us: depth * 2 * TILE_M * TILE_N * (1.51 + 18.3 / WARP_M + 18.3 / WARP_N) / tensor_rate
+      feed_us: depth * (TILE_M + TILE_N) / 39000
+      latency_us: 0.95 * cdiv(blocks, sms * occupancy) * k / (SPLIT_K * (STAGES - 1) * TILE_K)
+      memory_us: 1.17 * 2 * (m * k + n * k + m * n) / bandwidth
     require:
       - WARP_M <= TILE_M and 4 <= warps <= 8: a block has 4 or 8 warps
       - shared_bytes <= max_shared: the stages do not fit shared memory
@@ -160,6 +173,7 @@ variants:
       - TILE_M < 2 * max(m, 9) and 4 * TILE_M >= min(m, 512): the tile does not suit this M
       - SPLIT_K == 1 or sms // 2 < tiles * SPLIT_K <= 2 * sms: split-K should fill the GPU once or twice
       - target != 'sm90' or (STAGES >= 3 and SPLIT_K in (1, 4) and WARP_M == min(TILE_M, 64)): wgmma is faster on sm90
+    cost: sqrt(sqrt(tensor_us**4 + feed_us**4 + latency_us**4 + memory_us**4)) + 3.3 + (SPLIT_K > 1) * SPLIT_K * TILE_M * TILE_N / 7500
     workspaces:
       parts: {kind: scratch, bytes: 4 * tiles * SPLIT_K * TILE_M * TILE_N if SPLIT_K > 1 else 0}
       arrivals: {kind: self_resetting, bytes: 4 * tiles if SPLIT_K > 1 else 0}
@@ -177,6 +191,8 @@ variants:
     default: {TILE_M: 64, TILE_N: 64}
     consider:
       - k % 8 != 0 or n % 2 != 0: the tensor cores can take this shape
+    # Not fitted: a 32nd of the tensor cores' rate, and less for a small tile.
+    cost: 3 + cdiv(blocks, sms) * 2 * k * (TILE_M + 32) * (TILE_N + 32) * 32 / tensor_rate + 4 * (m + n) * k / bandwidth
     grid: cdiv(m, TILE_M) * cdiv(n, TILE_N)
     block: 256
     args: a, b, d, i32(m), i32(n), i32(k), i64(stride(a, 0)), i64(stride(b, 0)), i64(stride(d, 0))

@@ -64,6 +64,12 @@ variants:
         tiles: cdiv(m, TILE_M * CLUSTER_M) * cdiv(n, TILE_N * CLUSTER_N)
         waves: 1 if SPLIT_K > 1 else cdiv(tiles, resident_clusters)
         grid_blocks: cdiv(tiles, waves) * multicast * SPLIT_K
+        # The cost model: four limits in microseconds, of which the largest counts most. docs/tuning.md has its method.
+        depth: cdiv(tiles, resident_clusters * (min(occupancy, 2) if SPLIT_K > 1 else 1)) * k / SPLIT_K
+        tensor_us: depth * 2 * rows * (1.39 * columns + (103 if warps == 4 else 22)) / tensor_rate
+        feed_us: depth * (TILE_M / CLUSTER_N + TILE_N / CLUSTER_M + 0.44 * max(0, TILE_M - m / CLUSTER_M)) / 82000
+        latency_us: 0.94 * depth / (STAGES * 128)
+        memory_us: 1.09 * (m * k + n * k + 2 * m * n) / bandwidth
       rows: TILE_M
       columns: TILE_N
       across_m: RASTER == 'm'
@@ -85,6 +91,7 @@ variants:
       - m > 32 or TILE_N in (32, 64, 128): swapped operands suit this M
       - grid_blocks * 10 >= min(sms, cdiv(m, 64) * cdiv(n, 32)) * 7: too many SMs would be idle
       - RASTER == 'm' or (waves > 1 and m > 2048): the order cannot matter
+    cost: sqrt(sqrt(tensor_us**4 + feed_us**4 + latency_us**4 + memory_us**4)) + 3.2 + (1.2 * (SPLIT_K - 1) + 0.4 * waves) * TILE_M * TILE_N / 16384
     tensor_maps:
       <<: &wgmma_operands
         a_map: {tensor: a, shape: "1, m, k", strides: "m * stride(a, 0), stride(a, 0), 1", box: "1, TILE_M // CLUSTER_N, 128", swizzle: 128}

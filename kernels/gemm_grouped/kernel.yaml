@@ -104,6 +104,12 @@ variants:
         tiles_m: cdiv(rows, TILE_M * CLUSTER_M)
         # However the rows are spread.
         most_tiles: (groups * tiles_m if layout == 'masked' else tiles_m + (groups if layout == 'offsets' else 0)) * cdiv(n, TILE_N * CLUSTER_N)
+        # The cost model is gemm_fp8's, with each expert's rows padded to whole tiles and its weights read once.
+        waves: cdiv(groups * cdiv(m, TILE_M * CLUSTER_M) * cdiv(n, TILE_N * CLUSTER_N), resident_clusters(multicast))
+        tensor_us: waves * k * 2 * tile_rows * (1.39 * columns + (103 if warps == 4 else 22)) / tensor_rate
+        feed_us: waves * k * sizeof(dtype) * (TILE_M / CLUSTER_N + TILE_N / CLUSTER_M) / 82000
+        latency_us: 0.94 * waves * k / (STAGES * box_k)
+        memory_us: 1.09 * groups * ((m + n) * k * sizeof(dtype) + 2 * m * n) / bandwidth
       tile_rows: TILE_M
       columns: TILE_N
       across_m: RASTER == 'm'
@@ -120,6 +126,7 @@ variants:
       - TILE_M * TILE_N >= min(m, 128) * (96 if m < 2048 else 128) and (TILE_M > 64 or m < 512): the tile is too small
       - m > 32 or (TILE_N % 64 == 0 and multicast == 1): swapped operands suit this M
       - RASTER == 'm' or m > 2048: the order cannot matter
+    cost: sqrt(sqrt(tensor_us**4 + feed_us**4 + latency_us**4 + memory_us**4)) + 3.2 + 0.4 * waves * TILE_M * TILE_N / 16384
     tensor_maps:
       <<: &wgmma_operands
         a_map: {tensor: a, shape: "1, rows, k", strides: "rows * stride(a, 0), stride(a, 0), 1", box: &a_box "1, TILE_M // CLUSTER_N, box_k", swizzle: 128}

@@ -226,7 +226,9 @@ class FakeDriver:
         if address % 16 or any(int(stride) % 16 for stride in strides) or not all(map(int, shape)):
             raise Refused("INVALID_VALUE")
         lists = [[*map(int, values), 0, 0, 0, 0, 0][:5] for values in (shape, strides[: rank - 1], box)]
-        data = struct.pack(fake_kernels.TENSOR_MAP, address, int(dtype), rank, int(swizzle), *itertools.chain(*lists))
+        data = struct.pack(
+            fake_kernels.TENSOR_MAP, address, int(dtype), rank, int(swizzle) | int(l2) << 4, *itertools.chain(*lists)
+        )
         buffer = ctypes.create_string_buffer(data, 128)
         return SimpleNamespace(getPtr=lambda: ctypes.addressof(buffer))
 
@@ -280,7 +282,8 @@ class FakeDriver:
         return self._handle(self.captures.pop(stream)[1])
 
     def cuStreamWaitEvent(self, stream, event, flags):
-        pass
+        if stream in self.captures:
+            raise Refused("STREAM_CAPTURE_ISOLATION")
 
     def cuGraphInstantiate(self, graph, flags):
         number, kill = next(self._graphs), self.settings.kill_parent_at_graph

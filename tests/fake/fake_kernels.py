@@ -11,7 +11,7 @@ import numpy as np
 from kernelctl.measure.host_arrays import decode, encode
 from kernelctl.spec.dtypes import DTYPES
 
-TENSOR_MAP = "<QBBB5Q5Q5I"  # address, type, rank, swizzle, extents, strides, box
+TENSOR_MAP = "<QBBB5Q5Q5I"  # address, type, rank, swizzle and promotion, extents, strides, box
 TYPES = list(DTYPES.values())
 KERNELS = {}
 

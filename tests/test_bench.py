@@ -1,0 +1,66 @@
+"""`kernelctl bench`."""
+
+from pathlib import Path
+
+import pytest
+from support import H100, ROOT, edit, sizes, small_transpose
+
+SMALL = sizes(m=70, n=50)
+PEERS = """
+import kernelctl
+
+def right(x, y, stream):
+    transpose = kernelctl.load("kernel")
+    return lambda: transpose(x=x, y=y, stream=stream) and None
+
+def lazy(x, y):
+    return lambda: None
+
+def absent():
+    import no_such_library
+"""
+
+
+@pytest.fixture
+def kernel():
+    folder = small_transpose(top={"peers": {name: f"peers.py:{name}" for name in ("right", "lazy", "absent")}})
+    (folder / "peers.py").write_text(PEERS)
+    return folder
+
+
+def test_tuned_default_and_peers_are_timed_and_a_wrong_or_missing_peer_is_left_out(any_cli, kernel):
+    [tuned] = any_cli("tune", kernel, *SMALL, "--tables", "tables", "--json").json["rows"]
+    results = any_cli("bench", kernel, *SMALL, "--tables", "tables", "--json").json
+    [row] = results["rows"]
+    assert (row["kernel"], row["problem"], row["config"]) == ("transpose", {"m": 70, "n": 50}, tuned["config"])
+    assert min(row["us"], row["default_us"], row["peers"]["right"]) > 0 <= row["noise"]
+    assert row["peers"].keys() == {"right"}
+    assert "not written" in row["peer_errors"]["lazy"]
+    assert "no_such_library" in row["peer_errors"]["absent"]
+    assert results["score"] == pytest.approx(row["peers"]["right"] / row["us"], abs=1e-3)
+    assert {"card", "driver", "compiler", "method"} <= results["machine"].keys()
+
+
+def test_a_recorded_time_counts_only_where_the_peer_was_not_timed(cli, kernel):
+    rows = "- {kernel: transpose, problem: {m: 70}, us: {right: 1, elsewhere: 50}}"
+    Path("recorded.yaml").write_text(f"format: 1\ngpu: {H100.name}\nrows:\n{rows}")
+    options = ["bench", kernel, *SMALL, "--recorded", "recorded.yaml"]
+    results = cli(*options, "--json").json
+    [row] = results["rows"]
+    assert results["score"] == pytest.approx(50 / row["us"], abs=1e-3)
+    assert results["live_over_recorded"] == {"right": pytest.approx(row["peers"]["right"])}
+    assert "elsewhere µs (recorded)" in cli(*options).stdout
+    assert f"are from {H100.name}, and this GPU is h200-132sm" in cli(*options, status=2, name="NVIDIA H200").stderr
+
+
+def test_a_wrong_kernel_is_not_timed(cli):
+    edit(small_transpose() / "reference.py", "x.T", "-x.T")
+    [row] = cli("bench", "kernel", *SMALL, "--json", status=1).json["rows"]
+    assert (row["us"], row["error"].partition(":")[0]) == (None, "wrong_value")
+
+
+def test_bench_needs_a_gpu(cli):
+    assert (
+        "no usable GPU"
+        in cli("bench", "gemm", "--recorded", ROOT / "profiles/peers/h100.yaml", status=3, present=False).stderr
+    )
