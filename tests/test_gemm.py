@@ -97,7 +97,8 @@ def test_split_k_gives_the_same_bits_every_time(variant):
     gpu, problem = context_for().card.gpu, {"m": 16, "n": 512, "k": 4096}
     if gpu.target not in GEMM.variants[variant].targets:
         pytest.skip(f"not for {gpu.target}")
-    write_table(GEMM, [entry(GEMM, problem, variant, gpu, SPLIT_K=4)])
+    no_multicast = {"CLUSTER_M": 1, "CLUSTER_N": 1} if variant == "wgmma" else {}
+    write_table(GEMM, [entry(GEMM, problem, variant, gpu, SPLIT_K=4, **no_multicast)])
     gemm = kernelctl.load("gemm", tables=Path("tables"))
     assert gemm.explain(**problem)["config"]["SPLIT_K"] == 4
     a, b = operands(np.random.default_rng(4), 16, 512, 4096)

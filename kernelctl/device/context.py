@@ -91,10 +91,13 @@ _lock = threading.RLock()
 
 def current_id() -> int | None:
     """Unlike a handle, the id of a destroyed context is never given to another."""
+    cu = api()
     try:
-        identity: int | None = api().cuCtxGetId(None)[1]
+        status, handle = cu.cuCtxGetCurrent()
     except RuntimeError:  # there is no driver
         return None
+    # Asking for the id of no context would be an error, which compute-sanitizer reports.
+    identity: int | None = None if status or not int(handle) else cu.cuCtxGetId(handle)[1]
     return identity
 
 

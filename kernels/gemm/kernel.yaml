@@ -44,7 +44,7 @@ variants:
       CLUSTER_N: [1, 2]
       SPLIT_K: {values: [1, 2, 3, 4], scope: runtime}
       RASTER: {values: [m, n], scope: runtime}
-    default: {TILE_M: 128, TILE_N: 128, TILE_K: 64, PINGPONG: 0, STAGES: 6, CLUSTER_M: 1, CLUSTER_N: 1, SPLIT_K: 1, RASTER: m}
+    default: {TILE_M: 64, TILE_N: 192, TILE_K: 64, PINGPONG: 0, STAGES: 6, CLUSTER_M: 2, CLUSTER_N: 2, SPLIT_K: 1, RASTER: n}
     fast: {TILE_M: 128, TILE_N: 128, TILE_K: 64, STAGES: [6, 5, 4, 3], CLUSTER_M: 1, CLUSTER_N: 1}
     let:
       <<: &wgmma_let

@@ -34,7 +34,7 @@ int main() {
     detail::Plan plan;
     check(detail::make_plan(detail::k_gemm::kernel(), {M, N, K, 3, 256, unset, unset, 256, unset, unset, 256, unset, unset}, 0, true, plan).ok());
     const detail::Step& step = plan.steps[0];
-    check(step.maps.size() == 3 && step.cluster_size() <= 2);
+    check(step.maps.size() == 3);
     const auto by_hand = [&](int set) {
         const cuuint32_t ones[] = {1, 1, 1};
         CUtensorMap maps[3];
@@ -50,9 +50,9 @@ int main() {
         CUlaunchAttribute attributes[2] = {};
         attributes[0].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
         attributes[0].value.programmaticStreamSerializationAllowed = 1;
-        attributes[1].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, attributes[1].value.clusterDim = {2, 1, 1};
+        attributes[1].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, attributes[1].value.clusterDim = {unsigned(step.cluster[0]), 1, 1};
         const CUlaunchConfig config{unsigned(step.grid[0]), 1, 1, unsigned(step.block[0]), 1, 1, unsigned(step.shared),
-                                    stream, attributes, unsigned(step.cluster_size())};
+                                    stream, attributes, step.cluster_size() > 1 ? 2u : 1u};
         check(!cuLaunchKernelEx(&config, step.function, arguments, nullptr));
     };
 
