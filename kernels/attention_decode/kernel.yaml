@@ -174,6 +174,7 @@ variants:
         strides: page_stride, head_stride, column, token_stride, 1
         box: 1, 1, head_size // column, TILE, column
         swizzle: column * sizeof(kv)
+        promotion: 128  # what lies beside a row is another block's
       v_map: {<<: *map, tensor: v_cache}
     workspaces: &workspaces
       parts: {kind: scratch, bytes: 2 * teams * splits * slot_bytes if in_workspace else 0}
