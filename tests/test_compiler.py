@@ -180,7 +180,8 @@ def test_a_failed_static_assert_rejects_its_config_with_its_message(cli):
 def test_ptxas_notes_are_shown(cli):
     kernel = small_transpose(targets="sm90")
     edit(kernel / "transpose.cu", "// Each block", '#include "sm90/wgmma.cuh"\n//')
-    misuse = """kc::shrink_registers<40>(); float acc[4]; kc::wgmma_fence(); kc::wgmma<kc::bf16>(acc, kc::u64(m), n, false);
+    misuse = """kc::shrink_registers<40>(); float acc[4]; kc::wgmma_fence();
+    kc::wgmma<kc::bf16>(acc, kc::u64(m), n, false);
     kc::wgmma_commit(); *y = acc[0]; kc::wgmma_wait<0>(); printf("%f", acc[1]);"""
     edit(kernel / "transpose.cu", "__syncthreads();", misuse)
     options = [kernel, *sizes(m=9, n=9), "--target", "sm90", "--fast"]

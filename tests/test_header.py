@@ -120,7 +120,7 @@ def random_call(rng):
 
 def card_prefix(index):
     card = CARDS[index]
-    return f"{card['name']}: {card['capability'][0]} {card['capability'][1]} {card['sms']} {card['max_shared']} {index + 1}"
+    return " ".join(map(str, [f"{card['name']}:", *card["capability"], card["sms"], card["max_shared"], index + 1]))
 
 
 def call_line(card, kernel, problem, tensors, stream=7, sms=None, alpha=1.5, workspace_bytes=WORKSPACE_BYTES):

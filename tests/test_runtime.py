@@ -213,7 +213,8 @@ def test_a_driver_error_names_the_call_the_code_the_kernel_and_the_config(fake):
     with pytest.raises(kernelctl.DriverError) as raised:
         kernelctl.load(TRANSPOSE)(x=to_device(X))
     assert str(raised.value) == (
-        "cuLaunchKernelEx failed with CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES (transpose m=3 n=4, tiled TILE=32 ROWS=8 PAD=1)"
+        "cuLaunchKernelEx failed with CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES "
+        "(transpose m=3 n=4, tiled TILE=32 ROWS=8 PAD=1)"
     )
 
 

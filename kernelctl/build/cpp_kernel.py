@@ -49,7 +49,8 @@ class KernelWriter:
             yield from self._plan(variant)
         slots = [braces(self._slots[name] for name in names) for names in (manifest.choices, manifest.selectors)]
         yield "inline const Kernel& kernel() {"
-        yield f"    static const Kernel& kept = *new Kernel{{{literal(manifest.name)}, {len(manifest.tensors)}, {', '.join(slots)}, describe, {{"
+        head = ", ".join([literal(manifest.name), str(len(manifest.tensors)), *slots, "describe"])
+        yield f"    static const Kernel& kept = *new Kernel{{{head}, {{"
         yield from (f"        {config}," for config in self._configs)
         yield "    }, {"
         yield from (f"        {covered}," for covered in coverage)
@@ -99,7 +100,8 @@ class KernelWriter:
         with_pdl = [f"s.gpu.target == {self._words(target.name)}" for target in targets().values() if target.pdl]
         geometry = [cpp.all(launch.grid), cpp.all(launch.block), cpp.all(launch.cluster), cpp(launch.shared)]
         pdl = " || ".join(with_pdl) if launch.pdl else False
-        yield f"Step& step = plan.steps.emplace_back(Step{braces([index, *geometry, pdl, braces(offsets(launch.args))])});"
+        step = braces([index, *geometry, pdl, braces(offsets(launch.args))])
+        yield f"Step& step = plan.steps.emplace_back(Step{step});"
         yield "if (!step.check_geometry(s)) return false;"
         yield from self._arguments(variant, launch.args, 0, cpp)
         for symbol, name in launch.constants.items():
@@ -122,7 +124,8 @@ class KernelWriter:
                     yield f"{guard}step.pointers.push_back({braces([offset, buffer])});"
                 else:
                     view = [cpp(arg.dtype), *map(cpp.all, (arg.shape, arg.strides, arg.box)), cpp(arg.swizzle)]
-                    yield f"{guard}step.put_map(s, {offset}, {buffer}, {', '.join(view)}, {PROMOTIONS.index(arg.promotion)});"
+                    view.append(str(PROMOTIONS.index(arg.promotion)))
+                    yield f"{guard}step.put_map(s, {offset}, {buffer}, {', '.join(view)});"
             elif isinstance(arg.value, str):
                 scalar = list(self._manifest.scalars).index(arg.value)
                 yield f"step.scalars.push_back({braces([offset, scalar, arg.type == 'f64'])});"

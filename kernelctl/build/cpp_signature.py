@@ -31,7 +31,7 @@ class Signature:
             f"struct {self.args_type} {{",
             *(f"    {line}" for line in self._fields.values()),
             "};",
-            "// Enqueues the kernel on a stream of the current context. It never synchronises or allocates device memory.",
+            "// Enqueues the kernel on a stream of the current context. It never synchronises.",
             f"{self._launch(' = {}')};",
             "// These two need no pointers: a null one counts as well aligned.",
             f"{self._query('select', 'Selection& selection', ' = {}')};",
@@ -44,7 +44,8 @@ class Signature:
         tensors = braces(f"args.{identifier(name)}" for name in manifest.tensors)
         scalars = braces(f"args.{identifier(name)}" for name in manifest.scalars)
         required = [
-            f"    if (std::isnan(args.{identifier(name)})) return {{Code::invalid_argument, {literal(f'{name} is not set')}}};"
+            f"    if (std::isnan(args.{identifier(name)}))\n"
+            f"        return {{Code::invalid_argument, {literal(f'{name} is not set')}}};"
             for name, scalar in manifest.scalars.items()
             if scalar.default is None
         ]
@@ -65,7 +66,8 @@ class Signature:
         ]
 
     def _launch(self, default: str = "") -> str:
-        return f"Status {self.name}(const {self.args_type}& args, CUstream stream, const Options& options{default}) noexcept"
+        parameters = f"const {self.args_type}& args, CUstream stream, const Options& options{default}"
+        return f"Status {self.name}({parameters}) noexcept"
 
     def _query(self, what: str, result: str, default: str = "") -> str:
         parameters = f"const {self.args_type}& args, {result}, const Options& options{default}"

@@ -92,7 +92,8 @@ def _constants(kernels: Sequence[Contents], words: Words) -> Iterator[str]:
     yield f"constexpr Int counter_bytes = {COUNTER_BYTES};"
     yield f"constexpr double range_slack = {RANGE_SLACK};"
     yield f"constexpr int max_arguments = {max(len(launch.args) for launch in launches) + 1};"
-    yield f"constexpr int max_argument_bytes = {max(TENSOR_MAP_BYTES, *(offsets(each.args)[-1] for each in launches))};\n"
+    most_bytes = max(TENSOR_MAP_BYTES, *(offsets(launch.args)[-1] for launch in launches))
+    yield f"constexpr int max_argument_bytes = {most_bytes};\n"
 
 
 def _images(images: Sequence[tuple[Cubin, str]], words: Words) -> Iterator[str]:

@@ -12,6 +12,7 @@ from kernelctl.spec.manifest import describe
 from kernelctl.spec.manifest_reader import load_manifest
 from kernelctl.spec.problem import Case
 from kernelctl.tune.field import Subset, survey
+from kernelctl.tune.residency import ask_driver
 
 MAX_LISTED = 100  # a space with more combinations has its rejections summed up by reason
 _USAGE = {"registers": "registers", "shared_bytes": "shared", "spill_bytes": "spills", "occupancy": "blocks/SM"}
@@ -53,6 +54,8 @@ def command(
     subset = Subset(fast, variants)
     with CompilerPool(jobs, debug) if compile_them else nullcontext() as pool:
         rows = list(survey(case, subset, pool))
+        if pool and not target and not gpu_name:
+            ask_driver(case, rows, pool)
     if as_json:
         print_json(rows)
     else:

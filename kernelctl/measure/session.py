@@ -1,6 +1,5 @@
 """What runs inside the GPU worker: one case at a time, and the contestants that are checked and timed on it."""
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -166,13 +165,7 @@ class Session:
         calls = [
             partial(enqueue, bind(addresses, workspace=workspace.address if workspace else 0)) for addresses in ring
         ]
-        step, function = plan.steps[0], executable.functions[0]
-        clusters = (
-            function.resident_clusters(step.cluster, step.threads, step.shared) if math.prod(step.cluster) > 1 else None
-        )
-        return _Runner(
-            list(calls), Timing((), function.resident_blocks(step.threads, step.shared), clusters), workspace
-        )
+        return _Runner(list(calls), Timing((), *executable.residency()), workspace)
 
     def _peer_call(self, hook: Hook, addresses: dict[str, int]) -> Callable[[], object]:
         harness, case = self._harness, self._case

@@ -1,5 +1,6 @@
 """A plan with its cubins loaded into a context, ready to be bound to buffers."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -39,6 +40,13 @@ class Executable:
                 commands.append(copy_bytes(address, addresses[tensor], size, stream))
             commands.append(arguments.launch(function.handle, config, buffers, scalars))
         return commands
+
+    def residency(self) -> tuple[int, int | None]:
+        """From the driver: blocks per SM, and clusters on the card if there are any. Of several launches, the least."""
+        pairs = list(zip(self.plan.steps, self.functions, strict=True))
+        blocks = min(function.resident_blocks(step.threads, step.shared) for step, function in pairs)
+        clusters = (f.resident_clusters(s.cluster, s.threads, s.shared) for s, f in pairs if math.prod(s.cluster) > 1)
+        return blocks, min(clusters, default=None)
 
     def reset(self, workspace: int, stream: int) -> list[Command]:
         """The commands that make any memory fit to be the workspace."""

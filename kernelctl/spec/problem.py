@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,6 +15,7 @@ from kernelctl.spec.manifest import Manifest, Problem, Rule, Tensor, describe
 from kernelctl.spec.target import Gpu
 
 FULL_ALIGNMENT = 256  # what allocators give, and the most that align() reports
+MAX_KEYS_SHOWN = 7
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,14 @@ class Case:
             raise InputError(f"{self}: {reason}")
 
     def __str__(self) -> str:
-        return f"{self.manifest.name} {describe(self.problem)}"
+        """A kernel with many keys leaves out those that have their default."""
+        keys, scope = self.manifest.problem, dict(self.problem)
+        shown = dict(self.problem)
+        for name, key in keys.items() if len(keys) > MAX_KEYS_SHOWN else ():
+            with suppress(Undefined):
+                if key.default and key.default(scope) == scope[name]:
+                    del shown[name]
+        return f"{self.manifest.name} {describe(shown)}"
 
 
 def broken_rule(rules: tuple[Rule, ...], scope: Scope) -> str | None:

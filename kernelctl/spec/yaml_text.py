@@ -65,8 +65,11 @@ def load(path: Path) -> Any:
         _check_limits(data)
         return yaml.load(data, _Loader)
     except yaml.MarkedYAMLError as error:
-        where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise InputError(f"{path}: {where}{', '.join(filter(None, [error.context, error.problem]))}") from None
+        number = error.problem_mark.line if error.problem_mark else 0
+        # The lines themselves, escaped, since the cause is often a tab or a no-break space there or just above.
+        near = b"\n".join(data.splitlines()[max(number - 1, 0) : number + 1]).decode(errors="replace")
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        raise InputError(f"{path}: line {number + 1}: {problem}, near {near[:120]!r}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{path}: not YAML in UTF-8: {str(error).splitlines()[0]}") from None
 

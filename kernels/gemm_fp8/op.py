@@ -9,8 +9,8 @@ def gemm_fp8(
 ) -> Any:
     """`a @ b.T` in bf16, where each operand is a pair of e4m3 values and float32 scales.
 
-    `a` is ([M, K], [M, ceil(K / 128)]) and `b` is ([N, K], [ceil(N / 128), ceil(K / 128)]). Scales may have any strides.
-    Returns `out`, which is allocated if it is not given.
+    `a` is ([M, K], [M, ceil(K / 128)]) and `b` is ([N, K], [ceil(N / 128), ceil(K / 128)]).
+    Scales may have any strides. Returns `out`, which is allocated if it is not given.
     """
     (a, a_scales), (b, b_scales) = scaled_pair("gemm_fp8: a", a), scaled_pair("gemm_fp8: b", b)
     tensors = {"a": a, "a_scales": a_scales, "b": b, "b_scales": b_scales, "d": out}

@@ -9,7 +9,7 @@ SPREAD = 0.3  # the deviation of the logarithm of an expert's popularity
 
 
 def spread(total: int, groups: int, most: int, rng: np.random.Generator, even: bool) -> Any:
-    """`total` split over the groups, as a router with log-normal preferences would. Each gets one, if there are enough."""
+    """`total` split over the groups, as a router with log-normal preferences would. Each gets one if it can."""
     if even or total <= groups:
         return total // groups + (np.arange(groups) < total % groups)
     counts = np.ones(groups, np.int64)

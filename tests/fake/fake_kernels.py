@@ -161,3 +161,10 @@ def gemm_by_pointers(launch, a, b, d, m, n, k, *strides):
 @kernel("^gemm_reference$", "Q Q Q q q q")
 def gemm_reference(launch, a, b, d, m, n, k):
     product(a, b, d, m, n, k, (k, k, n), DTYPES["f32"])
+
+
+@kernel("accumulate", "Q Q i")
+def accumulate(launch, total, order, spills):
+    count = launch.block[0]
+    at(total, 2 * count - 1, "<i4")[::2] += at(order, count, "<i4")
+    at(total, 2, "<i4")[1] += spills

@@ -1,0 +1,104 @@
+"""Verification, cold timing and the choice among finalists."""
+
+from pathlib import Path
+
+import pytest
+from support import H100, TRANSPOSE, entry, sizes
+
+from kernelctl.measure.harness import Harness
+from kernelctl.measure.results import Timing
+from kernelctl.measure.ring import RING_BYTES, Ring
+from kernelctl.measure.timing import FIRST_LOOK, Lap, Stopwatch, implausible
+from kernelctl.spec.manifest_reader import load_manifest
+from kernelctl.spec.problem import Case
+from kernelctl.tune.contest import choose
+
+KERNEL = load_manifest(TRANSPOSE)
+A, B, C = (entry(KERNEL, {"m": 1, "n": 1}, ROWS=rows).candidate for rows in (2, 4, 8))
+
+ACCUMULATE = """
+name: accumulate
+problem: {n: int}
+tensors:
+  order: {type: "in i32[n]", fill: permutation}
+  total: {type: "inout i32[n]", strides: 2}
+reference: reference.py:accumulate
+tolerance: exact
+variants:
+  only:
+    source: accumulate.cu
+    entry: accumulate
+    params: {SPILLS: {values: [1, 0], scope: runtime}}
+    grid: 1
+    block: n
+    args: total, order, i32(SPILLS)
+"""
+
+
+def test_an_in_place_kernel_is_checked_from_pristine_data_and_may_not_touch_padding(any_cli):
+    Path("kernel").mkdir()
+    Path("kernel/kernel.yaml").write_text(ACCUMULATE)
+    Path("kernel/reference.py").write_text(
+        "def accumulate(order, total):\n    assert sorted(order) == list(range(50))\n    return {'total': total + order}"
+    )
+    Path("kernel/accumulate.cu").write_text(
+        "__global__ void accumulate(int* total, const int* order, int spills) {\n"
+        "    total[2 * threadIdx.x] += order[threadIdx.x];\n    if (spills && threadIdx.x == 0) ++total[1];\n}"
+    )
+    [row] = any_cli("tune", "kernel", *sizes(n=50), "--tables", "tables", "--json").json["rows"]
+    assert (row["config"], row["failures"]) == ({"SPILLS": 0}, {"wrong_value": 1})
+
+
+@pytest.mark.parametrize(("side", "sets", "sweeps"), [(64, 64, 3), (2048, 5, 0), (8192, 2, 0)])
+def test_l2_is_cold_by_the_size_of_the_ring_or_else_by_a_sweep(fake, side, sets, sweeps):
+    harness = Harness()
+    ring = Ring(harness, Case.nominal(KERNEL, {"m": side, "n": side}, H100), 0)
+    assert ring.sets == sets
+    assert ring.is_cold == (sets * 8 * side**2 >= RING_BYTES)
+    lap = Lap(harness.stream, [lambda: None] * ring.sets)
+    assert lap.launches >= max(sets, 8)
+    Stopwatch(harness).sample(lap, ring, FIRST_LOOK, 0)
+    assert [launch.name for launch in fake.launches].count("sweep") == sweeps
+
+
+@pytest.mark.parametrize("sample", [0, -1, float("nan"), float("inf"), 0.5])
+def test_an_impossible_sample_is_a_fault(sample):
+    assert implausible([5, sample, 5], floor=1).cause == "impossible_time"
+    assert implausible([5, 1, 5], floor=1) is None
+
+
+def steady(us, spread=0.0):
+    return Timing(tuple(us * (1 + spread * step) for step in (-1, 0, 1) * 9))
+
+
+def test_the_incumbent_and_then_the_default_stay_unless_beaten_beyond_noise():
+    assert choose({A: steady(100), B: steady(100.4), C: steady(100.4)}, seeded=[C, B]) == C
+    assert choose({A: steady(100), B: steady(100.4), C: steady(102)}, seeded=[C, B]) == B
+    assert choose({A: steady(100), B: steady(102)}, seeded=[B]) == A
+    assert choose({A: steady(100, 0.02), B: steady(102, 0.02)}, seeded=[B]) == B
+    assert choose({A: steady(100, 0.5), B: steady(104, 0.5)}, seeded=[B]) == A
+
+
+def test_a_near_tie_goes_to_the_first_in_the_manifest():
+    assert choose({A: steady(100.3), B: steady(100)}, seeded=[]) == A
+    assert choose({A: steady(101), B: steady(100)}, seeded=[]) == B
+
+
+def test_on_a_gpu_occupancy_comes_from_the_driver_clusters_included(any_cli):
+    command = [
+        "candidates",
+        "gemm",
+        *sizes(m=128, n=4096, k=4096),
+        "--variant",
+        "wgmma",
+        "--fast",
+        "--compile",
+        "--json",
+    ]
+    local = any_cli(*command)
+    rows = [
+        [row for row in result.json if row["status"] == "ok"] for result in (local, any_cli(*command, "--target", "90"))
+    ]
+    assert [row["occupancy"] for row in rows[0]] == [row["occupancy"] for row in rows[1]]
+    assert {row["config"]["SPLIT_K"] > 1 for row in rows[0] if row["resident_clusters"]} == {True}
+    assert not any("resident_clusters" in row for row in rows[1])
