@@ -2,21 +2,16 @@
 
 import itertools
 import re
-import subprocess
-from pathlib import Path
 
 import pytest
+from disassembly import build, disassemble
 from support import H100, entry
 
-from kernelctl.compiler.job import Jobs
-from kernelctl.compiler.toolkit import include_folders
 from kernelctl.spec.manifest_reader import load_manifest
-from kernelctl.spec.plan import units_of
 from kernelctl.spec.space import legal_for_some_size
-from kernelctl.spec.target import find_target
+from kernelctl.spec.target import find_target, targets
 
 MANIFESTS = {name: load_manifest(name) for name in ("gemm", "gemm_fp8", "gemm_grouped", "quantize_fp8")}
-DISASSEMBLER = include_folders()[0].parent / "bin/nvdisasm"
 INSTRUCTIONS = {
     "wgmma": [r"[HQ]GMMA", "UTMALDG", "UTMASTG", "STSM"],
     "mma": ["HMMA", "LDSM", "LDGSTS"],
@@ -25,7 +20,13 @@ INSTRUCTIONS = {
 }
 LARGEST = {"TILE_M": 128, "TILE_N": 256, "STAGES": 3, "CLUSTER_M": 2}
 BUILDS = [
-    *((name, v.name, target, {}) for name, m in MANIFESTS.items() for v in m.variants.values() for target in v.targets),
+    *(
+        (name, v.name, target, {})
+        for name, m in MANIFESTS.items()
+        for v in m.variants.values()
+        for target in targets()
+        if target in v.targets
+    ),
     *((name, "wgmma", "sm90", LARGEST) for name in ("gemm", "gemm_fp8", "gemm_grouped")),
     ("gemm", "wgmma", "sm90", {"TILE_M": 128, "TILE_N": 128, "STAGES": 4, "PINGPONG": 1, "dtype": "f16"}),
     ("gemm_fp8", "wgmma", "sm90", {"TILE_M": 256, "TILE_N": 112, "STAGES": 3}),
@@ -40,10 +41,9 @@ def test_it_uses_the_intended_instructions_with_no_spills_or_notes(kernel, varia
     choices = {name: value for name, value in values.items() if name in manifest.problem}
     config = {name: value for name, value in values.items() if name not in choices}
     chosen = entry(manifest, dict.fromkeys(manifest.sizes, 128) | choices, variant, **config)
-    cubin = Jobs().build(units_of(manifest, chosen.candidate, chosen.problem, target)[0])
+    cubin = build(manifest, chosen.candidate, chosen.problem, target)
     assert (cubin.resources.spill_bytes, cubin.resources.stack_bytes, cubin.resources.notes) == (0, 0, ())
-    Path("k.cubin").write_bytes(cubin.image)
-    sass = subprocess.run([DISASSEMBLER, "-c", "k.cubin"], capture_output=True, text=True, check=True).stdout
+    sass = disassemble(cubin)
     assert [pattern for pattern in INSTRUCTIONS[variant.partition("_")[0]] if not re.search(pattern, sass)] == []
     assert ("MULTICAST" in sass) == (
         chosen.candidate.config.get("CLUSTER_M", 1) * chosen.candidate.config.get("CLUSTER_N", 1) > 1

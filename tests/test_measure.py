@@ -39,7 +39,8 @@ def test_an_in_place_kernel_is_checked_from_pristine_data_and_may_not_touch_padd
     Path("kernel").mkdir()
     Path("kernel/kernel.yaml").write_text(ACCUMULATE)
     Path("kernel/reference.py").write_text(
-        "def accumulate(order, total):\n    assert sorted(order) == list(range(50))\n    return {'total': total + order}"
+        "def accumulate(order, total):\n    assert sorted(order) == list(range(50))\n"
+        "    return {'total': total + order}"
     )
     Path("kernel/accumulate.cu").write_text(
         "__global__ void accumulate(int* total, const int* order, int spills) {\n"

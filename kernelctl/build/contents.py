@@ -12,7 +12,7 @@ from kernelctl.spec.manifest import Candidate, Manifest, Problem
 from kernelctl.spec.plan import Illegal, Unit, make_plan, units_of
 from kernelctl.spec.space import demands, is_fast, stand_in
 from kernelctl.spec.table import Entry, Table
-from kernelctl.spec.target import targets
+from kernelctl.spec.target import all_targets, targets
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,11 @@ class Contents:
     tables: list[Table]
     coverage: list[Coverage]
     cubins: dict[Unit, Cubin] = field(default_factory=dict)
+
+    def for_cuda(self) -> "Contents":
+        """Without the AMD targets, which the C++ header cannot launch."""
+        tables = [table for table in self.tables if table.gpu.target in targets()]
+        return replace(self, tables=tables, coverage=[each for each in self.coverage if each.target in targets()])
 
     def uses(self) -> Iterator[tuple[Candidate, Unit]]:
         tuned = [(e.candidate, e.problem, table.gpu.target) for table in self.tables for e in table.entries]
@@ -56,7 +61,7 @@ def gather(
     distinct = {tuple(choices.values()): choices for choices in map(manifest.choices_of, wanted)}
     catalog = SourceCatalog(manifest, [])
     coverage = []
-    for target in targets().values():
+    for target in all_targets().values():
         if target.name not in target_names or not manifest.variants_for(target.name):
             continue
         gpus = [target.card, *(table.gpu for table in tables if table.gpu.target == target.name)]

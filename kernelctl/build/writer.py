@@ -8,10 +8,11 @@ from typing import Any
 
 from kernelctl.build.contents import Contents
 from kernelctl.build.header import BANNER, render_header
-from kernelctl.compiler import toolkit
+from kernelctl.compiler.job import compiler_for
 from kernelctl.errors import InputError
 from kernelctl.files import digest, locked, write_atomically
 from kernelctl.runtime.bundle import FORMAT, INDEX, contents_hash
+from kernelctl.spec.target import targets
 
 HEADER = "kernelctl.h"
 _CUBIN = re.compile(r"cubins/[0-9a-f]{16}\.cubin")
@@ -20,10 +21,11 @@ _CUBIN = re.compile(r"cubins/[0-9a-f]{16}\.cubin")
 def write_bundle(folder: Path, kernels: Sequence[Contents], namespace: str, fast: bool) -> None:
     """Cubins are named by their contents, so the new ones sit beside the old until the index is swapped."""
     cubins = {f"cubins/{cubin.hash}.cubin": cubin.image for kernel in kernels for cubin in kernel.cubins.values()}
-    header = render_header(kernels, namespace, fast).encode()
+    for_cuda = [part for kernel in kernels if (part := kernel.for_cuda()).coverage]
+    header = render_header(for_cuda, namespace, fast).encode() if for_cuda else None
     index = {
         "format": FORMAT,
-        "compiler": toolkit.version(),
+        "targets": {covered.target: _about(covered.target) for kernel in kernels for covered in kernel.coverage},
         "fast": fast,
         "kernels": {kernel.manifest.name: _describe(kernel) for kernel in kernels},
         "files": {name: digest(image) for name, image in sorted(cubins.items())},
@@ -34,12 +36,19 @@ def write_bundle(folder: Path, kernels: Sequence[Contents], namespace: str, fast
             raise InputError(f"{folder / HEADER} was not written by kernelctl; move it, or choose another --out")
         for name, image in cubins.items():
             write_atomically(folder / name, image)
-        write_atomically(folder / HEADER, header)
+        if header:
+            write_atomically(folder / HEADER, header)
+        else:
+            (folder / HEADER).unlink(missing_ok=True)
         write_atomically(folder / INDEX, json.dumps(index, indent=1).encode() + b"\n")
         for path in folder.glob("cubins/*.cubin"):
             name = f"cubins/{path.name}"
             if name not in cubins and _CUBIN.fullmatch(name) and digest(path.read_bytes()).startswith(path.stem):
                 path.unlink()
+
+
+def _about(target: str) -> dict[str, str]:
+    return {"compiler": compiler_for(target), **({} if target in targets() else {"status": "compiled, never run"})}
 
 
 def _describe(kernel: Contents) -> dict[str, Any]:

@@ -23,7 +23,9 @@ def _note_json(ctx: click.Context, _: click.Parameter, value: bool) -> bool:
 
 as_json = click.option("--json", "as_json", is_flag=True, callback=_note_json, help="Print one JSON value on stdout.")
 problem = click.option("-p", "--problem", "values", multiple=True, metavar="NAME=VALUE[,...]", help="A problem value.")
-target = click.option("--target", metavar="SM", help="sm80, sm89, sm90, sm100 or sm120; no GPU is needed then.")
+target = click.option(
+    "--target", metavar="SM", help="sm80, sm89, sm90, sm100, sm120, gfx90a or gfx942; no GPU is needed then."
+)
 gpu = click.option("--gpu", "gpu_name", metavar="NAME", help="A GPU model, named as its folder of tables is.")
 sms = click.option("--sms", type=click.IntRange(min=1), help="Use at most this many SMs.")
 jobs = click.option("-j", "--jobs", type=click.IntRange(1, 1024), help="Compiler processes.  [default: all cores]")

@@ -56,7 +56,7 @@ def read_resources(image: bytes, symbol: str, log: str) -> Resources:
 
     params: dict[int, int] = {}
     max_threads, cluster = 0, ()
-    for attribute, payload in _attributes(_section(image, f".nv.info.{symbol}")):
+    for attribute, payload in _attributes(section(image, f".nv.info.{symbol}")):
         if attribute in (_PARAM, _LARGE_PARAM):
             _, ordinal, _, packed = struct.unpack("<IHHI", payload)
             params[ordinal] = packed >> 18 if attribute == _PARAM else packed & 0xFFFF
@@ -79,7 +79,7 @@ def read_resources(image: bytes, symbol: str, log: str) -> Resources:
     )
 
 
-def _section(image: bytes, name: str) -> bytes:
+def section(image: bytes, name: str) -> bytes:
     (table,) = struct.unpack_from("<Q", image, 0x28)
     stride, count, names_index = struct.unpack_from("<3H", image, 0x3A)
     headers = [struct.unpack_from("<I20xQQ", image, table + index * stride) for index in range(count)]
@@ -89,11 +89,11 @@ def _section(image: bytes, name: str) -> bytes:
     return b""
 
 
-def _attributes(section: bytes) -> Iterator[tuple[int, bytes]]:
+def _attributes(info: bytes) -> Iterator[tuple[int, bytes]]:
     position = 0
-    while position < len(section):
-        form, attribute, size = struct.unpack_from("<BBH", section, position)
+    while position < len(info):
+        form, attribute, size = struct.unpack_from("<BBH", info, position)
         position += 4
         if form == 4:  # the other forms keep their value in the size field
-            yield attribute, section[position : position + size]
+            yield attribute, info[position : position + size]
             position += size

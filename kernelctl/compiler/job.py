@@ -6,22 +6,30 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from kernelctl.compiler import cache, toolkit
+from kernelctl.compiler import cache, hip, toolkit
 from kernelctl.compiler.cache import Failure
 from kernelctl.compiler.cubin import Cubin, read_resources
 from kernelctl.compiler.sources import ROOT, Snapshot, take_snapshot
 from kernelctl.files import digest
 from kernelctl.spec.plan import Unit
-from kernelctl.spec.target import targets
+from kernelctl.spec.target import all_targets
+from kernelctl.worker import WorkerDied, WorkerLate
 
 # Without a seed, names in anonymous namespaces carry the process id. Without --no-cache, NVRTC initialises CUDA.
 _ALWAYS = ["--ptxas-options=-v", "--device-as-default-execution-space", "--frandom-seed=1", "--no-cache"]
+_HIP_ALWAYS = ["-O3", "-std=c++17", "-fuse-cuid=none"]
 _RELEASE = ["-DNDEBUG"]
 _DEBUG = ["-DKERNELCTL_DEBUG=1", "-lineinfo"]
 
 
+def compiler_for(target: str) -> str:
+    """Its name and version."""
+    return hip.version() if all_targets()[target].vendor == "amd" else toolkit.version()
+
+
 @dataclass(frozen=True)
 class Job:
+    compiler: str
     sources: Snapshot
     entry: str
     options: tuple[str, ...]
@@ -29,28 +37,37 @@ class Job:
 
     @cached_property
     def key(self) -> str:
-        return digest(json.dumps([toolkit.version(), self.sources.hash, self.entry, self.options, self.defines]))
+        return digest(json.dumps([self.compiler, self.sources.hash, self.entry, self.options, self.defines]))
 
     def run(self) -> Cubin | Failure:
-        includes = [f"-I{folder}" for folder in toolkit.include_folders()]
-        sources = self.sources
-        # Not -D, which would also rewrite NVRTC's built-in header, where `mode` or `size` may name a parameter.
+        sources, options = self.sources, list(self.options)
+        # Not -D, which would also rewrite the compiler's built-in header, where `mode` or `size` may name a parameter.
         macros = "".join(f"#define {' '.join(define.replace('=', ' ', 1).split())}\n" for define in self.defines)
         text = f"{macros}#line 1\n".encode() + sources.text
-        output = toolkit.run(text, sources.name, sources.headers, self.entry, [*self.options, *includes])
-        log = output.log.replace(ROOT, "")
-        result: Cubin | Failure
-        if output.ok:
-            result = Cubin(output.cubin, read_resources(output.cubin, output.symbol, log))
+        is_hip = self.compiler.startswith("hiprtc")
+        if is_hip:
+            try:
+                output = hip.run(text, sources.name.removeprefix(ROOT), sources.headers, self.entry, options)
+            except (WorkerDied, WorkerLate) as error:
+                return Failure(f"the compiler crashed: {error}")
         else:
+            options += [f"-I{folder}" for folder in toolkit.include_folders()]
+            output = toolkit.run(text, sources.name, sources.headers, self.entry, options)
+        log = re.sub(r"\S*/comgr-\w+/(input|include)/", "", output.log).replace(ROOT, "")
+        result: Cubin | Failure
+        if not output.ok:
             result = Failure(self._reason(log), log)
+        elif is_hip:
+            result = Cubin(output.cubin, hip.read_resources(output.cubin, output.symbol))
+        else:
+            result = Cubin(output.cubin, read_resources(output.cubin, output.symbol, log))
         if not re.search(r"out of memory|OUT_OF_MEMORY|BUILTIN_OPERATION", log):  # not the source's fault
             cache.store(self.key, result)
         return result
 
     def _reason(self, log: str) -> str:
-        if failed := re.search(r'static assertion failed with "(.*)"', log):
-            return f"static assertion failed: {failed[1]}"
+        if failed := re.search(r'static assertion failed(?: with "(.*)"|.*?\': (.*))', log):
+            return f"static assertion failed: {failed[1] or failed[2]}"
         errors = [line for line in log.splitlines() if re.search(r"\b(error|fatal)\b *(#[0-9]+(-D)?)?:", line)]
         # An error in the source also loses the entry, which NVRTC reports first.
         first = min(errors, key=lambda line: "__nv_name_map" in line, default=log)
@@ -62,19 +79,22 @@ class Jobs:
     """Turns units into jobs, reading each source once."""
 
     def __init__(self, debug: bool = False) -> None:
-        self._mode = _DEBUG if debug else _RELEASE
+        self._debug = debug
         self._snapshots: dict[tuple[Path, str, tuple[str, ...]], Snapshot] = {}
 
     def __call__(self, unit: Unit) -> Job:
-        key = (unit.folder, unit.source, unit.include)
+        key, target = (unit.folder, unit.source, unit.include), all_targets()[unit.target]
+        if target.vendor == "amd":
+            options = [f"--offload-arch={target.arch}", *_HIP_ALWAYS, *(_DEBUG[:1] if self._debug else _RELEASE)]
+        else:
+            toolkit.check_supports(target)
+            options = [f"-arch={target.arch}", *_ALWAYS, *(_DEBUG if self._debug else _RELEASE)]
         if key not in self._snapshots:
-            toolkit.check_supports(targets()[unit.target])
             # An include folder given as a flag is snapshotted like any other.
             folders = [*unit.include, *(flag[2:].strip() for flag in unit.flags if flag.startswith("-I"))]
             self._snapshots[key] = take_snapshot(unit.folder / unit.source, [unit.folder / name for name in folders])
-        options = [f"-arch={targets()[unit.target].arch}", *_ALWAYS, *self._mode]
         options += [flag for flag in unit.flags if not flag.startswith("-I")]
-        return Job(self._snapshots[key], unit.entry, tuple(options), unit.defines)
+        return Job(compiler_for(unit.target), self._snapshots[key], unit.entry, tuple(options), unit.defines)
 
     def build(self, unit: Unit) -> Cubin | Failure:
         """From the cache, or compiled in this process."""

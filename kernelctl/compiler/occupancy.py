@@ -1,30 +1,40 @@
 """Whether a compiled kernel can be launched as planned, and how many of its blocks fit an SM. Needs no GPU."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from kernelctl.compiler.cubin import Cubin, Resources
 from kernelctl.spec.abi import extent
 from kernelctl.spec.expr import cdiv, round_up
 from kernelctl.spec.plan import MAX_THREADS, Plan, Step
-from kernelctl.spec.target import Gpu, Target, targets
+from kernelctl.spec.target import Gpu, Target, all_targets
 
-# The same on every target.
 WARP = 32
 SCHEDULERS = 4  # each has its own quarter of the registers
-REGISTERS_PER_SM = 65536
-REGISTER_GRANULE = 256
-SHARED_GRANULE = 128
-SHARED_RESERVED = 1024  # per block
+
+
+class Allocation(NamedTuple):
+    """How a vendor's SMs hand out registers and shared memory."""
+
+    warp: int
+    registers: int
+    register_granule: int  # per warp
+    shared_granule: int
+    shared_reserved: int  # per block
+
+
+_ALLOCATION = {"nvidia": Allocation(WARP, 65536, 256, 128, 1024), "amd": Allocation(64, 131072, 512, 512, 0)}
 
 
 def blocks_per_sm(target: Target, threads: int, registers: int, shared: int, barriers: int = 1) -> int:
-    warps = cdiv(threads, WARP)
-    warps_by_registers = REGISTERS_PER_SM // SCHEDULERS // round_up(max(registers, 1) * WARP, REGISTER_GRANULE)
+    rules = _ALLOCATION[target.vendor]
+    warps = cdiv(threads, rules.warp)
+    per_warp = round_up(max(registers, 1) * rules.warp, rules.register_granule)
     limits = [
         target.blocks_per_sm,
-        target.threads_per_sm // WARP // warps,
-        warps_by_registers * SCHEDULERS // warps,
-        target.shared_per_sm // round_up(shared + SHARED_RESERVED, SHARED_GRANULE),
+        target.threads_per_sm // rules.warp // warps,
+        rules.registers // SCHEDULERS // per_warp * SCHEDULERS // warps,
+        target.shared_per_sm // round_up(max(shared + rules.shared_reserved, 1), rules.shared_granule),
     ]
     if target.barriers_per_sm and barriers:
         limits.append(target.barriers_per_sm // barriers)
@@ -33,7 +43,7 @@ def blocks_per_sm(target: Target, threads: int, registers: int, shared: int, bar
 
 def occupancy(step: Step, resources: Resources) -> int:
     shared = step.shared + resources.static_shared
-    return blocks_per_sm(targets()[step.unit.target], step.threads, resources.registers, shared, resources.barriers)
+    return blocks_per_sm(all_targets()[step.unit.target], step.threads, resources.registers, shared, resources.barriers)
 
 
 def most_threads(target: Target, resources: Resources) -> int:
@@ -56,7 +66,5 @@ def misfit(plan: Plan, cubins: Sequence[Cubin], gpu: Gpu) -> str | None:
         if used.cluster and used.cluster != step.cluster:
             return f"the kernel has __cluster_dims__{used.cluster}, but cluster gives {step.cluster}"
         if not occupancy(step, used):
-            return (
-                f"{used.registers} registers x {step.threads} threads do not fit an SM's {REGISTERS_PER_SM} registers"
-            )
+            return f"{used.registers} registers x {step.threads} threads do not fit an SM's registers"
     return None

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from kernelctl.compiler import toolkit
 from kernelctl.compiler.cache import Failure
 from kernelctl.compiler.cubin import Cubin
+from kernelctl.compiler.job import compiler_for
 from kernelctl.compiler.occupancy import misfit
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.errors import InputError
@@ -33,7 +33,7 @@ def audit(manifest: Manifest, entries: Sequence[Entry], pool: CompilerPool) -> l
     for entry in entries:
         for unit in units_of(manifest, entry.candidate, entry.problem, entry.gpu.target):
             pool.submit(unit)
-    return [examine(manifest, entry, pool.build, toolkit.version()) for entry in entries]
+    return [examine(manifest, entry, pool.build, compiler_for(entry.gpu.target)) for entry in entries]
 
 
 def examine(manifest: Manifest, entry: Entry, build: Builder, compiler: str) -> Verdict:

@@ -76,9 +76,8 @@ class BundleCatalog(Catalog):
         if bundle.index["fast"]:
             self._warn("fast", f"{bundle.folder} was built with --fast, so its configs are not the tuned ones")
 
-    @property
-    def compiler(self) -> str:
-        return str(self._bundle.index["compiler"])
+    def compiler(self, target: str) -> str:
+        return str(self._bundle.index["targets"][target]["compiler"])
 
     def cubin(self, unit: Unit) -> Cubin | Failure:
         return self._cubins.get(unit.label) or Failure("the bundle has no cubin for it")

@@ -7,10 +7,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from kernelctl.compiler import toolkit
 from kernelctl.compiler.cache import Failure
 from kernelctl.compiler.cubin import Cubin
-from kernelctl.compiler.job import Jobs
+from kernelctl.compiler.job import Jobs, compiler_for
 from kernelctl.errors import KernelctlError
 from kernelctl.runtime.audit import examine, launchable
 from kernelctl.runtime.lookup import Choice, Lookup
@@ -31,9 +30,8 @@ class Catalog(ABC):
         self.lookup = Lookup(manifest, tables, self._last_resorts)
         self._warned: set[str] = set()
 
-    @property
     @abstractmethod
-    def compiler(self) -> str:
+    def compiler(self, target: str) -> str:
         """The version that the cubins come from."""
 
     @abstractmethod
@@ -79,7 +77,7 @@ class Catalog(ABC):
             nothing = {"variant": None, "config": None, "source": "default", "reason": "empty outputs need no launch"}
             return {**asked, **nothing, "stale": False, "stale_reason": None, "workspace_bytes": 0}
         choice, _ = self.choose(case, gpu, sms)
-        verdict = examine(self.manifest, choice.entry, self.cubin, self.compiler) if choice.entry else None
+        verdict = examine(self.manifest, choice.entry, self.cubin, self.compiler(gpu.target)) if choice.entry else None
         why = verdict.fault if verdict else None
         size = choice.plan.workspace_bytes
         return {**asked, **choice.to_json(), "stale": why is not None, "stale_reason": why, "workspace_bytes": size}
@@ -98,9 +96,8 @@ class SourceCatalog(Catalog):
         self._jobs = Jobs()
         self._built: dict[Unit, Cubin | Failure] = {}
 
-    @property
-    def compiler(self) -> str:
-        return toolkit.version()
+    def compiler(self, target: str) -> str:
+        return compiler_for(target)
 
     def choices(self, gpu: Gpu, given: Problem) -> Iterator[Problem]:
         manifest = self.manifest

@@ -13,7 +13,7 @@ from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.expr import Scope, Undefined, Value, integers, round_up
 from kernelctl.spec.manifest import PROMOTIONS, Arg, Candidate, Launch, Manifest, MapArg, PointerArg, Problem, ScalarArg
 from kernelctl.spec.problem import FULL_ALIGNMENT, Case, broken_rule
-from kernelctl.spec.target import MAX_CLUSTER, targets
+from kernelctl.spec.target import MAX_CLUSTER, all_targets
 from kernelctl.spec.variant_reader import PLACEHOLDER
 
 # Every workspace begins with this many bytes for self-resetting regions, and nothing else is ever put there. So one
@@ -184,7 +184,7 @@ def _step(launch: Launch, unit: Unit, case: Case, scope: Scope) -> Step:
     constants = tuple(
         (symbol, t, case.layouts[t].nbytes) for symbol, t in launch.constants.items() if t in case.layouts
     )
-    return Step(unit, grid, block, cluster, shared, args, constants, launch.pdl and targets()[unit.target].pdl)
+    return Step(unit, grid, block, cluster, shared, args, constants, launch.pdl and all_targets()[unit.target].pdl)
 
 
 def _operand(arg: Arg, case: Case, scope: Scope) -> Operand:

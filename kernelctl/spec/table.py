@@ -12,7 +12,7 @@ from kernelctl.spec import yaml_text
 from kernelctl.spec.document import Item
 from kernelctl.spec.manifest import Candidate, Manifest, Problem, describe
 from kernelctl.spec.problem import Case, read_problem
-from kernelctl.spec.target import Gpu, Target, targets
+from kernelctl.spec.target import Gpu, Target, all_targets
 
 FORMAT = 1
 SHIPPED = PROFILES / "tables"
@@ -113,7 +113,7 @@ def find_tables(manifest: Manifest, folders: Iterable[Path]) -> list[Table]:
 def find_gpu(name: str, target: Target | None, folders: Iterable[Path]) -> Gpu:
     """A GPU model by name: from a table's header, a target's own card, or else the SM count that ends the name."""
     name = name.lower()
-    known = {each.card.name: each.card for each in targets().values()}
+    known = {each.card.name: each.card for each in all_targets().values()}
     for path in reversed([path for folder in folders for path in sorted(folder.glob("*/*.yaml"))]):
         if path.parent.name == name:
             known[name] = read_header(Item.read(path))[1]
@@ -142,7 +142,9 @@ def read_header(document: Item) -> tuple[str, Gpu, Item]:
     """The kernel's name, the GPU, and the entries, still unread."""
     document.check_format(FORMAT)
     fields = document.fields(["format", "kernel", "gpu", "target", "device"], ["entries"])
-    gpu = Gpu.from_item(fields["gpu"].text().lower(), fields["target"].choice(targets(), "target"), fields["device"])
+    gpu = Gpu.from_item(
+        fields["gpu"].text().lower(), fields["target"].choice(all_targets(), "target"), fields["device"]
+    )
     return fields["kernel"].text(), gpu, fields["entries"]
 
 

@@ -49,6 +49,7 @@ class Gpu:
 @dataclass(frozen=True)
 class Target:
     name: str
+    vendor: str  # nvidia or amd
     arch: str  # as the compiler spells it
     capabilities: tuple[str, ...]  # of the cards that run its cubins
     aliases: tuple[str, ...]
@@ -70,19 +71,25 @@ def gpu_name(card: str, sms: int) -> str:
 
 
 @cache
-def targets() -> dict[str, Target]:
+def all_targets() -> dict[str, Target]:
     found = [_read(Item.read(path), path.stem) for path in (PROFILES / "targets").glob("*.yaml")]
-    return {target.name: target for target in sorted(found, key=lambda target: int(target.name[2:]))}
+    return {target.name: target for target in sorted(found, key=lambda t: (t.vendor == "amd", len(t.name), t.name))}
+
+
+@cache
+def targets() -> dict[str, Target]:
+    """NVIDIA's: those that kernelctl can run on, and that a variant builds for unless it says otherwise."""
+    return {name: target for name, target in all_targets().items() if target.vendor == "nvidia"}
 
 
 def find_target(spelling: str) -> Target:
     """`sm90`, `sm_90a`, `90`, `9.0`, `compute_90` and `h100` all mean the same."""
     word = re.sub(r"[\s_.-]", "", spelling.lower())
     number = re.fullmatch(r"(?:sm|compute)?([0-9]+)a?", word)
-    for target in targets().values():
-        if word in target.aliases or (number and target.name == f"sm{number[1]}"):
+    for target in all_targets().values():
+        if word in (target.name, *target.aliases) or (number and target.name == f"sm{number[1]}"):
             return target
-    raise InputError(unknown("target", spelling, [n for t in targets().values() for n in (t.name, *t.aliases)]))
+    raise InputError(unknown("target", spelling, [n for t in all_targets().values() for n in (t.name, *t.aliases)]))
 
 
 def target_of(major: int, minor: int) -> Target:
@@ -95,11 +102,14 @@ def target_of(major: int, minor: int) -> Target:
 def _read(document: Item, name: str) -> Target:
     document.check_format(FORMAT)
     limits = ["threads_per_sm", "blocks_per_sm", "barriers_per_sm", "shared_per_sm"]
-    fields = document.fields(["format", "arch", "capabilities", "aliases", "pdl", "flops_per_clock", "card", *limits])
+    fields = document.fields(
+        ["format", "arch", "capabilities", "aliases", "pdl", "flops_per_clock", "card", *limits], ["vendor"]
+    )
     card = fields["card"].fields(["name", "clock_mhz", "bandwidth_gbs", "device"])
     gpu = Gpu.from_item("", name, card["device"])
     return Target(
         name=name,
+        vendor=fields["vendor"].choice(["nvidia", "amd"]) if "vendor" in fields else "nvidia",
         arch=fields["arch"].text(),
         capabilities=tuple(item.text() for item in fields["capabilities"].elements()),
         aliases=tuple(item.text() for item in fields["aliases"].elements()),

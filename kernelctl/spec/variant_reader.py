@@ -33,7 +33,7 @@ from kernelctl.spec.manifest import (
     Workspace,
     WorkspaceKind,
 )
-from kernelctl.spec.target import find_target, targets
+from kernelctl.spec.target import all_targets, find_target, targets
 
 MAX_COMBINATIONS = 1_000_000  # of one variant's params
 DEVICE_NAMES = ("sms", "max_shared")
@@ -136,7 +136,7 @@ class _VariantReader:
         for name in (*DEVICE_NAMES, CLUSTERS):
             names.declare(name)
         if "target" not in names:  # a kernel's own use of the name comes first
-            names.declare("target", list(targets()), variable=TARGET)
+            names.declare("target", list(all_targets()), variable=TARGET)
         if "launches" not in fields:
             names.define("resident_clusters", self._resident_clusters)
         lets = {claim(name, item, taken): item for name, item in fields["let"].named().items()}
@@ -156,7 +156,7 @@ class _VariantReader:
         fields = self.fields
         variant = Variant(
             name=name,
-            targets=tuple(map(_target, fields["targets"].elements())) or tuple(targets()),
+            targets=tuple(name for item in fields["targets"].elements() for name in _targets(item)) or tuple(targets()),
             launches=self._launches(),
             include=tuple(self._path(item, folder=True) for item in fields["include"].elements()),
             flags=tuple(item.text() for item in fields["flags"].elements()),
@@ -324,9 +324,11 @@ def _param(item: Item) -> Param:
     )
 
 
-def _target(item: Item) -> str:
+def _targets(item: Item) -> list[str]:
+    """A target, or a vendor for all of its targets."""
+    of_vendor = [name for name, target in all_targets().items() if target.vendor == str(item.value).lower()]
     try:
-        return find_target(str(item.value)).name
+        return of_vendor or [find_target(str(item.value)).name]
     except InputError as error:
         raise item.error(str(error)) from None
 

@@ -8,7 +8,7 @@ from kernelctl.measure.session import Build
 from kernelctl.spec.expr import Undefined, cdiv
 from kernelctl.spec.manifest import Candidate
 from kernelctl.spec.problem import Case
-from kernelctl.spec.target import targets
+from kernelctl.spec.target import all_targets
 
 
 def rank(case: Case, candidate: Candidate, build: Build) -> tuple[bool, bool, float]:
@@ -21,7 +21,7 @@ def rank(case: Case, candidate: Candidate, build: Build) -> tuple[bool, bool, fl
 def modelled_us(case: Case, candidate: Candidate, build: Build) -> float | None:
     if candidate.variant.cost is None:
         return None
-    target, step = targets()[case.gpu.target], build.plan.steps[0]
+    target, step = all_targets()[case.gpu.target], build.plan.steps[0]
     bits = 8 * min(layout.dtype.size for layout in case.layouts.values())
     facts = {
         "occupancy": occupancy(step, build.cubins[0].resources),
@@ -37,7 +37,7 @@ def modelled_us(case: Case, candidate: Candidate, build: Build) -> float | None:
 
 def _idleness(case: Case, build: Build) -> float:
     """The warp slots of all the waves for each warp that runs: 1 when every SM is full from start to end."""
-    slots = case.gpu.sms * targets()[case.gpu.target].threads_per_sm // WARP
+    slots = case.gpu.sms * all_targets()[case.gpu.target].threads_per_sm // WARP
     total = 0.0
     for step, cubin in zip(build.plan.steps, build.cubins, strict=True):
         blocks = math.prod(step.grid)

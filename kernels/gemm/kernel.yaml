@@ -183,6 +183,7 @@ variants:
     args: a, b, d, i32(m), i32(n), i32(k), i64(stride(a, 0)), i64(stride(b, 0)), i64(stride(d, 0)), parts, arrivals
 
   simt:
+    targets: [nvidia, amd]
     source: simt.cu
     entry: gemm_simt
     params:

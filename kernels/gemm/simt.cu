@@ -1,4 +1,4 @@
-// D = A * B^T with no tensor cores and no demands on sizes, strides or alignment.
+// D = A * B^T with no tensor cores and no demands on sizes, strides or alignment. It builds for CUDA and HIP.
 #include "numeric.cuh"
 #include "scheduler.cuh"
 

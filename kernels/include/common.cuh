@@ -49,7 +49,9 @@ constexpr bool is_same<A, A> = true;
 
 KC_DEVICE int lane_id() { return threadIdx.x % WARP; }
 
+#ifndef __HIP__
 // The shuffle tells the compiler that the value is the same across the warp, so it can use uniform registers.
 KC_DEVICE int warp_id() { return __shfl_sync(~0u, threadIdx.x / WARP, 0); }
+#endif
 
 }  // namespace kc

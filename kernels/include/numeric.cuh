@@ -16,6 +16,21 @@ struct e4m3 {
 
 KC_DEVICE float to_float(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
 
+#ifdef __HIP__
+
+KC_DEVICE float to_float(f16 x) { return __builtin_bit_cast(_Float16, x.bits); }
+
+template <class T>
+KC_DEVICE T from_float(float value) {
+    const u32 bits = __float_as_uint(value);
+    if constexpr (is_same<T, bf16>)
+        return {u16(value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)};
+    else
+        return {__builtin_bit_cast(u16, _Float16(value))};
+}
+
+#else
+
 KC_DEVICE float to_float(f16 x) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(x.bits));
@@ -37,5 +52,7 @@ template <class T>
 KC_DEVICE T from_float(float value) {
     return {u16(pack<T>(value, 0))};
 }
+
+#endif
 
 }  // namespace kc
