@@ -13,14 +13,19 @@ FORMAT = 1
 Row = dict[str, Any]
 
 
-def results_of(card: Card, rows: list[Row]) -> dict[str, Any]:
+def machine_of(card: Card, sms: int | None) -> dict[str, Any]:
+    cap = {"sms_cap": sms} if sms and sms < card.gpu.sms else {}
+    return {**card.to_json(), "compiler": toolkit.version(), "method": METHOD, **cap}
+
+
+def results_of(card: Card, rows: list[Row], sms: int | None = None) -> dict[str, Any]:
     drifts = defaultdict(list)
     for row in rows:
         for name in row["peers"].keys() & row.get("recorded_peers", {}).keys():
             drifts[name].append(row["peers"][name] / row["recorded_peers"][name])
     return {
         "format": FORMAT,
-        "machine": {**card.to_json(), "compiler": toolkit.version(), "method": METHOD},
+        "machine": machine_of(card, sms),
         "score": score(rows, "us"),
         "score_no_pdl": score(rows, "no_pdl_us", "us") if any("no_pdl_us" in row for row in rows) else None,
         "live_over_recorded": {name: round(statistics.geometric_mean(drifts[name]), 4) for name in sorted(drifts)},

@@ -6,12 +6,16 @@ import click
 
 from kernelctl.bench.compare import compare
 from kernelctl.bench.recorded import Recorded
-from kernelctl.bench.results import peer_times, results_of
+from kernelctl.bench.results import machine_of, peer_times, results_of
+from kernelctl.bench.saved import read_machine, read_run
 from kernelctl.cli import options
+from kernelctl.cli.baseline import gate_options, open_gate
 from kernelctl.cli.output import microseconds, note, print_json, print_table, rate, say, speed_up
+from kernelctl.cli.report_sections import gate_section, show
 from kernelctl.errors import KernelctlError
 from kernelctl.measure.rig import Rig
 from kernelctl.runtime.catalog import SourceCatalog
+from kernelctl.spec.document import Item
 from kernelctl.spec.manifest import Manifest, describe
 from kernelctl.spec.table import find_tables
 from kernelctl.spec.workload import resolve_tasks
@@ -28,6 +32,7 @@ from kernelctl.spec.workload import resolve_tasks
     metavar="FILE",
     help="Recorded times of peers, which count where the peer was not timed in this run.",
 )
+@gate_options
 @options.sms
 @options.as_json
 def command(
@@ -36,6 +41,9 @@ def command(
     tables: tuple[Path, ...],
     peers: bool,
     recorded: Path | None,
+    baseline: Path | None,
+    threshold: float | None,
+    allow_different: bool,
     sms: int | None,
     as_json: bool,
 ) -> None:
@@ -49,25 +57,34 @@ def command(
 
     catalogs = [catalog(task.manifest) for task in tasks]
     records = Recorded(recorded) if recorded else None
+    gate = open_gate(baseline, threshold, allow_different)
     rows = []
     with Rig(on_wait=lambda: note("waiting for another kernelctl run on this GPU"), benchmark=True) as rig:
         if records:
             records.check_is_for(rig.card.gpu)
+        if gate:
+            gate.check_comparable(read_machine(Item(machine_of(rig.card, sms), "this run")))
         for task, its_catalog in zip(tasks, catalogs, strict=True):
             rows.append(row := compare(rig, its_catalog, task.problem, sms, peers))
             if records:
                 row["recorded_peers"] = records.times(task)
             result = row.get("error") or row.get("skipped") or f"{microseconds(row['us'])} µs"
             note(f"[{len(rows)}/{len(tasks)}] {_label(row)}: {result}")
-    results = results_of(rig.card, rows)
+    results = results_of(rig.card, rows, sms)
+    changes = gate.changes(read_run(Item(results, "this run"))) if gate else []
     if as_json:
-        print_json(results)
+        print_json(results | ({"comparison": [change.to_json() for change in changes]} if gate else {}))
     else:
         _show(results)
+        if gate:
+            say("")
+            show([gate_section(gate, changes)])
     for name, error in {name: error for row in rows for name, error in row.get("peer_errors", {}).items()}.items():
         note(f"{name} was left out of some rows: {error}", "yellow")
     if failed := [_label(row) for row in rows if "error" in row]:
         raise KernelctlError(f"the kernel failed on {', '.join(failed)}")
+    if gate:
+        gate.enforce(changes)
 
 
 def _label(row: dict[str, Any]) -> str:

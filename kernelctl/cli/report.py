@@ -1,0 +1,79 @@
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+import click
+
+from kernelctl.bench.saved import Run, load_run
+from kernelctl.cli import destination
+from kernelctl.cli.baseline import gate_options, open_gate
+from kernelctl.cli.report_sections import gate_section, run_sections, show
+from kernelctl.errors import InputError, MachineError
+from kernelctl.report.labels import by_kernel
+from kernelctl.report.text import markdown, results_csv
+
+SUFFIXES = {".md": "markdown", ".csv": "csv", ".html": "html", ".svg": "svg"}
+
+
+@click.command("report")
+@click.argument("files", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="RESULTS.json...")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["terminal", *SUFFIXES.values()], case_sensitive=False),
+    help="svg is the speed-up chart alone.  [default: by the suffix of --out, or terminal]",
+)
+@destination.out
+@click.option(
+    "--journal/--no-journal", default=True, help="Add what the journal knows of these problems.  [default: yes]"
+)
+@gate_options
+def command(
+    files: tuple[Path, ...],
+    form: str | None,
+    out: Path | None,
+    journal: bool,
+    baseline: Path | None,
+    threshold: float | None,
+    allow_different: bool,
+) -> None:
+    """Show the results of `bench --json` in the terminal, or as Markdown, CSV or one HTML page. Needs no GPU."""
+    form = form or (destination.format_of(out, SUFFIXES) if out else "terminal")
+    if form == "terminal" and out:
+        raise InputError("--out takes any --format but terminal")
+    if form in ("html", "svg") and not (find_spec("matplotlib") and find_spec("jinja2")):
+        raise MachineError(f"{form} needs matplotlib and Jinja2; run: pip install 'kernelctl[report]'")
+    runs = [load_run(file) for file in files]
+    gate = open_gate(baseline, threshold, allow_different)
+    if gate and len(runs) > 1:
+        raise InputError(f"--baseline is compared with one file of results, not {len(runs)}")
+    changes = gate.changes(runs[0]) if gate else []
+
+    if form == "csv":
+        destination.deliver(results_csv(runs, changes), out)
+    elif form == "svg":
+        destination.deliver(_speed_up_chart(runs), out)
+    else:
+        sections = [gate_section(gate, changes)] if gate else []
+        sections += [section for run in runs for section in run_sections(run, journal, drawn=form == "html")]
+        if form == "html":
+            from kernelctl.report.html import html
+
+            destination.deliver(html(sections), out)
+        elif form == "markdown":
+            destination.deliver(markdown(sections), out)
+        else:
+            show(sections)
+    if gate:
+        gate.enforce(changes)
+
+
+def _speed_up_chart(runs: Sequence[Run]) -> str:
+    from kernelctl.report.charts import speed_ups
+
+    run = runs[0]
+    if len(runs) > 1 or len(by_kernel(run.rows)) > 1:
+        raise InputError("an SVG chart shows one kernel from one file; the HTML page takes any number")
+    if not (chart := speed_ups(run.rows, f"{run.rows[0].kernel} on {run.machine.card}")):
+        raise InputError(f"{run.file}: no case was timed")
+    return chart.svg

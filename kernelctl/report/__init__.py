@@ -1,0 +1,1 @@
+"""Results and the journal, for people and for other tools."""

@@ -1,0 +1,192 @@
+"""The charts, as SVG. The same results give the same bytes."""
+
+import io
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import ParamSpec
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, NullLocator
+
+from kernelctl.bench.saved import Machine, Measurement, mean_speed_up
+from kernelctl.report.history import Effect
+from kernelctl.report.labels import Labels
+from kernelctl.report.page import Chart, one_line
+from kernelctl.spec.target import targets
+
+P = ParamSpec("P")
+BLUE, ORANGE, GREY = "#1f6feb", "#d9730d", "#7b8794"
+WIDTH, HALF = 11.0, (5.5, 3.8)  # inches
+MAX_BARS, MAX_LINES = 60, 10
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "kernelctl",
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": GREY,
+    "axes.axisbelow": True,
+    "grid.color": "#e4e7eb",
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+    "figure.constrained_layout.use": True,
+}
+
+
+def _chart(draw: Callable[P, tuple[Figure, str] | None]) -> Callable[P, Chart | None]:
+    """`draw` gives a figure and its caption, or None where the results hold nothing for it."""
+
+    @wraps(draw)
+    def render(*args: P.args, **kwargs: P.kwargs) -> Chart | None:
+        with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type,unused-ignore]
+            if not (drawn := draw(*args, **kwargs)):
+                return None
+            text = io.StringIO()
+            drawn[0].savefig(text, format="svg", metadata={"Date": None, "Creator": None})
+        return Chart(drawn[1], text.getvalue())
+
+    return render
+
+
+@_chart
+def speed_ups(rows: Sequence[Measurement], title: str = "") -> tuple[Figure, str] | None:
+    timed = [row for row in rows if row.us]
+    peers = sorted({row.peer_label(row.best_peer) for row in timed if row.best_peer})
+    rivals = {
+        peers[0] if len(peers) == 1 else "the best peer": [(row.best_peer_us, row.us) for row in timed],
+        "the default config": [(row.default_us, row.us) for row in timed],
+    }
+    rivals = {name: pairs for name, pairs in rivals.items() if mean_speed_up(pairs)}
+    if not rivals:
+        return None
+    shown = timed[:MAX_BARS]
+    figure = Figure((WIDTH, 0.9 + 0.21 * len(shown)))
+    panels = figure.subplots(1, len(rivals), sharex=True, sharey=True, squeeze=False)[0]
+    for axes, (name, pairs) in zip(panels, rivals.items(), strict=True):
+        _bars(axes, [theirs / ours if theirs and ours else None for theirs, ours in pairs[:MAX_BARS]])
+        axes.set_title(one_line(f"Speed-up over {name}: {mean_speed_up(pairs):.2f}x (geometric mean)"))
+    labels = Labels([row.problem for row in rows])
+    panels[0].set_yticks(range(len(shown)), [one_line(labels(row.problem))[:70] for row in shown])
+    panels[0].set_ylim(len(shown) - 0.4, -0.6)
+    if title:
+        figure.suptitle(one_line(title), fontweight="bold")
+    cut = f" The first {MAX_BARS} of {len(timed)} shapes are drawn." if len(timed) > MAX_BARS else ""
+    return figure, f"Their time over the chosen config's, on a log scale. To the right of the line is faster.{cut}"
+
+
+def _bars(axes: Axes, ratios: Sequence[float | None]) -> None:
+    logs = {place: math.log(ratio) for place, ratio in enumerate(ratios) if ratio}
+    bars = axes.barh(list(logs), list(logs.values()), 0.7, color=[BLUE if x >= 0 else ORANGE for x in logs.values()])
+    axes.bar_label(bars, [f"{math.exp(x):.2f}x" for x in logs.values()], padding=3, fontsize=8)
+    axes.axvline(0, color=GREY, linewidth=0.8)
+    axes.use_sticky_edges = False
+    axes.update_datalim([(0.1, 0)])  # so that a tie does not fill the panel
+    axes.margins(x=0.14)
+    axes.set_xticks([])
+    axes.tick_params(left=False)
+    axes.spines[["left", "bottom"]].set_visible(False)
+
+
+@_chart
+def roofline(rows: Sequence[Measurement], machine: Machine) -> tuple[Figure, str] | None:
+    def points(time: Callable[[Measurement], float | None]) -> list[tuple[float, float]]:
+        return [(r.flops / r.bytes, r.flops / us / 1e6) for r in rows if r.flops and r.bytes and (us := time(r))]
+
+    ours = points(lambda row: row.us)
+    if not ours or not machine.bandwidth_gbs or machine.target not in targets():
+        return None
+    figure, axes = _log_axes("Roofline", "flops per byte", "TFLOPS")
+    slope, rates = machine.bandwidth_gbs / 1e3, targets()[machine.target].flops_per_clock
+    per_flop = (machine.sms_cap or machine.sms) * machine.clock_mhz / 1e6
+    peaks = {bits: rates[f"bits{bits}"] * per_flop for bits in (8, 16)}
+    left = min(*(x for x, _ in ours), peaks[16] / slope) / 2
+    right = max(*(x for x, _ in ours), peaks[8] / slope * 8) * 2
+    for peak, bits in {peak: bits for bits, peak in peaks.items()}.items():
+        axes.plot([left, peak / slope, right], [left * slope, peak, peak], color=GREY, linewidth=1)
+        axes.annotate(f"{bits}-bit: {peak:.0f}", (right, peak), ha="right", va="bottom", color=GREY, fontsize=8)
+    if theirs := points(lambda row: row.best_peer_us):
+        axes.scatter(
+            [x for x, _ in theirs], [y for _, y in theirs], 40, facecolors="none", edgecolors=ORANGE, label="best peer"
+        )
+    axes.scatter([x for x, _ in ours], [y for _, y in ours], 14, color=BLUE, label="chosen config", zorder=3)
+    axes.legend(loc="lower right")
+    return figure, (
+        f"The roofs are {machine.bandwidth_gbs} GB/s and the dense tensor rates at {machine.clock_mhz} MHz, "
+        "a clock that a card at its power limit does not hold."
+    )
+
+
+@_chart
+def scaling(rows: Sequence[Measurement]) -> tuple[Figure, str] | None:
+    """Time against `m`, or else against the first size that varies while the others stay."""
+    for key in sorted(rows[0].problem, key=lambda key: key.lower() != "m"):
+        if lines := _lines_along(key, rows)[:MAX_LINES]:
+            break
+    else:
+        return None
+    figure, axes = _log_axes(f"Time against {key}", key, "µs")
+    others = [{name: value for name, value in line[0].problem.items() if name != key} for line in lines]
+    labels = Labels(others)
+    for line, rest in zip(lines, others, strict=True):
+        sizes, label = [row.problem[key] for row in line], one_line(labels(rest))[:44]
+        [drawn] = axes.plot(sizes, [row.us or math.nan for row in line], "o-", markersize=3.5, label=label)
+        axes.plot(sizes, [row.best_peer_us or math.nan for row in line], ":", color=drawn.get_color())
+    axes.set_xscale("log", base=2)
+    _plain_ticks(axes)
+    if len(lines) > 1:
+        figure.set_figheight(HALF[1] + 0.09 * len(lines))
+        figure.legend(loc="outside lower center", ncols=2, fontsize=7)
+    return figure, f"Solid: the chosen config. Dotted: the best peer, where there is one. At most {MAX_LINES} shapes."
+
+
+def _lines_along(key: str, rows: Sequence[Measurement]) -> list[list[Measurement]]:
+    lines = defaultdict(list)
+    for row in rows:
+        if row.us and isinstance(size := row.problem.get(key), int) and size > 0:
+            lines[frozenset(row.problem.items() - {(key, size)})].append(row)
+    return [sorted(line, key=lambda row: row.problem[key]) for line in lines.values() if len(line) > 1]
+
+
+@_chart
+def tunables(effects: Sequence[Effect]) -> tuple[Figure, str] | None:
+    if not effects:
+        return None
+    columns = min(len(effects), 5)
+    lines = math.ceil(len(effects) / columns)
+    figure = Figure((WIDTH * columns / 5 + 0.4 * (columns < 5), 1.8 * lines))
+    for index, effect in enumerate(effects):
+        axes = figure.add_subplot(lines, columns, index + 1)
+        costs = [100 * (ratio - 1) for ratio in effect.ratios.values()]
+        axes.bar_label(axes.bar(range(len(costs)), costs, 0.6, color=BLUE), fmt="%+.0f%%", fontsize=7)
+        axes.set_xticks(range(len(costs)), [one_line(str(value)) for value in effect.ratios])
+        axes.set_ylim(0, 1.25 * max(*costs, 10))
+        axes.set_yticks([])
+        axes.spines["left"].set_visible(False)
+        axes.set_title(one_line(f"{effect.variant}: {effect.param}"), fontsize=8)
+    return figure, "What holding a tunable at one value costs. Each panel has its own scale."
+
+
+def _log_axes(title: str, across: str, up: str) -> tuple[Figure, Axes]:
+    figure = Figure(HALF)
+    axes = figure.add_subplot(xscale="log", yscale="log", title=title, xlabel=across, ylabel=up)
+    axes.grid()
+    _plain_ticks(axes)
+    return figure, axes
+
+
+def _plain_ticks(axes: Axes) -> None:
+    def between_powers(value: float, _: int) -> str:
+        low, high = axes.get_ylim()
+        return f"{value:g}" if high < 30 * low and f"{value:e}"[0] in "235" else ""
+
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.yaxis.set_minor_formatter(FuncFormatter(between_powers))  # a short axis may hold no power of ten

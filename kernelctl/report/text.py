@@ -1,0 +1,80 @@
+"""Markdown and CSV. Neither lets a name or a log turn into markup or a formula."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from kernelctl.bench.gate import Change
+from kernelctl.bench.saved import Run
+from kernelctl.report.page import Section, Table, one_line
+
+# An underscore inside a word is not markup, and names are full of them.
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+=]|(?<=\d)[.)](?= )")
+
+
+def markdown(sections: Sequence[Section]) -> str:
+    blocks = []
+    for section in sections:
+        blocks += [f"{'###' if section.is_part else '##'} {_escaped(section.title)}", *map(_escaped, section.notes)]
+        blocks += [_markdown_table(section.table)] if section.table else []
+    return "\n\n".join(blocks) + "\n"
+
+
+def _escaped(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", one_line(text))
+
+
+def _markdown_table(table: Table) -> str:
+    def cell(text: str) -> str:
+        return _escaped(f"x{text}")[1:] if text[:1] in ("-", "+") else _escaped(text)  # a cell cannot start a list
+
+    rule = [":--" if index < table.text_columns else "--:" for index in range(len(table.headings))]
+    head, *body = ([cell(text) for text in row] for row in (table.headings, *table.cells()))
+    return "\n".join(f"| {' | '.join(row)} |" for row in (head, rule, *body))
+
+
+def results_csv(runs: Sequence[Run], changes: Sequence[Change] = ()) -> str:
+    """A line for each case, with the figures as they were saved."""
+    compared = {change.case.key: change for change in changes}
+    records: list[list[Mapping[str, object]]] = []
+    for run in runs:
+        machine = {key: getattr(run.machine, key) for key in ("gpu", "driver", "compiler", "clock_mhz", "method")}
+        for row in run.rows:
+            figures = ("config", "source", "us", "noise", "no_pdl_us", "default_us", "flops", "bytes", "trouble")
+            peers = {f"{'recorded' if n in row.recorded else 'peer'}.{n}": us for n, us in row.peers.items()}
+            own = {key: getattr(row, key) for key in figures}
+            gate = _verdict(compared.pop(row.key, None))
+            records.append([{"kernel": row.kernel}, prefixed("problem", row.problem), own, peers, gate, machine])
+    for change in compared.values():
+        case = change.case
+        records.append([{"kernel": case.kernel}, prefixed("problem", case.problem), {}, {}, _verdict(change), {}])
+    return csv_of(records)
+
+
+def _verdict(change: Change | None) -> dict[str, object]:
+    return {key: change.to_json()[key] for key in ("baseline_us", "slowdown", "verdict")} if change else {}
+
+
+def prefixed(prefix: str, values: Mapping[str, object]) -> dict[str, object]:
+    return {f"{prefix}.{key}": value for key, value in values.items()}
+
+
+def csv_of(records: Iterable[Sequence[Mapping[str, object]]]) -> str:
+    """Each record comes in the same groups of columns, so that a column that only a late one has joins its group."""
+    records = list(records)
+    columns = list(dict.fromkeys(key for group in zip(*records, strict=True) for part in group for key in part))
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(_inert, columns))
+    for record in records:
+        values = {key: value for part in record for key, value in part.items()}
+        writer.writerow(_inert(values.get(column)) for column in columns)
+    return text.getvalue()
+
+
+def _inert(value: object) -> object:
+    if not isinstance(value, str):
+        return int(value) if isinstance(value, float) and value.is_integer() else value
+    text = one_line(value)
+    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text

@@ -1,0 +1,35 @@
+"""JSON files, read with the same care as YAML: bounded size, no duplicate keys, and errors that name the place."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from kernelctl.errors import InputError
+from kernelctl.spec.document import Item
+
+MAX_BYTES = 64 << 20
+
+
+def read_json(path: Path) -> Item:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{path}: larger than the limit of {MAX_BYTES >> 20} MiB")
+    try:
+        return Item(json.loads(data, object_pairs_hook=_mapping), str(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}: line {error.lineno}: not JSON: {error.msg}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"duplicate key {key!r}")
+        mapping[key] = value
+    return mapping
