@@ -199,11 +199,12 @@ def test_empty_uneven_and_out_of_range_groups(layout, config, dtype):
 @pytest.mark.gpu
 def test_a_captured_masked_gemm_follows_its_counts():
     case_here(GROUPED, {"groups": 3, "m": 16, "n": 128, "k": 256})
-    rng, stream = np.random.default_rng(4), new_stream()
+    rng = np.random.default_rng(4)
     a, b = Operand(rng, (3, 200, 256), 1), Operand(rng, (3, 128, 256), 128)
     operands, counts = (a.on_device(), b.on_device()), to_device([1, 1, 1], "i32")
     out = to_device(np.zeros((3, 200, 128)), "bf16")
     with counts._context.entered():
+        stream = new_stream()
         graph = Graph(stream, lambda: ops.gemm_grouped_masked(*operands, out, counts, 16, stream=stream))
         host_arrays.upload(counts._address, counts._layout, np.array([200, 0, 131]))
         graph.launch(stream)
