@@ -157,6 +157,8 @@ def test_the_journal_adds_tunables_and_failures_of_the_same_problems(cli):
         ({"rows": []}, "there are no results"),
         ({"machine": {}}, "machine.card: expected text"),
         ({"rows": [row(), row()]}, "a second row for k m=1"),
+        ({"rows": [None]}, "missing key 'us'"),
+        ({"rows": [row(kernel="\ud800")]}, "surrogates not allowed"),
         ({"rows": [{"kernel": "k"}]}, "missing key 'us'"),
         *(({"rows": [row(us=us)]}, "rows[0].us: expected a positive") for us in (0, -1, "9", True, 10**400, 1e999)),
         ({"rows": [row(noise=float("nan"))]}, "rows[0].noise"),

@@ -127,7 +127,7 @@ def _amount(item: Item) -> float:
 
 def _measurement(item: Item) -> Measurement:
     fields = _given(item)
-    if "us" not in item.value:
+    if "us" not in item.pairs():
         raise item.error("missing key 'us'")
 
     def time(key: str) -> float | None:

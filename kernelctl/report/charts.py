@@ -21,7 +21,7 @@ from kernelctl.spec.target import targets
 P = ParamSpec("P")
 BLUE, ORANGE, GREY = "#1f6feb", "#d9730d", "#7b8794"
 WIDTH, HALF = 11.0, (5.5, 3.8)  # inches
-MAX_BARS, MAX_LINES = 60, 10
+MAX_BARS, MAX_LINES, MAX_TICKS = 60, 10, 6
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "kernelctl",
@@ -140,6 +140,11 @@ def scaling(rows: Sequence[Measurement]) -> tuple[Figure, str] | None:
         axes.plot(sizes, [row.best_peer_us or math.nan for row in line], ":", color=drawn.get_color())
     axes.set_xscale("log", base=2)
     _plain_ticks(axes)
+    if len(ticks := sorted({float(row.problem[key]) for line in lines for row in line})) <= MAX_TICKS:
+        axes.set_xticks(ticks)
+    low, high = axes.get_ylim()
+    room = max(1, math.sqrt(5 * low / high))  # a narrower axis would have no tick, and make noise look like a trend
+    axes.set_ylim(low / room, high * room)
     if len(lines) > 1:
         figure.set_figheight(HALF[1] + 0.09 * len(lines))
         figure.legend(loc="outside lower center", ncols=2, fontsize=7)

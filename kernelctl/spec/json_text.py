@@ -19,7 +19,9 @@ def read_json(path: Path) -> Item:
     if len(data) > MAX_BYTES:
         raise InputError(f"{path}: larger than the limit of {MAX_BYTES >> 20} MiB")
     try:
-        return Item(json.loads(data, object_pairs_hook=_mapping), str(path))
+        value = json.loads(data, object_pairs_hook=_mapping)
+        json.dumps(value, ensure_ascii=False).encode()  # JSON can escape half a character, which nothing can print
+        return Item(value, str(path))
     except json.JSONDecodeError as error:
         raise InputError(f"{path}: line {error.lineno}: not JSON: {error.msg}") from None
     except (ValueError, RecursionError) as error:
