@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from kernelctl.cli import bench, build, candidates, lookup, replay, report, tune
+from kernelctl.cli import bench, build, candidates, doctor, export, init, lookup, replay, report, schema, tune, workload
 from kernelctl.cli.output import note, print_json
 from kernelctl.errors import KernelctlError, MachineError
 from kernelctl.version import __version__
@@ -43,5 +43,5 @@ def main() -> None:
     """
 
 
-for module in (candidates, tune, lookup, build, bench, report, replay):
+for module in (candidates, tune, lookup, build, bench, report, export, init, workload, schema, doctor, replay):
     main.add_command(module.command)

@@ -1,0 +1,133 @@
+"""A manifest for an existing kernel: all that its signature shows, and a TODO for all that it does not."""
+
+import keyword
+from collections.abc import Sequence
+
+from kernelctl.adopt.signature import Declaration, Signature, Source
+from kernelctl.errors import InputError
+from kernelctl.spec import yaml_text
+from kernelctl.spec.variant_reader import COST_NAMES, DEVICE_NAMES
+
+GUESS = 16  # for a tunable with no default: a legal tile, block side or unroll count in most kernels
+_SPELLINGS = {
+    "f64": "double",
+    "f32": "float",
+    "f16": "half, __half",
+    "bf16": "nv_bfloat16, __nv_bfloat16",
+    "e4m3": "__nv_fp8_e4m3",
+    "e5m2": "__nv_fp8_e5m2",
+    "i8": "int8_t, char, signed char",
+    "i16": "int16_t, short",
+    "i32": "int32_t, int",
+    "i64": "int64_t, long, long int, long long, long long int, ptrdiff_t",
+    "u8": "uint8_t, unsigned char",
+    "u16": "uint16_t, unsigned short",
+    "u32": "uint32_t, unsigned, unsigned int",
+    "u64": "uint64_t, size_t, unsigned long, unsigned long long",
+    "bool": "bool",
+}
+_TYPES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings.split(", ")}
+_RESERVED = {*DEVICE_NAMES, *COST_NAMES, *keyword.kwlist, "stream", "workspace", "kernel", "resident_clusters"}
+_MAX_NESTING = 8  # of structs
+
+
+class Draft:
+    def __init__(self, source: Source, kernel: Signature, undefined: Sequence[str] = ()) -> None:
+        """`undefined` are macros that the source leaves to its build."""
+        self._source, self._kernel = source, kernel
+        self._taken = {*_RESERVED, *source.macros, *undefined, *(each.name for each in kernel.template)}
+        self._types: dict[str, str] = {}
+        self.params = {name: f"[{value}]" for name, value in (dict.fromkeys(undefined, GUESS) | source.macros).items()}
+        self.sizes: list[str] = []
+        self.scalars: list[str] = []
+        self.tensors: dict[str, tuple[str, str]] = {}  # role and element type
+        template = [self._template_argument(each) for each in kernel.template]
+        self.entry = kernel.name + (f"<{', '.join(template)}>" if template else "")
+        self.args = [self._argument(each, 0) for each in kernel.parameters]
+        self.sizes = self.sizes or [self._claim("n")]
+        if not self._named("out"):
+            raise InputError(f"{kernel.name} has no pointer that it may write through, so it has no output to check")
+
+    def manifest(self, name: str, source_path: str) -> str:
+        size = self.sizes[0]
+        lines = [
+            "# yaml-language-server: $schema=kernel.schema.json",
+            _pair("name", name),
+            "problem:",
+            *(f"  {key}: int" for key in self.sizes),
+            "tensors:  # TODO: the shapes, and `inout` for an output that is also read",
+            *(f"  {key}: {role} {dtype}[{size}]" for key, (role, dtype) in self.tensors.items()),
+            *(["scalars:", *(f"  {key}: float" for key in self.scalars)] if self.scalars else []),
+            "reference: reference.py:reference  # TODO: write it",
+            "tolerance: {relative: 1e-5, of_scale: 1e-5}  # TODO: wider for 16-bit types, or `exact`",
+            "variants:",
+            "  main:",
+            f"    {_pair('source', source_path)}",
+            f"    {_pair('entry', self.entry)}",
+            "    params:  # TODO: the values to try",
+            *(f"      {key}: {values}" for key, values in self.params.items()),
+            "    # TODO: the launch, which may use the params",
+            f"    grid: cdiv({size}, 256)",
+            "    block: 256",
+            f"    args: {', '.join(self.args)}",
+        ]
+        return "\n".join(lines) + "\n"
+
+    def reference(self) -> str:
+        outputs = ", ".join(f'"{name}": ...' for name in self._named("out"))
+        return (
+            f"def reference({', '.join([*self._named('in'), *self.sizes, *self.scalars])}):\n"
+            f'    """Tensors arrive as NumPy arrays. Return {{{outputs}}}."""\n'
+            '    raise NotImplementedError("write what the kernel should compute")\n'
+        )
+
+    def workload(self) -> str:
+        row = yaml_text.line({"kernel": ".", **dict.fromkeys(self.sizes, 1024)})
+        return f"# TODO: the problems to tune and to bench. Lists multiply out.\n- {row}\n"
+
+    def _named(self, role: str) -> list[str]:
+        return [name for name, (its_role, _) in self.tensors.items() if its_role == role]
+
+    def _claim(self, name: str) -> str:
+        while name in self._taken:
+            name += "_"
+        self._taken.add(name)
+        return name
+
+    def _template_argument(self, parameter: Declaration) -> str:
+        default = parameter.default
+        if parameter.type in ("typename", "class"):
+            self._types[parameter.name] = default or "float"
+            return self._types[parameter.name]
+        if parameter.type == "bool":
+            values = "1, 0" if default == "true" else "0, 1"
+        elif default and not default.isdecimal():
+            return default
+        else:
+            values = str(default or GUESS)
+        self.params[parameter.name] = f"{{values: [{values}], scope: template}}"
+        return f"{{{parameter.name}}}"
+
+    def _argument(self, parameter: Declaration, depth: int) -> str:
+        spelled = self._source.resolved(self._types.get(parameter.type, parameter.type))
+        dtype = _TYPES.get(spelled)
+        if not parameter.stars and depth < _MAX_NESTING and (members := self._source.members(spelled)):
+            return f"struct({', '.join(self._argument(member, depth + 1) for member in members)})"
+        name = self._claim(parameter.name)
+        if parameter.stars == 1:
+            element = dtype if dtype and dtype != "bool" else "u8"  # bytes stand for any other type
+            self.tensors[name] = ("in" if parameter.is_const else "out", element)
+        elif not parameter.stars and dtype in ("f32", "f64"):
+            self.scalars.append(name)
+        elif not parameter.stars and dtype in ("i32", "u32", "i64", "u64", "bool"):
+            self.sizes.append(name)
+        else:
+            raise InputError(
+                f"{self._kernel.name}: cannot draft the parameter `{parameter.type}{'*' * parameter.stars} "
+                f"{parameter.name}`; run `kernelctl init` without --from, and edit the manifest that it writes"
+            )
+        return name if parameter.stars else f"{dtype}({name})"
+
+
+def _pair(key: str, value: str) -> str:
+    return yaml_text.line({key: value})[1:-1]

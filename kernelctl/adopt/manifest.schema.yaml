@@ -1,0 +1,142 @@
+$schema: http://json-schema.org/draft-07/schema#
+title: kernelctl manifest
+definitions:
+  name: &name {type: string, pattern: "^[A-Za-z_][A-Za-z0-9_]{0,63}$"}
+  value: &value {type: [string, number, boolean]}
+  values: &values {type: [array, string, number, boolean], items: *value, minItems: 1, uniqueItems: true}
+  expression: &expression {type: [string, number, boolean]}
+  expressions: &expressions {type: [array, string, number], items: *expression}
+  texts: &texts {type: [array, string], items: {type: string}}
+  hook: &hook {type: string, pattern: "\\.py:\\w+$"}
+  named: &named {type: [object, "null"], propertyNames: *name}
+  closed: &closed {type: object, additionalProperties: false}
+  rules: &rules
+    type: [array, string, object, "null"]
+    items: {type: [string, number, boolean, object], maxProperties: 1, additionalProperties: {type: string}}
+  tensor: &tensor {type: string, pattern: "^(in|out|inout)\\s+\\w+\\s*\\[[\\s\\S]*\\]\\s*$"}
+  tolerance: &tolerance
+    anyOf:
+      - const: exact
+      - {<<: *closed, required: [relative, of_scale], properties: {relative: *expression, of_scale: *expression}}
+  launch:
+    <<: *closed
+    properties:
+      <<: &launch
+        source: {type: string, description: "The CUDA file, relative to this one."}
+        entry: {type: string, description: "The kernel's C++ name, which may be a template instance: ns::f<{TILE}>."}
+        grid: {<<: *expressions, description: Up to three extents in blocks.}
+        block: {<<: *expressions, description: Up to three extents in threads.}
+        cluster: {<<: *expressions, description: Up to three extents in blocks.}
+        shared: {<<: *expression, description: Bytes of dynamic shared memory.}
+        args: {<<: *texts, description: "In order: tensors, workspaces, maps, i32(m), f32(alpha), struct(...)."}
+        constants: {<<: *named, additionalProperties: *name, description: A __constant__ symbol to its tensor.}
+        pdl: {type: boolean, description: Launch with programmatic dependent launch.}
+      when: {<<: *expression, description: The launch happens only if this holds.}
+  cuda_reference:
+    <<: *closed
+    properties: &program
+      <<: *launch
+      include: {<<: *texts, description: Folders of headers.}
+      flags: {<<: *texts, description: Compiler options.}
+      defines: {<<: *named, additionalProperties: {type: [string, number, boolean, "null"]}, description: Macros.}
+      let: {<<: *named, additionalProperties: *expression, description: "Named expressions, in any order."}
+      launches:
+        description: Several launches in order. Keys beside this one are their defaults.
+        type: array
+        minItems: 1
+        items: {$ref: "#/definitions/launch"}
+      workspaces:
+        <<: *named
+        description: Memory that a call needs beside its tensors.
+        additionalProperties:
+          <<: *closed
+          required: [kind, bytes]
+          properties: {kind: {enum: [scratch, zeroed, self_resetting]}, bytes: *expression}
+  variant:
+    <<: *closed
+    anyOf: [{required: [launches]}, {required: [source, entry, grid, block, args]}]
+    properties:
+      <<: *program
+      targets: {<<: *values, description: "Where it builds, such as [sm90]."}
+      params:
+        <<: *named
+        description: The tunables, each with the values to try.
+        additionalProperties:
+          anyOf:
+            - *values
+            - <<: *closed
+              required: [values]
+              properties: {values: *values, scope: {enum: [macro, template, runtime]}}
+      default: {<<: *named, additionalProperties: *value, description: The config to use with no table.}
+      fast: {<<: *named, additionalProperties: {<<: *values, minItems: 0}, description: The values that --fast keeps.}
+      require: {<<: *rules, description: "What is legal: conditions, each alone or as `condition: message`."}
+      consider: {<<: *rules, description: "What, of the legal, is worth measuring."}
+      cost: {<<: *expression, description: "Estimated microseconds, for --timing model."}
+      tensor_maps:
+        <<: *named
+        description: TMA descriptors, outermost dimension first.
+        additionalProperties:
+          <<: *closed
+          required: [tensor, box]
+          properties:
+            tensor: *name
+            box: *expressions
+            swizzle: *expression
+            shape: *expressions
+            strides: *expressions
+            type: *name
+            promotion: {enum: [0, 64, 128, 256]}
+<<: *closed
+required: [name, problem, tensors, reference, tolerance, variants]
+properties:
+  format: {const: 1}
+  name: {<<: *name, description: Names the kernel's tables and its C++ function.}
+  problem:
+    <<: *named
+    description: "What callers vary: `int`, `hint`, or a list of compile-time choices."
+    additionalProperties:
+      anyOf:
+        - enum: &sizes [int, hint]
+        - {type: array, minItems: 1, uniqueItems: true, items: {type: [string, integer, boolean]}}
+        - <<: *closed
+          required: [type]
+          properties: {type: {enum: *sizes}, default: *expression, selects: {type: boolean}}
+  tensors:
+    <<: *named
+    description: Each as `in f32[m, n]`, with the role in, out or inout.
+    additionalProperties:
+      anyOf:
+        - *tensor
+        - <<: *closed
+          required: [type]
+          properties:
+            type: *tensor
+            strides: {<<: *expressions, description: "In elements: an expression, any, or any(EXPR)."}
+            align: {enum: [1, 2, 4, 8, 16, 32, 64, 128, 256]}
+            fill: {type: string, description: "normal(mean, deviation), range(low, high), permutation or file.py:f."}
+            when: {<<: *expression, description: The tensor exists only if this holds.}
+  scalars:
+    <<: *named
+    description: Run-time floats that no config depends on.
+    additionalProperties:
+      anyOf:
+        - const: float
+        - <<: *closed
+          required: [type]
+          properties: {type: {const: float}, default: {type: number}, test: {type: number}}
+  require: {<<: *rules, description: Conditions on a call. One that breaks them is refused.}
+  work: {<<: *closed, properties: {flops: *expression, bytes: *expression}, description: "Of one call, for rates."}
+  inputs: {<<: *hook, description: "file.py:function, for inputs that depend on each other."}
+  reference:
+    description: file.py:function, or the launch keys of a CUDA kernel.
+    anyOf: [*hook, {$ref: "#/definitions/cuda_reference"}]
+  tolerance:
+    description: exact, or {relative, of_scale}, or one of these for each output.
+    anyOf: [*tolerance, {type: object, minProperties: 1, additionalProperties: *tolerance}]
+  peers: {<<: *named, additionalProperties: *hook, description: "Other implementations, for bench."}
+  variants:
+    <<: *named
+    type: object
+    minProperties: 1
+    description: Implementations that compete in one table.
+    additionalProperties: {$ref: "#/definitions/variant"}

@@ -1,0 +1,29 @@
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from kernelctl.adopt.doctor import examine
+from kernelctl.cli import options
+from kernelctl.cli.output import print_json, say
+from kernelctl.errors import MachineError
+
+STYLES = {"ok": None, "warning": "yellow", "failed": "red"}
+
+
+@click.command("doctor")
+@options.tables
+@click.option("--need-gpu", is_flag=True, help="Fail, instead of warning, where there is no usable GPU.")
+@options.as_json
+def command(tables: tuple[Path, ...], need_gpu: bool, as_json: bool) -> None:
+    """Check the driver, GPU, compiler, headers, cache and tables, and say how to mend each."""
+    findings = examine(options.tables_to_read(tables), need_gpu)
+    if as_json:
+        print_json({"checks": [asdict(finding) for finding in findings]})
+    else:
+        for finding in findings:
+            say(f"{finding.status:9}{finding.check:9}{finding.detail}", STYLES[finding.status])
+            if finding.remedy:
+                say(f"{'':18}{finding.remedy}")
+    if failed := dict.fromkeys(finding.check for finding in findings if finding.status == "failed"):
+        raise MachineError(f"these checks failed: {', '.join(failed)}")

@@ -1,0 +1,55 @@
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kernelctl.adopt.model_workload import ModelWorkload, Serving
+from kernelctl.cli import destination
+from kernelctl.cli.output import note
+from kernelctl.spec.document import Item
+
+
+def _sizes(_: click.Context, option: click.Parameter, text: str) -> list[int]:
+    return sorted({Item(part, option.opts[0]).integer(1) for part in text.split(",")})
+
+
+def _sizes_option(name: str, default: str, text: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return click.option(name, default=default, show_default=True, callback=_sizes, metavar="N[,...]", help=text)
+
+
+@click.command("workload")
+@click.option(
+    "--model",
+    required=True,
+    type=click.Path(path_type=Path),
+    metavar="CONFIG",
+    help="A Hugging Face config.json, or its folder.",
+)
+@click.option("--tp", type=click.IntRange(min=1), default=1, show_default=True, help="Ranks of tensor parallelism.")
+@click.option("--expert-parallel", is_flag=True, help="Give each rank whole experts, instead of a slice of each.")
+@_sizes_option("--tokens", "1,16,128,1024,4096", "Tokens in a step, for the linear layers.")
+@_sizes_option("--batch", "1,16,128", "Requests in a step, for attention and lm_head.")
+@_sizes_option("--context", "1024,8192", "Cached tokens of a request.")
+@click.option("--kv", type=click.Choice(["fp8", "i8"]), help="The KV cache's type.  [default: the model's]")
+@click.option(
+    "--expert-layout", type=click.Choice(["contiguous", "masked", "offsets"]), default="contiguous", show_default=True
+)
+@destination.out
+def command(
+    model: Path,
+    tp: int,
+    expert_parallel: bool,
+    tokens: list[int],
+    batch: list[int],
+    context: list[int],
+    kv: str | None,
+    expert_layout: str,
+    out: Path | None,
+) -> None:
+    """Derive the GEMM, expert and attention problems of a model, and list what is not covered. Needs no GPU."""
+    workload = ModelWorkload(model, Serving(tp, expert_parallel, tokens, batch, context, kv, expert_layout))
+    destination.deliver(workload.text(), out)
+    if out:
+        for reason in workload.uncovered:
+            note(f"not covered: {reason}", "yellow")

@@ -1,0 +1,150 @@
+"""`kernelctl workload --model`."""
+
+import json
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from support import TESTS
+
+from kernelctl.cli import main
+from kernelctl.spec.workload import resolve_tasks
+
+LLAMA, DEEPSEEK = (json.loads((TESTS / f"models/{name}.json").read_text()) for name in ("llama-3-8b", "deepseek-v3"))
+MIXTRAL = LLAMA | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2, "sliding_window": None}
+QWEN = LLAMA | {"model_type": "qwen2", "sliding_window": 4096, "use_sliding_window": False, "max_window_layers": 28}
+QWEN_MOE = QWEN | {"model_type": "qwen3_moe", "hidden_size": 2048, "head_dim": 128, "num_key_value_heads": 4}
+QWEN_MOE |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "mlp_only_layers": []}
+
+
+def invoke(config, *options):
+    Path("config.json").write_text(json.dumps(config))
+    return CliRunner().invoke(main, ["workload", "--model", ".", "-o", "w.yaml", *options], catch_exceptions=False)
+
+
+class Derived:
+    def __init__(self, config, options=""):
+        result = invoke(config, *options.split())
+        assert result.exit_code == 0, result.output
+        self.uncovered, self.tasks = result.stderr, resolve_tasks(["w.yaml"])
+
+    def __call__(self, kernel, keys="n k"):
+        return values(self.tasks, kernel, keys)
+
+
+def values(tasks, kernel, keys):
+    return {tuple(task.problem[key] for key in keys.split()) for task in tasks if task.manifest.name == kernel}
+
+
+def quantized(config, **settings):
+    return config | {"quantization_config": settings}
+
+
+def test_llama_gives_the_shapes_of_the_gemm_workload_and_its_head():
+    shipped = values(resolve_tasks(["gemm"]), "gemm", "m n k") - {(8192, 8192, 8192)}
+    assert Derived(LLAMA, "--batch 8")("gemm", "m n k") == shipped | {(8, 128256, 4096)}
+
+
+def test_ranks_split_columns_then_rows_and_share_a_scarce_kv_head():
+    two = Derived(LLAMA, "--tp 2 --kv fp8")
+    assert two("gemm") == {(3072, 4096), (4096, 2048), (14336, 4096), (4096, 7168), (64128, 4096)}
+    assert two("attention_decode", "heads kv_heads head_size kv") == {(16, 4, 128, "fp8")}
+    sixteen = Derived(LLAMA, "--tp 16")
+    assert sixteen("attention_decode", "heads kv_heads") == {(2, 1)}
+    assert (512, 4096) in sixteen("gemm")
+
+
+def test_deepseek_gives_the_shapes_of_the_fp8_and_grouped_workloads():
+    whole = Derived(DEEPSEEK)
+    assert whole("gemm_fp8") == values(resolve_tasks(["fp8"]), "gemm_fp8", "n k") | {(36864, 7168), (7168, 18432)}
+    assert whole("gemm") == {(256, 7168), (129280, 7168)}
+    assert "latent attention" in whole.uncovered
+    spread = Derived(DEEPSEEK, "--tp 8 --expert-parallel --expert-layout masked --tokens 512")
+    keys = "layout dtype groups m n k"
+    assert len(spread("gemm_grouped", keys) & values(resolve_tasks(["grouped"]), "gemm_grouped", keys)) == 2
+    assert (512, 2048) in spread("quantize_fp8", "m k")
+
+
+def test_experts_are_sliced_and_see_their_share_of_the_tokens():
+    mixtral = Derived(MIXTRAL, "--tp 2 --tokens 128")
+    assert mixtral("gemm_grouped", "dtype groups m n k") == {("bf16", 8, 32, 14336, 4096), ("bf16", 8, 32, 4096, 7168)}
+    assert mixtral("gemm") == {(3072, 4096), (4096, 2048), (8, 4096), (64128, 4096)}
+    qwen = Derived(QWEN_MOE, "--tokens 1")
+    assert qwen("gemm_grouped", "groups m n k") == {(128, 1, 1536, 2048), (128, 1, 2048, 768)}
+    assert qwen("gemm") == {(5120, 2048), (2048, 4096), (128, 2048), (128256, 2048)}
+
+
+@pytest.mark.parametrize(
+    ("config", "windows"),
+    [
+        (QWEN, {0}),
+        (QWEN | {"use_sliding_window": True}, {0, 4096}),
+        (LLAMA | {"model_type": "mistral", "sliding_window": 4096}, {4096}),
+        ({"model_type": "llava", "text_config": LLAMA}, {0}),
+    ],
+)
+def test_a_window_counts_only_where_it_is_used(config, windows):
+    assert Derived(config)("attention_decode", "window") == {(window,) for window in windows}
+
+
+@pytest.mark.parametrize(
+    ("settings", "packing"),
+    [
+        ({"quant_method": "gptq", "bits": 8, "group_size": -1, "desc_act": True}, (4096, 0, 128, 0, 1)),
+        ({"quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM"}, (0, 4096, 64, 1, 0)),
+    ],
+)
+def test_quantised_weights_keep_their_format_and_the_head_stays_plain(settings, packing):
+    derived = Derived(quantized(LLAMA | {"torch_dtype": "float16"}, **settings))
+    assert (6144, "f16", *packing) in derived("gemm_quant", "n dtype rows8 rows4 group zeros permuted")
+    assert derived("gemm") == {(128256, 4096)}
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "absent", "reason"),
+    [
+        (LLAMA | {"head_dim": 96}, "", "attention_decode", "attention_decode has no head_size=96"),
+        (LLAMA | {"num_attention_heads": 64, "num_key_value_heads": 1}, "", "attention_decode", "1 to 32 query heads"),
+        (MIXTRAL | {"torch_dtype": "float16"}, "", "gemm_grouped", "gemm_grouped has no dtype=f16"),
+        (quantized(MIXTRAL, quant_method="awq", bits=4), "", "gemm_grouped", "experts in awq"),
+        (quantized(LLAMA, quant_method="fp8"), "", "gemm_fp8", "a scale for each 128 x 128"),
+        (quantized(LLAMA, quant_method="bits\nandbytes"), "", "gemm_quant", "quantisation 'bits\\nandbytes'"),
+        (DEEPSEEK, "--tp 32", "gemm_grouped", "share of 64 cuts through"),
+    ],
+)
+def test_what_no_kernel_runs_is_listed_and_left_out(config, options, absent, reason):
+    derived = Derived(config, options)
+    assert not derived(absent, "")
+    assert reason in derived.uncovered
+    assert reason in Path("w.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "message"),
+    [
+        ([], "", "expected a mapping"),
+        (LLAMA | {"model_type": "gpt2"}, "", "model_type: expected one of llama"),
+        (LLAMA | {"hidden_size": None}, "", "hidden_size: expected a whole number"),
+        (LLAMA | {"num_key_value_heads": 0}, "", "num_key_value_heads: expected a whole number"),
+        (LLAMA | {"num_key_value_heads": 5}, "", "does not divide"),
+        (LLAMA | {"intermediate_size": True}, "", "intermediate_size"),
+        (quantized(LLAMA, quant_method="gptq", bits=7), "", "quantization_config.bits"),
+        (quantized(LLAMA, quant_method="gptq", bits=4, sym="false"), "", "sym: expected true or false"),
+        (LLAMA, "--tp 3", "32 cannot be split among 3 ranks"),
+        (LLAMA, "--tokens 1,0", "--tokens: expected a whole number"),
+        (LLAMA, "--expert-parallel", "has no experts"),
+    ],
+)
+def test_a_bad_config_gets_one_message(config, options, message):
+    result = invoke(config, *options.split())
+    assert (result.exit_code, Path("w.yaml").exists()) == (2, False)
+    assert message in result.stderr
+
+
+def test_quantisation_that_is_not_followed_is_never_passed_over_in_silence():
+    awq = {"quant_method": "awq", "bits": 4}
+    assert "exceptions" not in Derived(quantized(LLAMA, **awq, modules_to_not_convert=["lm_head"])).uncovered
+    assert "exceptions" in Derived(quantized(LLAMA, **awq, modules_to_not_convert=["o_proj"])).uncovered
+    assert "of lm_head" in Derived(quantized(LLAMA, **awq, lm_head=True)).uncovered
+    Path("quantize_config.json").write_text("{}")
+    assert "quantize_config.json" in Derived(LLAMA).uncovered
