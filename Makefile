@@ -19,4 +19,5 @@ lint: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps 'nvidia-cutlass==4.2.*'  # only its headers, for one test
 	touch $@

@@ -1,5 +1,6 @@
 """NVRTC, the cubin cache, resource usage and occupancy."""
 
+import importlib.metadata
 import os
 import random
 import signal
@@ -17,6 +18,7 @@ from kernelctl.compiler.cache import Failure
 from kernelctl.compiler.job import Jobs
 from kernelctl.compiler.occupancy import blocks_per_sm
 from kernelctl.compiler.pool import CompilerPool
+from kernelctl.compiler.standard_headers import STAND_INS
 from kernelctl.errors import MachineError
 from kernelctl.spec.plan import Unit
 from kernelctl.spec.target import find_target, targets
@@ -229,3 +231,36 @@ def test_occupancy_matches_cuda_occupancy_h():
     theirs = subprocess.run(["./main"], input="\n".join(lines), capture_output=True, text=True, check=True).stdout
     assert ours == list(map(int, theirs.split()))
     assert 0 in ours
+
+
+def test_the_common_standard_headers_work():
+    includes = "".join(f"#include <{name}>\n" for name in STAND_INS)
+    kernel = """
+    __global__ void k(uint32_t* x, std::int64_t n, size_t size) {
+        static_assert(std::is_same_v<std::uint8_t, uint8_t> && std::numeric_limits<int>::max() == INT_MAX);
+        assert(n < INT64_MAX);
+        const std::array<float, 2> pair{std::sqrt(float(n * M_PI)), n ? FLT_MAX : n > 1 ? INFINITY : NAN};
+        *x = std::get<0>(std::make_tuple(std::move(pair[size]), UINT32_MAX));
+    }"""
+    built = Jobs().build(project(source=includes + kernel))
+    assert not isinstance(built, Failure), built.log
+    assert built.resources.param_sizes == (8, 8, 8)
+
+
+def test_a_cute_kernel_compiles_against_the_cutlass_wheel():
+    try:
+        headers = importlib.metadata.distribution("nvidia-cutlass").locate_file("cutlass_library/source/include")
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip("needs `pip install --no-deps nvidia-cutlass`")
+    source = """
+    #include <cute/tensor.hpp>
+    __global__ void k(float* y, const float* x) {
+        using namespace cute;
+        const auto layout = make_layout(make_shape(Int<TILE>{}, _4{}));
+        const auto from = make_tensor(make_gmem_ptr(x), layout);
+        auto to = make_tensor(make_gmem_ptr(y), layout);
+        copy(from(threadIdx.x, _), to(threadIdx.x, _));
+    }"""
+    built = Jobs().build(project(source=source, include=(str(headers),), defines=("TILE=32",)))
+    assert not isinstance(built, Failure), built.log
+    assert built.resources.param_sizes == (8, 8)

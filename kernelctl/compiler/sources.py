@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 
 from kernelctl.compiler import toolkit
+from kernelctl.compiler.standard_headers import STAND_INS
 from kernelctl.errors import InputError
 from kernelctl.files import KERNELS, digest
 
@@ -53,6 +54,10 @@ def take_snapshot(source: Path, include: Sequence[Path]) -> Snapshot:
             return found[1] + b'"' + name_of(path).encode() + b'"'
         if path := _locate(spelled, toolkit.include_folders()):
             toolkit_headers.add(path)
+        elif spelled in STAND_INS:
+            name = f"{ROOT}standard/{spelled}"
+            files[name] = _INCLUDE.sub(lambda inner: redirect(inner, beside), STAND_INS[spelled].encode())
+            return found[1] + b'"' + name.encode() + b'"'
         return found[0]
 
     main = name_of(source.resolve())

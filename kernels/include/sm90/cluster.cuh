@@ -23,9 +23,4 @@ KC_DEVICE u32 address_in_peer(u32 address, u32 rank) {
     return remote;
 }
 
-KC_DEVICE void store_to_peer(u32 remote, float4 v) {
-    asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(remote), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
-                 : "memory");
-}
-
 }  // namespace kc
