@@ -1,3 +1,4 @@
+import math
 import time
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,12 +12,14 @@ from kernelctl.cli.tune_display import Display, failures_by_cause, summarise
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.errors import InputError, KernelctlError, MachineError
 from kernelctl.measure.rig import DEADLINE, Rig
-from kernelctl.spec.target import Gpu
+from kernelctl.spec.target import Gpu, targets
 from kernelctl.spec.workload import resolve_kernels, resolve_tasks
+from kernelctl.tune.budget import Budget
 from kernelctl.tune.field import Subset
 from kernelctl.tune.journal import Journal
+from kernelctl.tune.outcome import cap_costs
 from kernelctl.tune.stale import stale_tasks
-from kernelctl.tune.tuner import Settings, Tuner
+from kernelctl.tune.tuner import OUT_OF_TIME, Settings, Tuner
 
 
 @click.command("tune")
@@ -39,6 +42,18 @@ from kernelctl.tune.tuner import Settings, Tuner
 @options.gpu
 @options.fast
 @options.variants
+@click.option(
+    "--budget",
+    "allowance",
+    metavar="N or TIME",
+    help="Search, trying at most N configs for each problem, or for a total time such as 90s, 5m or 1h.",
+)
+@click.option(
+    "--max-kernels",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Use at most N configs for each kernel: those that lose least over its problems.",
+)
 @click.option("--fresh", is_flag=True, help="Measure again what the journal already has.")
 @click.option("--stale", is_flag=True, help="Tune only the entries whose cubin or launch has changed.")
 @click.option("--thorough", is_flag=True, help="Time every config in full, instead of dropping losers early.")
@@ -62,6 +77,8 @@ def command(
     gpu_name: str | None,
     fast: bool,
     variants: tuple[str, ...],
+    allowance: str | None,
+    max_kernels: int | None,
     fresh: bool,
     stale: bool,
     thorough: bool,
@@ -77,11 +94,14 @@ def command(
     file. Each config is checked against the kernel's reference before it is timed.
     """
     started = time.monotonic()
+    budget = None if allowance is None else Budget.parse(allowance, started, jobs)
     folder = options.tables_to_write(tables)
     if not subjects and not stale:
         raise InputError("name a kernel or a workload, as in `kernelctl tune gemm -p m=16 -p n=4096 -p k=4096`")
     if stale and values:
         raise InputError("--stale takes its problems from the tables, so -p does not apply")
+    if max_kernels and (stale or timing != "gpu" or (budget and math.isinf(budget.count))):
+        raise InputError("--max-kernels measures every problem, so --stale, estimates and a time budget do not apply")
     manifests = resolve_kernels(subjects, [folder]) if stale else []
     tasks = [] if stale else resolve_tasks(subjects, values)
     folders = [folder, *options.tables_to_read([])]
@@ -98,7 +118,8 @@ def command(
         if stale:
             tasks = stale_tasks(manifests, folder, gpu, pool, measured=rig is not None)
             display.line(f"{len(tasks)} stale entries for {gpu.name}")
-        tuner = Tuner(gpu, Settings(folder, Subset(fast, variants), sms, thorough), pool, display, gear)
+        settings = Settings(folder, Subset(fast, variants), sms, thorough, budget, folders, max_kernels)
+        tuner = Tuner(gpu, settings, pool, display, gear)
         outcomes = []
         for outcome in tuner.run(tasks):
             display.finished(outcome)
@@ -107,17 +128,23 @@ def command(
     if as_json:
         run = {"gpu": gpu.name, "target": gpu.target, "timing": "gpu" if rig else "model", "compiled": pool.compiled}
         effort = {"cubins": pool.distinct(), "seconds": round(time.monotonic() - started, 2)}
-        print_json({**run, **effort, "rows": [outcome.to_json() for outcome in outcomes]})
+        capped = {"cap": cap_costs(outcomes)} if max_kernels else {}
+        print_json({**run, **effort, **capped, "rows": [outcome.to_json() for outcome in outcomes]})
     else:
         summarise(outcomes)
     for line in failures_by_cause(outcomes):
         note(line)
     if failed := [str(outcome.case) for outcome in outcomes if outcome.status == "failed"]:
-        raise KernelctlError(f"no config works for {', '.join(failed)}")
+        raise KernelctlError(f"no config works for {', '.join(failed)}" + (" within the budget" if budget else ""))
+    if late := sum(outcome.reason == OUT_OF_TIME for outcome in outcomes):
+        raise KernelctlError(f"--budget {allowance} ran out with {late} of {len(outcomes)} problem(s) left untuned")
 
 
 def _open_rig(timing: str, named: Gpu | None, by_name: bool, deadline: float, display: Display) -> Rig | None:
-    if timing == "model":
+    is_amd = named is not None and named.target not in targets()
+    if is_amd and timing == "gpu":
+        raise InputError("AMD targets are compiled, never run; `--timing model` writes estimates for them")
+    if is_amd or timing == "model":
         return None
     try:
         rig = Rig(deadline, on_wait=lambda: display.line("waiting for another kernelctl run on this GPU"))

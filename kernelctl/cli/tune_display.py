@@ -8,7 +8,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 
 from kernelctl.cli.output import console, microseconds, print_table, rate, say, speed_up
 from kernelctl.spec.problem import Case
-from kernelctl.tune.outcome import Outcome
+from kernelctl.tune.outcome import Outcome, cap_costs
 
 MAX_EXAMPLES = 3  # of each cause of failure
 
@@ -56,6 +56,9 @@ def summarise(outcomes: Sequence[Outcome]) -> None:
             rows.append([outcome.case, entry.candidate, *figures, speed_up(entry.default_us, entry.us), *counts])
     if rows:
         print_table(["problem", "winner", "µs", "rate", "vs default", "blocks/SM", "tried", "failed"], rows, 2)
+    for kernel, cost in cap_costs(outcomes).items():
+        mean, worst = cost["slowdown"] - 1, cost["worst"] - 1
+        say(f"{kernel}: keeping to {cost['configs']} config(s) costs {mean:.1%} on average and {worst:.1%} at worst")
     for table in dict.fromkeys(outcome.table for outcome in outcomes if outcome.table):
         changed = any(outcome.changed for outcome in outcomes if outcome.table == table)
         say(f"{'Wrote' if changed else 'No change to'} {table}")

@@ -1,17 +1,21 @@
 """A variant's configs: all of them, those that arithmetic does not rule out, and those that cover every size."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
 
-from kernelctl.spec.expr import TARGET, Node, Scope, Value
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelctl.spec.expr import TARGET, Node, Value
 from kernelctl.spec.manifest import Candidate, Manifest, Problem, Rule, Variant
 from kernelctl.spec.plan import Illegal, Plan, make_plan
 from kernelctl.spec.problem import Case, broken_rule
+from kernelctl.spec.sieve import sieve
 from kernelctl.spec.target import Gpu
 
-Facts = tuple[tuple[str, object], ...]  # what is known without the sizes: compile-time choices and the device
+Axes = Mapping[str, Sequence[Value]]  # the values that each param may take
 
 
 def defaults(manifest: Manifest, target: str) -> list[Candidate]:
@@ -33,9 +37,21 @@ def stand_in(candidate: Candidate, fast: bool) -> Candidate:
     return Candidate(candidate.variant, {**candidate.config, **replaced}) if replaced else candidate
 
 
-def combinations(variant: Variant) -> Iterator[Candidate]:
-    for values in itertools.product(*(param.values for param in variant.params.values())):
-        yield Candidate(variant, dict(zip(variant.params, values, strict=True)))
+def axes_of(variant: Variant, fast: bool = False) -> Axes:
+    kept: Axes = {}
+    if fast:
+        kept = {name: [value] for name, value in variant.default.items()} if variant.fast is None else variant.fast
+    return {name: [v for v in p.values if name not in kept or v in kept[name]] for name, p in variant.params.items()}
+
+
+def count_combinations(variant: Variant, fast: bool = False) -> int:
+    return math.prod(map(len, axes_of(variant, fast).values()))
+
+
+def combinations(variant: Variant, fast: bool = False, limit: int | None = None) -> Iterator[Candidate]:
+    """In order. If there are more than `limit`, a sample of that many."""
+    count = count_combinations(variant, fast)
+    return _candidates(variant, axes_of(variant, fast), _sample(np.arange(count), limit or count))
 
 
 def judge(case: Case, candidate: Candidate, fast: bool = False) -> Plan | str:
@@ -57,25 +73,72 @@ def judge(case: Case, candidate: Candidate, fast: bool = False) -> Plan | str:
         return str(illegal)
 
 
-def contenders(case: Case, fast: bool = False) -> dict[Candidate, Plan]:
-    """What `judge` accepts. Rules that do not read the sizes are applied once, not once per problem."""
-    facts = _facts(case.manifest, case.problem, case.gpu)
-    found = {}
-    for variant in case.manifest.variants_for(case.gpu.target):
-        survivors, rules_left = _survivors(variant, facts, True)
-        worthy = [candidate for candidate, scope in survivors if not broken_rule(rules_left, scope | case.scope)]
-        for candidate in dict.fromkeys([stand_in(Candidate(variant, variant.default), fast), *worthy]):
-            if not fast or is_fast(candidate):
+class Space:
+    """What `judge` accepts for one case. Until their plans are asked for, configs are held as numbers."""
+
+    def __init__(self, case: Case, fast: bool = False, variants: Iterable[Variant] | None = None) -> None:
+        self._case, self._fast = case, fast
+        self._axes = {
+            variant: axes_of(variant, fast)
+            for variant in (case.manifest.variants.values() if variants is None else variants)
+            if case.gpu.target in variant.targets
+        }
+        self._places = {
+            variant: sieve(axes, [rule.condition.node for rule in (*variant.consider, *variant.require)], case.scope)
+            for variant, axes in self._axes.items()
+        }
+        # The launch's own limits have still to be applied to these, and the defaults come on top.
+        self.size = sum(map(len, self._places.values()))
+
+    def draw(self, limit: int | None = None) -> Iterator[tuple[Candidate, Plan]]:
+        """Each variant's default, then its other configs in order. Past `limit`, the large variants are sampled."""
+        shares, left = {}, min(self.size, limit or self.size)
+        for rank, variant in enumerate(sorted(self._places, key=lambda variant: len(self._places[variant]))):
+            shares[variant] = min(len(self._places[variant]), left // (len(self._places) - rank))
+            left -= shares[variant]
+        for variant, places in self._places.items():
+            default = stand_in(Candidate(variant, variant.default), self._fast)
+            others = _candidates(variant, self._axes[variant], _sample(places, shares[variant]))
+            yield from self.among(itertools.chain([default], filter(default.__ne__, others)))
+
+    def among(self, candidates: Iterable[Candidate]) -> Iterator[tuple[Candidate, Plan]]:
+        """Those of the candidates that belong to the space."""
+        for candidate in candidates:
+            variant = candidate.variant
+            if variant not in self._axes or (self._fast and not is_fast(candidate)):
+                continue
+            worthy = not broken_rule(variant.consider, {**self._case.scope, **candidate.config})
+            if worthy or candidate == stand_in(Candidate(variant, variant.default), self._fast):
                 with suppress(Illegal):
-                    found[candidate] = make_plan(case, candidate)
-    return found
+                    yield candidate, make_plan(self._case, candidate)
+
+
+def contenders(case: Case, fast: bool = False) -> dict[Candidate, Plan]:
+    return dict(Space(case, fast).draw())
+
+
+def neighbours(candidate: Candidate) -> Iterator[Candidate]:
+    """The combinations that differ from it in one param."""
+    for name, param in candidate.variant.params.items():
+        for value in param.values:
+            if value != candidate.config[name]:
+                yield Candidate(candidate.variant, {**candidate.config, name: value})
 
 
 def legal_for_some_size(manifest: Manifest, problem: Problem, gpu: Gpu) -> Iterator[Candidate]:
     """Each variant's configs that no rule forbids outright, those most like the default first."""
+    facts = {**manifest.choices_of(problem), **gpu.scope()}
     for variant in manifest.variants_for(gpu.target):
-        survivors = [candidate for candidate, _ in _survivors(variant, _facts(manifest, problem, gpu), False)[0]]
-        yield from sorted(survivors, key=lambda c: sum(c.config[k] != v for k, v in c.variant.default.items()))
+        axes = axes_of(variant)
+        rules = tuple(rule for rule in variant.require if rule.condition.node.variables <= {*facts, *axes})
+        places = sieve(axes, [rule.condition.node for rule in rules], facts)
+        changes: NDArray[np.int8] = np.zeros(1, np.int8)
+        for name, values in axes.items():
+            changes = np.add.outer(changes, [value != variant.default[name] for value in values]).ravel()
+        changes = changes[places]
+        for count in range(len(axes) + 1):
+            alike = _candidates(variant, axes, places[changes == count])
+            yield from (candidate for candidate in alike if not broken_rule(rules, {**facts, **candidate.config}))
 
 
 def demands(manifest: Manifest, candidate: Candidate, problem: Problem, gpu: Gpu) -> frozenset[Node] | None:
@@ -91,34 +154,16 @@ def undecided(rules: Sequence[Rule], known: Mapping[str, object]) -> frozenset[N
     return frozenset(node for node in left if node.op != "const")
 
 
-def _facts(manifest: Manifest, problem: Problem, gpu: Gpu) -> Facts:
-    return (*manifest.choices_of(problem).items(), *gpu.scope().items())
+def _sample(places: NDArray[np.intp], count: int) -> NDArray[np.intp]:
+    """In order, and the same every time."""
+    if count >= len(places):
+        return places
+    return places[np.sort(np.random.default_rng(0).choice(len(places), count, replace=False, shuffle=False))]
 
 
-@lru_cache(maxsize=64)
-def _survivors(
-    variant: Variant, facts: Facts, considered: bool
-) -> tuple[list[tuple[Candidate, Scope]], tuple[Rule, ...]]:
-    """Depth-first over the params, with each rule applied as soon as all that it reads is known.
-
-    Returns the survivors, each with the `let`s worked out so far, and the rules that could not be applied.
-    """
-    pending = [*(variant.consider if considered else ()), *variant.require]
-    known = {name for name, _ in facts}
-    levels: list[tuple[str, Sequence[Value], tuple[Rule, ...]]] = []
-    for name, param in variant.params.items():
-        known.add(name)
-        levels.append((name, param.values, tuple(r for r in pending if r.condition.node.variables <= known)))
-        pending = [rule for rule in pending if not rule.condition.node.variables <= known]
-
-    def descend(depth: int, outer: Scope) -> Iterator[tuple[Candidate, Scope]]:
-        if depth == len(levels):
-            yield Candidate(variant, {name: outer[name] for name in variant.params}), outer
-            return
-        name, values, rules = levels[depth]
-        for value in values:
-            scope = {**outer, name: value}
-            if not broken_rule(rules, scope):
-                yield from descend(depth + 1, scope)
-
-    return list(descend(0, dict(facts))), tuple(pending)
+def _candidates(variant: Variant, axes: Axes, places: NDArray[np.intp]) -> Iterator[Candidate]:
+    """Those at these places in the product of the axes."""
+    sizes = [len(values) for values in axes.values()]
+    digits = [(name, values, math.prod(sizes[axis + 1 :])) for axis, (name, values) in enumerate(axes.items())]
+    for place in map(int, places):
+        yield Candidate(variant, {name: values[place // stride % len(values)] for name, values, stride in digits})

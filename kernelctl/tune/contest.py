@@ -67,6 +67,15 @@ class Contest:
                 return choose({c: self.timing(c) for c in finalists}, [c for c in seeded if c])
         return None
 
+    def duel(self, one: Candidate, other: Candidate) -> None:
+        """Time two configs again in turn. One that has already failed stays out."""
+        if one != other:
+            self._heat("duel", [c for c in (one, other) if c in self.ranking()], FINAL_ROUNDS, FINAL)
+
+    def ranking(self) -> list[Candidate]:
+        """The configs that work, the fastest first."""
+        return self._ranked(self.results)
+
     def timing(self, candidate: Candidate) -> Timing:
         result = self.results[candidate]
         assert isinstance(result, Timing)

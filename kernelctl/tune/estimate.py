@@ -2,13 +2,16 @@
 
 import math
 
-from kernelctl.compiler.occupancy import WARP, occupancy
+from kernelctl.compiler.occupancy import WARP, blocks_per_sm, occupancy
 from kernelctl.errors import InputError
 from kernelctl.measure.session import Build
 from kernelctl.spec.expr import Undefined, cdiv
 from kernelctl.spec.manifest import Candidate
+from kernelctl.spec.plan import Plan
 from kernelctl.spec.problem import Case
 from kernelctl.spec.target import all_targets
+
+GUESSED_REGISTERS = 64  # the most that a full block of 1,024 threads can have
 
 
 def rank(case: Case, candidate: Candidate, build: Build) -> tuple[bool, bool, float]:
@@ -19,12 +22,25 @@ def rank(case: Case, candidate: Candidate, build: Build) -> tuple[bool, bool, fl
 
 
 def modelled_us(case: Case, candidate: Candidate, build: Build) -> float | None:
+    return _cost(case, candidate, build.plan, occupancy(build.plan.steps[0], build.cubins[0].resources))
+
+
+def guessed_us(case: Case, candidate: Candidate, plan: Plan) -> float | None:
+    """The cost model before compiling, when the registers are not known."""
     if candidate.variant.cost is None:
         return None
-    target, step = all_targets()[case.gpu.target], build.plan.steps[0]
+    step = plan.steps[0]
+    resident = blocks_per_sm(all_targets()[case.gpu.target], step.threads, GUESSED_REGISTERS, step.shared)
+    return _cost(case, candidate, plan, max(resident, 1))
+
+
+def _cost(case: Case, candidate: Candidate, plan: Plan, resident: int) -> float | None:
+    if candidate.variant.cost is None:
+        return None
+    target, step = all_targets()[case.gpu.target], plan.steps[0]
     bits = 8 * min(layout.dtype.size for layout in case.layouts.values())
     facts = {
-        "occupancy": occupancy(step, build.cubins[0].resources),
+        "occupancy": resident,
         "blocks": math.prod(step.grid),
         "bandwidth": target.bandwidth_gbs * 1e3,
         "tensor_rate": float(target.flops_per_clock[f"bits{bits}"] * target.clock_mhz),

@@ -14,7 +14,10 @@ from kernelctl.measure.session import Build
 from kernelctl.spec.manifest import Candidate, Variant
 from kernelctl.spec.plan import Plan
 from kernelctl.spec.problem import Case
-from kernelctl.spec.space import combinations, contenders, defaults, is_fast, judge
+from kernelctl.spec.space import Space, combinations, count_combinations, defaults, judge
+
+MAX_SURVEYED = 1_000_000  # combinations of one variant that are judged one by one
+MAX_EXPLAINED = 100_000  # combinations of one variant whose reasons are counted when none is left
 
 
 @dataclass(frozen=True)
@@ -35,13 +38,16 @@ class Subset:
                 raise InputError(unknown("variant", name, known))
         return [variant for name, variant in known.items() if name in (self.variants or known)]
 
-    def field(self, case: Case) -> dict[Candidate, Plan]:
+    def space(self, case: Case) -> Space:
         """The configs that arithmetic does not rule out. There is at least one."""
         variants = self.variants_of(case)
-        found = {c: plan for c, plan in contenders(case, self.fast).items() if c.variant in variants}
-        if not found:
+        space = Space(case, self.fast, variants)
+        if not any(space.draw(MAX_EXPLAINED)):
             raise InputError(f"{case}: no config is left for {case.gpu.target}: {_why_empty(case, variants)}")
-        return found
+        return space
+
+    def field(self, case: Case) -> dict[Candidate, Plan]:
+        return dict(self.space(case).draw())
 
 
 def default_in(case: Case, field: dict[Candidate, Plan]) -> Candidate | None:
@@ -59,8 +65,14 @@ def compiled(pool: CompilerPool, case: Case, plan: Plan) -> Build | Fault:
 
 def survey(case: Case, subset: Subset, pool: CompilerPool | None) -> Iterator[dict[str, Any]]:
     """A row for every combination. With a pool, those that arithmetic lets through are compiled."""
-    everything = (c for variant in subset.variants_of(case) for c in combinations(variant))
-    verdicts = [(c, judge(case, c, subset.fast)) for c in everything if not subset.fast or is_fast(c)]
+    variants = subset.variants_of(case)
+    for variant in variants:
+        if (count := count_combinations(variant, subset.fast)) > MAX_SURVEYED:
+            raise InputError(
+                f"the variant {variant.name} has {count:,} combinations, more than the {MAX_SURVEYED:,} that can be "
+                "listed; --fast lists a part, and `tune --budget` searches them all"
+            )
+    verdicts = [(c, judge(case, c, subset.fast)) for variant in variants for c in combinations(variant, subset.fast)]
     for _, verdict in verdicts:
         if pool and isinstance(verdict, Plan):
             pool.start(verdict)
@@ -89,6 +101,6 @@ def resource_usage(build: Build) -> dict[str, Any]:
 
 
 def _why_empty(case: Case, variants: list[Variant]) -> str:
-    reasons = Counter(judge(case, candidate) for variant in variants for candidate in combinations(variant))
+    reasons = Counter(judge(case, c) for variant in variants for c in combinations(variant, limit=MAX_EXPLAINED))
     listed = [f"{count} x {reason}" for reason, count in reasons.most_common(3) if isinstance(reason, str)]
     return "; ".join(listed) or "the fast subset is empty"

@@ -1,7 +1,9 @@
 """What tuning one problem came to."""
 
+import math
+import statistics
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -26,6 +28,8 @@ class Outcome:
     measured: int = 0  # configs that the journal did not have
     table: Path | None = None
     changed: bool = False
+    weight: float = 1.0
+    slowdown: float | None = None  # under --max-kernels: the entry's time over that of the problem's own winner
 
     @property
     def faults(self) -> dict[Candidate, Fault]:
@@ -39,9 +43,26 @@ class Outcome:
             row |= {**entry.candidate.to_json(), "us": entry.us, "noise": entry.noise, "default_us": entry.default_us}
             row |= {"tried": entry.tried, **self.usage}
         row |= {"measured": self.measured, "table": self.table and str(self.table), "changed": self.changed}
+        if self.slowdown is not None:
+            row |= {"weight": self.weight, "slowdown": round(self.slowdown, 4)}
         row["failures"] = dict(Counter(fault.cause for fault in self.faults.values()))
         row["candidates"] = [{**candidate.to_json(), **_describe(result)} for candidate, result in self.results.items()]
         return row
+
+
+def cap_costs(outcomes: Sequence[Outcome]) -> dict[str, dict[str, Any]]:
+    """For each kernel under --max-kernels: its configs, and the weighted geometric mean and worst of its slowdowns."""
+    costs = {}
+    for kernel in dict.fromkeys(outcome.case.manifest.name for outcome in outcomes if outcome.slowdown):
+        rows = [
+            (each.entry.candidate, each.slowdown, each.weight)
+            for each in outcomes
+            if each.entry and each.slowdown and each.case.manifest.name == kernel
+        ]
+        configs, slowdowns, weights = zip(*rows, strict=True)
+        mean = math.exp(statistics.fmean(map(math.log, slowdowns), weights))
+        costs[kernel] = {"configs": len(set(configs)), "slowdown": round(mean, 4), "worst": round(max(slowdowns), 4)}
+    return costs
 
 
 def _describe(result: Result) -> dict[str, Any]:

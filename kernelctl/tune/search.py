@@ -4,14 +4,19 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kernelctl.tune.surrogate import Column, Floats, Surrogate, encode
 
 BATCH = 4  # the fewest configs that are worth proposing at once
 OPENING = 8  # configs that are tried before the model has a say
-REFIT_GROWTH = 1.3  # the model's weights are learnt again whenever the evidence has grown by this factor
+# The model's weights are learnt again whenever the evidence has grown by a factor, which is larger once they settle.
+EARLY_GROWTH, SETTLED, LATE_GROWTH = 1.3, 50, 2.0
 MAX_MODELLED = 320  # results that the model holds; its cost grows with their cube
 BOLDNESS = 1.5  # widens the model's doubt, which is too narrow for the sharp peaks of alignment and occupancy
+SHORTLIST = 96  # the most promising configs, which a batch is chosen from
+# The model can be sure and wrong, so now and then a config must differ from the best in just one tunable.
+STEPS_FROM, STEP_EVERY = 24, 4
 
 
 class Search:
@@ -32,6 +37,7 @@ class Search:
     def extend(self, columns: Sequence[Column], guide: Column | None = None) -> None:
         """Take a space that has the same rows as before, and then more."""
         encoded = [encode(column) for column in columns]
+        self._codes = np.array([codes for _, codes in encoded])
         self._size = len(columns[0])
         self._model = Surrogate([*encoded, encode(guide)] if guide else encoded)
         self._refit_at = 0.0
@@ -59,22 +65,48 @@ class Search:
             self._refit_at = 0.0
         scores = _scores([self._times[row] for row in self._modelled])
         if not scores.any():  # nothing tells one config from another yet
-            untried = np.setdiff1d(np.arange(self._size), self._asked)
-            rows = self._random.choice(untried, count, replace=False).tolist()
+            rows = self._random.choice(self._untried(), count, replace=False).tolist()
             self._asked, self._modelled, self._refit_at = self._asked + rows, self._modelled + rows, 0.0
             return
         if len(self._modelled) >= self._refit_at:
             self._model.fit(self._modelled, scores)
-            self._refit_at = len(self._modelled) * REFIT_GROWTH
-        expected, unit = self._model.predict(scores)
-        lead = expected - float(scores.max())
-        for _ in range(count):
-            gain = _log_expected_gain(lead, BOLDNESS * unit * np.sqrt(np.maximum(self._model.variance, 1e-6)))
-            gain[self._asked] = -np.inf
-            row = int(gain.argmax())
-            self._asked.append(row)
-            self._modelled.append(row)
-            self._model.add(row)
+            self._refit_at = len(self._modelled) * (EARLY_GROWTH if len(self._modelled) < SETTLED else LATE_GROWTH)
+        rows = self._pick(count, scores)
+        self._asked += rows
+        self._modelled += rows
+
+    def _pick(self, count: int, scores: Floats) -> list[int]:
+        """By expected improvement. Each pick lowers the doubt around it, which spreads the batch out."""
+        expected, unit = self._model.predict(self._modelled, scores)
+
+        def gains(rows: NDArray[np.intp], variance: Floats) -> Floats:
+            doubt = BOLDNESS * unit * np.sqrt(np.maximum(variance, 1e-6))
+            return _log_expected_gain(expected[rows] - float(scores.max()), doubt)
+
+        untried = self._untried()
+        promise = gains(untried, self._model.variance[untried])
+        is_step = (self._codes != self._codes[:, self._modelled[scores.argmax()], None]).sum(
+            axis=0, dtype=np.int16
+        ) == 1
+        near = is_step[untried]
+        short = np.union1d(_top(untried, promise, SHORTLIST + count), _top(untried[near], promise[near], SHORTLIST))
+        covariance, is_open, picks = self._model.covariance(short.tolist()), np.ones(len(short), bool), []
+        for turn in range(len(self._asked), len(self._asked) + count):
+            steps = is_open & is_step[short]
+            allowed = steps if turn >= STEPS_FROM and turn % STEP_EVERY == STEP_EVERY - 1 and steps.any() else is_open
+            index = int(np.where(allowed, gains(short, covariance.diagonal()), -np.inf).argmax())
+            shared = covariance[index]
+            covariance = covariance - np.outer(shared, shared / (max(shared[index], 0) + self._model.noise))
+            is_open[index] = False
+            picks.append(int(short[index]))
+        return picks
+
+    def _untried(self) -> NDArray[np.intp]:
+        return np.delete(np.arange(self._size), self._asked)
+
+
+def _top(rows: NDArray[np.intp], merits: Floats, count: int) -> NDArray[np.intp]:
+    return rows if len(rows) <= count else rows[np.argpartition(-merits, count)[:count]]
 
 
 def _scores(times: Sequence[float | None]) -> Floats:

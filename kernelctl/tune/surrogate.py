@@ -16,6 +16,7 @@ PRIOR_WEIGHT = 0.5  # of all the aspects together, before anything is learnt
 PRIOR_WIDTH = 1.5  # of the logarithm of each weight
 NOISE, MIN_NOISE = 0.01, 1e-3  # as shares of the variance
 FIT_STEPS, FIT_RATE = 12, 0.3
+BLOCK = 1 << 15  # elements of the kernel that are worked out together, so that they stay in the cache
 
 
 def encode(column: Column) -> Encoded:
@@ -45,7 +46,7 @@ def _aspects(levels: Sequence[Value | None]) -> list[Floats]:
 class Surrogate:
     """A Matérn 3/2 kernel, with a weight for each aspect of each tunable that is learnt from the scores.
 
-    The Cholesky factor grows by a row with each config, so that adding one costs a single pass over the space.
+    The Cholesky factor grows with each batch, so that adding one costs a single pass over the space. `fit` comes first.
     """
 
     def __init__(self, columns: Sequence[Encoded]) -> None:
@@ -55,12 +56,12 @@ class Surrogate:
         self._widths = [part.shape[1] for part in parts]
         self._prior = np.log([*[PRIOR_WEIGHT / len(parts)] * len(parts), NOISE])
         self._logs = self._prior.copy()  # of the weights, then of the noise
-        self._basis: Floats  # the inverse of the Cholesky factor, times the kernel between its rows and every config
-        self._whiten: Floats  # that inverse
-        self._condition([])
+        # The inverse of the Cholesky factor, and that times the kernel between its rows and every config.
+        self._whiten: Floats
+        self._basis: Floats = np.empty((0, self._points.shape[1]), np.float32)
 
     def fit(self, rows: Sequence[int], scores: Floats) -> None:
-        """Learn the weights, by Adam on the marginal likelihood and a log-normal prior, and start again from `rows`."""
+        """Learn the weights, by Adam on the marginal likelihood and a log-normal prior, and forget the rows so far."""
         count = len(rows)
         parts = np.split(self._points[:, rows].astype(float), np.cumsum(self._widths)[:-1])
         gaps = np.array([_squared_distances(part).ravel() for part in parts])
@@ -79,55 +80,64 @@ class Surrogate:
             first, second = 0.7 * first + 0.3 * gradient, 0.9 * second + 0.1 * gradient**2
             logs = logs + FIT_RATE * first / (1 - 0.7**step) / (np.sqrt(second / (1 - 0.9**step)) + 1e-6)
         self._logs = logs
-        self._condition(rows)
+        self._forget()
 
-    def add(self, row: int) -> None:
-        """That a config will be measured lowers the doubt around it, before its score is known."""
-        count = self._count
-        if count == len(self._basis):
-            self._basis = np.vstack([self._basis, np.empty_like(self._basis)])
-            self._whiten = np.pad(self._whiten, (0, count))
-        known = self._basis[:count, row]
-        pivot = float(np.sqrt(max(self.variance[row], 0) + self._noise))
-        self._basis[count] = (self._kernel([row])[0] - known @ self._basis[:count]) / pivot
-        self._whiten[count, :count] = -(known @ self._whiten[:count, :count]) / pivot
-        self._whiten[count, count] = 1 / pivot
-        self.variance -= self._basis[count] ** 2
-        self._count += 1
+    def predict(self, rows: Sequence[int], scores: Floats) -> tuple[Floats, float]:
+        """Each config's expected score, and the unit of the root of `variance`, which is brought up to date.
 
-    def predict(self, scores: Floats) -> tuple[Floats, float]:
-        """From the scores of the rows so far: each config's expected score, and the unit of `variance`'s root."""
-        count = len(scores)
-        whitened, ones = self._whiten[:count, :count] @ scores, self._whiten[:count, :count].sum(axis=1)
+        `rows` are those of the last call since `fit`, and then at least one more.
+        """
+        old, new, added = len(self._whiten), len(rows), rows[len(self._whiten) :]
+        if new > len(self._basis):
+            grown = np.empty((max(2 * new, 256), len(self.variance)), np.float32)  # untouched rows take no memory
+            grown[:old] = self._basis[:old]
+            self._basis = grown
+        known = self._basis[:old, added].T
+        corner = np.linalg.inv(np.linalg.cholesky(self.covariance(added) + self.noise * np.eye(len(added))))
+        self._whiten = np.block([[self._whiten, np.zeros((old, len(added)))], [-corner @ known @ self._whiten, corner]])
+
+        whitened, ones = self._whiten @ scores, self._whiten.sum(axis=1)
         level = float(whitened @ ones / (ones @ ones))
-        whitened -= level * ones
-        return level + whitened.astype(np.float32) @ self._basis[:count], float(np.sqrt(np.mean(whitened**2)))
+        whitened = (whitened - level * ones).astype(np.float32)
 
-    def _condition(self, rows: Sequence[int]) -> None:
-        count, size = len(rows), self._points.shape[1]
-        self._noise = float(np.exp(self._logs[-1])) + MIN_NOISE
+        expected = np.full(len(self.variance), level, np.float32)
+        across, narrow, step = self._scaled[:, added], corner.astype(np.float32), BLOCK // len(added) + 1
+        both = np.vstack([known, whitened[:old]])  # the time goes into reading the basis, so it is read once
+        for part in (slice(start, start + step) for start in range(0, len(expected), step)):
+            block = _matern(across, self._scaled[:, part], self._norms[part])
+            if old:
+                explained = both @ self._basis[:old, part]
+                block -= explained[:-1]
+                expected[part] += explained[-1]
+            self._basis[old:new, part] = block = narrow @ block
+            expected[part] += whitened[old:] @ block
+            self.variance[part] -= np.einsum("ij,ij->j", block, block)
+        return expected, float(np.sqrt(np.mean(whitened**2)))
+
+    def covariance(self, rows: Sequence[int]) -> Floats:
+        """Of what is still unknown about these configs. In float64, so that rounding does not make it indefinite."""
+        points, known = self._scaled[:, rows].astype(float), self._basis[: len(self._whiten), rows].astype(float)
+        covariance: Floats = _matern(points, points, (points * points).sum(axis=0)) - known.T @ known
+        return covariance
+
+    def _forget(self) -> None:
+        self.noise = float(np.exp(self._logs[-1])) + MIN_NOISE
         stretch = np.repeat(np.sqrt(3 * np.exp(self._logs[:-1])), self._widths)
         self._scaled = self._points * stretch.astype(np.float32)[:, None]
         self._norms = np.einsum("ij,ij->j", self._scaled, self._scaled)
-        kernel = self._kernel(rows)
-        room = count + count // 4 + 16
-        self._count, self._basis, self._whiten = count, np.empty((room, size), np.float32), np.zeros((room, room))
-        # Worked out again in float64, where rounding cannot make it indefinite.
-        reach = np.sqrt(_squared_distances(self._scaled[:, rows].astype(float)))
-        factor = np.linalg.cholesky((1 + reach) * np.exp(-reach) + self._noise * np.eye(count))
-        self._whiten[:count, :count] = np.linalg.inv(factor)
-        np.matmul(self._whiten[:count, :count].astype(np.float32), kernel, out=self._basis[:count])
-        self.variance: Floats = 1 - np.einsum("ij,ij->j", self._basis[:count], self._basis[:count])
+        self._whiten = np.zeros((0, 0))
+        self.variance: Floats = np.ones(len(self._norms), np.float32)
 
-    def _kernel(self, rows: Sequence[int]) -> Floats:
-        reach: Floats = (-2 * self._scaled[:, rows].T) @ self._scaled
-        reach += self._norms
-        reach += self._norms[rows, None]
-        np.sqrt(np.abs(reach, out=reach), out=reach)
-        decay = np.exp(-reach)
-        reach += 1
-        reach *= decay
-        return reach
+
+def _matern(some: Floats, others: Floats, norms_of_others: Floats) -> Floats:
+    reach: Floats = (-2 * some.T) @ others
+    reach += norms_of_others
+    reach += (some * some).sum(axis=0)[:, None]
+    np.sqrt(np.abs(reach, out=reach), out=reach)
+    decay = np.exp(-reach)
+    reach += 1
+    reach *= decay
+    return reach
 
 
 def _squared_distances(points: Floats) -> Floats:
