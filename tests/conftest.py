@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import subprocess
@@ -106,7 +107,8 @@ def fake(monkeypatch, tmp_path):
 
     driver = FakeDriver(api())
     driver.install(monkeypatch.setattr)
-    return driver
+    yield driver
+    gc.collect()  # so that the test's arrays are freed by the driver that allocated them
 
 
 @pytest.fixture(params=BACKENDS)

@@ -1,17 +1,18 @@
 """Verification, cold timing and the choice among finalists."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support import H100, TRANSPOSE, entry, sizes
 
 from kernelctl.measure.harness import Harness
-from kernelctl.measure.results import Timing
+from kernelctl.measure.results import Fault, Timing
 from kernelctl.measure.ring import RING_BYTES, Ring
-from kernelctl.measure.timing import FIRST_LOOK, Lap, Stopwatch, implausible
+from kernelctl.measure.timing import FINAL, FIRST_LOOK, SEMIFINAL, Lap, Stopwatch, implausible
 from kernelctl.spec.manifest_reader import load_manifest
 from kernelctl.spec.problem import Case
-from kernelctl.tune.contest import choose
+from kernelctl.tune.contest import Contest, choose
 
 KERNEL = load_manifest(TRANSPOSE)
 A, B, C = (entry(KERNEL, {"m": 1, "n": 1}, ROWS=rows).candidate for rows in (2, 4, 8))
@@ -103,3 +104,19 @@ def test_on_a_gpu_occupancy_comes_from_the_driver_clusters_included(any_cli):
     assert [row["occupancy"] for row in rows[0]] == [row["occupancy"] for row in rows[1]]
     assert {row["config"]["SPLIT_K"] > 1 for row in rows[0] if row["resident_clusters"]} == {True}
     assert not any("resident_clusters" in row for row in rows[1])
+
+
+@pytest.mark.parametrize("stage", [SEMIFINAL, FINAL])
+def test_a_default_that_is_wrong_only_once_cannot_win(stage):
+    field = [entry(KERNEL, {"m": 1, "n": 1}, ROWS=rows, PAD=pad).candidate for rows in (2, 4, 8) for pad in (0, 1)]
+    default, failures = field[0], [Fault("wrong_value", "a race")]
+
+    def heat(case, builds, rounds, schedule):
+        flaky = {default: failures.pop()} if schedule is stage and failures else {}
+        return dict.fromkeys(builds, steady(100)) | flaky
+
+    rig = SimpleNamespace(screen=lambda *_: steady(100), heat=heat)
+    contest = Contest(None, rig, SimpleNamespace(read=lambda *_: None, write=lambda *_: None))
+    for candidate in field:
+        contest.screen(candidate, object())
+    assert contest.decide(default, None, field) in field[1:]

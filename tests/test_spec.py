@@ -122,7 +122,7 @@ def test_garbled_expressions_only_ever_raise_input_errors():
         (
             "      PAD:",
             "".join(f"      P{i}: [1, 2, 3, 4, 5, 6, 7, 8]\n" for i in range(9)) + "      PAD:",
-            "limit of 1,000,000",
+            "limit of 20,000,000",
         ),
         (
             "    require:",

@@ -133,6 +133,14 @@ properties:
   tolerance:
     description: exact, or {relative, of_scale}, or one of these for each output.
     anyOf: [*tolerance, {type: object, minProperties: 1, additionalProperties: *tolerance}]
+  specialize:
+    type: object
+    description: A problem value that is text, and the function that turns it into another manifest.
+    required: [key, hook]
+    additionalProperties: false
+    properties: {key: {type: string}, hook: *hook}
+  specializes: {type: object, description: "Written by kernelctl: the kernel and the text that this manifest was made from."}
+  headers: {type: object, additionalProperties: {type: string}, description: "Generated headers, by the name that sources include."}
   peers: {<<: *named, additionalProperties: *hook, description: "Other implementations, for bench."}
   variants:
     <<: *named

@@ -141,7 +141,7 @@ class ModelWorkload:
         for key, value in values.items():
             if (choices := manifest.problem[key].choices) and value not in choices:
                 raise Uncovered(f"{kernel} has no {key}={value}")
-        for problem in expand(manifest, Item(values, kernel)):
+        for problem in (task.problem for task in expand(manifest, Item(values, kernel))):
             try:
                 reason = broken_rule(manifest.require, Case.nominal(manifest, problem, find_target("sm90").card).scope)
             except InputError as error:

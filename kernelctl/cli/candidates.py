@@ -46,10 +46,9 @@ def command(
     as_json: bool,
 ) -> None:
     """List every config of KERNEL for one problem, and why any is rejected. Needs no GPU."""
-    manifest = load_manifest(kernel)
-    problem = options.one_problem(manifest, values)
+    task = options.one_task(load_manifest(kernel), values)
     gpu = options.named_or_local_gpu(target, gpu_name, options.tables_to_read([]))
-    case = Case.nominal(manifest, problem, gpu.capped(sms))
+    case = Case.nominal(task.manifest, task.problem, gpu.capped(sms))
     case.check_contract()
     subset = Subset(fast, variants)
     with CompilerPool(jobs, debug) if compile_them else nullcontext() as pool:

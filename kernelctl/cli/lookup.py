@@ -30,11 +30,14 @@ def command(
 ) -> None:
     """Say which config of KERNEL a call would run, and why. Needs no GPU."""
     folders = options.tables_to_read(tables)
-    catalog = open_catalog(kernel, tables if bundle or folders_in("KERNELCTL_BUNDLE") else folders, bundle)
-    problem = options.one_problem(catalog.manifest, values)
+    named = tables if bundle or folders_in("KERNELCTL_BUNDLE") else folders
+    catalog = open_catalog(kernel, named, bundle)
+    task = options.one_task(catalog.manifest, values)
+    if task.manifest.specializes and task.manifest is not catalog.manifest:
+        catalog = open_catalog(kernel, named, bundle, task.manifest.specializes[1])
     known = {table.gpu.name: table.gpu for table in catalog.tables}
     gpu = known.get(gpu_name or "") or options.named_or_local_gpu(target, gpu_name, folders)
-    answer = catalog.explain(problem, gpu, sms)
+    answer = catalog.explain(task.problem, gpu, sms)
     if as_json:
         print_json(answer)
         return

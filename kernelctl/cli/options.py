@@ -8,10 +8,10 @@ import click
 from kernelctl.device.context import context_for
 from kernelctl.errors import InputError, MachineError
 from kernelctl.files import folders_in
-from kernelctl.spec.manifest import Manifest, Problem
+from kernelctl.spec.manifest import Manifest
 from kernelctl.spec.table import SHIPPED, find_gpu, table_folders
 from kernelctl.spec.target import Gpu, find_target
-from kernelctl.spec.workload import expand, parse_options
+from kernelctl.spec.workload import Task, expand, parse_options
 
 PROJECT_TABLES = Path("profiles/tables")
 
@@ -55,11 +55,11 @@ def tables_to_read(named: Sequence[Path]) -> list[Path]:
     return folders
 
 
-def one_problem(manifest: Manifest, values: Sequence[str]) -> Problem:
-    problems = expand(manifest, parse_options(values))
-    if len(problems) > 1:
-        raise InputError(f"-p: this command takes one problem, and the lists make {len(problems)}")
-    return problems[0]
+def one_task(manifest: Manifest, values: Sequence[str]) -> Task:
+    tasks = expand(manifest, parse_options(values))
+    if len(tasks) > 1:
+        raise InputError(f"-p: this command takes one problem, and the lists make {len(tasks)}")
+    return tasks[0]
 
 
 def named_gpu(target_name: str | None, gpu_name: str | None, folders: Sequence[Path]) -> Gpu | None:

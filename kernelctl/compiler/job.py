@@ -4,7 +4,6 @@ import json
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 from kernelctl.compiler import cache, hip, toolkit
 from kernelctl.compiler.cache import Failure
@@ -80,10 +79,10 @@ class Jobs:
 
     def __init__(self, debug: bool = False) -> None:
         self._debug = debug
-        self._snapshots: dict[tuple[Path, str, tuple[str, ...]], Snapshot] = {}
+        self._snapshots: dict[tuple[object, ...], Snapshot] = {}
 
     def __call__(self, unit: Unit) -> Job:
-        key, target = (unit.folder, unit.source, unit.include), all_targets()[unit.target]
+        key, target = (unit.folder, unit.source, unit.include, unit.headers), all_targets()[unit.target]
         if target.vendor == "amd":
             options = [f"--offload-arch={target.arch}", *_HIP_ALWAYS, *(_DEBUG[:1] if self._debug else _RELEASE)]
         else:
@@ -92,7 +91,9 @@ class Jobs:
         if key not in self._snapshots:
             # An include folder given as a flag is snapshotted like any other.
             folders = [*unit.include, *(flag[2:].strip() for flag in unit.flags if flag.startswith("-I"))]
-            self._snapshots[key] = take_snapshot(unit.folder / unit.source, [unit.folder / name for name in folders])
+            self._snapshots[key] = take_snapshot(
+                unit.folder / unit.source, [unit.folder / name for name in folders], dict(unit.headers)
+            )
         options += [flag for flag in unit.flags if not flag.startswith("-I")]
         return Job(compiler_for(unit.target), self._snapshots[key], unit.entry, tuple(options), unit.defines)
 

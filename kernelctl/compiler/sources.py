@@ -7,7 +7,7 @@ file is saved mid-run, and no path reaches a cubin.
 import codecs
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -32,7 +32,7 @@ class Snapshot:
     hash: str
 
 
-def take_snapshot(source: Path, include: Sequence[Path]) -> Snapshot:
+def take_snapshot(source: Path, include: Sequence[Path], generated: Mapping[str, str]) -> Snapshot:
     roots = [folder.resolve() for folder in (source.parent, *include, KERNELS / "include")]
     names: dict[Path, str] = {}
     pending: list[Path] = []
@@ -54,9 +54,9 @@ def take_snapshot(source: Path, include: Sequence[Path]) -> Snapshot:
             return found[1] + b'"' + name_of(path).encode() + b'"'
         if path := _locate(spelled, toolkit.include_folders()):
             toolkit_headers.add(path)
-        elif spelled in STAND_INS:
-            name = f"{ROOT}standard/{spelled}"
-            files[name] = _INCLUDE.sub(lambda inner: redirect(inner, beside), STAND_INS[spelled].encode())
+        elif (supplied := generated.get(spelled, STAND_INS.get(spelled))) is not None:
+            name = f"{ROOT}supplied/{spelled}"
+            files[name] = _INCLUDE.sub(lambda inner: redirect(inner, beside), supplied.encode())
             return found[1] + b'"' + name.encode() + b'"'
         return found[0]
 

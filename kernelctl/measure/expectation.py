@@ -16,10 +16,10 @@ from kernelctl.device.commands import enqueue, set_bytes
 from kernelctl.errors import InputError
 from kernelctl.measure import host_arrays
 from kernelctl.measure.harness import Harness
-from kernelctl.measure.hooks import call_hook, constants
 from kernelctl.runtime.executable import Executable
 from kernelctl.spec.abi import leaves
 from kernelctl.spec.dtypes import DTYPES
+from kernelctl.spec.hooks import call_hook, constants
 from kernelctl.spec.manifest import Candidate, Hook, Variant
 from kernelctl.spec.plan import Illegal, Pointer, make_plan
 from kernelctl.spec.problem import Case, Layout

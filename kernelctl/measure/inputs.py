@@ -9,7 +9,7 @@ from kernelctl.errors import InputError, unknown
 from kernelctl.files import digest
 from kernelctl.measure import host_arrays
 from kernelctl.measure.harness import Harness
-from kernelctl.measure.hooks import call_hook, constants
+from kernelctl.spec.hooks import call_hook, constants
 from kernelctl.spec.manifest import Hook
 from kernelctl.spec.problem import Case, Layout
 

@@ -12,7 +12,6 @@ from kernelctl.device.context import Card
 from kernelctl.device.streams import synchronize
 from kernelctl.measure.expectation import Expectation, expected_layout, trial_scalars
 from kernelctl.measure.harness import Harness
-from kernelctl.measure.hooks import call_hook, constants
 from kernelctl.measure.inputs import fill_inputs
 from kernelctl.measure.results import Fault, Result, Timing
 from kernelctl.measure.ring import Ring
@@ -31,6 +30,7 @@ from kernelctl.runtime.array import DeviceArray
 from kernelctl.runtime.executable import Executable
 from kernelctl.runtime.signature import actual_layout
 from kernelctl.runtime.views import READERS
+from kernelctl.spec.hooks import call_hook, constants
 from kernelctl.spec.manifest import Hook
 from kernelctl.spec.plan import Plan
 from kernelctl.spec.problem import Case

@@ -57,7 +57,7 @@ class Catalog(ABC):
                 if not isinstance(built, str):
                     for candidate, reason in failures.items():
                         self._warn(str(candidate), f"{case}: passing over {candidate}: {reason}")
-                    if choice.source == "borrowed":
+                    if choice.source == "borrowed" and choice.entry:
                         self._warn(gpu.name, f"{case}: using a config {choice.reason}; run `kernelctl tune` here")
                     return choice, built
                 failures[choice.candidate] = built

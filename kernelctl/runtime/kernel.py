@@ -106,9 +106,7 @@ class Kernel:
         wanted = {name: item.choice(manifest.problem[name].choices) for name, item in given.items()}
         with self._lock:
             for problem in catalog.choices(gpu, wanted):
-                tuned = [
-                    entry.candidate for shelf in catalog.lookup.shelves_for(problem, gpu) for entry in shelf.entries
-                ]
+                tuned = catalog.lookup.tuned(problem, gpu)
                 for candidate in dict.fromkeys(itertools.chain(tuned, catalog.fallbacks(problem, gpu))):
                     for unit in units_of(manifest, candidate, problem, gpu.target):
                         if isinstance(cubin := catalog.cubin(unit), Cubin):

@@ -10,35 +10,51 @@ from kernelctl.runtime.bundle import Bundle
 from kernelctl.runtime.catalog import Catalog, SourceCatalog
 from kernelctl.runtime.kernel import Kernel
 from kernelctl.spec.manifest_reader import load_manifest
+from kernelctl.spec.specialize import for_text
 from kernelctl.spec.table import find_tables, table_folders
 
 Folder = str | Path
 
 
-def load(kernel: Folder, *, tables: Folder | Sequence[Folder] | None = None, bundle: Folder | None = None) -> Kernel:
+def load(
+    kernel: Folder,
+    *,
+    tables: Folder | Sequence[Folder] | None = None,
+    bundle: Folder | None = None,
+    text: str | None = None,
+) -> Kernel:
     """A built-in kernel by its name, or any kernel by its folder. This does not touch the GPU.
 
     With `tables` (a folder, or several with the first winning), configs come from those tables and are compiled on
     first use. With `bundle`, `kernel` is a name in that bundle, and nothing is compiled. With neither, the kernel
     comes from KERNELCTL_BUNDLE if that has it, or else uses KERNELCTL_TABLES over the shipped tables.
+
+    `text` specialises a kernel that takes any, as an epilogue does a GEMM.
     """
-    return Kernel(open_catalog(kernel, [tables] if isinstance(tables, str | Path) else tables or [], bundle))
+    return Kernel(open_catalog(kernel, [tables] if isinstance(tables, str | Path) else tables or [], bundle, text))
 
 
 @cache
-def built_in(name: str) -> Kernel:
+def built_in(name: str, text: str | None = None) -> Kernel:
     """The kernel behind one of the ops, whatever folders the working directory has."""
-    return load(KERNELS / name)
+    return load(KERNELS / name, text=text)
 
 
-def open_catalog(kernel: Folder, tables: Sequence[Folder], bundle: Folder | None) -> Catalog:
+def open_catalog(kernel: Folder, tables: Sequence[Folder], bundle: Folder | None, text: str | None = None) -> Catalog:
+    plain = None if text is None else load_manifest(kernel)
+    special = for_text(plain, text) if plain else None
+    name = special.name if special else kernel
     if bundle is not None:
         if tables:
             raise InputError("give tables or a bundle, not both: a bundle holds its own tables")
-        return Bundle(Path(bundle)).catalog(kernel)
+        return Bundle(Path(bundle)).catalog(name)
     if not tables:
         for folder in folders_in("KERNELCTL_BUNDLE"):
-            if (opened := Bundle(folder)).name_of(kernel) in opened.kernels:
-                return opened.catalog(kernel)
-    manifest = load_manifest(kernel)
-    return SourceCatalog(manifest, find_tables(manifest, table_folders(tables)))
+            if (opened := Bundle(folder)).name_of(name) in opened.kernels:
+                return opened.catalog(name)
+    folders = table_folders(tables)
+    manifest = special or load_manifest(kernel)
+    catalog = SourceCatalog(manifest, find_tables(manifest, folders))
+    if plain:
+        catalog.lookup.parent = SourceCatalog(plain, find_tables(plain, folders)).lookup
+    return catalog

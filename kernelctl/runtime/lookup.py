@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -51,6 +52,7 @@ class Lookup:
                 shelves = self.shelves[(table.gpu.target, *manifest.choices_of(entry.problem).values())]
                 shelf = Shelf(table.gpu, entry.estimated, [])
                 shelves.setdefault((table.gpu.name, entry.estimated), shelf).entries.append(entry)
+        self.parent: Lookup | None = None  # of a specialised kernel: the plain one's, whose configs it can borrow
         self._other_targets = {table.gpu.target for table in tables}
 
     def choices(self, case: Case, gpu: Gpu, sms: int | None) -> Iterator[Choice]:
@@ -69,6 +71,7 @@ class Lookup:
                     continue
                 exact = entry.sms == cap and all(entry.problem[n] == case.problem[n] for n in self._manifest.selectors)
                 yield Choice(entry.candidate, plan, *_describe(shelf, entry, exact, gpu), entry)
+        yield from self._inherited(case, gpu, cap)
         if passed_over is None and self._other_targets and gpu.target not in self._other_targets:
             passed_over = f"the tables are for {', '.join(sorted(self._other_targets))}, not {gpu.target}"
         refusals: dict[str, Illegal] = {}
@@ -84,6 +87,24 @@ class Lookup:
         raise InputError(
             f"{case}: no config can run this on {gpu.target}: {why or 'it needs ' + ' or '.join(supported)}"
         )
+
+    def _inherited(self, case: Case, gpu: Gpu, cap: int | None) -> Iterator[Choice]:
+        if (parent := self.parent) is None:
+            return
+        for shelf in parent.shelves_for(case.problem, gpu):
+            for entry in parent._nearest(shelf, case, cap):
+                candidate = self._own(entry.candidate)
+                with suppress(Illegal):
+                    reason = f"chosen for the plain {parent._manifest.name} {entry} on {shelf.gpu.name}"
+                    yield Choice(candidate, make_plan(case, candidate), "borrowed", reason)
+
+    def _own(self, inherited: Candidate) -> Candidate:
+        return Candidate(self._manifest.variants[inherited.variant.name], inherited.config)
+
+    def tuned(self, problem: Problem, gpu: Gpu) -> list[Candidate]:
+        """Every config that the tables can give for these compile-time choices."""
+        own = [entry.candidate for shelf in self.shelves_for(problem, gpu) for entry in shelf.entries]
+        return own + [self._own(each) for each in (self.parent.tuned(problem, gpu) if self.parent else [])]
 
     def shelves_for(self, problem: Problem, gpu: Gpu) -> list[Shelf]:
         """This model's measurements; other models', the most alike first; estimates for this model, then its target."""

@@ -47,6 +47,14 @@ class Hook:
 
 
 @dataclass(frozen=True)
+class TextKey:
+    """A problem value that is text, and the function that turns it into another manifest."""
+
+    key: str
+    hook: Hook
+
+
+@dataclass(frozen=True)
 class Fill:
     """How the tuner makes a tensor's contents: `normal` (mean, deviation), `range` (low, high) or `permutation`."""
 
@@ -189,6 +197,9 @@ class Manifest:
     peers: Mapping[str, Hook]
     variants: Mapping[str, Variant]
     document: Any  # as read, for bundles to store
+    text: TextKey | None = None
+    specializes: tuple[str, str] | None = None  # the kernel and the text that this manifest was made from
+    headers: tuple[tuple[str, str], ...] = ()  # generated ones: name and contents
 
     @cached_property
     def sizes(self) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from kernelctl.spec.document import Item, match
 from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.expr import Expr, constant
 from kernelctl.spec.expr_parser import Names, align_variable, stride_variable, syntax, syntax_list
-from kernelctl.spec.manifest import Fill, Hook, Manifest, ProblemKey, Role, Scalar, Stride, Tensor, Tolerance
+from kernelctl.spec.manifest import Fill, Hook, Manifest, ProblemKey, Role, Scalar, Stride, Tensor, TextKey, Tolerance
 from kernelctl.spec.variant_reader import (
     Contract,
     claim,
@@ -56,7 +56,7 @@ def read_manifest(document: Item, folder: Path | None) -> Manifest:
     document.check_format(FORMAT)
     fields = document.fields(
         ["name", "problem", "tensors", "reference", "tolerance", "variants"],
-        ["format", "scalars", "require", "work", "inputs", "peers"],
+        ["format", "scalars", "require", "work", "inputs", "peers", "specialize", "specializes", "headers"],
     )
     names = Names()
     taken = set(_CALL_OPTIONS)
@@ -102,6 +102,11 @@ def read_manifest(document: Item, folder: Path | None) -> Manifest:
         peers={name: _hook(item, folder) for name, item in fields["peers"].named().items()},
         variants=variants,
         document=document.value,
+        text=_text_key(fields["specialize"], folder) if "specialize" in fields else None,
+        specializes=read_origin(fields["specializes"]),
+        headers=tuple(
+            (str(name), document.child(name, text).text()) for name, text in fields["headers"].pairs().items()
+        ),
     )
 
 
@@ -118,6 +123,19 @@ def _problem_key(item: Item, names: Names) -> ProblemKey:
         raise item.expected("`int`, `hint`, or a list of choices")
     default = names.parse(fields["default"]) if "default" in fields else None
     return ProblemKey((), default, "selects" not in fields or fields["selects"].flag())
+
+
+def _text_key(item: Item, folder: Path | None) -> TextKey:
+    fields = item.fields(["key", "hook"])
+    return TextKey(fields["key"].identifier(), _hook(fields["hook"], folder))
+
+
+def read_origin(item: Item) -> tuple[str, str] | None:
+    """The `specializes` of a manifest or a table."""
+    if item.value is None:
+        return None
+    fields = item.fields(["kernel", "text"])
+    return fields["kernel"].identifier(), fields["text"].text()
 
 
 def _long_form(item: Item) -> Item:

@@ -41,6 +41,7 @@ class Unit:
     defines: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()
     include: tuple[str, ...] = ()
+    headers: tuple[tuple[str, str], ...] = ()
 
     @property
     def label(self) -> str:
@@ -155,7 +156,7 @@ def units_of(manifest: Manifest, candidate: Candidate, problem: Problem, target:
     values = {**choices, **candidate.config}
     entries = [PLACEHOLDER.sub(lambda found: str(values[found[1]]), launch.entry) for launch in variant.launches]
     return [
-        Unit(manifest.folder, launch.source, entry, target, defines, variant.flags, variant.include)
+        Unit(manifest.folder, launch.source, entry, target, defines, variant.flags, variant.include, manifest.headers)
         for launch, entry in zip(variant.launches, entries, strict=True)
     ]
 

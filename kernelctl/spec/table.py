@@ -78,10 +78,19 @@ class Table:
     gpu: Gpu
     entries: tuple[Entry, ...]
     file: str
+    specializes: tuple[str, str] | None = None
 
     def to_json(self) -> dict[str, Any]:
         header = {"format": FORMAT, "kernel": self.kernel, "gpu": self.gpu.name, "target": self.gpu.target}
-        return {**header, "device": self.gpu.to_json(), "entries": [entry.to_json(self.gpu) for entry in self.entries]}
+        origin = (
+            {"specializes": dict(zip(("kernel", "text"), self.specializes, strict=True))} if self.specializes else {}
+        )
+        return {
+            **header,
+            **origin,
+            "device": self.gpu.to_json(),
+            "entries": [entry.to_json(self.gpu) for entry in self.entries],
+        }
 
     def text(self) -> str:
         document = self.to_json()
@@ -141,7 +150,7 @@ def load_table(manifest: Manifest, path: Path, keep_outdated: bool = False) -> T
 def read_header(document: Item) -> tuple[str, Gpu, Item]:
     """The kernel's name, the GPU, and the entries, still unread."""
     document.check_format(FORMAT)
-    fields = document.fields(["format", "kernel", "gpu", "target", "device"], ["entries"])
+    fields = document.fields(["format", "kernel", "gpu", "target", "device"], ["entries", "specializes"])
     gpu = Gpu.from_item(
         fields["gpu"].text().lower(), fields["target"].choice(all_targets(), "target"), fields["device"]
     )
@@ -159,7 +168,7 @@ def read_table(manifest: Manifest, document: Item, keep_outdated: bool = False) 
             raise InputError(entry.outdated)
         if entries.setdefault(entry.key, entry) is not entry:
             raise row.error(f"a second entry for {entry}")
-    return Table(manifest.name, gpu, tuple(entries.values()), document.file)
+    return Table(manifest.name, gpu, tuple(entries.values()), document.file, manifest.specializes)
 
 
 def merge_entries(manifest: Manifest, path: Path, gpu: Gpu, entries: Iterable[Entry]) -> bool:
@@ -178,7 +187,7 @@ def merge_entries(manifest: Manifest, path: Path, gpu: Gpu, entries: Iterable[En
             return False
         ordered = tuple(merged[key] for key in sorted(merged))
         header = old.gpu if any(entry.gpu == old.gpu for entry in ordered) else gpu
-        write_atomically(path, Table(manifest.name, header, ordered, str(path)).text().encode())
+        write_atomically(path, Table(manifest.name, header, ordered, str(path), manifest.specializes).text().encode())
         return True
 
 

@@ -35,7 +35,7 @@ from kernelctl.spec.manifest import (
 )
 from kernelctl.spec.target import all_targets, find_target, targets
 
-MAX_COMBINATIONS = 1_000_000  # of one variant's params
+MAX_COMBINATIONS = 20_000_000  # of one variant's params
 DEVICE_NAMES = ("sms", "max_shared")
 COST_NAMES = ("occupancy", "blocks", "bandwidth", "tensor_rate")
 PLACEHOLDER = re.compile(r"\{(\w*)\}")

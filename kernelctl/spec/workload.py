@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -11,11 +11,13 @@ from kernelctl.errors import InputError, unknown
 from kernelctl.files import PROFILES
 from kernelctl.spec.document import Item, match
 from kernelctl.spec.manifest import Manifest, Problem
-from kernelctl.spec.manifest_reader import FILE_NAME, built_in_kernels, find_manifest, load_manifest
+from kernelctl.spec.manifest_reader import FILE_NAME, built_in_kernels, find_manifest, load_manifest, read_origin
 from kernelctl.spec.problem import read_problem
+from kernelctl.spec.specialize import for_text, specialized
 
 FORMAT = 1
 MAX_PROBLEMS = 10_000
+MAX_WEIGHT = 1e18
 
 Loader = Callable[[Path], Manifest]
 
@@ -25,6 +27,7 @@ class Task:
     manifest: Manifest
     problem: Problem
     sms: int | None = None
+    weight: float = 1.0  # how much the problem counts, where several share a config
 
 
 def built_in_workloads() -> dict[str, Path]:
@@ -43,15 +46,21 @@ def resolve_tasks(subjects: Sequence[str], options: Sequence[str] = ()) -> list[
             tasks += _read_workload(workload, load)
         else:
             manifest = load(find_manifest(subject).resolve())
-            tasks += [Task(manifest, problem) for problem in expand(manifest, parse_options(options), len(tasks))]
+            tasks += expand(manifest, parse_options(options), len(tasks))
     _check_names(task.manifest for task in tasks)
-    return list({(task.manifest.name, *task.problem.values()): task for task in tasks}.values())
+    distinct: dict[tuple[int | str, ...], Task] = {}
+    for task in tasks:
+        key = (task.manifest.name, *task.problem.values())
+        distinct[key] = replace(task, weight=task.weight + distinct[key].weight) if key in distinct else task
+    return list(distinct.values())
 
 
 def resolve_kernels(
     subjects: Sequence[str], table_folders: Sequence[Path], known: Sequence[Manifest] = ()
 ) -> list[Manifest]:
     """The kernels that the subjects are or use. With no subjects, the known ones and those that have tables.
+
+    A kernel brings along those of its specialisations that have tables.
 
     A table does not say where its kernel is, so that is looked for at ./kernels/NAME, at ./NAME and among the built-in.
     """
@@ -63,14 +72,23 @@ def resolve_kernels(
             manifests += [task.manifest for task in _read_workload(workload, load)]
         else:
             manifests.append(load(find_manifest(subject).resolve()))
-    for table in [] if subjects else [path for folder in table_folders for path in sorted(folder.glob("*/*.yaml"))]:
-        if all(manifest.name != table.stem for manifest in manifests):
-            nearby = Path("kernels", table.stem)
-            try:
-                found = find_manifest(nearby if (nearby / FILE_NAME).is_file() else table.stem)
-            except InputError as error:
-                raise InputError(f"{table}: {error}; name the kernels' folders on the command line") from None
-            manifests.append(load(found.resolve()))
+    for table in [path for folder in table_folders for path in sorted(folder.glob("*/*.yaml"))]:
+        by_name = {manifest.name: manifest for manifest in manifests}
+        if table.stem in by_name or (subjects and not table.stem.startswith(tuple(f"{name}_" for name in by_name))):
+            continue
+        document = Item.read(table)
+        origin = read_origin(document.child("specializes", document.pairs().get("specializes")))
+        name = origin[0] if origin else table.stem
+        if subjects and name not in by_name:
+            continue
+        nearby = Path("kernels", name)
+        try:
+            manifest = by_name.get(name) or load(
+                find_manifest(nearby if (nearby / FILE_NAME).is_file() else name).resolve()
+            )
+        except InputError as error:
+            raise InputError(f"{table}: {error}; name the kernels' folders on the command line") from None
+        manifests.append(for_text(manifest, origin[1]) if origin else manifest)
     _check_names(manifests)
     return sorted({manifest.name: manifest for manifest in manifests}.values(), key=lambda manifest: manifest.name)
 
@@ -90,11 +108,23 @@ def parse_options(options: Sequence[str]) -> Item:
         key, equals, text = option.partition("=")
         if not equals:
             raise InputError(f"-p {option}: expected NAME=VALUE, or NAME=VALUE,VALUE")
-        values.setdefault(key.strip(), []).extend(part.strip() for part in text.split(","))
+        values.setdefault(key.strip(), []).extend(part.strip() for part in _split(text))
     return Item({key: parts[0] if len(parts) == 1 else parts for key, parts in values.items()}, "-p")
 
 
-def expand(manifest: Manifest, item: Item, so_far: int = 0) -> list[Problem]:
+def _split(text: str) -> list[str]:
+    """At the commas that are not in parentheses."""
+    parts, depth = [""], 0
+    for character in text:
+        depth += (character == "(") - (character == ")")
+        if character == "," and depth <= 0:
+            parts.append("")
+        else:
+            parts[-1] += character
+    return parts
+
+
+def expand(manifest: Manifest, item: Item, so_far: int = 0) -> list[Task]:
     """List values multiply out."""
     lists = {key: value if isinstance(value, list) else [value] for key, value in item.pairs().items()}
     for key, values in lists.items():
@@ -103,7 +133,8 @@ def expand(manifest: Manifest, item: Item, so_far: int = 0) -> list[Problem]:
     if so_far + math.prod(map(len, lists.values())) > MAX_PROBLEMS:
         raise item.error(f"more than the limit of {MAX_PROBLEMS:,} problems")
     rows = (dict(zip(lists, row, strict=True)) for row in itertools.product(*lists.values()))
-    return [read_problem(manifest, item.holding(row)) for row in rows]
+    pairs = (specialized(manifest, item.holding(row)) for row in rows)
+    return [Task(its_own, read_problem(its_own, values)) for its_own, values in pairs]
 
 
 def _find_workload(subject: str) -> Path | None:
@@ -140,8 +171,16 @@ def _read_workload(path: Path, load: Loader) -> list[Task]:
                 raise kernel.error(str(error)) from None
             found = Path(name) / FILE_NAME
         manifest = load(found.resolve())
-        values = row.holding({k: v for k, v in row.value.items() if k != key})
-        tasks += [Task(manifest, problem) for problem in expand(manifest, values, len(tasks))]
+        weight_key = None if match("weight", manifest.problem) else match("weight", row.value)
+        weight = _weight(row.child(weight_key, row.value[weight_key])) if weight_key else 1.0
+        values = row.holding({k: v for k, v in row.value.items() if k not in (key, weight_key or key)})
+        tasks += [replace(task, weight=weight) for task in expand(manifest, values, len(tasks))]
     if not tasks:
         raise rows.error("the workload has no problems")
     return tasks
+
+
+def _weight(item: Item) -> float:
+    if not 0 < (weight := item.number()) <= MAX_WEIGHT:
+        raise item.expected(f"a weight above 0 and at most {MAX_WEIGHT:g}")
+    return weight

@@ -52,7 +52,6 @@ class Contest:
     ) -> Candidate | None:
         """`order` breaks ties. None if no config works."""
         while ranked := self._ranked(self.results):
-            seeded = [candidate for candidate in (incumbent, default) if candidate in ranked]
             if self.thorough:
                 ranked = self._ranked(self._heat("thorough", ranked, SEMIFINAL_ROUNDS, FINAL))
             else:
@@ -60,11 +59,13 @@ class Contest:
                 ranked = [c for c in ranked[:SEMIFINALISTS] if self.timing(c).us <= best * DROP_ABOVE]
                 if len(ranked) > FINALISTS:
                     ranked = self._ranked(self._heat("semifinal", ranked, SEMIFINAL_ROUNDS, SEMIFINAL))
+            # Only now, so that a config which has failed in any stage is never given another chance.
+            seeded = [c for c in (incumbent, default) if c and isinstance(self.results.get(c), Timing)]
             finalists = [c for c in order if c in ranked[:FINALISTS] or c in seeded]
             final = self._heat("final", finalists, FINAL_ROUNDS, FINAL)
             # If one failed only now, the next in line deserves its place.
             if final and all(isinstance(result, Timing) for result in final.values()):
-                return choose({c: self.timing(c) for c in finalists}, [c for c in seeded if c])
+                return choose({c: self.timing(c) for c in finalists}, seeded)
         return None
 
     def duel(self, one: Candidate, other: Candidate) -> None:

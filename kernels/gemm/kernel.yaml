@@ -6,6 +6,7 @@ problem:
   n: int
   k: int
   dtype: [bf16, f16]
+specialize: {key: epilogue, hook: "../epilogue/specialize.py:specialize"}
 tensors:
   a: {type: "in dtype[m, k]", strides: [any, 1]}
   b: {type: "in dtype[n, k]", strides: [any, 1]}

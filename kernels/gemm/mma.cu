@@ -1,4 +1,5 @@
 // D = A * B^T for sm80 and later: a cp.async ring, ldmatrix and mma.sync. A block computes one tile, or a share of its K.
+#include "fused/epilogue.cuh"
 #include "scheduler.cuh"
 #include "shared.cuh"
 #include "sm80/cp_async.cuh"
@@ -63,7 +64,7 @@ struct Fragments {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 gemm_mma(const Element* a, const Element* b, Element* d, int m, int n, int k, i64 a_stride, i64 b_stride, i64 d_stride,
-         float4* parts, u32* arrivals) {
+         float4* parts, u32* arrivals KC_AND_EPILOGUE) {
     const TileIndex tile = Raster<TILE_M, TILE_N>(m, n, true)[blockIdx.x];
     const Span k_tiles = share_of(ceil_div(k, TILE_K), blockIdx.y, gridDim.y);
     const int k_end = min(k, k_tiles.end * TILE_K);
@@ -80,6 +81,7 @@ gemm_mma(const Element* a, const Element* b, Element* d, int m, int n, int k, i6
         load(shared_base() + i * STAGE_BYTES, k_tiles.begin + i, 0, 1);
         commit_copies();
     }
+    KC_EPILOGUE.prefetch(tile.m * TILE_M + row, tile.n * TILE_N + column, WARP_M, WARP_N);
     wait_for_copies<STAGES - 2>();
     __syncthreads();
 
@@ -109,6 +111,10 @@ gemm_mma(const Element* a, const Element* b, Element* d, int m, int n, int k, i6
         float4* tile_parts = parts + u64(blockIdx.x) * gridDim.y * (TILE_M * TILE_N / 4);
         if (!reduce_over_workspace<THREADS>(acc, tile_parts, arrivals + blockIdx.x, blockIdx.y, gridDim.y)) return;
     }
+#pragma unroll
+    for (int i = 0; i < FRAGMENTS_M; ++i)
+        KC_EPILOGUE.fragment<false, 4 * FRAGMENTS_N>(acc[i * FRAGMENTS_N], tile.m * TILE_M + row + 16 * i, tile.n * TILE_N + column);
+    if (!KC_EPILOGUE.FIRST_IS_D) return;
 #pragma unroll
     for (int i = 0; i < 2 * FRAGMENTS_M; ++i) {
         const int d_row = tile.m * TILE_M + row + 8 * i + lane_id() / 4;

@@ -3,6 +3,10 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#ifdef FUSED
+#include "fused/reference.cuh"
+#endif
+
 #ifdef dtype_bf16
 using Element = __nv_bfloat16;
 #else
@@ -10,7 +14,11 @@ using Element = __half;
 #endif
 
 // A block of 16 x 16 threads computes 64 x 64 elements.
-extern "C" __global__ void gemm_reference(const Element* a, const Element* b, float* d, long long m, long long n, long long k) {
+extern "C" __global__ void gemm_reference(const Element* a, const Element* b, float* d, long long m, long long n, long long k
+#ifdef FUSED
+                                          , const kc::fused::Reference fused
+#endif
+) {
     __shared__ float a_tile[64][17], b_tile[64][17];
     const long long across = (n + 63) / 64, row = blockIdx.x / across * 64, column = blockIdx.x % across * 64;
     const int x = threadIdx.x, y = threadIdx.y;
@@ -29,5 +37,12 @@ extern "C" __global__ void gemm_reference(const Element* a, const Element* b, fl
     }
     for (int i = 0; i < 4; ++i)
         for (int j = 0; j < 4; ++j)
-            if (row + 16 * i + y < m && column + 16 * j + x < n) d[(row + 16 * i + y) * n + column + 16 * j + x] = sums[i][j];
+            if (row + 16 * i + y < m && column + 16 * j + x < n) {
+#ifdef FUSED
+                // The manifest's tolerance for a sum, whose root mean square is sqrt(k) for the tuner's inputs.
+                fused.store(sums[i][j], 0.0005 * (1 + k / 16384.0) * sqrt(double(k)), row + 16 * i + y, column + 16 * j + x);
+#else
+                d[(row + 16 * i + y) * n + column + 16 * j + x] = sums[i][j];
+#endif
+            }
 }

@@ -1,4 +1,5 @@
 // D = A * B^T with no tensor cores and no demands on sizes, strides or alignment. It builds for CUDA and HIP.
+#include "fused/epilogue.cuh"
 #include "numeric.cuh"
 #include "scheduler.cuh"
 
@@ -19,7 +20,8 @@ static KC_DEVICE void load_tile(float (&tile)[TILE_K][ROWS + 1], const Element* 
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-gemm_simt(const Element* a, const Element* b, Element* d, int m, int n, int k, i64 a_stride, i64 b_stride, i64 d_stride) {
+gemm_simt(const Element* a, const Element* b, Element* d, int m, int n, int k, i64 a_stride, i64 b_stride, i64 d_stride
+          KC_AND_EPILOGUE) {
     __shared__ float a_tile[TILE_K][TILE_M + 1], b_tile[TILE_K][TILE_N + 1];
     const TileIndex tile = Raster<TILE_M, TILE_N>(m, n, true)[blockIdx.x];
     const int first_row = tile.m * TILE_M, first_column = tile.n * TILE_N;
@@ -38,6 +40,11 @@ gemm_simt(const Element* a, const Element* b, Element* d, int m, int n, int k, i
                 for (int j = 0; j < EACH_N; ++j) acc[i][j] += a_tile[step][y + i * SIDE] * b_tile[step][x + j * SIDE];
         __syncthreads();
     }
+#pragma unroll
+    for (int i = 0; i < EACH_M; ++i)
+#pragma unroll
+        for (int j = 0; j < EACH_N; ++j) acc[i][j] = KC_EPILOGUE.element(acc[i][j], first_row + y + i * SIDE, first_column + x + j * SIDE);
+    if (!KC_EPILOGUE.FIRST_IS_D) return;
 #pragma unroll
     for (int i = 0; i < EACH_M; ++i)
 #pragma unroll

@@ -5,6 +5,7 @@ problem:
   m: int
   n: int
   k: int
+specialize: {key: epilogue, hook: "../epilogue/specialize.py:specialize"}
 tensors:
   a: {type: "in e4m3[m, k]", strides: [any, 1], align: 16, fill: "normal(0, 128)"}
   a_scales: {type: "in f32[m, cdiv(k, 128)]", strides: "any(1), any(round_up(m, 4))", fill: "inputs.py:scales"}

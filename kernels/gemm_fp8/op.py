@@ -1,20 +1,31 @@
 from typing import Any
 
 from kernelctl.errors import InputError
+from kernelctl.kernels.epilogue.call import run_fused
 from kernelctl.runtime.loading import built_in
 
 
 def gemm_fp8(
-    a: Any, b: Any, out: Any = None, *, stream: Any = None, workspace: Any = None, sms: int | None = None
+    a: Any,
+    b: Any,
+    out: Any = None,
+    *,
+    epilogue: str | None = None,
+    stream: Any = None,
+    workspace: Any = None,
+    sms: int | None = None,
+    **inputs: Any,
 ) -> Any:
     """`a @ b.T` in bf16, where each operand is a pair of e4m3 values and float32 scales.
 
     `a` is ([M, K], [M, ceil(K / 128)]) and `b` is ([N, K], [ceil(N / 128), ceil(K / 128)]).
-    Scales may have any strides. Returns `out`, which is allocated if it is not given.
+    Scales may have any strides. Returns `out`, which is allocated if it is not given. `epilogue` is as for `gemm`.
     """
     (a, a_scales), (b, b_scales) = scaled_pair("gemm_fp8: a", a), scaled_pair("gemm_fp8: b", b)
-    tensors = {"a": a, "a_scales": a_scales, "b": b, "b_scales": b_scales, "d": out}
-    return built_in("gemm_fp8")._run(tensors, stream, workspace, sms)
+    tensors = {"a": a, "a_scales": a_scales, "b": b, "b_scales": b_scales}
+    if epilogue is not None or inputs:
+        return run_fused("gemm_fp8", tensors, epilogue, inputs, out, stream, workspace, sms)
+    return built_in("gemm_fp8")._run(tensors | {"d": out}, stream, workspace, sms)
 
 
 def scaled_pair(what: str, operand: Any) -> Any:

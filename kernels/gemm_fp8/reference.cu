@@ -6,6 +6,10 @@
 #include <cuda_bf16.h>
 #include <cuda_fp8.h>
 
+#ifdef FUSED
+#include "fused/reference.cuh"
+#endif
+
 using i64 = long long;
 
 #ifdef dtype_bf16
@@ -50,6 +54,9 @@ extern "C" __global__ void scaled_reference(Operand a, Operand b, float* d, floa
 #ifdef GROUPED
                                             , const int* grouping, unsigned char* marks) {
 #else
+#ifdef FUSED
+                                            , const kc::fused::Reference fused
+#endif
 ) {
     const int* grouping = nullptr;
     unsigned char* marks = nullptr;
@@ -79,8 +86,12 @@ extern "C" __global__ void scaled_reference(Operand a, Operand b, float* d, floa
     for (int i = 0; i < 4; ++i)
         for (int j = 0; j < 4; ++j) {
             if (!mine[i] || column + 16 * j + x >= n) continue;
+#ifdef FUSED
+            fused.store(sums[i][j], 0.01 * sqrtf(squares[i][j]), row + 16 * i + y, column + 16 * j + x);  // the manifest's tolerance
+#else
             const i64 at = (layer * rows + row + 16 * i + y) * n + column + 16 * j + x;
             d[at] = sums[i][j], scale[at] = sqrtf(squares[i][j]);
             if (marks) marks[at] = 0;
+#endif
         }
 }

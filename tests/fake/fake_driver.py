@@ -171,7 +171,8 @@ class FakeDriver:
         return address
 
     def cuMemFree(self, address):
-        del self.allocations[address]
+        if not self.allocations.pop(address, None):
+            raise Refused("INVALID_VALUE")
 
     def cuMemHostAlloc(self, size, flags):
         return self.cuMemAlloc(size)

@@ -1,6 +1,7 @@
 // One block of a Hopper GEMM, D = A * B^T. One thread feeds a ring of stages by TMA, one warp adds FP8's scales to them,
 // and one or two warpgroups multiply with wgmma. A, B and D are each a stack of matrices, of one if the GEMM is dense.
 #pragma once
+#include "../fused/epilogue.cuh"
 #include "../pdl.cuh"
 #include "block_scaled.cuh"
 #include "main_loop.cuh"
@@ -46,8 +47,8 @@ KC_DEVICE void produce(Schedule schedule, Ring ring, Span k_tiles, const Tensors
     } while (schedule.next(tile));
 }
 
-template <class Schedule>
-KC_DEVICE void consume(Schedule schedule, Ring ring, int k_tiles, const Tensors& tensors, int warp, int splits) {
+template <class Schedule, class Finish>
+KC_DEVICE void consume(Schedule schedule, Ring ring, int k_tiles, const Tensors& tensors, int warp, int splits, const Finish& finish) {
     const int team = warp / 4, first_row = PINGPONG ? 0 : team * SLABS * WGMMA_ROWS;
     const Turns turns{team};
     const Reduction reduce{shared_base() + REDUCTION_OFFSET};
@@ -59,6 +60,11 @@ KC_DEVICE void consume(Schedule schedule, Ring ring, int k_tiles, const Tensors&
         if (PINGPONG && turn % 2 != team) {
             ring.skip(k_tiles);
             continue;
+        }
+#pragma unroll
+        for (int slab = 0; slab < SLABS; ++slab) {
+            const int row = first_row + slab * WGMMA_ROWS + warp % 4 * 16;
+            SWAP ? finish.prefetch(tile.m, tile.n + row, COLUMNS, 16) : finish.prefetch(tile.m + row, tile.n, 16, COLUMNS);
         }
         Accumulators acc;
         if constexpr (SCALED) {
@@ -75,6 +81,8 @@ KC_DEVICE void consume(Schedule schedule, Ring ring, int k_tiles, const Tensors&
             const int row = (SWAP ? tile.n : tile.m) + first_row + slab * WGMMA_ROWS + warp % 4 * 16;
             const int column = SWAP ? tile.m : tile.n;
             if ((SWAP ? column : row) >= tile.m_end) continue;
+            finish.template fragment<SWAP, COLUMNS / 2>(acc[slab], row, column);
+            if (!Finish::FIRST_IS_D) continue;
             if (Schedule::TILES_OVERLAP && (SWAP ? column + COLUMNS : row + 16) > tile.m_end)
                 store_clipped<Output, SWAP>(acc[slab], row, column, tensors.d_data, tensors.d_stride, tile.m_end, tensors.n);
             else
@@ -87,8 +95,8 @@ KC_DEVICE void consume(Schedule schedule, Ring ring, int k_tiles, const Tensors&
 // Only a cluster without multicast or turns can split K, so any other takes `splits` as 1.
 KC_DEVICE int usable_splits(int splits) { return BLOCKS == 1 && !PINGPONG ? splits : 1; }
 
-template <class Schedule>
-KC_DEVICE void run(const Schedule& schedule, const Tensors& tensors, int splits = 1) {
+template <class Schedule, class Finish = fused::Nothing>
+KC_DEVICE void run(const Schedule& schedule, const Tensors& tensors, int splits = 1, const Finish& finish = {}) {
     constexpr bool NEEDS_MORE_REGISTERS = CONSUMERS == 2 && SLABS * COLUMNS + (SCALED ? PIECE : 0) > 224;
     KC_ASSERT(shared_base() % 1024 == 0 && SHARED_BYTES <= shared_bytes());
     const int warp = warp_id();
@@ -96,7 +104,10 @@ KC_DEVICE void run(const Schedule& schedule, const Tensors& tensors, int splits 
     const Reduction reduction{shared_base() + REDUCTION_OFFSET};
     const Span k_tiles = share_of(ceil_div(tensors.k, TILE_K), blockIdx.x % splits, splits);
     if (warp == 0 && elect_one()) ring.init(TEAM_WARPS, SCALED ? WARP : 0);
-    if (warp == 1 && elect_one()) tensors.b.prefetch_descriptor(), tensors.a.prefetch_descriptor(), tensors.d.prefetch_descriptor();
+    if (warp == 1 && elect_one()) {
+        tensors.b.prefetch_descriptor(), tensors.a.prefetch_descriptor();
+        if (Finish::FIRST_IS_D) tensors.d.prefetch_descriptor();
+    }
     if (warp == 2 && splits > 1 && elect_one()) reduction.init();
     __syncthreads();
     if (BLOCKS > 1) cluster_meet();
@@ -113,7 +124,7 @@ KC_DEVICE void run(const Schedule& schedule, const Tensors& tensors, int splits 
         if (splits > 1) reduction.stand_by();
     } else {
         if constexpr (NEEDS_MORE_REGISTERS) grow_registers<224>();
-        consume(schedule, ring, k_tiles.end - k_tiles.begin, tensors, warp, splits);
+        consume(schedule, ring, k_tiles.end - k_tiles.begin, tensors, warp, splits, finish);
     }
     // A block's barriers must outlive its peers' last releases.
     if (BLOCKS > 1) cluster_meet();

@@ -38,6 +38,8 @@ def constants(values: Mapping[str, Any]) -> dict[str, Callable[[], Any]]:
 def _guarded(where: str, function: Callable[..., Any], *args: object) -> Any:
     try:
         return function(*args)
+    except InputError:
+        raise
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         place = f"{Path(frame.filename).name}, line {frame.lineno}"

@@ -1,0 +1,56 @@
+"""Calling a GEMM with an epilogue, whose inputs' forms and types are read off the tensors."""
+
+from functools import lru_cache
+from typing import Any
+
+from kernelctl.errors import InputError
+from kernelctl.kernels.epilogue.language import TYPES, Input, parse
+from kernelctl.kernels.epilogue.specialize import PRESETS, standard_form, tensor_names
+from kernelctl.runtime.loading import built_in
+from kernelctl.runtime.signature import dtype_name
+from kernelctl.runtime.views import READERS
+
+
+def run_fused(
+    kernel: str, operands: dict[str, Any], text: str | None, inputs: dict[str, Any], out: Any, *options: Any
+) -> Any:
+    """`options` are the stream, the workspace and the cap on SMs."""
+    if not isinstance(text, str):
+        raise InputError(f"{kernel}: expected the text of an epilogue, for the inputs {', '.join(inputs) or '(none)'}")
+    a, b = (READERS[type(operands[name])](operands[name], -1)[1] for name in "ab")
+    size = (*a[0][:1], *b[0][:1])
+    own_type = "f16" if dtype_name(a[2]) == "f16" else "bf16"
+    described = {name: _describe(name, value, size, own_type) for name, value in inputs.items()}
+    key, input_names, output_names = _resolve(text, tuple((name, each) for name, (each, _) in described.items()))
+    outs = [None] * len(output_names) if out is None else list(out) if isinstance(out, tuple | list) else [out]
+    if len(outs) != len(output_names):
+        raise InputError(f"{kernel}: the epilogue has {len(output_names)} output(s), and `out` has {len(outs)}")
+    arguments = operands | {input_names[name]: value for name, (_, value) in described.items()}
+    return built_in(kernel, key)._run(arguments | dict(zip(output_names, outs, strict=True)), *options)
+
+
+def _describe(name: str, value: Any, size: tuple[int, ...], own_type: str) -> tuple[Input, Any]:
+    if isinstance(value, int | float):
+        return Input("scalar"), value
+    shape, _, library_type, _ = READERS[type(value)](value, -1)[1]
+    if (dtype := dtype_name(library_type)) not in TYPES:
+        raise InputError(f"epilogue: »{name}« must be a number, or a GPU tensor of {', '.join(TYPES)}")
+    forms = {(*size[:1], 1): "column", size[1:]: "row", size: "matrix"}
+    if tuple(shape) not in forms and tuple(shape) == (1, *size[1:]) and hasattr(value, "__getitem__"):
+        value, shape = value[0], size[1:]
+    if tuple(shape) not in forms:
+        options = ", ".join(f"{list(each)} for a {form}" for each, form in forms.items())
+        raise InputError(f"epilogue: »{name}« has shape {list(shape)}, which does not broadcast; expected {options}")
+    return Input(forms[tuple(shape)], None if dtype == own_type else dtype), value
+
+
+@lru_cache(maxsize=1024)
+def _resolve(text: str, inputs: tuple[tuple[str, Input], ...]) -> tuple[str, dict[str, str], list[str]]:
+    """The kernel's text, its name for each of the caller's inputs, and its outputs."""
+    written = parse(PRESETS.get(text.strip().lower(), text), dict(inputs))
+    _, key, standard = standard_form(written.canonical)
+    return (
+        key,
+        dict(zip(written.inputs, standard.inputs, strict=True)),
+        tensor_names(standard),
+    )
