@@ -37,6 +37,8 @@ def sizes(**values):
 def copy_kernel(source, folder="kernel", top=None, **variant):
     """A kernel's folder in the working directory, with keys of the manifest and of its first variant replaced."""
     copy = Path(shutil.copytree(source, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__")))
+    if "../epilogue" in (copy / "kernel.yaml").read_text() and not (copy.parent / "epilogue").exists():
+        (copy.parent / "epilogue").symlink_to(ROOT / "kernels/epilogue")
     if top or variant:
         manifest = yaml.safe_load((copy / "kernel.yaml").read_text())
         next(iter(manifest["variants"].values())).update(variant)

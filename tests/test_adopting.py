@@ -8,7 +8,6 @@ import shlex
 import shutil
 from pathlib import Path
 
-import jsonschema
 import pytest
 import yaml
 from click.testing import CliRunner
@@ -57,6 +56,7 @@ def run(*args, status=0):
 
 def validator(kind):
     schema = json.loads(run("schema", kind))
+    jsonschema = pytest.importorskip("jsonschema")
     jsonschema.Draft7Validator.check_schema(schema)
     return jsonschema.Draft7Validator(schema)
 

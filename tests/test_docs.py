@@ -20,10 +20,11 @@ def table_of(suite):
     keys = [key for key in varying if key in "epilogue layout groups batch length heads kv m n k".split()]  # noqa: SIM905
     lines = [[*keys, "µs", "Without PDL", "Default", "Best peer", "Peer's µs", "Speed-up"], ["---"] * (len(keys) + 6)]
     for row in rows:
-        name, us = min(peer_times(row).items(), key=lambda pair: pair[1])
+        name, us = min(peer_times(row).items(), key=lambda pair: pair[1], default=(None, None))
         times = [f"{row.get(key, row['us']):.1f}" for key in ("us", "no_pdl_us", "default_us")]
         peer = name if name in row["peers"] else f"{name} (recorded)"
-        lines.append([*(row["problem"][key] for key in keys), *times, peer, f"{us:.1f}", f"{us / row['us']:.2f}"])
+        against = [peer, f"{us:.1f}", f"{us / row['us']:.2f}"] if name else ["-"] * 3
+        lines.append([*(row["problem"][key] for key in keys), *times, *against])
     summary = f"Score: **{results['score']:.3f}**."
     if results["score_no_pdl"]:
         summary += f" Without PDL: {results['score_no_pdl']:.3f}."

@@ -97,3 +97,11 @@ rows:
 - {kernel: gemm_quant, problem: {m: 256, n: 4096, k: 4096}, us: {cublas_bf16: 18.63, marlin: 28.64, torch_int4: 296.65}}
 - {kernel: gemm_quant, problem: {m: 256, n: 28672, k: 4096}, us: {cublas_bf16: 103.49, marlin: 160.85, torch_int4: 2009.61}}
 - {kernel: gemm_quant, problem: {m: 256, n: 4096, k: 14336}, us: {cublas_bf16: 59.39, marlin: 82.82, torch_int4: 1027.7}}
+- {kernel: gemm_bias_gelu, problem: {epilogue: bias_gelu, m: 128, n: 4096, k: 4096}, us: {cublaslt: 16.39}}
+- {kernel: gemm_silu_mul_add, problem: {epilogue: silu_mul_add, m: 128, n: 4096, k: 4096}, us: {cublas_then_inductor: 17.67}}
+- {kernel: gemm_bias_gelu, problem: {epilogue: bias_gelu, m: 4096, n: 4096, k: 1024}, us: {cublaslt: 56.79}}
+- {kernel: gemm_silu_mul_add, problem: {epilogue: silu_mul_add, m: 4096, n: 4096, k: 1024}, us: {cublas_then_inductor: 96.31}}
+- {kernel: gemm_bias_gelu, problem: {epilogue: bias_gelu, m: 4096, n: 14336, k: 4096}, us: {cublaslt: 639.22}}
+- {kernel: gemm_silu_mul_add, problem: {epilogue: silu_mul_add, m: 4096, n: 14336, k: 4096}, us: {cublas_then_inductor: 778.3}}
+- {kernel: gemm_bias_gelu, problem: {epilogue: bias_gelu, m: 16384, n: 3072, k: 768}, us: {cublaslt: 130.85}}
+- {kernel: gemm_silu_mul_add, problem: {epilogue: silu_mul_add, m: 16384, n: 3072, k: 768}, us: {cublas_then_inductor: 243.99}}
