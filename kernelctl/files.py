@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from kernelctl.errors import InputError
+
 KERNELS = (Path(__file__).parent / "kernels").resolve()
 PROFILES = (Path(__file__).parent / "profiles").resolve()
 
@@ -25,6 +27,17 @@ def folders_in(variable: str) -> list[Path]:
 
 def digest(data: bytes | str) -> str:
     return hashlib.sha256(data.encode() if isinstance(data, str) else data).hexdigest()
+
+
+def read_input(path: Path, max_bytes: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(max_bytes + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    if len(data) > max_bytes:
+        raise InputError(f"{path}: larger than the limit of {max_bytes >> 20} MiB")
+    return data
 
 
 def write_atomically(path: Path, data: bytes) -> None:

@@ -36,7 +36,7 @@ def test_tuned_default_and_peers_are_timed_and_a_wrong_or_missing_peer_is_left_o
     assert min(row["us"], row["default_us"], row["peers"]["right"]) > 0 <= row["noise"]
     assert row["peers"].keys() == {"right"}
     assert "not written" in row["peer_errors"]["lazy"]
-    assert "no_such_library" in row["peer_errors"]["absent"]
+    assert row["peer_errors"]["absent"].startswith("peers.py:absent raised ModuleNotFoundError")
     assert results["score"] == pytest.approx(row["peers"]["right"] / row["us"], abs=1e-3)
     assert {"card", "driver", "compiler", "method"} <= results["machine"].keys()
 

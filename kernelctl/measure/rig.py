@@ -86,7 +86,8 @@ class Rig:
             except (InputError, RuntimeError) as error:
                 if isinstance(contestant, Build):
                     raise
-                entered = Fault("environment", str(error).splitlines()[-1])  # a peer that is not installed, say
+                # A peer that is not installed, say. Results get committed, so they name no folder of this machine.
+                entered = Fault("environment", str(error).splitlines()[-1].replace(f"{contestant.file.parent}/", ""))
             if isinstance(entered, Fault):
                 return {key: entered}
             numbers[key] = entered

@@ -5,19 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from kernelctl.errors import InputError
+from kernelctl.files import read_input
 from kernelctl.spec.document import Item
 
 MAX_BYTES = 64 << 20
 
 
 def read_json(path: Path) -> Item:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{path}: larger than the limit of {MAX_BYTES >> 20} MiB")
+    data = read_input(path, MAX_BYTES)
     try:
         value = json.loads(data, object_pairs_hook=_mapping)
         json.dumps(value, ensure_ascii=False).encode()  # JSON can escape half a character, which nothing can print

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import yaml
 
 from kernelctl.errors import InputError
+from kernelctl.files import read_input
 
 MAX_BYTES = 8 << 20
 MAX_DEPTH = 32
@@ -51,13 +52,7 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
 
 
 def load(path: Path) -> Any:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{path}: larger than the limit of {MAX_BYTES >> 20} MiB")
+    data = read_input(path, MAX_BYTES)
     if marker := _CONFLICT.search(data):
         line = data.count(b"\n", 0, marker.start()) + 1
         raise InputError(f"{path}: line {line}: merge-conflict marker; keep one side's entries")
