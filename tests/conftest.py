@@ -1,11 +1,12 @@
 import gc
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -77,7 +78,9 @@ class Cli:
     def start(self, *args, **gpu):
         command = [sys.executable, "-m", "kernelctl", *map(str, args)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return subprocess.Popen(command, env=self.environment(**gpu), **pipes)
+        # A run in the background inherits an ignored SIGINT, which one at a terminal would not have.
+        hear_interrupts = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        return subprocess.Popen(command, env=self.environment(**gpu), preexec_fn=hear_interrupts, **pipes)
 
     def __call__(self, *args, status=0, **gpu):
         process = self.start(*args, **gpu)

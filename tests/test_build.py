@@ -98,7 +98,8 @@ import os, sys
 sys.modules["cuda.bindings.nvrtc"] = None
 sys.dont_write_bytecode = True
 def forbid_writes(event, args):
-    assert event != "os.mkdir" and not (event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)), args
+    writes = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR) and args[0] != os.devnull
+    assert event != "os.mkdir" and not writes, args
 import numpy as np, support, kernelctl
 sys.addaudithook(forbid_writes)
 x = np.arange(3500.0).reshape(70, 50)

@@ -188,6 +188,7 @@ def test_cpp_and_python_choose_and_launch_alike(cli, fake, monkeypatch):
     for card, count in enumerate((6000, 2500, 1500)):
         vars(fake.settings).update(CARDS[card])
         fake.primaries[0] += 10**6
+        fake.stack[:] = [fake.primaries[0]]  # each card has a context of its own, as in the C++ fake
         context = context_for()
         workspace = DeviceArray(context, Layout(DTYPES["u8"], (WORKSPACE_BYTES,), (1,)), 7, WORKSPACE)
         for _ in range(count):

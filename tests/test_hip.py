@@ -30,7 +30,8 @@ def test_resources_come_from_the_code_object_and_a_static_assert_rejects(cli, ta
 @needs_hiprtc
 def test_a_bundle_marks_its_amd_targets_and_keeps_them_out_of_the_header(cli):
     Path("w.yaml").write_text("- {kernel: gemm, m: 1, n: 1, k: 1, dtype: [bf16, f16]}")
-    cli("build", "gemm", "--workload", "w.yaml", "--target", "gfx90a,gfx942,sm80", "--out", "bundle")
+    Path("none").mkdir()
+    cli("build", "--workload", "w.yaml", "--tables", "none", "--target", "gfx90a,gfx942,sm80", "--out", "bundle")
     index = json.loads(Path("bundle", INDEX).read_text())
     statuses = {target: about.get("status") for target, about in index["targets"].items()}
     assert statuses == {"sm80": None, "gfx90a": "compiled, never run", "gfx942": "compiled, never run"}
