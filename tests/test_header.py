@@ -96,7 +96,8 @@ def random_call(rng):
     """The kernel, its problem, and its tensors as (address, layout)."""
 
     def size(*tuned):
-        return rng.choice([rng.choice(tuned), 8 * int(2 ** rng.uniform(0, 11)), int(2 ** rng.uniform(-1, 15))])
+        others = [8 * int(2 ** rng.uniform(0, 11)), int(2 ** rng.uniform(-1, 15))]
+        return rng.choice(tuned if rng.random() < 0.45 else others)
 
     def tensor(dtype, *shape):
         offset, pad = rng.choice([0] * 12 + [2, 4, 16]), rng.choice([0] * 12 + [1, 2, 8])
@@ -106,6 +107,7 @@ def random_call(rng):
     if rng.random() < 0.8:
         m, dtype = size(1, 16, 128, 1024), rng.choice(["bf16"] * 3 + ["f16"])
         n, k = (rng.choice([1024, 1024, size(512, 2048, 4096)]) for _ in range(2))
+        n = 64 if rng.random() < 0.1 else n  # where the estimates are
         tensors = {"a": tensor(dtype, m, k), "b": tensor(dtype, n, k), "d": tensor(dtype, m, n)}
         return "gemm", {"m": m, "n": n, "k": k, "dtype": dtype}, tensors
     m, n, biased = size(100), rng.choice([64, rng.randint(1, 90), rng.randint(1, 1100)]), rng.randint(0, 1)
