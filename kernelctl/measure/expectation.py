@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from kernelctl.compiler.cache import Failure
 from kernelctl.compiler.job import Jobs
-from kernelctl.compiler.occupancy import misfit
 from kernelctl.device import memory
 from kernelctl.device.commands import enqueue, set_bytes
 from kernelctl.errors import InputError
 from kernelctl.measure import host_arrays
 from kernelctl.measure.harness import Harness
+from kernelctl.runtime.audit import launchable
 from kernelctl.runtime.executable import Executable
 from kernelctl.spec.abi import leaves
 from kernelctl.spec.dtypes import DTYPES
@@ -128,13 +127,9 @@ class Expectation:
             plan = make_plan(case, Candidate(reference, {}))
         except Illegal as illegal:
             raise InputError(f"{case}: the reference cannot run: {illegal}") from None
-        cubins = []
-        for step in plan.steps:
-            if isinstance(cubin := Jobs().build(step.unit), Failure):
-                raise InputError(f"{case.manifest.folder / step.unit.source}: {cubin.reason}")
-            cubins.append(cubin)
-        if reason := misfit(plan, cubins, case.gpu):
-            raise InputError(f"{case}: the reference cannot run: {reason}")
+        cubins = launchable(plan, Jobs().build, case.gpu)
+        if isinstance(cubins, str):
+            raise InputError(f"{case}: the reference cannot run: {cubins}")
         used = {arg.buffer for step in plan.steps for _, arg in leaves(step.args) if isinstance(arg, Pointer)}
         addresses = dict(inputs)
         for name, expected in self.outputs.items():
