@@ -18,6 +18,7 @@ definitions:
       required: [kernel]
       properties:
         kernel: {type: string, description: "A built-in kernel's name, or a folder relative to this file."}
+        sms: {type: integer, minimum: 1, description: Use at most this many SMs.}
       additionalProperties:
         description: A problem value, or a list of them. Lists multiply out.
         anyOf:

@@ -65,7 +65,9 @@ def command(
         if gate:
             gate.check_comparable(read_machine(Item(machine_of(rig.card, sms), "this run")))
         for task, its_catalog in zip(tasks, catalogs, strict=True):
-            rows.append(row := compare(rig, its_catalog, task.problem, sms, peers))
+            rows.append(row := compare(rig, its_catalog, task.problem, task.sms or sms, peers))
+            if task.sms:  # so that reports and the gate tell it from the same problem under another cap
+                row["problem"]["sms"] = task.sms
             if records:
                 row["recorded_peers"] = records.times(task)
             result = row.get("error") or row.get("skipped") or f"{microseconds(row['us'])} µs"

@@ -15,6 +15,7 @@ from kernelctl.runtime.call import Call
 from kernelctl.runtime.catalog import Catalog
 from kernelctl.runtime.executable import Executable
 from kernelctl.runtime.lookup import Choice
+from kernelctl.runtime.recording import Recorder
 from kernelctl.runtime.views import READERS, Form, allocator, read_torch, stream_handle, torch_stream_getter
 from kernelctl.spec.document import Item, match
 from kernelctl.spec.manifest import Problem
@@ -28,8 +29,9 @@ MAX_SHAPES = 16384  # remembered for one kernel
 class Kernel:
     """Call it with its tensors by name. Get one from `kernelctl.load`."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, recorder: Recorder | None = None) -> None:
         self._catalog = catalog
+        self._recorder = recorder
         self._manifest = catalog.manifest
         self._calls: dict[tuple[Any, ...], Call] = {}
         self._lock = threading.RLock()
@@ -174,6 +176,8 @@ class Kernel:
         like = next(iter([*from_torch, *tensors.values()]), None)
         allocators = {name: allocator(like, context, layouts[name]) for name in case.outputs if name not in tensors}
         call = Call(label, context, executable, allocators, case.outputs, torch_stream_getter() if from_torch else None)
+        if self._recorder and executable:
+            call = self._recorder.counting(call, case, sms if sms and sms < gpu.sms else None)
         if len(self._calls) >= MAX_SHAPES:
             self._calls.clear()
         self._calls[key] = call

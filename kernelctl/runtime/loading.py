@@ -1,5 +1,6 @@
 """From a kernel's name or folder to a `Kernel`."""
 
+import os
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -9,6 +10,7 @@ from kernelctl.files import KERNELS, folders_in
 from kernelctl.runtime.bundle import Bundle
 from kernelctl.runtime.catalog import Catalog, SourceCatalog
 from kernelctl.runtime.kernel import Kernel
+from kernelctl.runtime.recording import Recorder
 from kernelctl.spec.manifest_reader import load_manifest
 from kernelctl.spec.specialize import for_text
 from kernelctl.spec.table import find_tables, table_folders
@@ -31,7 +33,9 @@ def load(
 
     `text` specialises a kernel that takes any, as an epilogue does a GEMM.
     """
-    return Kernel(open_catalog(kernel, [tables] if isinstance(tables, str | Path) else tables or [], bundle, text))
+    catalog = open_catalog(kernel, [tables] if isinstance(tables, str | Path) else tables or [], bundle, text)
+    recording = os.environ.get("KERNELCTL_RECORD")
+    return Kernel(catalog, Recorder(recording, kernel) if recording else None)
 
 
 @cache

@@ -48,9 +48,9 @@ def resolve_tasks(subjects: Sequence[str], options: Sequence[str] = ()) -> list[
             manifest = load(find_manifest(subject).resolve())
             tasks += expand(manifest, parse_options(options), len(tasks))
     _check_names(task.manifest for task in tasks)
-    distinct: dict[tuple[int | str, ...], Task] = {}
+    distinct: dict[tuple[int | str | None, ...], Task] = {}
     for task in tasks:
-        key = (task.manifest.name, *task.problem.values())
+        key = (task.manifest.name, task.sms, *task.problem.values())
         distinct[key] = replace(task, weight=task.weight + distinct[key].weight) if key in distinct else task
     return list(distinct.values())
 
@@ -171,10 +171,11 @@ def _read_workload(path: Path, load: Loader) -> list[Task]:
                 raise kernel.error(str(error)) from None
             found = Path(name) / FILE_NAME
         manifest = load(found.resolve())
-        weight_key = None if match("weight", manifest.problem) else match("weight", row.value)
+        weight_key, sms_key = (None if match(k, manifest.problem) else match(k, row.value) for k in ("weight", "sms"))
         weight = _weight(row.child(weight_key, row.value[weight_key])) if weight_key else 1.0
-        values = row.holding({k: v for k, v in row.value.items() if k not in (key, weight_key or key)})
-        tasks += [replace(task, weight=weight) for task in expand(manifest, values, len(tasks))]
+        sms = row.child(sms_key, row.value[sms_key]).integer(1) if sms_key else None
+        values = row.holding({k: v for k, v in row.value.items() if k not in (key, weight_key or key, sms_key or key)})
+        tasks += [replace(task, weight=weight, sms=sms) for task in expand(manifest, values, len(tasks))]
     if not tasks:
         raise rows.error("the workload has no problems")
     return tasks

@@ -41,7 +41,7 @@ class Outcome:
         row |= {"status": self.status, "reason": self.reason}
         if entry:
             row |= {**entry.candidate.to_json(), "us": entry.us, "noise": entry.noise, "default_us": entry.default_us}
-            row |= {"tried": entry.tried, **self.usage}
+            row |= {"tried": entry.tried, **self.usage} | ({"sms": entry.sms} if entry.sms else {})
         row |= {"measured": self.measured, "table": self.table and str(self.table), "changed": self.changed}
         if self.slowdown is not None:
             row |= {"weight": self.weight, "slowdown": round(self.slowdown, 4)}
