@@ -7,12 +7,14 @@ from pathlib import Path
 import click
 
 from kernelctl.cli import options
+from kernelctl.cli.gpus import Wanted, local_fleet, parse_devices
 from kernelctl.cli.output import note, print_json
 from kernelctl.cli.tune_display import Display, failures_by_cause, summarise
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.errors import InputError, KernelctlError, MachineError
-from kernelctl.measure.rig import DEADLINE, Rig
-from kernelctl.spec.target import Gpu, targets
+from kernelctl.measure.fleet import Fleet
+from kernelctl.measure.rig import DEADLINE
+from kernelctl.spec.target import targets
 from kernelctl.spec.workload import resolve_kernels, resolve_tasks
 from kernelctl.tune.budget import Budget
 from kernelctl.tune.field import Subset
@@ -64,6 +66,7 @@ from kernelctl.tune.tuner import OUT_OF_TIME, Settings, Tuner
     show_default=True,
     help="Seconds that one config may take.",
 )
+@click.option("--devices", metavar="all or LIST", help="Measure on several local GPUs of one model.  [default: 0]")
 @options.sms
 @options.jobs
 @click.option("--debug", is_flag=True, help="Turn on device asserts and printing, dump mismatches, write no table.")
@@ -83,6 +86,7 @@ def command(
     stale: bool,
     thorough: bool,
     deadline: float,
+    devices: str | None,
     sms: int | None,
     jobs: int | None,
     debug: bool,
@@ -102,6 +106,9 @@ def command(
         raise InputError("--stale takes its problems from the tables, so -p does not apply")
     if max_kernels and (stale or timing != "gpu" or (budget and math.isinf(budget.count))):
         raise InputError("--max-kernels measures every problem, so --stale, estimates and a time budget do not apply")
+    if devices and timing == "model":
+        raise InputError("--timing model uses no GPU, so --devices does not apply")
+    chosen = parse_devices(devices)
     manifests = resolve_kernels(subjects, [folder]) if stale else []
     tasks = [] if stale else resolve_tasks(subjects, values)
     folders = [folder, *options.tables_to_read([])]
@@ -109,7 +116,7 @@ def command(
 
     with ExitStack() as stack:
         display = stack.enter_context(Display())
-        rig = _open_rig(timing, named, bool(gpu_name), deadline, display)
+        rig = _open_fleet(timing, Wanted(named, bool(gpu_name)), chosen, deadline, display)
         gear = (stack.enter_context(rig), stack.enter_context(Journal(fresh))) if rig else None
         gpu = rig.card.gpu if rig else named or options.named_or_local_gpu(None, None, folders)
         if not rig and not gpu_name:
@@ -127,7 +134,8 @@ def command(
 
     if as_json:
         run = {"gpu": gpu.name, "target": gpu.target, "timing": "gpu" if rig else "model", "compiled": pool.compiled}
-        effort = {"cubins": pool.distinct(), "seconds": round(time.monotonic() - started, 2)}
+        effort: dict[str, object] = {"cubins": pool.distinct(), "seconds": round(time.monotonic() - started, 2)}
+        effort |= {"workers": rig.to_json() if rig else []}
         capped = {"cap": cap_costs(outcomes)} if max_kernels else {}
         print_json({**run, **effort, **capped, "rows": [outcome.to_json() for outcome in outcomes]})
     else:
@@ -140,23 +148,18 @@ def command(
         raise KernelctlError(f"--budget {allowance} ran out with {late} of {len(outcomes)} problem(s) left untuned")
 
 
-def _open_rig(timing: str, named: Gpu | None, by_name: bool, deadline: float, display: Display) -> Rig | None:
-    is_amd = named is not None and named.target not in targets()
+def _open_fleet(
+    timing: str, wanted: Wanted, devices: list[int] | None, deadline: float, display: Display
+) -> Fleet | None:
+    is_amd = wanted.gpu is not None and wanted.gpu.target not in targets()
     if is_amd and timing == "gpu":
         raise InputError("AMD targets are compiled, never run; `--timing model` writes estimates for them")
     if is_amd or timing == "model":
         return None
     try:
-        rig = Rig(deadline, on_wait=lambda: display.line("waiting for another kernelctl run on this GPU"))
-        here = rig.card.gpu
-        if named and (named.name != here.name if by_name else named.target != here.target):
-            rig.close()
-            raise MachineError(
-                f"this GPU is {here.name} ({here.target}), not {named.name if by_name else named.target}"
-            )
+        return local_fleet(devices, wanted, deadline, display.line)
     except MachineError as error:
         if timing == "gpu":
             raise MachineError(f"{error}; `--timing model` writes estimates without a GPU") from None
         display.line(f"{error}; estimating instead")
         return None
-    return rig

@@ -2,6 +2,7 @@
 
 import os
 import queue
+import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
@@ -34,6 +35,7 @@ class CompilerPool:
             self._idle.put(worker)
         self._threads = ThreadPoolExecutor(len(self._workers))
         self._results: dict[Unit, Future[Cubin | Failure]] = {}
+        self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
         return self
@@ -44,15 +46,16 @@ class CompilerPool:
             worker.stop()
 
     def submit(self, unit: Unit) -> Future[Cubin | Failure]:
-        if unit not in self._results:
-            job = self._jobs(unit)
-            if cached := cache.fetch(job.key):
-                self._results[unit] = Future()
-                self._results[unit].set_result(cached)
-            else:
-                self.compiled += 1
-                self._results[unit] = self._threads.submit(self._compile, job)
-        return self._results[unit]
+        with self._lock:
+            if unit not in self._results:
+                job = self._jobs(unit)
+                if cached := cache.fetch(job.key):
+                    self._results[unit] = Future()
+                    self._results[unit].set_result(cached)
+                else:
+                    self.compiled += 1
+                    self._results[unit] = self._threads.submit(self._compile, job)
+            return self._results[unit]
 
     def build(self, unit: Unit) -> Cubin | Failure:
         return self.submit(unit).result()

@@ -36,6 +36,11 @@ def start() -> None:
         )
 
 
+def device_count() -> int:
+    start()
+    return int(call("cuDeviceGetCount"))
+
+
 def version() -> str:
     return _dotted(call("cuDriverGetVersion"))
 

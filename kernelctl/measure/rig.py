@@ -9,11 +9,12 @@ from typing import Any, Self, TypeVar
 
 from kernelctl.device.context import Card
 from kernelctl.device.memory import OUT_OF_MEMORY
-from kernelctl.errors import DriverError, InputError
+from kernelctl.errors import DriverError, InputError, MachineError
 from kernelctl.files import locked
+from kernelctl.measure.devices import Census, session_on
 from kernelctl.measure.results import Fault, Result, Timing
 from kernelctl.measure.ring import TooLarge
-from kernelctl.measure.session import Build, Contestant, Session
+from kernelctl.measure.session import Build, Contestant
 from kernelctl.measure.timing import Schedule
 from kernelctl.spec.problem import Case
 from kernelctl.worker import Worker, WorkerDied, WorkerLate
@@ -27,17 +28,34 @@ _REFUSED = {"CUDA_ERROR_INVALID_VALUE", "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES", "C
 Key = TypeVar("Key", bound=Hashable)
 
 
+class Lost(MachineError):
+    """A GPU, or the machine that has it, is gone."""
+
+
 class Rig:
     def __init__(
-        self, deadline: float = DEADLINE, on_wait: Callable[[], None] = lambda: None, benchmark: bool = False
+        self,
+        deadline: float = DEADLINE,
+        on_wait: Callable[[], None] = lambda: None,
+        benchmark: bool = False,
+        device: int = 0,
     ) -> None:
         """Raises MachineError if there is no GPU. `on_wait` is called if another run has it."""
-        self.deadline, self._on_wait = deadline, on_wait
-        self._worker = Worker(Session, benchmark)
+        self.name, self.deadline, self._on_wait = f"GPU {device}", deadline, on_wait
+        self._worker = Worker(session_on, device, benchmark)
         self._held = ExitStack()
-        self._has_lock = False
+        self._has_lock = self._is_closed = False
         self._loaded: Case | None = None
         self.card: Card = self._worker.call("card", deadline=SET_UP_DEADLINE)
+
+    @staticmethod
+    def count() -> int:
+        """How many GPUs this machine has."""
+        worker = Worker(Census)
+        try:
+            return int(worker.call("count", deadline=SET_UP_DEADLINE))
+        finally:
+            worker.stop()
 
     def __enter__(self) -> Self:
         return self
@@ -46,6 +64,7 @@ class Rig:
         self.close()
 
     def close(self) -> None:
+        self._is_closed = True
         self._worker.stop()
         self._held.close()
 
@@ -105,6 +124,8 @@ class Rig:
         return dict(timings)
 
     def _load(self, case: Case) -> None:
+        if self._is_closed:
+            raise Lost("it was closed")
         if not self._has_lock:
             folder = Path(tempfile.gettempdir()) / f"kernelctl-gpu-{self.card.uuid}"
             self._held.enter_context(locked(folder, self._on_wait))
@@ -112,6 +133,10 @@ class Rig:
         if self._loaded is case and self._worker.running:
             return
         self._loaded = None
+        try:
+            self._worker.call("card", deadline=SET_UP_DEADLINE)
+        except (MachineError, DriverError) as error:
+            raise Lost(str(error)) from None
         try:
             self._worker.call("load", case, deadline=SET_UP_DEADLINE)
         except DriverError as error:

@@ -1,10 +1,12 @@
 """From a field of configs to a winner: a brief look at each, then interleaved heats among the best."""
 
 import math
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kernelctl.measure.fleet import Fleet
 from kernelctl.measure.results import Fault, Result, Timing
 from kernelctl.measure.rig import Rig
 from kernelctl.measure.session import Build
@@ -22,7 +24,7 @@ MIN_MARGIN, MAX_MARGIN = 0.005, 0.03  # how much faster counts as beyond noise
 @dataclass
 class Contest:
     case: Case
-    rig: Rig
+    rig: Rig | Fleet
     page: Page
     thorough: bool = False  # time every config as fully as a finalist
     dump_folder: Path | None = None
@@ -30,6 +32,7 @@ class Contest:
     results: dict[Candidate, Result] = field(default_factory=dict)  # from the last stage that each reached
     measured: int = 0  # configs that the journal did not have
     best_us: float | None = None
+    _lock: threading.Lock = field(default_factory=threading.Lock)  # several GPUs may screen at once
 
     def screen(self, candidate: Candidate, build: Build | Fault) -> Result:
         if isinstance(build, Fault):
@@ -37,14 +40,16 @@ class Contest:
             return build
 
         def measure() -> dict[Candidate, Result]:
-            self.measured += 1
+            with self._lock:
+                self.measured += 1
             dump = self.dump_folder / f"{build.cubins[0].hash}-{build.plan.hash}.npz" if self.dump_folder else None
             return {candidate: self.rig.screen(self.case, build, (self.best_us or math.inf) * DROP_ABOVE, dump)}
 
         self.builds[candidate] = build
         result = self._stage("screen", [candidate], measure)[candidate]
         if isinstance(result, Timing):
-            self.best_us = min(self.best_us or math.inf, result.us)
+            with self._lock:
+                self.best_us = min(self.best_us or math.inf, result.us)
         return result
 
     def decide(

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import wait
 
 from kernelctl.compiler.pool import CompilerPool
@@ -19,14 +19,22 @@ SAMPLE = 12_000  # configs; a larger space is sampled, and the sample grows arou
 FROM_COST_MODEL = 3
 
 Trial = Callable[[Candidate], float | None]  # a config's time, or None if it fails
+Spread = Callable[[Callable[[Candidate], None], Iterable[Candidate]], Iterable[None]]  # `map`, maybe on several GPUs
 
 
 class Explorer:
     def __init__(
-        self, case: Case, space: Space, field: dict[Candidate, Plan], pool: CompilerPool, budget: Budget
+        self,
+        case: Case,
+        space: Space,
+        field: dict[Candidate, Plan],
+        pool: CompilerPool,
+        budget: Budget,
+        spread: Spread = map,
     ) -> None:
         """`field` is the space or a sample of it, and gains every config that is added to the sample."""
         self._case, self._space, self._field, self._pool, self._budget = case, space, field, pool, budget
+        self._spread = spread
         self._guesses: list[float | None] = []
         self._times: dict[Candidate, float | None] = {}
 
@@ -58,12 +66,18 @@ class Explorer:
     def _try(self, batch: list[Candidate], trial: Trial, ends: float) -> bool:
         """False if the time ran out."""
         compiling = [[self._pool.submit(step.unit) for step in self._field[c].steps] for c in batch]
-        for candidate, cubins in zip(batch, compiling, strict=True):
-            left = (ends if any(self._times.values()) else self._budget.ends) - time.monotonic()
-            if left <= 0 or wait(cubins, None if math.isinf(left) else left).not_done:
-                return False
+
+        def in_time() -> Iterator[Candidate]:
+            for candidate, cubins in zip(batch, compiling, strict=True):
+                left = (ends if any(list(self._times.values())) else self._budget.ends) - time.monotonic()
+                if left <= 0 or wait(cubins, None if math.isinf(left) else left).not_done:
+                    return
+                yield candidate
+
+        def record(candidate: Candidate) -> None:
             self._times[candidate] = trial(candidate)
-        return True
+
+        return len(list(self._spread(record, in_time()))) == len(batch)
 
     def _describe(self, configs: list[Candidate]) -> tuple[list[Column], Column]:
         """A column for the variant and for each name of a param, and the cost model's guesses."""

@@ -3,6 +3,7 @@
 import json
 import re
 import sqlite3
+import threading
 import uuid
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -36,10 +37,11 @@ class Journal:
     def __init__(self, fresh: bool = False) -> None:
         """A fresh journal reads nothing that earlier runs wrote, and writes over it."""
         self.fresh = fresh
+        self.lock = threading.Lock()  # each GPU has a thread
         path = cache_folder() / "journal.sqlite"
         try:
             with locked(path.parent):
-                self.database = sqlite3.connect(path, timeout=60)
+                self.database = sqlite3.connect(path, timeout=60, check_same_thread=False)
                 if (found := self.database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
                     raise InputError(f"{path}: format {found} is newer than this kernelctl reads (format {FORMAT})")
                 self.database.executescript(f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; {_SCHEMA}")
@@ -50,18 +52,20 @@ class Journal:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.database.close()
+        with self.lock:
+            self.database.close()
 
 
 class Page:
     """The journal's results for one case on one card."""
 
     def __init__(self, journal: Journal, case: Case, card: Card, pool: CompilerPool, deadline: float) -> None:
-        self._database, self._deadline = journal.database, deadline
+        self._database, self._lock, self._deadline = journal.database, journal.lock, deadline
         self._about = (case.manifest.name, card.gpu.name, json.dumps(case.problem))
         self._setting = digest(json.dumps([self._about, card.driver, METHOD, SEED, _judging(case, pool)]))
         query = "SELECT stage, build, heat, result FROM results WHERE setting = ?"
-        rows = [] if journal.fresh else self._database.execute(query, [self._setting])
+        with self._lock:
+            rows = [] if journal.fresh else self._database.execute(query, [self._setting]).fetchall()
         self._rows = {(stage, build): (heat, json.loads(result)) for stage, build, heat, result in rows}
 
     def read(self, stage: str, builds: Mapping[Candidate, Build]) -> dict[Candidate, Result] | None:
@@ -80,7 +84,7 @@ class Page:
 
     def write(self, stage: str, builds: Mapping[Candidate, Build], results: Mapping[Candidate, Result]) -> None:
         heat = uuid.uuid4().hex
-        with self._database:
+        with self._lock, self._database:
             for candidate, build in builds.items():
                 fields = {"result": result_to_json(results[candidate]), "deadline": self._deadline}
                 self._rows[stage, build_key(build)] = (heat, fields)

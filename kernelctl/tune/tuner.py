@@ -9,10 +9,11 @@ from kernelctl.compiler.job import compiler_for
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.errors import InputError
 from kernelctl.files import cache_folder
+from kernelctl.measure.fleet import Fleet
 from kernelctl.measure.results import METHOD, Fault, Timing
-from kernelctl.measure.rig import Rig
 from kernelctl.measure.ring import TooLarge
 from kernelctl.measure.session import Build
+from kernelctl.spec.expr import cdiv
 from kernelctl.spec.manifest import Candidate, Manifest
 from kernelctl.spec.plan import Illegal, Plan, make_plan
 from kernelctl.spec.problem import Case
@@ -59,14 +60,14 @@ class _Entrants:
     incumbent: Entry | None
     sms: int | None
     space: Space | None = None  # under a budget, when `field` may be only a sample of it
-    problems_left: int = 1
+    problems_left: int = 1  # for each GPU
 
 
 class Tuner:
-    """With a rig and a journal it measures. Without, it estimates."""
+    """With GPUs and a journal it measures. Without, it estimates."""
 
     def __init__(
-        self, gpu: Gpu, settings: Settings, pool: CompilerPool, progress: Progress, gear: tuple[Rig, Journal] | None
+        self, gpu: Gpu, settings: Settings, pool: CompilerPool, progress: Progress, gear: tuple[Fleet, Journal] | None
     ) -> None:
         self._gpu, self._settings, self._pool, self._progress, self._gear = gpu, settings, pool, progress, gear
         self._tables: dict[Manifest, dict[tuple[int | str, ...], Entry]] = {}
@@ -88,17 +89,21 @@ class Tuner:
 
     def _tune(self, tasks: Sequence[Task]) -> Iterator[tuple[_Entrants, Outcome]]:
         budget = self._settings.budget
-        for entrants in self._in_turn(tasks, budget) if budget else self._at_once(tasks):
-            if entrants.case.is_empty:
-                yield entrants, Outcome(entrants.case, "skipped", "its outputs are empty, so nothing is ever launched")
-                continue
-            if not entrants.field:
-                yield entrants, Outcome(entrants.case, "skipped", OUT_OF_TIME)
-                continue
-            outcome = self._measure(entrants, *self._gear) if self._gear else self._estimate(entrants)
-            if outcome.entry and budget:
-                self._hints.add(entrants.case.manifest, outcome.entry)
-            yield entrants, outcome
+        problems = self._in_turn(tasks, budget) if budget else self._at_once(tasks)
+        if self._gear:
+            return self._gear[0].each_problem(self._tune_one, problems, len(tasks))
+        return map(self._tune_one, problems)
+
+    def _tune_one(self, entrants: _Entrants) -> tuple[_Entrants, Outcome]:
+        """With several GPUs, several threads are here at once."""
+        if entrants.case.is_empty:
+            return entrants, Outcome(entrants.case, "skipped", "its outputs are empty, so nothing is ever launched")
+        if not entrants.field:
+            return entrants, Outcome(entrants.case, "skipped", OUT_OF_TIME)
+        outcome = self._measure(entrants, *self._gear) if self._gear else self._estimate(entrants)
+        if outcome.entry and self._settings.budget:
+            self._hints.add(entrants.case.manifest, outcome.entry)
+        return entrants, outcome
 
     def _capped(
         self, tuned: list[tuple[_Entrants, Outcome]], tasks: Sequence[Task], count: int
@@ -132,13 +137,13 @@ class Tuner:
         return everything
 
     def _in_turn(self, tasks: Sequence[Task], budget: Budget) -> Iterator[_Entrants]:
-        """Only one problem's configs are held at a time. Once the time is spent, the fields are empty."""
+        """Only the configs of the problems under way are held. Once the time is spent, the fields are empty."""
         cases = [self._case(task)[0] for task in tasks]
         sizes = [min(budget.count, self._settings.subset.space(case).size) for case in cases if not case.is_empty]
         self._progress.begin(int(sum(sizes)))
         for index, (task, case) in enumerate(zip(tasks, cases, strict=True)):
             entrants = _Entrants(case, {}, None, None) if budget.is_spent else self._entrants(task)
-            yield replace(entrants, problems_left=len(tasks) - index)
+            yield replace(entrants, problems_left=cdiv(len(tasks) - index, self._gear[0].size if self._gear else 1))
 
     def _case(self, task: Task) -> tuple[Case, int | None]:
         sms = task.sms or self._settings.sms
@@ -171,15 +176,15 @@ class Tuner:
     def _try(self, entrants: _Entrants, first: list[Candidate | None], trial: Trial) -> None:
         """Every config, or those that the search asks for."""
         case, field, space, budget = entrants.case, entrants.field, entrants.space, self._settings.budget
+        spread = self._gear[0].each_config if self._gear else map
         if budget and space:
             known = [*first, *self._hints.near(case, space), *defaults(case.manifest, case.gpu.target)]
-            explorer = Explorer(case, space, field, self._pool, budget)
+            explorer = Explorer(case, space, field, self._pool, budget, spread)
             explorer.run([c for c in known if c], trial, budget.search_ends(entrants.problems_left))
         else:
-            for candidate in sorted(field, key=lambda candidate: candidate not in first):
-                trial(candidate)
+            list(spread(trial, sorted(field, key=lambda candidate: candidate not in first)))
 
-    def _measure(self, entrants: _Entrants, rig: Rig, journal: Journal) -> Outcome:
+    def _measure(self, entrants: _Entrants, rig: Fleet, journal: Journal) -> Outcome:
         case, field = entrants.case, entrants.field
         dumps = cache_folder() / "dumps" if self._pool.debug else None
         contest = Contest(
@@ -194,8 +199,9 @@ class Tuner:
             return result.us if isinstance(result, Timing) else None
 
         try:
-            self._try(entrants, [incumbent, default], trial)
-            winner = contest.decide(default, incumbent, list(field))
+            with rig.attending(case):
+                self._try(entrants, [incumbent, default], trial)
+                winner = contest.decide(default, incumbent, list(field))
         except TooLarge as error:
             return Outcome(case, "skipped", f"too large for the card: {error}")
         if self._settings.max_kernels:

@@ -22,6 +22,7 @@ from kernelctl.compiler.cubin import read_resources
 SETTINGS = {
     "present": True,
     "name": "NVIDIA H100 80GB HBM3",
+    "others": [None],  # the names of the other devices; None is the same as the first
     "capability": [9, 0],
     "sms": 132,
     "max_shared": 232448,
@@ -48,7 +49,7 @@ class FakeDriver:
         self.calls = []  # the names of all calls
         self.launches = []
         self.allocations = {}
-        self.primaries = {0: next(_ids), 1: next(_ids)}
+        self.primaries = {device: next(_ids) for device in range(1 + len(self.settings.others))}
         self.captures = {}  # by stream: the id, and the work so far
         self.runs_graphs = False  # replays only advance the clock, unless a test looks at their results
         self._objects = {}
@@ -125,11 +126,14 @@ class FakeDriver:
             "GLOBAL_MEMORY_BUS_WIDTH": 5120,
         }[attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
 
+    def cuDeviceGetCount(self):
+        return len(self.primaries)
+
     def cuDeviceGetName(self, length, device):
-        return self.settings.name.encode() + b"\0   "
+        return ([None, *self.settings.others][device] or self.settings.name).encode() + b"\0   "
 
     def cuDeviceGetUuid(self, device):
-        return SimpleNamespace(bytes=b"fake")
+        return SimpleNamespace(bytes=b"fake" + bytes([device]))
 
     def cuDeviceTotalMem(self, device):
         return 80 << 30
@@ -144,7 +148,7 @@ class FakeDriver:
         return context or self._context()
 
     def cuCtxGetDevice(self):
-        return int(self._context() == self.primaries[1])
+        return next((device for device, context in self.primaries.items() if context == self._context()), 0)
 
     def cuCtxSetCurrent(self, context):
         self.stack[-1:] = [context]

@@ -1,0 +1,50 @@
+"""Work that mostly waits, for a GPU or a machine, done side by side."""
+
+import queue
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Made = TypeVar("Made")
+
+
+def side_by_side(work: Callable[[Item], Made], items: Iterable[Item], width: Callable[[], int]) -> Iterator[Made]:
+    """Like `map`, with up to `width()` items under way. An item is not drawn until there is room for it.
+
+    The first error is raised at once. The threads are daemons, so that neither it nor Ctrl-C waits for the others.
+    """
+    finished: queue.SimpleQueue[Future[Made]] = queue.SimpleQueue()
+    unreported: list[Future[Made]] = []
+    running = 0
+
+    def run(item: Item, future: Future[Made]) -> None:
+        try:
+            future.set_result(work(item))
+        except BaseException as error:
+            future.set_exception(error)
+        finished.put(future)
+
+    def until(has_room: Callable[[], bool]) -> Iterator[Made]:
+        nonlocal running
+        while running and not (has_room() and finished.empty()):
+            finished.get().result()
+            running -= 1
+            while unreported and unreported[0].done():
+                yield unreported.pop(0).result()
+
+    for item in items:
+        if not running and width() <= 1:
+            yield work(item)
+            continue
+        unreported.append(Future())
+        threading.Thread(target=run, args=(item, unreported[-1]), daemon=True).start()
+        running += 1
+        yield from until(lambda: running < width())  # noqa: B023
+    yield from until(lambda: False)
+
+
+def all_at_once(work: Callable[[Item], Made], items: Iterable[Item]) -> list[Made]:
+    listed = list(items)
+    return list(side_by_side(work, listed, listed.__len__))
