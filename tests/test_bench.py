@@ -41,6 +41,14 @@ def test_tuned_default_and_peers_are_timed_and_a_wrong_or_missing_peer_is_left_o
     assert {"card", "driver", "compiler", "method"} <= results["machine"].keys()
 
 
+def test_a_peer_reference_judges_the_peers_and_nothing_else(cli, kernel):
+    (kernel / "negated.py").write_text("def transpose(x):\n    return -x.T\n")
+    edit(kernel / "kernel.yaml", "peers:", "peer_reference: negated.py:transpose\npeers:")
+    [row] = cli("bench", kernel, *SMALL, "--json").json["rows"]
+    assert row["us"] > 0
+    assert "elements are wrong" in row["peer_errors"]["right"]
+
+
 def test_a_recorded_time_counts_only_where_the_peer_was_not_timed(cli, kernel):
     rows = "- {kernel: transpose, problem: {m: 70}, us: {right: 1, elsewhere: 50}}"
     Path("recorded.yaml").write_text(f"format: 1\ngpu: {H100.name}\nrows:\n{rows}")

@@ -130,6 +130,9 @@ properties:
   reference:
     description: file.py:function, or the launch keys of a CUDA kernel.
     anyOf: [*hook, {$ref: "#/definitions/cuda_reference"}]
+  peer_reference:
+    description: A reference whose scales allow for what the peers round. They then get no other slack.
+    anyOf: [*hook, {$ref: "#/definitions/cuda_reference"}]
   tolerance:
     description: exact, or {relative, of_scale}, or one of these for each output.
     anyOf: [*tolerance, {type: object, minProperties: 1, additionalProperties: *tolerance}]

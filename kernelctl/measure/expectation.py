@@ -56,8 +56,8 @@ class Expectation:
         self._allocations: list[int] = []
         self.outputs: dict[str, Expected] = {}
 
-    def compute(self, inputs: Mapping[str, int]) -> None:
-        case, reference = self._case, self._case.manifest.reference
+    def compute(self, inputs: Mapping[str, int], reference: Hook | Variant | None = None) -> None:
+        case, reference = self._case, reference or self._case.manifest.reference
         for name in case.outputs:
             layout = expected_layout(case, name)
             expected = self.outputs[name] = Expected(layout, self._allocate(layout.nbytes, 0xFF))

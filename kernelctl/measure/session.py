@@ -31,7 +31,7 @@ from kernelctl.runtime.executable import Executable
 from kernelctl.runtime.signature import actual_layout
 from kernelctl.runtime.views import READERS
 from kernelctl.spec.hooks import call_hook, constants
-from kernelctl.spec.manifest import Hook
+from kernelctl.spec.manifest import Hook, Variant
 from kernelctl.spec.plan import Plan
 from kernelctl.spec.problem import Case
 
@@ -55,7 +55,7 @@ class _Runner:
     calls: list[Callable[[], object]]  # one for each set of the ring
     facts: Timing
     workspace: GuardedWorkspace | None = None
-    slack: float = 1
+    is_peer: bool = False
 
 
 class Session:
@@ -79,11 +79,8 @@ class Session:
         self._ring = Ring(harness, case, sum(expected_layout(case, name).nbytes for name in case.outputs))
         self._owned.callback(self._ring.free)
         fill_inputs(harness, case, self._ring.pristine, self._benchmark)
-        expectation = Expectation(harness, case)
-        self._owned.callback(expectation.free)
-        expectation.compute(self._ring.pristine)
-        self._verifier = Verifier(harness, case, self._ring, expectation)
-        self._owned.callback(self._verifier.free)
+        self._verifier = self._verifier_for(case.manifest.reference)
+        self._peer_verifier: Verifier | None = None
         self._verifier.poison_outputs()
         self._ring.restore_all()
         synchronize(harness.stream)
@@ -132,8 +129,20 @@ class Session:
         self._entered.clear()
         self._heat.close()
 
+    def _verifier_for(self, reference: Hook | Variant) -> Verifier:
+        expectation = Expectation(self._harness, self._case)
+        self._owned.callback(expectation.free)
+        expectation.compute(self._ring.pristine, reference)
+        verifier = Verifier(self._harness, self._case, self._ring, expectation)
+        self._owned.callback(verifier.free)
+        return verifier
+
     def _verify(self, runner: _Runner) -> Fault | None:
-        return self._verifier.verify(partial(self._run_first, runner), runner.workspace, runner.slack)
+        launch = partial(self._run_first, runner)
+        if runner.is_peer and (reference := self._case.manifest.peer_reference):
+            self._peer_verifier = self._peer_verifier or self._verifier_for(reference)
+            return self._peer_verifier.verify(launch)
+        return self._verifier.verify(launch, runner.workspace, PEER_SLACK if runner.is_peer else 1)
 
     def _run_first(self, runner: _Runner) -> None:
         """A peer that cannot write in place returns its output, which is copied there for the check only."""
@@ -155,7 +164,7 @@ class Session:
         harness, case = self._harness, self._case
         ring = [self._ring.addresses(index) for index in range(sets)]
         if isinstance(contestant, Hook):
-            return _Runner([self._peer_call(contestant, addresses) for addresses in ring], Timing(()), slack=PEER_SLACK)
+            return _Runner([self._peer_call(contestant, addresses) for addresses in ring], Timing(()), is_peer=True)
         plan = contestant.plan
         executable = Executable(harness.context, plan, contestant.cubins, contestant.pdl)
         workspace = GuardedWorkspace(harness, plan) if plan.regions else None

@@ -200,6 +200,7 @@ class Manifest:
     text: TextKey | None = None
     specializes: tuple[str, str] | None = None  # the kernel and the text that this manifest was made from
     headers: tuple[tuple[str, str], ...] = ()  # generated ones: name and contents
+    peer_reference: Hook | Variant | None = None  # for peers that round where the kernel does not
 
     @cached_property
     def sizes(self) -> tuple[str, ...]:

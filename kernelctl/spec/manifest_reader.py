@@ -10,7 +10,19 @@ from kernelctl.spec.document import Item, match
 from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.expr import Expr, constant
 from kernelctl.spec.expr_parser import Names, align_variable, stride_variable, syntax, syntax_list
-from kernelctl.spec.manifest import Fill, Hook, Manifest, ProblemKey, Role, Scalar, Stride, Tensor, TextKey, Tolerance
+from kernelctl.spec.manifest import (
+    Fill,
+    Hook,
+    Manifest,
+    ProblemKey,
+    Role,
+    Scalar,
+    Stride,
+    Tensor,
+    TextKey,
+    Tolerance,
+    Variant,
+)
 from kernelctl.spec.variant_reader import (
     Contract,
     claim,
@@ -25,6 +37,7 @@ FORMAT = 1
 FILE_NAME = "kernel.yaml"
 _ROLES: tuple[Role, ...] = ("in", "out", "inout")
 _TENSOR = re.compile(r"(\w+)\s+(\w+)\s*\[(.*)\]", re.DOTALL)
+_TEXT_KEYS = ("specialize", "specializes", "headers")
 _CALL_OPTIONS = ("stream", "workspace", "sms", "kernel")  # taken by calls and by workloads
 
 
@@ -56,7 +69,7 @@ def read_manifest(document: Item, folder: Path | None) -> Manifest:
     document.check_format(FORMAT)
     fields = document.fields(
         ["name", "problem", "tensors", "reference", "tolerance", "variants"],
-        ["format", "scalars", "require", "work", "inputs", "peers", "specialize", "specializes", "headers"],
+        ["format", "scalars", "require", "work", "inputs", "peers", "peer_reference", *_TEXT_KEYS],
     )
     names = Names()
     taken = set(_CALL_OPTIONS)
@@ -84,7 +97,6 @@ def read_manifest(document: Item, folder: Path | None) -> Manifest:
     variants = {name: read_variant(name, item, contract) for name, item in fields["variants"].named().items()}
     if not variants:
         raise fields["variants"].error("there must be at least one variant")
-    reference = fields["reference"]
     return Manifest(
         name=fields["name"].identifier(),
         folder=folder or Path(),
@@ -95,11 +107,10 @@ def read_manifest(document: Item, folder: Path | None) -> Manifest:
         flops=work.get("flops"),
         bytes=work.get("bytes"),
         inputs=_hook(fields["inputs"], folder) if "inputs" in fields else None,
-        reference=read_reference(reference, contract)
-        if isinstance(reference.value, dict)
-        else _hook(reference, folder),
+        reference=_reference(fields["reference"], contract),
         tolerance=tolerance,
         peers={name: _hook(item, folder) for name, item in fields["peers"].named().items()},
+        peer_reference=_reference(fields["peer_reference"], contract) if "peer_reference" in fields else None,
         variants=variants,
         document=document.value,
         text=_text_key(fields["specialize"], folder) if "specialize" in fields else None,
@@ -123,6 +134,10 @@ def _problem_key(item: Item, names: Names) -> ProblemKey:
         raise item.expected("`int`, `hint`, or a list of choices")
     default = names.parse(fields["default"]) if "default" in fields else None
     return ProblemKey((), default, "selects" not in fields or fields["selects"].flag())
+
+
+def _reference(item: Item, contract: Contract) -> Hook | Variant:
+    return read_reference(item, contract) if isinstance(item.value, dict) else _hook(item, contract.folder)
 
 
 def _text_key(item: Item, folder: Path | None) -> TextKey:

@@ -4,29 +4,58 @@ from functools import lru_cache
 from typing import Any
 
 from kernelctl.errors import InputError
+from kernelctl.files import KERNELS
 from kernelctl.kernels.epilogue.language import TYPES, Input, parse
 from kernelctl.kernels.epilogue.specialize import PRESETS, standard_form, tensor_names
 from kernelctl.runtime.loading import built_in
 from kernelctl.runtime.signature import dtype_name
 from kernelctl.runtime.views import READERS
+from kernelctl.spec.manifest_reader import load_manifest
 
 
 def run_fused(
     kernel: str, operands: dict[str, Any], text: str | None, inputs: dict[str, Any], out: Any, *options: Any
 ) -> Any:
-    """`options` are the stream, the workspace and the cap on SMs."""
+    """For a GEMM of the operands `a` and `b`. `options` are the stream, the workspace and the cap on SMs."""
+    a, b = (READERS[type(operands[name])](operands[name], -1)[1] for name in "ab")
+    product = ((*a[0][:1], *b[0][:1]), "f16" if dtype_name(a[2]) == "f16" else "bf16")
+    return run_product(kernel, operands, product, text, inputs, out, *options)
+
+
+def run_product(
+    kernel: str,
+    operands: dict[str, Any],
+    product: tuple[tuple[int, ...], str],
+    text: str | None,
+    inputs: dict[str, Any],
+    out: Any,
+    *options: Any,
+) -> Any:
+    """`product` is the shape and the type of what the kernel gives with no epilogue."""
     if not isinstance(text, str):
         raise InputError(f"{kernel}: expected the text of an epilogue, for the inputs {', '.join(inputs) or '(none)'}")
-    a, b = (READERS[type(operands[name])](operands[name], -1)[1] for name in "ab")
-    size = (*a[0][:1], *b[0][:1])
-    own_type = "f16" if dtype_name(a[2]) == "f16" else "bf16"
-    described = {name: _describe(name, value, size, own_type) for name, value in inputs.items()}
-    key, input_names, output_names = _resolve(text, tuple((name, each) for name, (each, _) in described.items()))
+    described = {name: _describe(name, value, *product) for name, value in inputs.items()}
+    forms = tuple((name, each) for name, (each, _) in described.items())
+    key, input_names, output_names = _resolve(kernel, text, forms)
     outs = [None] * len(output_names) if out is None else list(out) if isinstance(out, tuple | list) else [out]
     if len(outs) != len(output_names):
         raise InputError(f"{kernel}: the epilogue has {len(output_names)} output(s), and `out` has {len(outs)}")
     arguments = operands | {input_names[name]: value for name, (_, value) in described.items()}
     return built_in(kernel, key)._run(arguments | dict(zip(output_names, outs, strict=True)), *options)
+
+
+def shape_of(tensor: Any) -> tuple[int, ...]:
+    return tuple(READERS[type(tensor)](tensor, -1)[1][0])
+
+
+def uses(text: object, name: str) -> bool:
+    """Whether the text has an input of that name."""
+    return isinstance(text, str) and name in _inputs_of(text)
+
+
+@lru_cache(maxsize=1024)
+def _inputs_of(text: str) -> frozenset[str]:
+    return frozenset(parse(PRESETS.get(text.strip().lower(), text)).inputs)
 
 
 def _describe(name: str, value: Any, size: tuple[int, ...], own_type: str) -> tuple[Input, Any]:
@@ -45,12 +74,9 @@ def _describe(name: str, value: Any, size: tuple[int, ...], own_type: str) -> tu
 
 
 @lru_cache(maxsize=1024)
-def _resolve(text: str, inputs: tuple[tuple[str, Input], ...]) -> tuple[str, dict[str, str], list[str]]:
+def _resolve(kernel: str, text: str, inputs: tuple[tuple[str, Input], ...]) -> tuple[str, dict[str, str], list[str]]:
     """The kernel's text, its name for each of the caller's inputs, and its outputs."""
     written = parse(PRESETS.get(text.strip().lower(), text), dict(inputs))
     _, key, standard = standard_form(written.canonical)
-    return (
-        key,
-        dict(zip(written.inputs, standard.inputs, strict=True)),
-        tensor_names(standard),
-    )
+    input_names, output_names = tensor_names(standard, load_manifest(KERNELS / kernel).document["tensors"])
+    return key, dict(zip(written.inputs, input_names, strict=True)), output_names

@@ -5,6 +5,13 @@ from kernelctl.kernels.epilogue.language import Epilogue, Term
 Inputs = dict[str, tuple[str, str]]  # each one's form and element type
 Outputs = dict[str, str]  # each one's element type
 
+# For a peer that is a GEMM and then an elementwise kernel. Its sums have eight times our error, as any peer's may,
+# and then pass through memory in the GEMM's type, which moves each by up to half a unit in its last place.
+_SUMS_OF_PEERS = """\
+#ifdef ROUNDED_SUMS
+acc = acc.widened(0, 7 * (acc.high - acc.low) / 2).widened(is_same<dtype, f16> ? 0x1p-11 : 0x1p-8);
+#endif"""
+
 
 def device_code(epilogue: Epilogue, inputs: Inputs, outputs: Outputs) -> str:
     """One function template, which the kernels run on floats and the reference on intervals. No name is the user's."""
@@ -12,7 +19,7 @@ def device_code(epilogue: Epilogue, inputs: Inputs, outputs: Outputs) -> str:
 
     def emit(term: Term) -> str:
         if term.op in ("acc", "input"):
-            return "acc" if term.op == "acc" else f"in[{list(inputs).index(term.value)}]"
+            return "acc" if term.op == "acc" else f"in[{list(epilogue.inputs).index(term.value)}]"
         code = f"op::{term.op}_({', '.join(map(emit, term.args))})" if term.args else f"V(float({term.value}))"
         return lines.setdefault(code, f"t{len(lines)}")
 
@@ -27,7 +34,7 @@ def device_code(epilogue: Epilogue, inputs: Inputs, outputs: Outputs) -> str:
             "template <template <class> class Sink>",
             "struct Expression {",
             f"static constexpr int INPUTS = {len(inputs)}, OUTPUTS = {len(outputs)};",
-            f"static constexpr bool FIRST_IS_D = {str('d' in outputs).lower()};",
+            f"static constexpr bool FIRST_IS_D = {str(next(iter(epilogue.outputs.values())).dtype is None).lower()};",
             "int m, n;",
             *members,
             "template <class F> KC_DEVICE void each_input(F f) const {",
@@ -37,6 +44,7 @@ def device_code(epilogue: Epilogue, inputs: Inputs, outputs: Outputs) -> str:
             *(f"f({i}, out{i});" for i in range(len(outputs))),
             "}",
             "template <class V> static KC_DEVICE void compute(V acc, const V* in, V* out) {",
+            _SUMS_OF_PEERS,
             *(f"const V {name} = {code};" for code, name in lines.items()),
             *results,
             "}",

@@ -19,6 +19,7 @@ problem:
   zeros: *none
   permuted: *none
   biased: *none
+specialize: {key: epilogue, hook: "../epilogue/specialize.py:specialize"}
 tensors:
   x: {type: "in dtype[m, k]", strides: [any, 1]}
   weight:

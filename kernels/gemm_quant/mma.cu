@@ -74,7 +74,7 @@ static KC_DEVICE void multiply(float (&acc)[SLABS * FRAGMENTS][4], u32 stage, u3
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 gemm_quant_mma(const Element* x, i64 x_stride, int k, const u8* weight, Packing packing, Output<Element> output, u32 stage_bytes,
-               float4* parts, u32* arrivals) {
+               float4* parts, u32* arrivals KC_AND_EPILOGUE) {
     const TileIndex tile = Raster<TILE_M, TILE_N>(output.m, output.n, true)[blockIdx.x];
     const Span blocks = share_of(packing.blocks(), blockIdx.y, gridDim.y);
     const int warp = warp_id(), first_row = tile.m * TILE_M;
@@ -92,6 +92,7 @@ gemm_quant_mma(const Element* x, i64 x_stride, int k, const u8* weight, Packing 
 #pragma unroll 1
     for (int i = 0; i < STAGES - 1; ++i, writing += stage_bytes) loader.load_next(writing, packing);
     const u32 last = writing;
+    KC_EPILOGUE.prefetch(first_row + warp % 4 * (TILE_M / 4), tile.n * TILE_N + warp / 4 * SLABS * PANEL_COLUMNS, TILE_M / 4, SLABS * PANEL_COLUMNS);
 
     float acc[SLABS * FRAGMENTS][4] = {};
     for (int block = blocks.begin; block < blocks.end; ++block) {
@@ -113,6 +114,6 @@ gemm_quant_mma(const Element* x, i64 x_stride, int k, const u8* weight, Packing 
 #pragma unroll
     for (int slab = 0; slab < SLABS; ++slab) {
         const int column = tile.n * TILE_N + (warp / 4 * SLABS + slab) * PANEL_COLUMNS + warp % 4 * STRIP_COLUMNS;
-        output.store<4 * FRAGMENTS>(acc[slab * FRAGMENTS], first_row, column);
+        output.finish<4 * FRAGMENTS>(acc[slab * FRAGMENTS], first_row, column, KC_EPILOGUE);
     }
 }

@@ -3,6 +3,7 @@ from typing import Any
 import numpy as np
 
 from kernelctl.errors import InputError
+from kernelctl.kernels.epilogue.call import run_product, shape_of, uses
 from kernelctl.kernels.gemm_quant.weight import QuantizedWeight
 from kernelctl.runtime.loading import built_in
 
@@ -13,17 +14,26 @@ def gemm_quant(
     *,
     bias: Any = None,
     out: Any = None,
+    epilogue: str | None = None,
     stream: Any = None,
     workspace: Any = None,
     sms: int | None = None,
+    **inputs: Any,
 ) -> Any:
     """`x @ dequantize(weight).T + bias` with fp32 accumulation, for `x` of shape [M, K] and the weight's dtype.
 
     `bias` takes the place of the layer's own. Returns `out`, which is allocated if it is not given.
+    `epilogue` is as for `gemm`. Its `acc` includes the bias, unless the text uses `bias` itself.
     """
     arguments = _arguments("gemm_quant", weight)
     bias = weight.bias if bias is None else bias
-    arguments.update(x=x, bias=bias, biased=int(bias is not None), y=out)
+    if epilogue is not None and bias is not None and uses(epilogue, "bias"):
+        inputs["bias"], bias = bias, None
+    arguments.update(x=x, bias=bias, biased=int(bias is not None))
+    if epilogue is not None or inputs:
+        product = ((*shape_of(x)[:1], weight.shape[0]), weight.problem["dtype"])
+        return run_product("gemm_quant", arguments, product, epilogue, inputs, out, stream, workspace, sms)
+    arguments["y"] = out
     return built_in("gemm_quant")._run(arguments, stream, workspace, sms)
 
 

@@ -1,6 +1,7 @@
 // From the accumulators of Y^T to Y. A lane's two accumulator rows are adjacent columns of Y, so a warp writes whole
 // sectors straight from its registers.
 #pragma once
+#include "fused/epilogue.cuh"
 #include "quantized.cuh"
 
 template <class T>
@@ -9,6 +10,34 @@ struct Output {
     const T* bias;  // or null
     kc::i64 stride;
     int m, n;
+
+    template <int COUNT>
+    KC_DEVICE void finish(const float* acc, int first_row, int first_column, kc::fused::Nothing) const {
+        store<COUNT>(acc, first_row, first_column);
+    }
+
+    // The epilogue sees the sums with their bias. It takes 16 rows or 8 at a time, whose inputs are all read before any
+    // of Y is written, so that the loads overlap.
+    template <int COUNT, class Epilogue>
+    KC_DEVICE void finish(const float* acc, int first_row, int first_column, const Epilogue& epilogue) const {
+        using namespace kc;
+        constexpr int BATCH = COUNT % 8 == 0 ? 8 : 4;
+        const int row = first_row + lane_id() % 4 * 2, column = first_column + lane_id() / 4 * 2;
+        const float biases[2] = {bias_of(column), bias_of(column + 1)};
+#pragma unroll
+        for (int first = 0; first < COUNT; first += BATCH) {
+            if (first_row + 2 * first >= m) break;
+            float values[BATCH];
+#pragma unroll
+            for (int i = 0; i < BATCH; ++i) {
+                const int right = i / 2 % 2, down = 2 * first + i / 4 * 8 + i % 2;
+                values[i] = epilogue.element(acc[first + i] + biases[right], row + down, column + right);
+            }
+            if constexpr (Epilogue::FIRST_IS_D) Output{y, nullptr, stride, m, n}.store<BATCH>(values, first_row + 2 * first, first_column);
+        }
+    }
+
+    KC_DEVICE float bias_of(int column) const { return bias && column < n ? kc::to_float(bias[column]) : 0; }
 
     // One strip, for COUNT * 2 rows of Y from `first_row`.
     template <int COUNT>

@@ -147,11 +147,14 @@ static KC_DEVICE void multiply(float (&acc)[SLABS][COUNT], Ring& ring, int count
     for (int slab = 0; slab < SLABS; ++slab) pin(acc[slab]);
 }
 
+template <class Epilogue>
 static KC_DEVICE void consume(const Work& work, Ring ring, const Packing& packing, const Sums& sums, const Output<Element>& output,
-                              int team, int warp) {
+                              const Epilogue& epilogue, int team, int warp) {
     wait_for_previous_kernel();
     for (u32 index = work.first; index < work.raster.count(); index += work.step) {
         const TileIndex tile = work.raster[index];
+        epilogue.prefetch(tile.m * TILE_M + warp % 4 * (TILE_M / 4), tile.n * TILE_N + warp / 4 * SLABS * PANEL_COLUMNS, TILE_M / 4,
+                          SLABS * PANEL_COLUMNS);
         float acc[SLABS][COUNT] = {};
 #pragma unroll
         for (int slab = 0; slab < SLABS; ++slab) pin(acc[slab]);
@@ -166,7 +169,7 @@ static KC_DEVICE void consume(const Work& work, Ring ring, const Packing& packin
 #pragma unroll
         for (int slab = 0; slab < SLABS; ++slab) {
             const int column = tile.n * TILE_N + (warp / 4 * SLABS + slab) * PANEL_COLUMNS + warp % 4 * STRIP_COLUMNS;
-            output.store<COUNT>(acc[slab], tile.m * TILE_M, column);
+            output.finish<COUNT>(acc[slab], tile.m * TILE_M, column, epilogue);
         }
     }
 }
@@ -174,7 +177,7 @@ static KC_DEVICE void consume(const Work& work, Ring ring, const Packing& packin
 // The grid's x is the cluster, whose blocks share K.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 gemm_quant_wgmma(const __grid_constant__ TensorMap x_map, const u8* weight, Packing packing, Output<Element> output,
-                 Stages stages, Handoff handoff) {
+                 Stages stages, Handoff handoff KC_AND_EPILOGUE) {
     KC_ASSERT(shared_base() % 1024 == 0 && stages.bytes % 1024 == 0 && stages.depth <= MAX_STAGES);
     const int warp = warp_id(), producer = warp - 4 * CONSUMERS;
     const Sums sums{shared_base() + TEAMS * Ring::BYTES, shared_base() + BARRIER_BYTES + TEAMS * stages.depth * stages.bytes, gridDim.x};
@@ -192,6 +195,6 @@ gemm_quant_wgmma(const __grid_constant__ TensorMap x_map, const u8* weight, Pack
     } else {
         if constexpr (MOVES_REGISTERS) grow_registers<CONSUMER_REGISTERS>();
         const int team = warp / TEAM_WARPS;
-        consume(Work(output.m, output.n, packing, team), Ring(team, stages), packing, sums, output, team, warp % TEAM_WARPS);
+        consume(Work(output.m, output.n, packing, team), Ring(team, stages), packing, sums, output, KC_EPILOGUE, team, warp % TEAM_WARPS);
     }
 }
