@@ -97,7 +97,12 @@ properties:
     additionalProperties:
       anyOf:
         - enum: &sizes [int, hint]
-        - {type: array, minItems: 1, uniqueItems: true, items: {type: [string, integer, boolean]}}
+        - &choices {type: array, minItems: 1, uniqueItems: true, items: {type: [string, integer, boolean]}}
+        - <<: *closed
+          required: [type]
+          properties:
+            type: *choices
+            from_strides: {<<: *expression, description: The choice that a Python call's strides imply.}
         - <<: *closed
           required: [type]
           properties: {type: {enum: *sizes}, default: *expression, selects: {type: boolean}}
@@ -115,6 +120,7 @@ properties:
             align: {enum: [1, 2, 4, 8, 16, 32, 64, 128, 256]}
             fill: {type: string, description: "normal(mean, deviation), range(low, high), permutation or file.py:f."}
             when: {<<: *expression, description: The tensor exists only if this holds.}
+            batched: {type: boolean, description: A Python call may leave out the first axis.}
   scalars:
     <<: *named
     description: Run-time floats that no config depends on.

@@ -10,7 +10,7 @@ from kernelctl.compiler.cubin import Cubin
 from kernelctl.device.context import context_for, current_id
 from kernelctl.device.streams import LEGACY_STREAM, order_after
 from kernelctl.errors import DriverError, InputError, unknown
-from kernelctl.runtime import signature
+from kernelctl.runtime import batching, signature
 from kernelctl.runtime.call import Call
 from kernelctl.runtime.catalog import Catalog
 from kernelctl.runtime.executable import Executable
@@ -155,7 +155,8 @@ class Kernel:
         for name in arguments.keys() - known:
             raise InputError(f"{manifest.name}: {unknown('argument', name, known)}")
         tensors = {name: arguments[name] for name in addresses}
-        forms: dict[str, Form] = {name: READERS[type(value)](value, stream)[1] for name, value in tensors.items()}
+        given: dict[str, Form] = {name: READERS[type(value)](value, stream)[1] for name, value in tensors.items()}
+        forms = batching.with_batch_axes(manifest, given)
         device = signature.common_device(manifest.name, forms)
         stated = {name: arguments[name] for name in manifest.problem if arguments.get(name) is not None}
         problem = signature.infer_problem(manifest, forms, self._spelled(stated))
@@ -174,7 +175,11 @@ class Kernel:
                 raise error.during(label) from None
         from_torch = [value for value in tensors.values() if READERS[type(value)] is read_torch]
         like = next(iter([*from_torch, *tensors.values()]), None)
-        allocators = {name: allocator(like, context, layouts[name]) for name in case.outputs if name not in tensors}
+        allocators = {
+            name: allocator(like, context, batching.as_allocated(manifest, name, layouts[name], given))
+            for name in case.outputs
+            if name not in tensors
+        }
         call = Call(label, context, executable, allocators, case.outputs, torch_stream_getter() if from_torch else None)
         if self._recorder and executable:
             call = self._recorder.counting(call, case, sms if sms and sms < gpu.sms else None)

@@ -5,9 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from kernelctl.errors import InputError
-from kernelctl.runtime.views import Form
+from kernelctl.runtime.views import Form, strides_of
 from kernelctl.spec.document import Item
 from kernelctl.spec.dtypes import DTYPES
+from kernelctl.spec.expr import Undefined
+from kernelctl.spec.expr_parser import stride_variable
 from kernelctl.spec.manifest import Manifest, Problem, Stride, Tensor
 from kernelctl.spec.problem import FULL_ALIGNMENT, Layout, nominal_layouts, read_problem
 
@@ -50,7 +52,19 @@ def infer_problem(manifest: Manifest, forms: Mapping[str, Form], stated: Mapping
                 allowed = " or ".join(map(str, choices))
                 raise InputError(f"{manifest.name}: {name} must be {allowed}, not {dtype_name(library_type)}")
             values.setdefault(tensor.dtype.text, fitting[0])
-    return read_problem(manifest, Item(values, manifest.name))
+    return read_problem(manifest, Item(_shown_by_strides(manifest, forms) | values, manifest.name))
+
+
+def _shown_by_strides(manifest: Manifest, forms: Mapping[str, Form]) -> dict[str, Any]:
+    scope = {
+        stride_variable(name, axis): stride
+        for name, tensor in manifest.tensors.items()
+        for axis, stride in enumerate(strides_of(forms[name]) if name in forms else [0] * len(tensor.shape))
+    }
+    try:
+        return {name: key.from_strides(scope) for name, key in manifest.problem.items() if key.from_strides}
+    except Undefined as error:
+        raise InputError(f"{manifest.name}: from_strides: {error}") from None
 
 
 def check_tensors(
@@ -72,15 +86,13 @@ def check_tensors(
 
 
 def actual_layout(tensor: Tensor, nominal: Layout, form: Form, address: int) -> Layout:
-    shape, given, library_type, _ = form
+    shape, given, library_type = form[0], strides_of(form), form[2]
     if dtype_name(library_type) != nominal.dtype.name:
         raise InputError(f"must be {nominal.dtype.name}, not {dtype_name(library_type)}")
     if tuple(shape) != nominal.shape:
         raise InputError(f"must have shape {_declared(tensor)} = {list(nominal.shape)}, not {list(shape)}")
     if not nominal.count:
         return nominal
-    if given is None:
-        given = tuple(replace(nominal, shape=nominal.shape[axis + 1 :]).count for axis in range(len(shape)))
     # The stride of an axis of one element means nothing, and libraries disagree on it.
     strides = tuple(s if n > 1 else usual for s, n, usual in zip(given, shape, nominal.strides, strict=True))
     wanted = ["any" if rule.is_free else usual for rule, usual in zip(tensor.strides, nominal.strides, strict=True)]

@@ -1,5 +1,6 @@
 """Reading the caller's tensors and streams, whichever library they come from, and allocating from that library."""
 
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -67,6 +68,16 @@ class _Readers(dict[type, Reader]):
 
 
 READERS = _Readers()
+
+
+def form_of(tensor: Any) -> Form:
+    """Without waiting for the tensor's producer."""
+    return READERS[type(tensor)](tensor, -1)[1]
+
+
+def strides_of(form: Form) -> tuple[int, ...]:
+    shape, strides, _, _ = form
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))) if strides is None else strides
 
 
 def stream_handle(stream: Any) -> int:

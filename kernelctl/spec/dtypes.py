@@ -1,6 +1,6 @@
 """Element types."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -38,3 +38,4 @@ DTYPES = {
     )
 }
 DTYPES["fp8"] = DTYPES["e4m3"]  # as inference engines use the word
+DTYPES["tf32"] = replace(DTYPES["f32"], tensor_map_code=11)  # f32 in memory, which TMA rounds to nearest as it loads

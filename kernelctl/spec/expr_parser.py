@@ -42,9 +42,10 @@ def align_variable(tensor: str) -> str:
 class Names:
     """The names that expressions may use at one place in a manifest, and the parser for that place."""
 
-    def __init__(self, outer: "Names | None" = None) -> None:
+    def __init__(self, outer: "Names | None" = None, words: Collection[Value] = ()) -> None:
         self._nodes: dict[str, Node] = dict(outer._nodes) if outer else {}
         self._words: set[str] = set(outer._words) if outer else set(DTYPES)  # what a quoted name may be
+        self._words.update(word for word in words if isinstance(word, str))
         self._types: set[str] = set(outer._types) if outer else set()  # the variables that name element types
         self._pending: dict[str, Callable[[], Node]] = {}
         self._resolving: list[str] = []

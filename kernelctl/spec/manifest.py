@@ -36,6 +36,7 @@ class ProblemKey:
     choices: tuple[int | str, ...] = ()
     default: Expr | None = None  # over the keys before it
     selects: bool = True  # whether lookup tells problems apart by it
+    from_strides: Expr | None = None  # how a Python call's tensors show the choice
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class Tensor:
     align: int  # bytes; 0 is the element's size
     fill: Fill | Hook | None
     when: Expr | None
+    batched: bool = False  # a Python call may leave out the first axis
 
 
 @dataclass(frozen=True)

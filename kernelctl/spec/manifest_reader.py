@@ -2,13 +2,14 @@
 
 import ast
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from kernelctl.errors import InputError, unknown
 from kernelctl.files import KERNELS
 from kernelctl.spec.document import Item, match
 from kernelctl.spec.dtypes import DTYPES
-from kernelctl.spec.expr import Expr, constant
+from kernelctl.spec.expr import Expr, constant, kind_of
 from kernelctl.spec.expr_parser import Names, align_variable, stride_variable, syntax, syntax_list
 from kernelctl.spec.manifest import (
     Fill,
@@ -89,10 +90,11 @@ def read_manifest(document: Item, folder: Path | None) -> Manifest:
     work = {k: names.parse(i, "int", "real") for k, i in fields["work"].fields(optional=["flops", "bytes"]).items()}
     tolerance = _tolerances(fields["tolerance"], outputs, names)
 
-    for name, tensor in tensors.items():
+    for name in tensors:
         names.declare(align_variable(name))
-        for axis in range(len(tensor.shape)):
-            names.declare(stride_variable(name, axis))
+    _declare_strides(names, tensors)
+    for name, item in fields["problem"].named().items():
+        problem[name] = _with_from_strides(problem[name], item, tensors)
     contract = Contract(folder, names, problem, tensors, scalars, frozenset(taken))
     variants = {name: read_variant(name, item, contract) for name, item in fields["variants"].named().items()}
     if not variants:
@@ -122,7 +124,9 @@ def read_manifest(document: Item, folder: Path | None) -> Manifest:
 
 
 def _problem_key(item: Item, names: Names) -> ProblemKey:
-    if isinstance(item.value, list):
+    if isinstance(_long_form(item).value.get("type"), list):
+        if isinstance(item.value, dict):
+            item = item.fields(["type"], ["from_strides"])["type"]
         choices = [value for value in read_values(item) if not isinstance(value, float)]
         if len(choices) != len(item.value):
             raise item.expected("whole numbers or names")
@@ -134,6 +138,20 @@ def _problem_key(item: Item, names: Names) -> ProblemKey:
         raise item.expected("`int`, `hint`, or a list of choices")
     default = names.parse(fields["default"]) if "default" in fields else None
     return ProblemKey((), default, "selects" not in fields or fields["selects"].flag())
+
+
+def _declare_strides(names: Names, tensors: dict[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        for axis in range(len(tensor.shape)):
+            names.declare(stride_variable(name, axis))
+
+
+def _with_from_strides(key: ProblemKey, item: Item, tensors: dict[str, Tensor]) -> ProblemKey:
+    if not key.choices or "from_strides" not in (fields := _long_form(item).fields(["type"], ["from_strides"])):
+        return key
+    names = Names(words=key.choices)
+    _declare_strides(names, tensors)
+    return replace(key, from_strides=names.parse(fields["from_strides"], kind_of(key.choices[0])))
 
 
 def _reference(item: Item, contract: Contract) -> Hook | Variant:
@@ -158,7 +176,7 @@ def _long_form(item: Item) -> Item:
 
 
 def _tensor(item: Item, names: Names, problem: dict[str, ProblemKey], folder: Path | None) -> Tensor:
-    fields = _long_form(item).fields(["type"], ["strides", "align", "fill", "when"])
+    fields = _long_form(item).fields(["type"], ["strides", "align", "fill", "when", "batched"])
     declared = fields["type"] if isinstance(item.value, dict) else item
     parts = _TENSOR.fullmatch(declared.text())
     if not parts:
@@ -170,6 +188,9 @@ def _tensor(item: Item, names: Names, problem: dict[str, ProblemKey], folder: Pa
         if len(strides) != len(shape):
             raise fields["strides"].error(f"expected {len(shape)} strides, found {len(strides)}")
     align = fields["align"].choice([1 << n for n in range(9)], "alignment") if "align" in fields else 0
+    batched = "batched" in fields and fields["batched"].flag()
+    if batched and not (shape and strides[0].is_free):
+        raise fields["batched"].error("the first axis must have a stride of `any`")
     return Tensor(
         role=declared.holding(parts[1]).choice(_ROLES, "role"),
         dtype=read_dtype(declared.holding(parts[2]), names, problem),
@@ -178,6 +199,7 @@ def _tensor(item: Item, names: Names, problem: dict[str, ProblemKey], folder: Pa
         align=align,
         fill=_fill(fields["fill"], names, folder) if "fill" in fields else None,
         when=names.parse(fields["when"]) if "when" in fields else None,
+        batched=batched,
     )
 
 

@@ -24,6 +24,7 @@ MAX_GRID = ((1 << 31) - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
 MAX_THREADS = 1024
 INTEGER_RANGES = {"i32": range(-(1 << 31), 1 << 31), "u32": range(1 << 32), "u64": range(1 << 63)}
+_MAP_TYPES = {dtype: name for name, dtype in reversed(DTYPES.items())}  # each by its first name
 
 
 class Illegal(Exception):
@@ -210,9 +211,8 @@ def _tensor_map(arg: MapArg, case: Case, scope: Scope) -> TensorMap:
     if layout is None and arg.tensor in case.manifest.tensors:
         return TensorMap(arg.tensor, "u8", (), (), (), 0)  # passed as zeros
     shape, strides, box = (integers(exprs, scope) for exprs in (arg.shape, arg.strides, arg.box))
-    tensor_map = TensorMap(
-        arg.tensor, DTYPES[arg.dtype(scope)].name, shape, strides, box, int(arg.swizzle(scope)), arg.promotion
-    )
+    dtype = _MAP_TYPES[DTYPES[arg.dtype(scope)]]
+    tensor_map = TensorMap(arg.tensor, dtype, shape, strides, box, int(arg.swizzle(scope)), arg.promotion)
     if layout and layout.align < 16:
         raise Illegal(f"TMA needs {arg.tensor} to be 16-byte aligned")
     if fault := _map_fault(tensor_map):
