@@ -1,9 +1,14 @@
 """`kernelctl bench`."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support import H100, ROOT, edit, sizes, small_transpose
+
+from kernelctl.bench import compare
+from kernelctl.measure.results import Timing
+from kernelctl.measure.timing import BENCHMARK
 
 SMALL = sizes(m=70, n=50)
 PEERS = """
@@ -72,3 +77,23 @@ def test_bench_needs_a_gpu(cli):
         "no usable GPU"
         in cli("bench", "gemm", "--recorded", ROOT / "profiles/peers/h100.yaml", status=3, present=False).stderr
     )
+
+
+def test_where_one_time_is_unsteady_the_kernel_and_its_peers_all_get_more_turns():
+    def rounds_given(of_peer, of_default=(100,) * 9):
+        def heat(case, contestants, rounds, schedule):
+            assert schedule == BENCHMARK
+            turns = {"us": (100,) * 9, "default_us": of_default, "peer p": of_peer}
+            return {key: Timing(turns[key] * rounds, turns=rounds) for key in contestants}
+
+        results = compare._time(SimpleNamespace(heat=heat), None, dict.fromkeys(["us", "default_us", "peer p"]))
+        return [timing.turns for timing in results.values()]
+
+    slowed = (100,) * 5 + (112,) * 4
+    assert rounds_given(slowed) == [6, 2, 6]
+    assert rounds_given((100,) * 8 + (150,), slowed) == [2, 2, 2]
+
+
+def test_the_power_limit_is_noticed(cli):
+    command = ["bench", small_transpose(), *SMALL, "--json"]
+    assert [cli(*command, power_limit_us=limit).json["rows"][0]["turns"] for limit in (None, 50_000)] == [2, 6]

@@ -1,5 +1,6 @@
 """Verification, cold timing and the choice among finalists."""
 
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ from support import H100, TRANSPOSE, entry, sizes
 
 from kernelctl.measure.harness import Harness
 from kernelctl.measure.results import Fault, Timing
+from kernelctl.measure.rig import orders
 from kernelctl.measure.ring import RING_BYTES, Ring
 from kernelctl.measure.timing import FINAL, FIRST_LOOK, SEMIFINAL, Lap, Stopwatch, implausible
 from kernelctl.spec.manifest_reader import load_manifest
@@ -120,3 +122,35 @@ def test_a_default_that_is_wrong_only_once_cannot_win(stage):
     for candidate in field:
         contest.screen(candidate, object())
     assert contest.decide(default, None, field) in field[1:]
+
+
+def test_turns_that_disagree_widen_the_margin_however_steady_each_is():
+    def turns(*levels):
+        return Timing(tuple(level for level in levels for _ in range(9)), turns=len(levels))
+
+    assert choose({A: turns(100, 100, 100), B: turns(102, 102, 102)}, [B], B) == A
+    assert choose({A: turns(100, 100, 104), B: turns(102, 102, 102)}, [B], B) == B
+
+
+@pytest.mark.parametrize(("final", "rematch", "winner"), [(99, None, B), (97, 99.5, B), (97, 97, A)])
+def test_an_incumbent_goes_only_when_it_is_clearly_beaten_twice(final, rematch, winner):
+    times = [final, rematch]
+    rig = SimpleNamespace(screen=lambda *_: steady(100), heat=lambda *_: {A: steady(times.pop(0)), B: steady(100)})
+    contest = Contest(None, rig, SimpleNamespace(read=lambda *_: None, write=lambda *_: None))
+    for candidate in (A, B):
+        contest.screen(candidate, object())
+    assert contest.decide(None, B, [A, B]) == winner
+
+
+def test_a_time_is_the_mean_of_its_turns_without_the_extremes():
+    turns = [Timing((us, us, 9000)) for us in (1200, 1400, 1210, 1390, 5000)]
+    timing = turns[0].then(turns[1])
+    assert timing.us == 1300
+    assert timing.then(turns[2]).then(turns[3]).then(turns[4]).us == pytest.approx((1210 + 1390 + 1400) / 3)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4])
+def test_every_contestant_has_every_place_alike(count):
+    rounds = list(orders(list(range(count)), 2 * count))
+    for place in range(count):
+        assert Counter(order[place] for order in rounds) == dict.fromkeys(range(count), 2)

@@ -13,6 +13,7 @@ from kernelctl.spec.manifest import Problem
 from kernelctl.spec.problem import Case
 
 ROUNDS = 2
+MAX_DRIFT, UNSTEADY_ROUNDS = 0.04, 6  # the power limit moves a time by a tenth, at a moment that differs between turns
 
 
 def compare(rig: Rig, catalog: Catalog, problem: Problem, sms: int | None, peers: bool) -> dict[str, Any]:
@@ -38,18 +39,33 @@ def compare(rig: Rig, catalog: Catalog, problem: Problem, sms: int | None, peers
     contestants |= {f"peer {name}": hook for name, hook in hooks.items()}
     row |= {**choice.candidate.to_json(), "source": choice.source}
     try:
-        results = rig.heat(case, contestants, ROUNDS, BENCHMARK)
+        results = _time(rig, case, contestants)
     except TooLarge as error:
         return row | {"skipped": f"too large for the card: {error}"}
 
     results.setdefault("default_us", results["us"])
     row |= {key: _us(results[key]) for key in ("us", "default_us", "no_pdl_us") if key in results}
     own = results["us"]
-    row |= {"noise": round(own.noise, 4)} if isinstance(own, Timing) else {"error": f"{own.cause}: {own.detail}"}
+    if isinstance(own, Timing):
+        row |= {"noise": round(own.noise, 4), "turns": own.turns}
+    else:
+        row["error"] = f"{own.cause}: {own.detail}"
     of_peers = {name: results[f"peer {name}"] for name in hooks}
     row["peers"] = {name: _us(result) for name, result in of_peers.items() if isinstance(result, Timing)}
     row["peer_errors"] = {name: result.detail for name, result in of_peers.items() if isinstance(result, Fault)}
     return row
+
+
+def _time(rig: Rig, case: Case, contestants: dict[str, Contestant]) -> dict[str, Result]:
+    """If the time of any that counts for the score is unsteady, all of those are timed afresh, for longer.
+
+    The first rounds are then thrown away, since whoever goes first on an idle card meets the power limit late.
+    """
+    results = rig.heat(case, contestants, ROUNDS, BENCHMARK)
+    scored = {key: result for key, result in results.items() if isinstance(result, Timing) and key != "default_us"}
+    if any(timing.drift > MAX_DRIFT for timing in scored.values()):
+        results |= rig.heat(case, {key: contestants[key] for key in scored}, UNSTEADY_ROUNDS, BENCHMARK)
+    return results
 
 
 def _us(result: Result) -> float | None:

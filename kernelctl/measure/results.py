@@ -1,7 +1,9 @@
 """What measuring a config gives."""
 
+import math
 import statistics
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
 
 METHOD = "cold-1"  # changes whenever times or checks stop being comparable with earlier ones
@@ -34,14 +36,32 @@ class Timing:
     samples: tuple[float, ...]  # microseconds per call
     occupancy: int | None = None  # resident blocks per SM, from the driver
     clusters: int | None = None  # resident clusters on the card, from the driver
+    turns: int = 1  # each gave an equal share of the samples
 
     @property
+    def by_turn(self) -> list[tuple[float, ...]]:
+        size = len(self.samples) // self.turns
+        return [self.samples[start : start + size] for start in range(0, len(self.samples), size)]
+
+    @cached_property
     def us(self) -> float:
-        return statistics.median(self.samples)
+        """The mean of the turns' medians. Of three or more, the highest and the lowest are left out."""
+        medians = sorted(map(statistics.median, self.by_turn))
+        return statistics.fmean(medians[1:-1] or medians)
+
+    @property
+    def drift(self) -> float:
+        """How far the level moves, within a turn or between turns, as a fraction."""
+        third = math.ceil(len(self.samples) / self.turns / 3)
+        levels = [statistics.median(part) for turn in self.by_turn for part in (turn[:third], turn[-third:])]
+        return max(levels) / min(levels) - 1
+
+    def then(self, turn: "Timing") -> "Timing":
+        return replace(self, samples=(*self.samples, *turn.samples), turns=self.turns + 1)
 
     @property
     def noise(self) -> float:
-        """The samples' spread as a fraction of their median: a standard deviation that outliers do not sway."""
+        """The samples' spread as a fraction of the time: a standard deviation that outliers do not sway."""
         us = self.us
         return 1.4826 * statistics.median(abs(sample - us) for sample in self.samples) / us
 
@@ -56,4 +76,4 @@ def result_to_json(result: Result) -> dict[str, Any]:
 def result_from_json(fields: dict[str, Any]) -> Result:
     if "cause" in fields:
         return Fault(**fields)
-    return Timing(tuple(fields["samples"]), fields["occupancy"], fields["clusters"])
+    return replace(Timing(**fields), samples=tuple(fields["samples"]))

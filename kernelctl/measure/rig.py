@@ -1,9 +1,8 @@
 """The GPU as the rest of the tuner sees it: a worker under a deadline, which is replaced when a config wrecks it."""
 
 import tempfile
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -30,6 +29,13 @@ Key = TypeVar("Key", bound=Hashable)
 
 class Lost(MachineError):
     """A GPU, or the machine that has it, is gone."""
+
+
+def orders(keys: list[Key], rounds: int) -> Iterator[list[Key]]:
+    """Forwards and then backwards, so that a steady drift cancels, and each time from one place further on."""
+    for index in range(rounds if keys else 0):
+        first = index // 2 % len(keys)
+        yield (keys[first:] + keys[:first])[:: -1 if index % 2 else 1]
 
 
 class Rig:
@@ -111,13 +117,11 @@ class Rig:
                 return {key: entered}
             numbers[key] = entered
         timings: dict[Key, Timing] = {}
-        order = list(numbers)
-        for _ in range(rounds):
+        for order in orders(list(numbers), rounds):
             for key in order:
                 if isinstance(turn := self._try(case, "lap", numbers[key], schedule), Fault):
                     return {key: turn}
-                timings[key] = replace(turn, samples=(*timings[key].samples, *turn.samples)) if key in timings else turn
-            order.reverse()
+                timings[key] = timings[key].then(turn) if key in timings else turn
         for key, number in numbers.items():
             if fault := self._try(case, "recheck", number):
                 return {key: fault}

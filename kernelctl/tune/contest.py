@@ -1,6 +1,7 @@
 """From a field of configs to a winner: a brief look at each, then interleaved heats among the best."""
 
 import math
+import statistics
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ DROP_ABOVE = 1.2  # times the best so far; the power limit alone moves a brief t
 SEMIFINALISTS, SEMIFINAL_ROUNDS = 12, 2
 FINALISTS, FINAL_ROUNDS = 4, 3
 MIN_MARGIN, MAX_MARGIN = 0.005, 0.03  # how much faster counts as beyond noise
+INCUMBENT_MARGIN = 0.015  # the least: configs also trade places from run to run, which no one run's samples show
 
 
 @dataclass
@@ -70,7 +72,13 @@ class Contest:
             final = self._heat("final", finalists, FINAL_ROUNDS, FINAL)
             # If one failed only now, the next in line deserves its place.
             if final and all(isinstance(result, Timing) for result in final.values()):
-                return choose({c: self.timing(c) for c in finalists}, seeded)
+                winner = choose({c: self.timing(c) for c in finalists}, seeded, incumbent)
+                if incumbent is None or incumbent not in seeded or winner == incumbent:
+                    return winner
+                # The best of several is partly the luckiest, so it has to beat the incumbent once more.
+                pair = [winner, incumbent]
+                if len(self._ranked(self._heat("rematch", pair, FINAL_ROUNDS, FINAL))) == len(pair):
+                    return choose({c: self.timing(c) for c in pair}, [incumbent], incumbent)
         return None
 
     def duel(self, one: Candidate, other: Candidate) -> None:
@@ -109,19 +117,28 @@ class Contest:
         return results
 
 
-def choose(finalists: Mapping[Candidate, Timing], seeded: list[Candidate]) -> Candidate:
+def choose(
+    finalists: Mapping[Candidate, Timing], seeded: list[Candidate], incumbent: Candidate | None = None
+) -> Candidate:
     """A seeded config (the incumbent, then the default) stays unless it is beaten beyond noise.
 
     Among the others, the first that is within the least margin of the fastest wins.
     """
     fastest = min(finalists.values(), key=lambda timing: timing.us)
     for candidate in seeded:
-        if finalists[candidate].us <= fastest.us * (1 + margin(finalists[candidate], fastest)):
+        least = INCUMBENT_MARGIN if candidate == incumbent else MIN_MARGIN
+        if finalists[candidate].us <= fastest.us * (1 + max(least, margin(finalists[candidate], fastest))):
             return candidate
     return next(c for c, timing in finalists.items() if timing.us <= fastest.us * (1 + MIN_MARGIN))
 
 
 def margin(a: Timing, b: Timing) -> float:
-    """Three standard errors of the difference between two medians, within fixed bounds."""
-    error = math.hypot(*(1.25 * timing.noise / math.sqrt(len(timing.samples)) for timing in (a, b)))
-    return min(max(3 * error, MIN_MARGIN), MAX_MARGIN)
+    """Three standard errors of the difference between two times, up to a limit."""
+    return min(3 * math.hypot(_standard_error(a), _standard_error(b)), MAX_MARGIN)
+
+
+def _standard_error(timing: Timing) -> float:
+    """A turn's samples are alike, so where the turns disagree, it is they that count."""
+    medians = [statistics.median(turn) for turn in timing.by_turn]
+    of_turns = statistics.stdev(medians) / timing.us / math.sqrt(timing.turns) if timing.turns > 1 else 0
+    return max(of_turns, 1.25 * timing.noise / math.sqrt(len(timing.samples)))

@@ -33,6 +33,7 @@ SETTINGS = {
     "fail": None,  # [function, status]
     "speed": 1.0,  # multiplies every time
     "host_delay_us": 0,  # added to the clock for each host call that the GPU is left waiting for
+    "power_limit_us": None,  # work that has run for this long without a break takes a sixth longer
 }
 CLUSTERS = [132, 66, 39, 30, 22, 17, 15, 15]
 _ids = itertools.count(1000)
@@ -55,6 +56,7 @@ class FakeDriver:
         self._objects = {}
         self._local = threading.local()
         self._clock = 0.0
+        self._rested = 0.0  # the clock when the host last waited
         self._gated = False
         self._sticky = None
         self._graphs = itertools.count(1)
@@ -99,6 +101,8 @@ class FakeDriver:
         if int(stream) in self.captures:
             self.captures[int(stream)][1].append((work, us))
             return
+        if (limit := self.settings.power_limit_us) and self._clock - self._rested > limit:
+            us *= 7 / 6
         self._clock += us
         try:
             work()
@@ -270,7 +274,7 @@ class FakeDriver:
         return next(_ids)
 
     def cuStreamSynchronize(self, stream):
-        self._gated = False
+        self._gated, self._rested = False, self._clock
         self.cuCtxSynchronize()
 
     def cuThreadExchangeStreamCaptureMode(self, mode):
