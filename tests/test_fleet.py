@@ -14,6 +14,7 @@ from kernelctl.errors import MachineError
 from kernelctl.measure.fleet import Fleet
 from kernelctl.measure.results import Fault, Timing
 from kernelctl.measure.rig import Lost
+from kernelctl.measure.sentry import Log
 from kernelctl.threads import side_by_side
 
 TUNE = ["tune", "--json", "--tables"]
@@ -22,7 +23,7 @@ TUNE = ["tune", "--json", "--tables"]
 class Station:
     """Its times are its number, and it is lost after `lasts` calls."""
 
-    card, deadline = SimpleNamespace(gpu=H100), 1
+    card, deadline, log = SimpleNamespace(gpu=H100), 1, Log()
 
     def __init__(self, number, lasts=None):
         self.name, self.lasts, self.cases, self._alone = number, lasts, [], threading.Lock()

@@ -59,7 +59,7 @@ def test_l2_is_cold_by_the_size_of_the_ring_or_else_by_a_sweep(fake, side, sets,
     ring = Ring(harness, Case.nominal(KERNEL, {"m": side, "n": side}, H100), 0)
     assert ring.sets == sets
     assert ring.is_cold == (sets * 8 * side**2 >= RING_BYTES)
-    lap = Lap(harness.stream, [lambda: None] * ring.sets)
+    lap = Lap(harness.stream, [lambda: None] * ring.sets, FIRST_LOOK.launches(sets, 1))
     assert lap.launches >= max(sets, 8)
     Stopwatch(harness).sample(lap, ring, FIRST_LOOK, 0)
     assert [launch.name for launch in fake.launches].count("sweep") == sweeps

@@ -167,7 +167,7 @@ def test_the_journal_is_not_used_for_another_card_or_tolerance(cli):
 @pytest.mark.parametrize(("signal_name", "status"), [("SIGKILL", -signal.SIGKILL), ("SIGINT", 130)])
 def test_a_killed_run_loses_only_the_measurement_in_flight(cli, signal_name, status):
     kernel = small_transpose()
-    cli(*TUNE, kernel, *SMALL, status=status, kill_parent_at_graph=[3, signal_name], log="graphs.log")
+    cli(*TUNE, kernel, *SMALL, status=status, kill_parent_at_graph=[4, signal_name], log="graphs.log")
     # The run's pipes have closed, so its workers are gone too, or about to be reaped.
     worker = Path("/proc", Path("graphs.log").read_text().split()[0], "stat")
     assert not worker.exists() or worker.read_text().split()[2] in "ZXR"

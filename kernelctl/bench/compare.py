@@ -50,6 +50,8 @@ def compare(rig: Rig, catalog: Catalog, problem: Problem, sms: int | None, peers
         row |= {"noise": round(own.noise, 4), "turns": own.turns}
     else:
         row["error"] = f"{own.cause}: {own.detail}"
+    if troubles := [each.disturbed for each in results.values() if isinstance(each, Timing) and each.disturbed]:
+        row["disturbed"] = troubles[0]
     of_peers = {name: results[f"peer {name}"] for name in hooks}
     row["peers"] = {name: _us(result) for name, result in of_peers.items() if isinstance(result, Timing)}
     row["peer_errors"] = {name: result.detail for name, result in of_peers.items() if isinstance(result, Fault)}
@@ -63,7 +65,7 @@ def _time(rig: Rig, case: Case, contestants: dict[str, Contestant]) -> dict[str,
     """
     results = rig.heat(case, contestants, ROUNDS, BENCHMARK)
     scored = {key: result for key, result in results.items() if isinstance(result, Timing) and key != "default_us"}
-    if any(timing.drift > MAX_DRIFT for timing in scored.values()):
+    if any(timing.drift > MAX_DRIFT and not timing.disturbed for timing in scored.values()):
         results |= rig.heat(case, {key: contestants[key] for key in scored}, UNSTEADY_ROUNDS, BENCHMARK)
     return results
 

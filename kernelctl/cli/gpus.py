@@ -41,8 +41,12 @@ def local_fleet(devices: list[int] | None, wanted: Wanted, deadline: float, repo
 
     def start(stack: ExitStack, device: int) -> Rig | None:
         waiting = partial(report, f"waiting for another kernelctl run on GPU {device}")
+
+        def warn(message: str) -> None:
+            report(f"warning: GPU {device}: {message}")
+
         try:
-            return stack.enter_context(Rig(deadline, waiting, device=device))
+            return stack.enter_context(Rig(deadline, waiting, device=device, warn=warn))
         except MachineError as error:
             if devices:
                 raise

@@ -8,7 +8,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -16,6 +16,7 @@ from kernelctl.device.context import Card
 from kernelctl.errors import MachineError
 from kernelctl.measure.results import Fault, Result
 from kernelctl.measure.rig import Key, Lost
+from kernelctl.measure.sentry import Log
 from kernelctl.measure.session import Build, Contestant
 from kernelctl.measure.timing import Schedule
 from kernelctl.spec.problem import Case
@@ -29,6 +30,7 @@ class Station(Protocol):
     name: str
     card: Card
     deadline: float
+    log: Log
 
     def screen(self, case: Case, build: Build, cutoff: float, dump: Path | None = None) -> Result: ...
 
@@ -120,6 +122,7 @@ class Fleet:
         return [
             {"name": seat.station.name, "gpu": self.card.gpu.name, "lost": seat.is_lost}
             | {kind: seat.done[kind] for kind in ("screened", "heats")}
+            | asdict(seat.station.log)
             for seat in self._seats
         ]
 

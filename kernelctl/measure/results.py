@@ -37,6 +37,7 @@ class Timing:
     occupancy: int | None = None  # resident blocks per SM, from the driver
     clusters: int | None = None  # resident clusters on the card, from the driver
     turns: int = 1  # each gave an equal share of the samples
+    disturbed: str | None = None  # why the time is not to be relied on
 
     @property
     def by_turn(self) -> list[tuple[float, ...]]:
@@ -57,7 +58,8 @@ class Timing:
         return max(levels) / min(levels) - 1
 
     def then(self, turn: "Timing") -> "Timing":
-        return replace(self, samples=(*self.samples, *turn.samples), turns=self.turns + 1)
+        samples, disturbed = (*self.samples, *turn.samples), self.disturbed or turn.disturbed
+        return replace(self, samples=samples, turns=self.turns + 1, disturbed=disturbed)
 
     @property
     def noise(self) -> float:
@@ -67,6 +69,15 @@ class Timing:
 
 
 Result = Timing | Fault
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """The state of the card."""
+
+    control: tuple[float, ...]  # microseconds for each of several equal parts of a fixed piece of work
+    other_processes: int = 0
+    throttles: tuple[str, ...] = ()
 
 
 def result_to_json(result: Result) -> dict[str, Any]:

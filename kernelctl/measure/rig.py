@@ -1,18 +1,22 @@
 """The GPU as the rest of the tuner sees it: a worker under a deadline, which is replaced when a config wrecks it."""
 
 import tempfile
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from kernelctl.device.context import Card
 from kernelctl.device.memory import OUT_OF_MEMORY
 from kernelctl.errors import DriverError, InputError, MachineError
 from kernelctl.files import locked
 from kernelctl.measure.devices import Census, session_on
-from kernelctl.measure.results import Fault, Result, Timing
+from kernelctl.measure.results import Conditions, Fault, Result, Timing
 from kernelctl.measure.ring import TooLarge
+from kernelctl.measure.sentry import Sentry
 from kernelctl.measure.session import Build, Contestant
 from kernelctl.measure.timing import Schedule
 from kernelctl.spec.problem import Case
@@ -20,6 +24,7 @@ from kernelctl.worker import Worker, WorkerDied, WorkerLate
 
 DEADLINE = 10.0  # seconds for one config to be checked and timed
 SET_UP_DEADLINE = 1800.0  # for inputs and a reference, or for a peer to import and compile
+UNEVEN = 1.15  # samples that differ by more than this may have been interrupted
 
 _NOT_THE_CONFIG = {OUT_OF_MEMORY, "CUDA_ERROR_DEVICE_UNAVAILABLE", "CUDA_ERROR_ECC_UNCORRECTABLE"}
 _REFUSED = {"CUDA_ERROR_INVALID_VALUE", "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES", "CUDA_ERROR_INVALID_CLUSTER_SIZE"}
@@ -29,6 +34,10 @@ Key = TypeVar("Key", bound=Hashable)
 
 class Lost(MachineError):
     """A GPU, or the machine that has it, is gone."""
+
+
+class _Failed(Exception):
+    """Carries a fault past the sentry, since the worker may be gone after it."""
 
 
 def orders(keys: list[Key], rounds: int) -> Iterator[list[Key]]:
@@ -45,10 +54,13 @@ class Rig:
         on_wait: Callable[[], None] = lambda: None,
         benchmark: bool = False,
         device: int = 0,
+        warn: Callable[[str], None] = warnings.warn,
     ) -> None:
         """Raises MachineError if there is no GPU. `on_wait` is called if another run has it."""
         self.name, self.deadline, self._on_wait = f"GPU {device}", deadline, on_wait
         self._worker = Worker(session_on, device, benchmark)
+        self._sentry = Sentry(warn)
+        self.log = self._sentry.log
         self._held = ExitStack()
         self._has_lock = self._is_closed = False
         self._loaded: Case | None = None
@@ -79,8 +91,7 @@ class Rig:
         return fault
 
     def screen(self, case: Case, build: Build, cutoff: float, dump: Path | None = None) -> Result:
-        result: Result = self._try(case, "screen", build, cutoff, dump)
-        return result
+        return self._guarded(lambda: {0: self._try(case, "screen", build, cutoff, dump)})[0]
 
     def heat(
         self, case: Case, contestants: Mapping[Key, Contestant], rounds: int, schedule: Schedule
@@ -107,7 +118,7 @@ class Rig:
         for key, contestant in contestants.items():
             deadline = None if isinstance(contestant, Build) else SET_UP_DEADLINE
             try:
-                entered = self._try(case, "enter", contestant, deadline=deadline)
+                entered = self._try(case, "enter", contestant, schedule, deadline=deadline)
             except (InputError, RuntimeError) as error:
                 if isinstance(contestant, Build):
                     raise
@@ -117,15 +128,50 @@ class Rig:
                 return {key: entered}
             numbers[key] = entered
         timings: dict[Key, Timing] = {}
-        for order in orders(list(numbers), rounds):
-            for key in order:
-                if isinstance(turn := self._try(case, "lap", numbers[key], schedule), Fault):
+        for index, order in enumerate(orders(list(numbers), rounds)):
+            turns = partial(self._round, case, {key: numbers[key] for key in order}, schedule)
+            for key, turn in self._guarded(turns, is_last=index == rounds - 1).items():
+                if isinstance(turn, Fault):
                     return {key: turn}
                 timings[key] = timings[key].then(turn) if key in timings else turn
         for key, number in numbers.items():
             if fault := self._try(case, "recheck", number):
                 return {key: fault}
         return dict(timings)
+
+    def _round(self, case: Case, numbers: Mapping[Key, int], schedule: Schedule) -> dict[Key, Result]:
+        """A turn for each, or the first fault."""
+        turns: dict[Key, Result] = {}
+        for key, number in numbers.items():
+            turns[key] = self._try(case, "lap", number, schedule)
+            if isinstance(turns[key], Fault):
+                return {key: turns[key]}
+        return turns
+
+    def _guarded(self, measure: Callable[[], dict[Key, Result]], is_last: bool = False) -> dict[Key, Result]:
+        """Measured again if the card was disturbed, or failing that, marked. A fault stands as it is."""
+
+        def timed() -> dict[Key, Timing]:
+            results = measure()
+            if any(isinstance(result, Fault) for result in results.values()):
+                raise _Failed(results)
+            return cast("dict[Key, Timing]", results)
+
+        def is_suspect(timings: dict[Key, Timing]) -> bool:
+            return is_last or any(max(each.samples) > UNEVEN * min(each.samples) for each in timings.values())
+
+        try:
+            timings, trouble = self._sentry.guard(timed, self._conditions, is_suspect)
+        except _Failed as failed:
+            return dict(failed.args[0])
+        return {key: replace(timing, disturbed=trouble) for key, timing in timings.items()}
+
+    def _conditions(self) -> Conditions:
+        try:
+            return cast("Conditions", self._worker.call("conditions", deadline=DEADLINE))
+        except (DriverError, WorkerLate) as error:
+            self._worker.stop()
+            raise WorkerDied(f"the control measurement failed: {error}") from None
 
     def _load(self, case: Case) -> None:
         if self._is_closed:

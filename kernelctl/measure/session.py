@@ -1,5 +1,6 @@
 """What runs inside the GPU worker: one case at a time, and the contestants that are checked and timed on it."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -9,15 +10,15 @@ from pathlib import Path
 from kernelctl.compiler.cubin import Cubin
 from kernelctl.device.commands import copy_bytes, enqueue
 from kernelctl.device.context import Card
+from kernelctl.device.monitor import Monitor
 from kernelctl.device.streams import synchronize
 from kernelctl.measure.expectation import Expectation, expected_layout, trial_scalars
 from kernelctl.measure.harness import Harness
 from kernelctl.measure.inputs import fill_inputs
-from kernelctl.measure.results import Fault, Result, Timing
+from kernelctl.measure.results import Conditions, Fault, Result, Timing
 from kernelctl.measure.ring import Ring
 from kernelctl.measure.timing import (
     FIRST_LOOK,
-    MIN_LAUNCHES,
     SECOND_LOOK,
     Lap,
     Schedule,
@@ -62,6 +63,7 @@ class Session:
     def __init__(self, benchmark: bool = False) -> None:
         self._harness, self._benchmark = Harness(), benchmark
         self._stopwatch: Stopwatch | None = None
+        self._monitor = Monitor(self._harness.card.uuid)
         self._owned = ExitStack()  # all that belongs to the case
         self._heat = ExitStack()  # all that belongs to the contestants that were entered
         self._entered: list[tuple[_Runner, Lap]] = []
@@ -76,6 +78,7 @@ class Session:
         harness = self._harness
         self._stopwatch = self._stopwatch or Stopwatch(harness)
         self._case, self._floor = case, floor_us(case, harness)
+        self._pace: float | None = None  # the best time so far, which says how many launches a graph needs
         self._ring = Ring(harness, case, sum(expected_layout(case, name).nbytes for name in case.outputs))
         self._owned.callback(self._ring.free)
         fill_inputs(harness, case, self._ring.pristine, self._benchmark)
@@ -91,39 +94,43 @@ class Session:
             return self._verify(self._runner(build, owned, sets=1))
 
     def screen(self, build: Build, cutoff: float, dump: Path | None) -> Result:
-        """Verify, then time briefly: two samples, and five more only if those are under `cutoff`."""
-        assert self._stopwatch
+        """Verify, then time briefly: two samples, and three more only if those are under `cutoff`."""
         with ExitStack() as owned:
             runner = self._runner(build, owned, self._ring.sets)
             if fault := self._verify(runner):
                 if dump:
                     self._verifier.dump(dump)
                 return replace(fault, detail=f"{fault.detail}; see {dump}") if dump else fault
-            lap = self._lap(runner, owned, min_launches=1 if self._floor > 100 else MIN_LAUNCHES)
-            samples = self._stopwatch.sample(lap, self._ring, FIRST_LOOK, self._floor)
+            lap = self._lap(runner, owned, FIRST_LOOK)
+            samples = self._sample(lap, FIRST_LOOK)
             if min(samples) < cutoff:
-                samples += self._stopwatch.sample(lap, self._ring, SECOND_LOOK, self._floor)
+                samples += self._sample(lap, SECOND_LOOK)
+            if not implausible(samples, self._floor):
+                self._pace = min(self._pace or math.inf, *samples)
             # A workspace carries state from launch to launch, so what was right the first time need not stay right.
             fault = self._verify(runner) if runner.workspace else None
             return fault or implausible(samples, self._floor) or replace(runner.facts, samples=tuple(samples))
 
-    def enter(self, contestant: Contestant) -> int | Fault:
+    def enter(self, contestant: Contestant, schedule: Schedule) -> int | Fault:
         """Verify a contestant and keep it for `lap`. Returns its number."""
         runner = self._runner(contestant, self._heat, self._ring.sets)
         if fault := self._verify(runner):
             return fault
-        self._entered.append((runner, self._lap(runner, self._heat, MIN_LAUNCHES)))
+        self._entered.append((runner, self._lap(runner, self._heat, schedule)))
         return len(self._entered) - 1
 
     def lap(self, number: int, schedule: Schedule) -> Result:
         """One turn of an entered contestant."""
-        assert self._stopwatch
         runner, lap = self._entered[number]
-        samples = self._stopwatch.sample(lap, self._ring, schedule, self._floor)
+        samples = self._sample(lap, schedule)
         return implausible(samples, self._floor) or replace(runner.facts, samples=tuple(samples))
 
     def recheck(self, number: int) -> Fault | None:
         return self._verify(self._entered[number][0])
+
+    def conditions(self) -> Conditions:
+        assert self._stopwatch
+        return Conditions(self._stopwatch.control(), self._monitor.other_processes(), self._monitor.throttles())
 
     def clear_heat(self) -> None:
         self._entered.clear()
@@ -155,8 +162,18 @@ class Session:
             enqueue([copy_bytes(self._ring.addresses(0)[name], address, layout.nbytes, stream)])
             synchronize(stream)
 
-    def _lap(self, runner: _Runner, owned: ExitStack, min_launches: int) -> Lap:
-        lap = Lap(self._harness.stream, runner.calls, min_launches)
+    def _sample(self, lap: Lap, schedule: Schedule) -> list[float]:
+        """Where the manifest states no `work`, the rest goes by the kernel's own time."""
+        assert self._stopwatch
+        return self._stopwatch.sample(lap, self._ring, schedule, self._floor or (self._pace or 0) / 2)
+
+    def _lap(self, runner: _Runner, owned: ExitStack, schedule: Schedule) -> Lap:
+        """All contestants of a heat get the same number of launches."""
+        if self._pace is None and math.isfinite(schedule.replay_us):
+            single = Lap(self._harness.stream, runner.calls, 1)
+            owned.callback(single.graph.destroy)
+            self._pace = max(1, min(self._sample(single, FIRST_LOOK)))
+        lap = Lap(self._harness.stream, runner.calls, schedule.launches(self._ring.sets, self._pace or 1))
         owned.callback(lap.graph.destroy)
         return lap
 

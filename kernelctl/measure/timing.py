@@ -4,7 +4,8 @@ import ctypes
 import itertools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from kernelctl.device import memory
@@ -13,11 +14,13 @@ from kernelctl.device.streams import Event, Graph, synchronize
 from kernelctl.measure.harness import Harness
 from kernelctl.measure.results import Fault
 from kernelctl.measure.ring import RING_BYTES, Ring
+from kernelctl.spec.expr import round_up
 from kernelctl.spec.problem import Case
 from kernelctl.spec.target import targets
 
 MIN_LAUNCHES = 8  # in a graph that is timed in full
 REST = 0.15  # seconds; after it, every contestant meets the power limit alike
+CONTROL_PARTS, CONTROL_SWEEPS = 8, 8
 _GATE_PATIENCE_NS = 50_000_000
 
 
@@ -27,22 +30,28 @@ class Schedule(NamedTuple):
     warm_ups: int
     replays: int
     rest_ratio: float  # the rest before it, as a multiple of the least time that its work can take, up to REST
+    replay_us: float = math.inf  # a graph gets no more launches than fit this time
+
+    def launches(self, sets: int, us: float) -> int:
+        """In a graph of calls that take `us`: whole rounds of the ring, or a part of one."""
+        wanted = max(int(min(self.replay_us / us, round_up(MIN_LAUNCHES, sets))), 1)
+        return wanted - wanted % sets if wanted > sets else wanted
 
 
 BENCHMARK = Schedule(2, 9, math.inf)
 FINAL = Schedule(2, 9, 3)  # the same, except that work too short to heat the card gets a shorter rest
-SEMIFINAL = Schedule(1, 3, 3)
-FIRST_LOOK = Schedule(1, 2, 0)
-SECOND_LOOK = Schedule(0, 5, 0)
+# These only rank. They are cheap, and too short for the power limit to blur the ranking.
+SEMIFINAL = Schedule(1, 3, 1.5, 1500)
+FIRST_LOOK = Schedule(1, 2, 1, 600)
+SECOND_LOOK = Schedule(0, 3, 1, 600)
 
 
 class Lap:
-    """A graph that goes round the ring: one call per set, and at least `min_launches` calls."""
+    """A graph that goes round the ring, with one call per set."""
 
-    def __init__(self, stream: int, calls: Sequence[Callable[[], object]], min_launches: int = MIN_LAUNCHES) -> None:
-        rounds = math.ceil(min_launches / len(calls))
-        self.launches = rounds * len(calls)
-        self.graph = Graph(stream, lambda: [call() for _ in range(rounds) for call in calls])
+    def __init__(self, stream: int, calls: Sequence[Callable[[], object]], launches: int) -> None:
+        self.launches = launches
+        self.graph = Graph(stream, lambda: [call() for call in itertools.islice(itertools.cycle(calls), launches)])
 
 
 class Stopwatch:
@@ -56,24 +65,44 @@ class Stopwatch:
         self._sweep = harness.command("sweep", ballast, RING_BYTES // 16, ballast, threads=RING_BYTES // 16)
 
     def sample(self, lap: Lap, ring: Ring, schedule: Schedule, floor: float) -> list[float]:
-        """Microseconds per call, for each replay. A ring too small to be cold has L2 swept before each."""
-        harness, stream = self._harness, self._harness.stream
+        """Microseconds per call, for each replay. A lap too small to be cold has L2 swept before each."""
+        stream = self._harness.stream
         events = self._events[: schedule.warm_ups + schedule.replays]
         synchronize(stream)
         time.sleep(min(REST, schedule.rest_ratio * max(floor, 1) * 1e-6 * lap.launches * len(events)))
-        ticket = next(self._tickets)
-        harness.run("gate", ctypes.addressof(self._opened), ticket, _GATE_PATIENCE_NS, threads=1)
-        try:
+        with self._gated():
             for start, end in events:
-                if not ring.is_cold:
+                if not ring.is_cold or lap.launches < ring.sets:
                     enqueue([self._sweep])
                 start.record(stream)
                 lap.graph.launch(stream)
                 end.record(stream)
+        return [end.microseconds_since(start) / lap.launches for start, end in events[schedule.warm_ups :]]
+
+    def control(self) -> tuple[float, ...]:
+        """Times of equal runs of sweeps, which go at the speed of memory whatever the SMs' clock.
+
+        Processes take turns on a card every 2 ms or so. Each run is shorter than that, and the whole is longer.
+        """
+        marks = [start for start, _ in self._events[: CONTROL_PARTS + 1]]
+        with self._gated():
+            enqueue([self._sweep] * 2)  # these write back what the last kernel left in L2
+            marks[0].record(self._harness.stream)
+            for mark in marks[1:]:
+                enqueue([self._sweep] * CONTROL_SWEEPS)
+                mark.record(self._harness.stream)
+        return tuple(end.microseconds_since(start) for start, end in itertools.pairwise(marks))
+
+    @contextmanager
+    def _gated(self) -> Iterator[None]:
+        """All that is queued meanwhile starts only at the end, and is then waited for."""
+        ticket = next(self._tickets)
+        self._harness.run("gate", ctypes.addressof(self._opened), ticket, _GATE_PATIENCE_NS, threads=1)
+        try:
+            yield
         finally:
             self._opened.value = ticket
-        synchronize(stream)
-        return [end.microseconds_since(start) / lap.launches for start, end in events[schedule.warm_ups :]]
+        synchronize(self._harness.stream)
 
 
 def floor_us(case: Case, harness: Harness) -> float:

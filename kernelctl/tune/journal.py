@@ -15,7 +15,7 @@ from kernelctl.device.context import Card
 from kernelctl.errors import InputError, MachineError
 from kernelctl.files import cache_folder, digest, locked
 from kernelctl.measure.inputs import SEED
-from kernelctl.measure.results import METHOD, Fault, Result, result_from_json, result_to_json
+from kernelctl.measure.results import METHOD, Fault, Result, Timing, result_from_json, result_to_json
 from kernelctl.measure.session import Build
 from kernelctl.spec.manifest import Candidate, Hook
 from kernelctl.spec.plan import units_of
@@ -76,6 +76,8 @@ class Page:
         results = {}
         for candidate, (_, fields) in zip(builds, rows, strict=True):
             result = results[candidate] = result_from_json(fields["result"])
+            if isinstance(result, Timing) and result.disturbed:
+                return None
             if isinstance(result, Fault) and (
                 result.cause == "environment" or (result.cause == "timeout" and fields["deadline"] < self._deadline)
             ):

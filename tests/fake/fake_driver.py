@@ -16,6 +16,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import fake_kernels
+import pynvml
 
 from kernelctl.compiler.cubin import read_resources
 
@@ -23,6 +24,7 @@ SETTINGS = {
     "present": True,
     "name": "NVIDIA H100 80GB HBM3",
     "others": [None],  # the names of the other devices; None is the same as the first
+    "host": "fake",  # is in the UUIDs
     "capability": [9, 0],
     "sms": 132,
     "max_shared": 232448,
@@ -33,6 +35,9 @@ SETTINGS = {
     "fail": None,  # [function, status]
     "speed": 1.0,  # multiplies every time
     "host_delay_us": 0,  # added to the clock for each host call that the GPU is left waiting for
+    "busy": None,  # [from, to] by the clock, in seconds: another process then has the card for half of every 4 ms
+    "processes": 0,  # others that NVML lists
+    "throttles": 0,  # NVML's bits
     "power_limit_us": None,  # work that has run for this long without a break takes a sixth longer
 }
 CLUSTERS = [132, 66, 39, 30, 22, 17, 15, 15]
@@ -65,6 +70,10 @@ class FakeDriver:
         for name in dir(self):
             if name.startswith("cu") and name[2:3].isupper():
                 patch(self.cu, name, self._wrap(name))
+        patch(pynvml, "nvmlInit", lambda: None)
+        patch(pynvml, "nvmlDeviceGetHandleByUUID", lambda uuid: uuid)
+        patch(pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda _: [None] * (1 + self.settings.processes))
+        patch(pynvml, "nvmlDeviceGetCurrentClocksEventReasons", lambda _: self.settings.throttles)
 
     def _wrap(self, name):
         def function(*args):
@@ -101,8 +110,11 @@ class FakeDriver:
         if int(stream) in self.captures:
             self.captures[int(stream)][1].append((work, us))
             return
-        if (limit := self.settings.power_limit_us) and self._clock - self._rested > limit:
+        busy, limit = self.settings.busy, self.settings.power_limit_us
+        if limit and self._clock - self._rested > limit:
             us *= 7 / 6
+        if busy and busy[0] <= self._clock / 1e6 < busy[1]:
+            us += 2000 * ((self._clock + us) // 2000 - self._clock // 2000)
         self._clock += us
         try:
             work()
@@ -137,7 +149,7 @@ class FakeDriver:
         return ([None, *self.settings.others][device] or self.settings.name).encode() + b"\0   "
 
     def cuDeviceGetUuid(self, device):
-        return SimpleNamespace(bytes=b"fake" + bytes([device]))
+        return SimpleNamespace(bytes=self.settings.host.encode().ljust(15) + bytes([device]))
 
     def cuDeviceTotalMem(self, device):
         return 80 << 30
@@ -266,7 +278,8 @@ class FakeDriver:
         self._gated |= function.name == "gate"
         # Arbitrary, but the same for the same cubin and geometry.
         us = 100 + zlib.crc32(repr((launch.grid, launch.block)).encode(), zlib.crc32(function.module.image)) % 1000 / 10
-        self._enqueue(config.hStream, lambda: fake_kernels.run(launch), us * self.settings.speed)
+        us = 55 if function.name == "sweep" else us * self.settings.speed
+        self._enqueue(config.hStream, lambda: fake_kernels.run(launch), us)
 
     # Streams, events and graphs
 
