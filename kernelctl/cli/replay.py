@@ -6,14 +6,15 @@ import click
 
 from kernelctl.cli import options
 from kernelctl.cli.output import print_json, print_table, say
-from kernelctl.tune.replay import read_recording, replay
+from kernelctl.tune.recording import read_recording
+from kernelctl.tune.replay import replay
 from kernelctl.tune.search import BATCH
 
 _COUNT = click.IntRange(min=1)
 
 
 @click.command("replay")
-@click.argument("space", type=click.Path(path_type=Path), metavar="SPACE.csv.gz")
+@click.argument("space", type=click.Path(path_type=Path), metavar="SPACE")
 @click.option("--budget", type=_COUNT, default=200, show_default=True, help="Evaluations in each run.")
 @click.option("--runs", "count", type=_COUNT, default=20, show_default=True, help="Independent runs.")
 @click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True, help="The first run's seed.")
@@ -22,8 +23,8 @@ _COUNT = click.IntRange(min=1)
 def command(space: Path, budget: int, count: int, seed: int, batch: int, as_json: bool) -> None:
     """Run the search of `tune --budget` on a recorded space, and score it. Needs no GPU.
 
-    The file has a column for each tunable, and time_ms, which is empty for a config that fails. A run's score is the
-    optimum's time over the best time that it found.
+    SPACE is T4 results, a Kernel Tuner cache file, or CSV with a column for each tunable and time_ms, which is empty
+    for a config that fails. It may be gzipped. A run's score is the optimum's time over the best time that it found.
     """
     recording = read_recording(space)
     started = time.perf_counter()
@@ -32,7 +33,7 @@ def command(space: Path, budget: int, count: int, seed: int, batch: int, as_json
     optimum, spent = recording.best(), len(runs[0])
     if as_json:
         scores = [optimum / recording.best(rows) for rows in runs]
-        about = {"space": str(space), "configs": len(recording.times), "optimum_ms": optimum, "budget": budget}
+        about = {"space": str(space), "configs": len(recording.legal), "optimum_ms": optimum, "budget": budget}
         quality = {"score": statistics.fmean(scores), "scores": scores, "ms_per_evaluation": round(cost_ms, 3)}
         print_json({**about, **quality, "runs": runs})
         return
@@ -42,5 +43,5 @@ def command(space: Path, budget: int, count: int, seed: int, batch: int, as_json
         lines.append([stop, f"{statistics.fmean(scores):.3f}", f"{min(scores):.3f}", f"{scores.count(1)} of {count}"])
     print_table(["evaluations", "mean score", "worst", "found the optimum"], lines, 0)
     say(
-        f"\n{len(recording.times):,} configs, the best at {optimum:g} ms; searching took {cost_ms:.2f} ms an evaluation"
+        f"\n{len(recording.legal):,} configs, the best at {optimum:g} ms; searching took {cost_ms:.2f} ms an evaluation"
     )

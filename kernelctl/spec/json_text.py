@@ -12,7 +12,10 @@ MAX_BYTES = 64 << 20
 
 
 def read_json(path: Path) -> Item:
-    data = read_input(path, MAX_BYTES)
+    return parse_json(read_input(path, MAX_BYTES), path)
+
+
+def parse_json(data: bytes, path: Path) -> Item:
     try:
         value = json.loads(data, object_pairs_hook=_mapping)
         json.dumps(value, ensure_ascii=False).encode()  # JSON can escape half a character, which nothing can print

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from kernelctl.tune.replay import read_recording, replay
+from kernelctl.tune.recording import read_recording
+from kernelctl.tune.replay import replay
 from kernelctl.tune.search import BATCH
 
 STOPS = (50, 200)
