@@ -141,6 +141,11 @@ def test_a_bad_config_gets_one_message(config, options, message):
     assert message in result.stderr
 
 
+def test_numbers_may_be_written_as_text():
+    as_text = json.loads(json.dumps(DEEPSEEK), parse_int=str)
+    assert Derived(as_text)("gemm_fp8") == Derived(DEEPSEEK)("gemm_fp8") != set()
+
+
 def test_quantisation_that_is_not_followed_is_never_passed_over_in_silence():
     awq = {"quant_method": "awq", "bits": 4}
     assert "exceptions" not in Derived(quantized(LLAMA, **awq, modules_to_not_convert=["lm_head"])).uncovered

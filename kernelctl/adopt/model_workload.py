@@ -97,7 +97,7 @@ class ModelWorkload:
             return [(grouped if layer.experts else {"kernel": "gemm", **shape}) | {"dtype": self._dtype}]
         method = self._quantization["quant_method"].text().lower()
         if method == "fp8":
-            if self._quantization["weight_block_size"].value != [BLOCK, BLOCK]:
+            if [each.integer() for each in self._quantization["weight_block_size"].elements()] != [BLOCK, BLOCK]:
                 raise Uncovered("FP8 weights need a scale for each 128 x 128 block")
             if self._serving.tp > 1 and layer.shard and layer.shard % BLOCK:
                 raise Uncovered(f"a rank's share of {layer.shard} cuts through the 128 x 128 blocks of scales")
@@ -117,7 +117,7 @@ class ModelWorkload:
         if method == "awq" and "version" in settings and settings["version"].text().lower() != "gemm":
             raise Uncovered("only AWQ's gemm layout can be read")
         bits = settings["bits"].choice((2, 3, 4, 8) if method == "gptq" else (4,), "width")
-        size = BLOCK if settings["group_size"].value == -1 else settings.size("group_size", BLOCK)
+        size = BLOCK if settings["group_size"].value in (-1, "-1") else settings.size("group_size", BLOCK)
         zeros = settings.flag("zero_point", True) if method == "awq" else not settings.flag("sym", True)
         return {
             f"rows{bits}": k + -k % BLOCK,

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -101,9 +102,10 @@ class Item:
         return value
 
     def number(self) -> float:
-        if type(self.value) not in (int, float) or not math.isfinite(self.value):
-            raise self.expected("a number")
-        return float(self.value)
+        with suppress(ValueError, OverflowError):
+            if type(self.value) in (int, float, str) and math.isfinite(value := float(self.value)):
+                return value
+        raise self.expected("a number")
 
     def flag(self) -> bool:
         if not isinstance(self.value, bool):
