@@ -234,9 +234,10 @@ def test_occupancy_matches_cuda_occupancy_h():
 
 
 def test_the_common_standard_headers_work():
-    includes = "".join(f"#include <{name}>\n" for name in STAND_INS)
+    includes = "".join(f"#include <{name}>\n" for name in [*STAND_INS, "cuda.h", "cuda_runtime.h"])
     kernel = """
     __global__ void k(uint32_t* x, std::int64_t n, size_t size) {
+        static_assert(offsetof(float4, z) == 8 && std::clamp(7, 1, 2) == 2 && sizeof(CUtensorMap) == 128);
         static_assert(std::is_same_v<std::uint8_t, uint8_t> && std::numeric_limits<int>::max() == INT_MAX);
         assert(n < INT64_MAX);
         const std::array<float, 2> pair{std::sqrt(float(n * M_PI)), n ? FLT_MAX : n > 1 ? INFINITY : NAN};

@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 
 from kernelctl.compiler import toolkit
-from kernelctl.compiler.standard_headers import STAND_INS
+from kernelctl.compiler.standard_headers import NEEDED_BY, STAND_INS
 from kernelctl.errors import InputError
 from kernelctl.files import KERNELS, digest
 
@@ -54,6 +54,7 @@ def take_snapshot(source: Path, include: Sequence[Path], generated: Mapping[str,
             return found[1] + b'"' + name_of(path).encode() + b'"'
         if path := _locate(spelled, toolkit.include_folders()):
             toolkit_headers.add(path)
+            files.update({name: STAND_INS[name].encode() for name in NEEDED_BY.get(spelled, ())})
         elif (supplied := generated.get(spelled, STAND_INS.get(spelled))) is not None:
             name = f"{ROOT}supplied/{spelled}"
             files[name] = _INCLUDE.sub(lambda inner: redirect(inner, beside), supplied.encode())

@@ -20,18 +20,21 @@ _CPP_HEADERS = [
     "utility",
 ]
 # NVRTC has what device code can use of these built in.
-_BUILT_IN = ["cstdio", "stdio.h", "cstdlib", "stdlib.h", "cstring", "string.h", "initializer_list"]
+_BUILT_IN = ["cstdio", "stdio.h", "cstdlib", "stdlib.h", "cstring", "string.h", "initializer_list", "stdbool.h"]
 _AS_STD = "namespace std { using namespace ::cuda::std; }\n"
 # Under NVRTC, libcu++ leaves these out.
 _FLOAT_LIMITS = {"FLT_MAX": "0x1.fffffep127f", "FLT_MIN": "0x1p-126f", "FLT_EPSILON": "0x1p-23f"}
 _FLOAT_LIMITS |= {"DBL_MAX": "0x1.fffffffffffffp1023", "DBL_MIN": "0x1p-1022", "DBL_EPSILON": "0x1p-52"}
 _MATH_CONSTANTS = {"INFINITY": "__builtin_huge_valf()", "NAN": '__builtin_nanf("")', "M_PI": "0x1.921fb54442d18p1"}
 _MACROS = {"cfloat": _FLOAT_LIMITS, "cmath": _MATH_CONSTANTS}
+# libcu++'s is not a constant expression.
+_OFFSETOF = "#undef offsetof\n#define offsetof(type, member) ((::size_t)__INTADDR__(&((type*)0)->member))\n"
 
 
 def _forward(name: str, global_names: list[str]) -> str:
     usings = "".join(f"using ::cuda::std::{each};\n" for each in global_names)
     usings += "".join(f"#ifndef {m}\n#define {m} {value}\n#endif\n" for m, value in _MACROS.get(name, {}).items())
+    usings += _OFFSETOF if name == "cstddef" else ""
     return f"#pragma once\n#include <cuda/std/{name}>\n#include <cuda/std/cstddef>\n{_AS_STD}{usings}"
 
 
@@ -43,4 +46,8 @@ STAND_INS = {
     },
     **{name: _forward(name, []) for name in _CPP_HEADERS},
     **dict.fromkeys(_BUILT_IN, ""),
+    **dict.fromkeys(["cinttypes", "inttypes.h"], _forward("cstdint", _INTEGERS)),
+    "algorithm": _forward("__algorithm_", []),
 }
+# The standard headers that the toolkit's own headers include.
+NEEDED_BY = {"cuda.h": ["stdlib.h", "stdint.h"]}
