@@ -13,7 +13,8 @@ from kernelctl.runtime.array import DeviceArray
 from kernelctl.spec.document import Item
 from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.manifest import Candidate
-from kernelctl.spec.problem import Layout, read_problem
+from kernelctl.spec.problem import Layout
+from kernelctl.spec.span import read_spanned
 from kernelctl.spec.table import Entry, merge_entries, table_path
 from kernelctl.spec.target import find_target
 
@@ -59,13 +60,14 @@ def edit(path, old, new):
 
 def entry(manifest, problem, variant=None, gpu=H100, evidence=None, **config):
     chosen = manifest.variants[variant or next(iter(manifest.variants))]
-    full = read_problem(manifest, Item(problem, "test"))
-    return Entry(full, Candidate(chosen, {**chosen.default, **config}), gpu, **{"us": 10.0} | (evidence or {}))
+    full, span = read_spanned(manifest, Item(problem, "test"))
+    evidence = {"us": 10.0, "span": span} | (evidence or {})
+    return Entry(full, Candidate(chosen, {**chosen.default, **config}), gpu, **evidence)
 
 
-def write_table(manifest, entries, folder="tables"):
+def write_table(manifest, entries, folder="tables", batch_invariant=False):
     path = table_path(Path(folder), entries[0].gpu.name, manifest.name)
-    merge_entries(manifest, path, entries[0].gpu, entries)
+    merge_entries(manifest, path, entries[0].gpu, entries, batch_invariant)
     return path
 
 

@@ -64,7 +64,7 @@ def implementation(macro="KERNELCTL"):
 
 
 def write_tables():
-    """Every kind of entry: this model's, another's, capped, estimated, and for another target."""
+    """Every kind of entry: this model's, another's, capped, estimated, for another target, and ranges."""
     gemm, row_sums = load_manifest("gemm"), load_manifest(ROW_SUMS)
     plain = {"TILE_M": 128, "TILE_N": 128, "TILE_K": 64, "STAGES": 4, "CLUSTER_M": 1, "CLUSTER_N": 1}
     paired = plain | {"CLUSTER_M": 2, "RASTER": "n"}
@@ -89,7 +89,12 @@ def write_tables():
     for target in map(find_target, ("sm80", "sm90")):
         generic = replace(target.card, name=target.name)
         write_table(gemm, [entry(gemm, problem(m, 64), "mma", generic, {"us": None}, SPLIT_K=5) for m in (8, 20000)])
-    write_table(row_sums, [entry(row_sums, {"m": 100, "biased": b}, BLOCK=128, SPLITS=4) for b in (0, 1)])
+    ranges = {"9..100": 4, "101..128": 2, "300..2000": 1}
+    write_table(gemm, [entry(gemm, problem(m, 2048), "mma", SPLIT_K=split) for m, split in ranges.items()])
+    write_table(gemm, [entry(gemm, problem("2..64"), "mma", SPLIT_K=2), entry(gemm, problem(16, "8..500"), "mma")])
+    sums = [entry(row_sums, {"m": 100, "biased": b}, BLOCK=128, SPLITS=4) for b in (0, 1)]
+    sums += [entry(row_sums, {"m": m, "n": 70}, SPLITS=splits) for m, splits in (("1..50", 1), ("51..900", 2))]
+    write_table(row_sums, sums, batch_invariant=True)
 
 
 def random_call(rng):

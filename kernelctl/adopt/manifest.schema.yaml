@@ -72,6 +72,10 @@ definitions:
       require: {<<: *rules, description: "What is legal: conditions, each alone or as `condition: message`."}
       consider: {<<: *rules, description: "What, of the legal, is worth measuring."}
       cost: {<<: *expression, description: "Estimated microseconds, for --timing model."}
+      summation:
+        <<: *closed
+        description: What decides the order of summation, for --batch-invariant.
+        properties: {family: *name, params: *texts, when: *expression}
       tensor_maps:
         <<: *named
         description: TMA descriptors, outermost dimension first.
@@ -131,6 +135,7 @@ properties:
           required: [type]
           properties: {type: {const: float}, default: {type: number}, test: {type: number}}
   require: {<<: *rules, description: Conditions on a call. One that breaks them is refused.}
+  batch_sizes: {<<: *texts, description: "The sizes that count independent rows, for --batch-invariant."}
   work: {<<: *closed, properties: {flops: *expression, bytes: *expression}, description: "Of one call, for rates."}
   inputs: {<<: *hook, description: "file.py:function, for inputs that depend on each other."}
   reference:

@@ -8,7 +8,9 @@ from kernelctl.compiler.pool import CompilerPool
 from kernelctl.errors import InputError, KernelctlError
 from kernelctl.runtime.audit import audit
 from kernelctl.spec.manifest import Manifest, Problem, describe
-from kernelctl.spec.table import Table
+from kernelctl.spec.span import Span, resized, spelled
+from kernelctl.spec.table import Entry, Table
+from kernelctl.spec.workload import Task
 
 
 @dataclass
@@ -32,20 +34,35 @@ class Findings:
             self.estimated += entry.estimated
             self.measured += not entry.estimated
             if verdict.stale:
-                about = _about(manifest, table.gpu.name, entry.problem, verdict.stale)
+                about = _about(manifest, table.gpu.name, spelled(entry.problem, entry.span), verdict.stale)
                 self.stale.append({**about, "table": table.file, "estimated": entry.estimated})
 
     def add_workload(
-        self, manifest: Manifest, tables: Sequence[Table], places: Sequence[str], problems: Sequence[Problem]
+        self, manifest: Manifest, tables: Sequence[Table], places: Sequence[str], tasks: Sequence[Task]
     ) -> None:
-        """Every problem must be measured and verified on each GPU model in `places`."""
+        """Every problem must be measured and verified on each GPU model in `places`, or lie in a range that is."""
         for place in places:
             entries = {e.key: e for table in reversed(tables) if table.gpu.name == place for e in table.entries}
-            for problem in problems:
-                entry = entries.get((*problem.values(), 0))
-                if entry is None or entry.estimated or entry.checked != "reference":
-                    reason = "missing" if entry is None else "estimated" if entry.estimated else "unverified"
-                    self.unmeasured.append(_about(manifest, place, problem, reason))
+            for task in tasks:
+                found = [entry for entry in entries.values() if _overlaps(entry, task)]
+                good = [entry for entry in found if not entry.estimated and entry.checked == "reference"]
+                poor = [entry for entry in found if entry not in good]
+                reason = "missing" if not poor else "estimated" if poor[0].estimated else "unverified"
+                gaps = [task.span] if task.span or not good else []
+                for entry in good if task.span else ():
+                    gaps = [
+                        part for gap in gaps if gap for part in gap.without(Span(gap.axis, *entry.bounds(gap.axis)))
+                    ]
+                self.unmeasured += [_about(manifest, place, spelled(task.problem, gap), reason) for gap in gaps]
+
+
+def _overlaps(entry: Entry, task: Task) -> bool:
+    if (span := task.span or entry.span) is None:
+        return entry.key == (*task.problem.values(), task.sms or 0)
+    least, most = entry.bounds(span.axis)
+    first, last = (span.first, span.last) if task.span else (int(task.problem[span.axis]),) * 2
+    line = (*resized(task.manifest, task.problem, span.axis, 1).values(), task.sms or 0)
+    return least <= last and first <= most and entry.line(task.manifest, span.axis) == line
 
 
 def places_to_cover(tables: Sequence[Table], target_names: Sequence[str], gpus: Sequence[str]) -> list[str]:

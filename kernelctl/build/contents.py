@@ -59,7 +59,7 @@ def gather(
     wanted = [*(entry.problem for table in tables for entry in table.entries), *problems]
     wanted = wanted or [{name: manifest.problem[name].choices[0] for name in manifest.choices}]
     distinct = {tuple(choices.values()): choices for choices in map(manifest.choices_of, wanted)}
-    catalog = SourceCatalog(manifest, [])
+    catalog = SourceCatalog(manifest, tables)
     coverage = []
     for target in all_targets().values():
         if target.name not in target_names or not manifest.variants_for(target.name):
@@ -101,5 +101,6 @@ def _substituted(manifest: Manifest, table: Table) -> Table:
         except Illegal:
             continue
         if is_fast(quick):
-            entries.append(entry if quick == entry.candidate else Entry(entry.problem, quick, entry.gpu, entry.sms))
+            estimate = Entry(entry.problem, quick, entry.gpu, entry.sms, span=entry.span)
+            entries.append(entry if quick == entry.candidate else estimate)
     return replace(table, entries=tuple(entries))

@@ -16,6 +16,7 @@ from kernelctl.spec.manifest import (
     Candidate,
     Launch,
     MapArg,
+    Order,
     PointerArg,
     Rule,
     StructArg,
@@ -23,6 +24,7 @@ from kernelctl.spec.manifest import (
     describe,
 )
 from kernelctl.spec.plan import units_of
+from kernelctl.spec.table import Entry
 from kernelctl.spec.target import targets
 
 _INTEGERS = {"i32": "std::int32_t", "u32": "std::uint32_t", "i64": "std::int64_t", "u64": "std::uint64_t"}
@@ -38,16 +40,18 @@ class KernelWriter:
         self._variables = {variable: f"s.values[{slot}]" for variable, slot in self._slots.items()}
         self._variables |= {"sms": "s.gpu.sms", "max_shared": "s.gpu.max_shared", TARGET: "s.gpu.target"}
         self._configs: dict[str, int] = {}
+        self._orders: dict[Order | None, int] = {None: -1}
 
     def lines(self) -> Iterator[str]:
         manifest = self._manifest
-        lookup = Lookup(manifest, self._contents.tables, lambda _: [])
+        lookup = Lookup(manifest, self._contents.tables)
         coverage = [self._coverage(covered, lookup) for covered in self._contents.coverage]
         yield f"namespace k_{manifest.name} {{"
         yield from self._describe()
         for variant in dict.fromkeys(candidate.variant for candidate, _ in self._contents.uses()):
             yield from self._plan(variant)
-        slots = [braces(self._slots[name] for name in names) for names in (manifest.choices, manifest.selectors)]
+        lists = (manifest.choices, manifest.selectors, manifest.batch_sizes if lookup.batch_invariant else ())
+        slots = [braces(self._slots[name] for name in names) for names in lists]
         yield "inline const Kernel& kernel() {"
         head = ", ".join([literal(manifest.name), str(len(manifest.tensors)), *slots, "describe"])
         yield f"    static const Kernel& kept = *new Kernel{{{head}, {{"
@@ -137,15 +141,16 @@ class KernelWriter:
     def _coverage(self, covered: Coverage, lookup: Lookup) -> str:
         shelves = []
         for shelf in lookup.shelves[(covered.target, *covered.choices.values())].values():
-            entries = (
-                braces([braces(map(self._words, e.problem.values())), e.sms or 0, self._config(e.candidate, covered)])
-                for e in shelf.entries
-            )
-            listed = "{" + "".join(f"\n            {entry}," for entry in entries) + "}"
+            listed = "{" + "".join(f"\n            {self._entry(entry, covered)}," for entry in shelf.entries) + "}"
             shelves.append(braces([literal(shelf.gpu.name), shelf.gpu.sms, shelf.estimated, listed]))
         fallbacks = braces(self._config(candidate, covered) for candidate in covered.fallbacks)
         choices = braces(map(self._words, covered.choices.values()))
         return braces([self._words(covered.target), choices, braces(shelves), fallbacks])
+
+    def _entry(self, entry: Entry, covered: Coverage) -> str:
+        span, config = entry.span, self._config(entry.candidate, covered)
+        problem = braces(map(self._words, {**entry.problem, **({span.axis: span.first} if span else {})}.values()))
+        return braces([problem, entry.sms or 0, config, *([self._slots[span.axis], span.last] if span else [])])
 
     def _config(self, candidate: Candidate, covered: Coverage) -> int:
         variant = candidate.variant
@@ -155,9 +160,9 @@ class KernelWriter:
             param.values.index(value) if any(isinstance(v, float) for v in param.values) else self._words(value)
             for param, value in zip(variant.params.values(), candidate.config.values(), strict=True)
         )
-        text = braces(
-            [f"plan_{variant.name}", literal(variant.name), literal(describe(candidate.config)), params, images]
-        )
+        order = self._orders.setdefault(candidate.order, len(self._orders))
+        names = [f"plan_{variant.name}", literal(variant.name), literal(describe(candidate.config))]
+        text = braces([*names, params, images, order])
         return self._configs.setdefault(text, len(self._configs))
 
 

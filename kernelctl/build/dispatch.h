@@ -96,40 +96,42 @@ struct Option {
     const char* source;
 };
 
-inline void add_nearest(const Kernel& kernel, const Shelf& shelf, const Scope& s, Int cap, std::vector<Option>& options) {
-    const auto size = [](const std::vector<Int>& problem, int slot) { return double(std::max<Int>(problem[slot], 1)); };
-    for (const int slot : kernel.selectors) {
+inline void add_nearest(const std::vector<int>& selectors, const Shelf& shelf, const Scope& s, Int cap, std::vector<Option>& options) {
+    const auto size = [](Int value) { return double(std::max<Int>(value, 1)); };
+    for (const int slot : selectors) {
         double least = HUGE_VAL, most = 0;
         for (const Entry& entry : shelf.entries)
-            least = std::min(least, size(entry.problem, slot)), most = std::max(most, size(entry.problem, slot));
-        if (size(s.values, slot) * range_slack < least || size(s.values, slot) > most * range_slack) return;
+            least = std::min(least, size(entry.least(slot))), most = std::max(most, size(entry.most(slot)));
+        if (size(s.values[slot]) * range_slack < least || size(s.values[slot]) > most * range_slack) return;
     }
     std::vector<std::tuple<double, bool, bool, const Entry*>> ranked;
     for (const Entry& entry : shelf.entries) {
         double distance = 1;
-        for (const int slot : kernel.selectors) {
-            const double wanted = size(s.values, slot), own = size(entry.problem, slot);
+        for (const int slot : selectors) {
+            const double wanted = size(s.values[slot]), own = size(entry.closest(slot, s.values[slot]));
             distance *= own >= wanted ? own / wanted : (wanted / own) * (wanted / own);
         }
-        ranked.emplace_back(distance, entry.sms != cap, !std::equal(entry.problem.begin(), entry.problem.end(), s.values.begin()), &entry);
+        bool differs = false;
+        for (int slot = 0; slot < int(entry.problem.size()); ++slot) differs |= entry.closest(slot, s.values[slot]) != s.values[slot];
+        ranked.emplace_back(distance, entry.sms != cap, differs, &entry);
     }
     std::sort(ranked.begin(), ranked.end());
     for (const auto& rank : ranked) {
         const Entry& entry = *std::get<const Entry*>(rank);
         bool exact = entry.sms == cap;
-        for (const int slot : kernel.selectors) exact &= entry.problem[slot] == s.values[slot];
+        for (const int slot : selectors) exact &= entry.closest(slot, s.values[slot]) == s.values[slot];
         options.push_back({entry.config, shelf.estimated ? "estimate" : s.gpu.name != shelf.gpu ? "borrowed" : exact ? "exact" : "neighbour"});
     }
 }
 
-inline std::vector<Option> options_for(const Kernel& kernel, const Coverage& covered, const Scope& s, Int sms, Int cap) {
+inline std::vector<Option> options_for(const std::vector<int>& selectors, const Coverage& covered, const Scope& s, Int sms, Int cap) {
     std::vector<std::tuple<bool, bool, Int, std::string, const Shelf*>> shelves;
     for (const Shelf& shelf : covered.shelves)
         if (!shelf.estimated || s.gpu.name == shelf.gpu || std::strcmp(words[covered.target], shelf.gpu) == 0)
             shelves.emplace_back(shelf.estimated, s.gpu.name != shelf.gpu, std::abs(shelf.sms - sms), shelf.gpu, &shelf);
     std::sort(shelves.begin(), shelves.end());
     std::vector<Option> options;
-    for (const auto& shelf : shelves) add_nearest(kernel, *std::get<const Shelf*>(shelf), s, cap, options);
+    for (const auto& shelf : shelves) add_nearest(selectors, *std::get<const Shelf*>(shelf), s, cap, options);
     for (const int config : covered.fallbacks) options.push_back({config, "default"});
     return options;
 }
@@ -155,7 +157,7 @@ inline bool fits(const Config& config, const Plan& plan, Scope& s) {
         s.require(step.threads() <= image.max_threads && step.shared + image.static_shared <= s.gpu.max_shared &&
                   (image.cluster[0] == 0 || image.cluster == step.cluster), "the launch does not fit the compiled kernel");
     }
-    return s.require(!plan.steps.empty(), "no launch's condition holds");
+    return !s.refusal;
 }
 
 inline Status load_plan(Context& context, const Config& config, Plan& plan) {
@@ -170,6 +172,29 @@ inline Status load_plan(Context& context, const Config& config, Plan& plan) {
         }
     }
     return {};
+}
+
+inline bool evaluate(const Config& config, Scope& s, Plan& plan) {
+    s.params = config.params.data(), s.undefined = false, s.refusal = nullptr;
+    plan = {};
+    return config.plan(s, plan) && s.require(!plan.steps.empty(), "no launch's condition holds");
+}
+
+// Keeps the options that add in the order that this call would with a batch of `probe_batch`.
+inline void hold_order(const Kernel& kernel, const Coverage& covered, Scope probe, Int sms, Int cap, std::vector<Option>& options) {
+    std::vector<int> others = kernel.selectors;
+    for (const int slot : kernel.batch) {
+        probe.values[slot] = probe_batch;
+        others.erase(std::remove(others.begin(), others.end(), slot), others.end());
+    }
+    for (const Option& anchor : options_for(others, covered, probe, sms, cap)) {
+        const int order = kernel.configs[anchor.config].order;
+        if (Plan plan; order < 0 || !evaluate(kernel.configs[anchor.config], probe, plan)) continue;
+        const auto reorders = [&](const Option& option) { return kernel.configs[option.config].order != order; };
+        options.erase(std::remove_if(options.begin(), options.end(), reorders), options.end());
+        return options.push_back({anchor.config, "default"});
+    }
+    options.clear();
 }
 
 inline Status make_plan(const Kernel& kernel, std::vector<Int> values, Int sms, bool to_launch, Plan& plan) {
@@ -187,14 +212,16 @@ inline Status make_plan(const Kernel& kernel, std::vector<Int> values, Int sms, 
 
     const Coverage* covered = nullptr;
     KERNELCTL_TRY(find_coverage(kernel, s, covered));
-    for (const Option& option : options_for(kernel, *covered, s, context->gpu.sms, cap)) {
+    std::vector<Option> options = options_for(kernel.selectors, *covered, s, context->gpu.sms, cap);
+    if (!kernel.batch.empty()) hold_order(kernel, *covered, s, context->gpu.sms, cap, options);
+    for (const Option& option : options) {
         const Config& config = kernel.configs[option.config];
-        s.params = config.params.data(), s.undefined = false, s.refusal = nullptr;
-        plan = {};
-        plan.selection = {config.variant, config.text, option.source, 0};
-        if (config.plan(s, plan) && fits(config, plan, s)) return to_launch ? load_plan(*context, config, plan) : Status{};
+        if (!evaluate(config, s, plan) || !fits(config, plan, s)) continue;
+        plan.selection = {config.variant, config.text, option.source, plan.selection.workspace_bytes};
+        return to_launch ? load_plan(*context, config, plan) : Status{};
     }
-    return failure(Code::no_config, prefix + (s.refusal ? s.refusal : "no variant builds for this GPU"));
+    const char* none = kernel.batch.empty() ? "no variant builds for this GPU" : "no batch-invariant config can run this";
+    return failure(Code::no_config, prefix + (s.refusal ? s.refusal : none));
 }
 
 inline Status enqueue(const Plan& plan, const void* const* tensors, int tensor_count, const double* scalars, CUstream stream,

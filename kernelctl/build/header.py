@@ -11,7 +11,7 @@ from kernelctl.compiler.cubin import Cubin
 from kernelctl.compiler.occupancy import most_threads
 from kernelctl.device.context import EMPTY_KERNEL
 from kernelctl.errors import InputError
-from kernelctl.runtime.lookup import RANGE_SLACK
+from kernelctl.runtime.lookup import PROBE_BATCH, RANGE_SLACK
 from kernelctl.spec.abi import TENSOR_MAP_BYTES, offsets
 from kernelctl.spec.document import IDENTIFIER
 from kernelctl.spec.dtypes import DTYPES
@@ -91,6 +91,7 @@ def _constants(kernels: Sequence[Contents], words: Words) -> Iterator[str]:
     yield f"constexpr char built_for[] = {literal(built_for)}, empty_kernel[] = {literal(EMPTY_KERNEL)};"
     yield f"constexpr Int counter_bytes = {COUNTER_BYTES};"
     yield f"constexpr double range_slack = {RANGE_SLACK};"
+    yield f"constexpr Int probe_batch = {PROBE_BATCH};"
     yield f"constexpr int max_arguments = {max(len(launch.args) for launch in launches) + 1};"
     most_bytes = max(TENSOR_MAP_BYTES, *(offsets(launch.args)[-1] for launch in launches))
     yield f"constexpr int max_argument_bytes = {most_bytes};\n"

@@ -170,12 +170,19 @@ struct Config {
     const char* text;
     std::vector<Int> params;
     std::vector<int> images;  // one for each of the variant's launches
+    int order;                // the same for configs that add in the same order; -1 if it is not batch-invariant
 };
 
 struct Entry {
-    std::vector<Int> problem;
-    Int sms;  // the cap that it was tuned under, or 0
+    std::vector<Int> problem;  // with the first size of its range, if it has one
+    Int sms;                   // the cap that it was tuned under, or 0
     int config;
+    int axis = -1;  // the slot of the range
+    Int last = 0;
+
+    Int least(int slot) const { return problem[slot]; }
+    Int most(int slot) const { return slot == axis ? last : problem[slot]; }
+    Int closest(int slot, Int size) const { return std::clamp(size, least(slot), most(slot)); }
 };
 
 struct Shelf {
@@ -197,6 +204,7 @@ struct Kernel {
     const char* name;
     int tensors;
     std::vector<int> choices, selectors;  // slots in Scope::values
+    std::vector<int> batch;               // likewise; empty unless the tables are batch-invariant
     void (*describe)(Scope&);             // fills in defaults and layouts, and checks the contract
     std::vector<Config> configs;
     std::vector<Coverage> coverage;

@@ -18,7 +18,7 @@ from kernelctl.runtime.catalog import SourceCatalog
 from kernelctl.spec.document import Item
 from kernelctl.spec.manifest import Manifest, describe
 from kernelctl.spec.table import find_tables
-from kernelctl.spec.workload import resolve_tasks
+from kernelctl.spec.workload import landmarks, resolve_tasks
 
 
 @click.command("bench")
@@ -48,7 +48,7 @@ def command(
     as_json: bool,
 ) -> None:
     """Time the config that lookup chooses against the default and the kernel's peers, interleaved."""
-    tasks = resolve_tasks(subjects, values)
+    tasks = [each for task in resolve_tasks(subjects, values) for each in landmarks(task)]
     folders = options.tables_to_read(tables)
 
     @cache

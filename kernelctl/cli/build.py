@@ -81,12 +81,12 @@ def command(
             if not kernels and not any(map(manifest.variants_for, its_targets)):
                 note(f"leaving out {manifest.name}, which has no variant for {', '.join(its_targets)}", "yellow")
                 continue
-            problems = [task.problem for task in tasks if task.manifest.name == manifest.name]
+            its_tasks = [task for task in tasks if task.manifest.name == manifest.name]
             if not fast:
                 findings.add_tables(manifest, used, pool)
             if require_measured:
-                findings.add_workload(manifest, used, places_to_cover(used, its_targets, model_names), problems)
-            problems += [entry.problem for table in all_tables for entry in table.entries]
+                findings.add_workload(manifest, used, places_to_cover(used, its_targets, model_names), its_tasks)
+            problems = [task.problem for task in its_tasks] + [e.problem for table in all_tables for e in table.entries]
             bundle.append(gather(manifest, used, its_targets, problems, fast))
         if not bundle:
             raise InputError(f"no kernel has a variant for {', '.join(named_targets)}")

@@ -59,6 +59,8 @@ def one_task(manifest: Manifest, values: Sequence[str]) -> Task:
     tasks = expand(manifest, parse_options(values))
     if len(tasks) > 1:
         raise InputError(f"-p: this command takes one problem, and the lists make {len(tasks)}")
+    if span := tasks[0].span:
+        raise InputError(f"-p: this command takes one problem, and {span.axis}={span} is a range")
     return tasks[0]
 
 

@@ -18,10 +18,11 @@ from kernelctl.spec.target import targets
 from kernelctl.spec.workload import resolve_kernels, resolve_tasks
 from kernelctl.tune.budget import Budget
 from kernelctl.tune.field import Subset
+from kernelctl.tune.job import OUT_OF_TIME, Settings
 from kernelctl.tune.journal import Journal
-from kernelctl.tune.outcome import cap_costs
+from kernelctl.tune.outcome import costs
 from kernelctl.tune.stale import stale_tasks
-from kernelctl.tune.tuner import OUT_OF_TIME, Settings, Tuner
+from kernelctl.tune.tuner import Tuner
 
 
 @click.command("tune")
@@ -56,6 +57,11 @@ from kernelctl.tune.tuner import OUT_OF_TIME, Settings, Tuner
     metavar="N",
     help="Use at most N configs for each kernel: those that lose least over its problems.",
 )
+@click.option(
+    "--batch-invariant",
+    is_flag=True,
+    help="Keep to one order of summation, so that a row's bits do not depend on the batch.",
+)
 @click.option("--fresh", is_flag=True, help="Measure again what the journal already has.")
 @click.option("--stale", is_flag=True, help="Tune only the entries whose cubin or launch has changed.")
 @click.option("--thorough", is_flag=True, help="Time every config in full, instead of dropping losers early.")
@@ -82,6 +88,7 @@ def command(
     variants: tuple[str, ...],
     allowance: str | None,
     max_kernels: int | None,
+    batch_invariant: bool,
     fresh: bool,
     stale: bool,
     thorough: bool,
@@ -95,7 +102,8 @@ def command(
     """Find the best config for each problem, and merge it into the tables.
 
     A kernel is a built-in name or a folder, and takes its problems from -p. A workload is a built-in name or a YAML
-    file. Each config is checked against the kernel's reference before it is timed.
+    file. One size may be a range, as in -p m=1..16384. Each config is checked against the kernel's reference
+    before it is timed.
     """
     started = time.monotonic()
     budget = None if allowance is None else Budget.parse(allowance, started, jobs)
@@ -125,7 +133,9 @@ def command(
         if stale:
             tasks = stale_tasks(manifests, folder, gpu, pool, measured=rig is not None)
             display.line(f"{len(tasks)} stale entries for {gpu.name}")
-        settings = Settings(folder, Subset(fast, variants), sms, thorough, budget, folders, max_kernels)
+        settings = Settings(
+            folder, Subset(fast, variants), sms, thorough, budget, folders, max_kernels, batch_invariant
+        )
         tuner = Tuner(gpu, settings, pool, display, gear)
         outcomes = []
         for outcome in tuner.run(tasks):
@@ -136,13 +146,15 @@ def command(
         run = {"gpu": gpu.name, "target": gpu.target, "timing": "gpu" if rig else "model", "compiled": pool.compiled}
         effort: dict[str, object] = {"cubins": pool.distinct(), "seconds": round(time.monotonic() - started, 2)}
         effort |= {"workers": rig.to_json() if rig else []}
-        capped = {"cap": cap_costs(outcomes)} if max_kernels else {}
+        capped = {"cap": costs(outcomes)} if max_kernels else {}
+        if invariant := [outcome for outcome in outcomes if outcome.batch_invariant]:
+            capped["batch_invariant"] = costs(invariant)
         print_json({**run, **effort, **capped, "rows": [outcome.to_json() for outcome in outcomes]})
     else:
-        summarise(outcomes)
+        summarise(outcomes, bool(max_kernels))
     for line in failures_by_cause(outcomes):
         note(line)
-    if failed := [str(outcome.case) for outcome in outcomes if outcome.status == "failed"]:
+    if failed := [str(outcome) for outcome in outcomes if outcome.status == "failed"]:
         raise KernelctlError(f"no config works for {', '.join(failed)}" + (" within the budget" if budget else ""))
     if late := sum(outcome.reason == OUT_OF_TIME for outcome in outcomes):
         raise KernelctlError(f"--budget {allowance} ran out with {late} of {len(outcomes)} problem(s) left untuned")

@@ -8,7 +8,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 
 from kernelctl.cli.output import console, microseconds, print_table, rate, say, speed_up
 from kernelctl.spec.problem import Case
-from kernelctl.tune.outcome import Outcome, cap_costs
+from kernelctl.tune.outcome import Outcome, costs
 
 MAX_EXAMPLES = 3  # of each cause of failure
 
@@ -37,17 +37,19 @@ class Display:
         if not self._console.is_terminal:
             self.line(f"{total} configs to try")
 
-    def advance(self, case: Case, best_us: float | None) -> None:
+    def advance(self, case: Case, best_us: float | None, configs: int = 1) -> None:
         best = f": best so far {microseconds(best_us)} µs" if best_us else ""
-        self._bar.update(self._task, advance=1, description=f"{case}{best}")
+        self._bar.update(self._task, advance=configs, description=f"{case}{best}")
 
     def finished(self, outcome: Outcome) -> None:
         entry = outcome.entry
         result = f"{microseconds(entry.us)} µs" if entry and entry.us else outcome.status
-        self.line(f"{outcome.case}: {result}" + (f" ({outcome.reason})" if outcome.reason else ""))
+        if outcome.pieces:
+            result = f"{len(outcome.pieces)} {'estimated ' * (outcome.status == 'estimated')}entries"
+        self.line(f"{outcome}: {result}" + (f" ({outcome.reason})" if outcome.reason else ""))
 
 
-def summarise(outcomes: Sequence[Outcome]) -> None:
+def summarise(outcomes: Sequence[Outcome], is_capped: bool) -> None:
     rows = []
     for outcome in outcomes:
         if entry := outcome.entry:
@@ -56,12 +58,32 @@ def summarise(outcomes: Sequence[Outcome]) -> None:
             rows.append([outcome.case, entry.candidate, *figures, speed_up(entry.default_us, entry.us), *counts])
     if rows:
         print_table(["problem", "winner", "µs", "rate", "vs default", "blocks/SM", "tried", "failed"], rows, 2)
-    for kernel, cost in cap_costs(outcomes).items():
+    for outcome in outcomes:
+        if outcome.pieces:
+            _summarise_range(outcome)
+    for kernel, cost in costs(outcomes).items():
         mean, worst = cost["slowdown"] - 1, cost["worst"] - 1
-        say(f"{kernel}: keeping to {cost['configs']} config(s) costs {mean:.1%} on average and {worst:.1%} at worst")
+        kept = [f"{cost['configs']} config(s)"] * is_capped
+        kept += ["one order of summation"] * any(e.batch_invariant and e.case.manifest.name == kernel for e in outcomes)
+        say(f"{kernel}: keeping to {' and '.join(kept)} costs {mean:.1%} on average and {worst:.1%} at worst")
     for table in dict.fromkeys(outcome.table for outcome in outcomes if outcome.table):
         changed = any(outcome.changed for outcome in outcomes if outcome.table == table)
         say(f"{'Wrote' if changed else 'No change to'} {table}")
+
+
+def _summarise_range(outcome: Outcome) -> None:
+    assert outcome.span
+    axis, usage = outcome.span.axis, outcome.usage
+    rows = [[e.span, e.candidate, microseconds(e.us) or "estimated", e.problem[axis]] for e in outcome.pieces]
+    say(str(outcome), "bold")
+    print_table([axis, "winner", "µs", f"at {axis}"], rows, 2)
+    say(f"{len(rows)} entries, from {usage['tried']} configs and {len(usage['sizes'])} sizes")
+    if outcome.loss and outcome.worst:
+        sizes = ", ".join(str(check.size) for check in outcome.checks)
+        mean, worst = outcome.loss - 1, outcome.worst - 1
+        say(f"At the untuned {axis}={sizes} they lose {mean:.1%} on average and {worst:.1%} at worst")
+    elif outcome.status == "measured":
+        say("No untuned size was checked")
 
 
 def failures_by_cause(outcomes: Sequence[Outcome]) -> list[str]:

@@ -27,7 +27,7 @@ MAX_PRELOADED_CHOICES = 8  # combinations; past that, preload() covers the defau
 class Catalog(ABC):
     def __init__(self, manifest: Manifest, tables: Sequence[Table]) -> None:
         self.manifest, self.tables = manifest, tables
-        self.lookup = Lookup(manifest, tables, self._last_resorts)
+        self.lookup = Lookup(manifest, tables, lambda case: self.fallbacks(case.problem, case.gpu), self._spares)
         self._warned: set[str] = set()
 
     @abstractmethod
@@ -45,8 +45,8 @@ class Catalog(ABC):
     def choices(self, gpu: Gpu, given: Problem) -> Iterable[Problem]:
         """The sets of compile-time choices to preload, of those that agree with `given`."""
 
-    def _last_resorts(self, case: Case) -> Iterable[Candidate]:
-        return self.fallbacks(case.problem, case.gpu)
+    def _spares(self, case: Case) -> Iterable[Candidate]:
+        return ()
 
     def choose(self, case: Case, gpu: Gpu, sms: int | None) -> tuple[Choice, list[Cubin]]:
         """The best choice that builds, and fits the GPU once built."""
@@ -121,6 +121,8 @@ class SourceCatalog(Catalog):
         # A config is needed only if it asks less of a call than each one before it does.
         covered: list[frozenset[object]] = []
         for candidate in itertools.chain(*self._by_preference(problem, gpu)):
+            if self.lookup.batch_invariant and candidate.order is None:
+                continue
             asks = demands(self.manifest, candidate, problem, gpu)
             if asks is not None and not any(earlier <= asks for earlier in covered):
                 yield candidate
@@ -128,9 +130,9 @@ class SourceCatalog(Catalog):
                 if not asks:
                     return
 
-    def _last_resorts(self, case: Case) -> Iterable[Candidate]:
+    def _spares(self, case: Case) -> Iterable[Candidate]:
         """With a compiler at hand, any config can step in when a fallback does not build or its grid is too large."""
-        return itertools.chain(self.fallbacks(case.problem, case.gpu), *self._by_preference(case.problem, case.gpu))
+        return itertools.chain(*self._by_preference(case.problem, case.gpu))
 
     def _by_preference(self, problem: Problem, gpu: Gpu) -> list[Iterable[Candidate]]:
         return [defaults(self.manifest, gpu.target), legal_for_some_size(self.manifest, problem, gpu)]

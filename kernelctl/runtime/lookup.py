@@ -1,10 +1,15 @@
 """Which config runs a case, and why. The C++ header follows the same order: build/dispatch.h."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
 
 from kernelctl.errors import InputError
 from kernelctl.spec.manifest import Candidate, Manifest, Problem
@@ -14,9 +19,13 @@ from kernelctl.spec.table import Entry, Table
 from kernelctl.spec.target import Gpu
 
 Source = Literal["exact", "neighbour", "borrowed", "estimate", "default"]
+Configs = Callable[[Case], Iterable[Candidate]]
 
 # A tuned range reaches this far past its smallest and largest size.
 RANGE_SLACK = 1.5
+# Under batch invariance, a call adds in the order that it would with this batch. It is large and odd, so that a config
+# which can run it can seldom fail to run another, and it fits any dimension of a grid.
+PROBE_BATCH = 65535
 
 
 @dataclass(frozen=True)
@@ -38,19 +47,37 @@ class Shelf:
     gpu: Gpu
     estimated: bool
     entries: list[Entry]
+    sizes: Sequence[str]
+
+    @cached_property
+    def bounds(self) -> dict[str, NDArray[np.int64]]:
+        """For each size, two rows: the least that each entry serves, and the most."""
+        return {name: np.array([entry.bounds(name) for entry in self.entries], np.int64).T for name in self.sizes}
+
+    @cached_property
+    def caps(self) -> NDArray[np.int64]:
+        return np.array([entry.sms or 0 for entry in self.entries])
+
+
+def _none(case: Case) -> Iterable[Candidate]:
+    return ()
 
 
 class Lookup:
     def __init__(
-        self, manifest: Manifest, tables: Sequence[Table], fallbacks: Callable[[Case], Iterable[Candidate]]
+        self, manifest: Manifest, tables: Sequence[Table], fallbacks: Configs = _none, spares: Configs = _none
     ) -> None:
-        """Where two tables have an entry for one problem, the earlier table's comes first."""
-        self._manifest, self._fallbacks = manifest, fallbacks
+        """Where two entries have one problem, the earlier table's comes first, and a single problem's before a range's.
+
+        The `spares` are tried after all else.
+        """
+        self._manifest, self._fallbacks, self._spares = manifest, fallbacks, spares
+        self.batch_invariant = any(table.batch_invariant for table in tables)
         self.shelves: dict[tuple[Any, ...], dict[tuple[str, bool], Shelf]] = defaultdict(dict)
         for table in tables:
-            for entry in table.entries:
+            for entry in sorted(table.entries, key=lambda entry: entry.span is not None):
                 shelves = self.shelves[(table.gpu.target, *manifest.choices_of(entry.problem).values())]
-                shelf = Shelf(table.gpu, entry.estimated, [])
+                shelf = Shelf(table.gpu, entry.estimated, [], manifest.sizes)
                 shelves.setdefault((table.gpu.name, entry.estimated), shelf).entries.append(entry)
         self.parent: Lookup | None = None  # of a specialised kernel: the plain one's, whose configs it can borrow
         self._other_targets = {table.gpu.target for table in tables}
@@ -58,24 +85,46 @@ class Lookup:
     def choices(self, case: Case, gpu: Gpu, sms: int | None) -> Iterator[Choice]:
         """Every legal choice, best first, and then an error. `case.gpu` is `gpu` capped to `sms`."""
         cap = sms if sms and sms < gpu.sms else None
+        selectors = self._manifest.selectors
+        if not self.batch_invariant:
+            return self._choices(case, gpu, cap, selectors, lambda _: True)
+        # Nothing that this choice rests on depends on the real batch.
+        others = [name for name in selectors if name not in self._manifest.batch_sizes]
+        anchor = next(self._choices(at_probe(case), gpu, cap, others, lambda c: c.order is not None)).candidate
+        return self._choices(case, gpu, cap, selectors, lambda c: c.order == anchor.order, [anchor])
+
+    def _choices(
+        self,
+        case: Case,
+        gpu: Gpu,
+        cap: int | None,
+        selectors: Collection[str],
+        admits: Callable[[Candidate], bool],
+        anchor: Sequence[Candidate] = (),
+    ) -> Iterator[Choice]:
         passed_over = None
+        seen: set[Candidate] = set()
         for shelf in self.shelves_for(case.problem, gpu):
-            entries = self._nearest(shelf, case, cap)
+            entries = self._nearest(shelf, case, cap, selectors)
             if not entries:
                 passed_over = passed_over or f"the problem is outside the range that is tuned for {shelf.gpu.name}"
-            for entry in entries:
+            for entry in (entry for entry in entries if entry.candidate not in seen):
+                seen.add(entry.candidate)
+                if not admits(entry.candidate):
+                    passed_over = passed_over or f"the entry for {entry} would break batch invariance"
+                    continue
                 try:
                     plan = make_plan(case, entry.candidate)
                 except Illegal as illegal:
                     passed_over = passed_over or f"the entry for {entry} is not legal here: {illegal}"
                     continue
-                exact = entry.sms == cap and all(entry.problem[n] == case.problem[n] for n in self._manifest.selectors)
+                exact = entry.sms == cap and all(entry.serves(name, case.problem[name]) for name in selectors)
                 yield Choice(entry.candidate, plan, *_describe(shelf, entry, exact, gpu), entry)
-        yield from self._inherited(case, gpu, cap)
+        yield from (choice for choice in self._inherited(case, gpu, cap, selectors) if admits(choice.candidate))
         if passed_over is None and self._other_targets and gpu.target not in self._other_targets:
             passed_over = f"the tables are for {', '.join(sorted(self._other_targets))}, not {gpu.target}"
         refusals: dict[str, Illegal] = {}
-        for candidate in self._fallbacks(case):
+        for candidate in filter(admits, itertools.chain(self._fallbacks(case), anchor, self._spares(case))):
             try:
                 plan = make_plan(case, candidate)
             except Illegal as illegal:
@@ -84,15 +133,16 @@ class Lookup:
             yield Choice(candidate, plan, "default", passed_over or f"no table covers this problem on {gpu.name}")
         why = "; ".join(f"{variant}: {illegal}" for variant, illegal in refusals.items())
         supported = dict.fromkeys(name for variant in self._manifest.variants.values() for name in variant.targets)
+        kind = "batch-invariant config" if self.batch_invariant else "config"
         raise InputError(
-            f"{case}: no config can run this on {gpu.target}: {why or 'it needs ' + ' or '.join(supported)}"
+            f"{case}: no {kind} can run this on {gpu.target}: {why or 'it needs ' + ' or '.join(supported)}"
         )
 
-    def _inherited(self, case: Case, gpu: Gpu, cap: int | None) -> Iterator[Choice]:
+    def _inherited(self, case: Case, gpu: Gpu, cap: int | None, selectors: Collection[str]) -> Iterator[Choice]:
         if (parent := self.parent) is None:
             return
         for shelf in parent.shelves_for(case.problem, gpu):
-            for entry in parent._nearest(shelf, case, cap):
+            for entry in parent._nearest(shelf, case, cap, selectors):
                 candidate = self._own(entry.candidate)
                 with suppress(Illegal):
                     reason = f"chosen for the plain {parent._manifest.name} {entry} on {shelf.gpu.name}"
@@ -112,35 +162,38 @@ class Lookup:
         usable = [shelf for shelf in shelves if not shelf.estimated or shelf.gpu.name in (gpu.name, gpu.target)]
         return sorted(usable, key=lambda s: (s.estimated, s.gpu.name != gpu.name, abs(s.gpu.sms - gpu.sms), s.gpu.name))
 
-    def _nearest(self, shelf: Shelf, case: Case, cap: int | None) -> list[Entry]:
-        def sizes(problem: Any) -> list[float]:
-            return [float(max(problem[name], 1)) for name in self._manifest.selectors]
-
-        wanted = sizes(case.problem)
-        tuned = [sizes(entry.problem) for entry in shelf.entries]
-        for size, column in zip(wanted, zip(*tuned, strict=True), strict=True):
-            if size * RANGE_SLACK < min(column) or size > max(column) * RANGE_SLACK:
+    def _nearest(self, shelf: Shelf, case: Case, cap: int | None, selectors: Collection[str]) -> list[Entry]:
+        closest = {name: np.clip(case.problem[name], *shelf.bounds[name]) for name in self._manifest.sizes}
+        for name in selectors:
+            size, bounds = float(max(int(case.problem[name]), 1)), shelf.bounds[name]
+            if size * RANGE_SLACK < max(bounds.min(), 1) or size > max(bounds.max(), 1) * RANGE_SLACK:
                 return []
-        ranks = [
-            (distance(wanted, own), entry.sms != cap, entry.problem != case.problem)
-            for entry, own in zip(shelf.entries, tuned, strict=True)
-        ]
-        return [shelf.entries[index] for index in sorted(range(len(ranks)), key=ranks.__getitem__)]
+        zeros = np.zeros(len(shelf.entries))
+        far = zeros + distance([case.problem[name] for name in selectors], [closest[name] for name in selectors])
+        differs = np.any([zeros, *(own != case.problem[name] for name, own in closest.items())], axis=0)
+        return [shelf.entries[index] for index in np.lexsort((differs, shelf.caps != (cap or 0), far)).tolist()]
 
 
-def distance(wanted: Sequence[float], tuned: Sequence[float]) -> float:
-    """The product of the sizes' ratios, squared where the tuned size is the smaller.
+def at_probe(case: Case) -> Case:
+    """The same call with a batch of PROBE_BATCH, for judging legality only."""
+    return replace(case, problem={**case.problem, **dict.fromkeys(case.manifest.batch_sizes, PROBE_BATCH)})
+
+
+def distance(wanted: Iterable[Any], tuned: Iterable[Any]) -> Any:
+    """The product of the sizes' ratios, squared where the tuned size is the smaller. Tuned sizes may be arrays.
 
     A config for a larger problem wastes part of a tile at worst. One for a smaller problem repeats its loads.
     """
-    product = 1.0
-    for size, own in zip(wanted, tuned, strict=True):
-        product *= own / size if own >= size else (size / own) * (size / own)
+    product: Any = 1.0
+    for pair in zip(wanted, tuned, strict=True):
+        size, own = (np.maximum(each, 1.0) for each in pair)
+        product = product * np.where(own >= size, own / size, (size / own) * (size / own))
     return product
 
 
 def _describe(shelf: Shelf, entry: Entry, exact: bool, gpu: Gpu) -> tuple[Source, str]:
-    which = "this problem" if exact else f"the neighbour {entry}"
+    own = f"the range {entry.span.axis}={entry.span}" if entry.span else "this problem"
+    which = own if exact else f"the neighbour {entry}"
     if shelf.estimated:
         return "estimate", f"estimated, not measured, for {which} on {shelf.gpu.name}"
     if shelf.gpu.name != gpu.name:

@@ -1,15 +1,17 @@
 """A kernel as its manifest describes it: the one description that the tuner, Python and C++ all evaluate."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from kernelctl.spec.expr import Expr, Value
+from kernelctl.spec.expr import Expr, Undefined, Value
 
 Problem = Mapping[str, int | str]
 Config = Mapping[str, Value]
+Order = tuple[Value, ...]  # of summation: configs with the same one give a row the same bits
 
 Role = Literal["in", "out", "inout"]
 ParamScope = Literal["macro", "template", "runtime"]
@@ -166,6 +168,15 @@ class Launch:
     when: Expr | None
 
 
+@dataclass(frozen=True)
+class Summation:
+    """What decides the order in which a variant adds."""
+
+    family: str  # shared by the variants that add alike
+    params: tuple[str, ...]
+    when: Expr | None  # over params; where it fails, the order depends on the batch too
+
+
 @dataclass(frozen=True, eq=False)
 class Variant:
     name: str
@@ -181,6 +192,7 @@ class Variant:
     consider: tuple[Rule, ...] = ()  # what, of that, is worth measuring
     workspaces: Mapping[str, Workspace] = field(default_factory=dict)
     cost: Expr | None = None  # estimated microseconds
+    summation: Summation | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -203,6 +215,7 @@ class Manifest:
     specializes: tuple[str, str] | None = None  # the kernel and the text that this manifest was made from
     headers: tuple[tuple[str, str], ...] = ()  # generated ones: name and contents
     peer_reference: Hook | Variant | None = None  # for peers that round where the kernel does not
+    batch_sizes: tuple[str, ...] = ()  # the sizes that count independent rows
 
     @cached_property
     def sizes(self) -> tuple[str, ...]:
@@ -234,6 +247,15 @@ class Candidate:
     @cached_property
     def key(self) -> tuple[str, tuple[Value, ...]]:
         return self.variant.name, tuple(self.config.values())
+
+    @cached_property
+    def order(self) -> Order | None:
+        """None unless it is known to be the same for every row of every batch."""
+        summation = self.variant.summation
+        with suppress(Undefined):
+            if summation and (summation.when is None or summation.when(dict(self.config))):
+                return summation.family, *(self.config[name] for name in summation.params)
+        return None
 
     def __hash__(self) -> int:
         return hash(self.key)

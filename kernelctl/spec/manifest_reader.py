@@ -70,7 +70,7 @@ def read_manifest(document: Item, folder: Path | None) -> Manifest:
     document.check_format(FORMAT)
     fields = document.fields(
         ["name", "problem", "tensors", "reference", "tolerance", "variants"],
-        ["format", "scalars", "require", "work", "inputs", "peers", "peer_reference", *_TEXT_KEYS],
+        ["format", "scalars", "require", "work", "inputs", "peers", "peer_reference", "batch_sizes", *_TEXT_KEYS],
     )
     names = Names()
     taken = set(_CALL_OPTIONS)
@@ -99,6 +99,7 @@ def read_manifest(document: Item, folder: Path | None) -> Manifest:
     variants = {name: read_variant(name, item, contract) for name, item in fields["variants"].named().items()}
     if not variants:
         raise fields["variants"].error("there must be at least one variant")
+    sizes = [name for name, key in problem.items() if not key.choices]
     return Manifest(
         name=fields["name"].identifier(),
         folder=folder or Path(),
@@ -113,6 +114,7 @@ def read_manifest(document: Item, folder: Path | None) -> Manifest:
         tolerance=tolerance,
         peers={name: _hook(item, folder) for name, item in fields["peers"].named().items()},
         peer_reference=_reference(fields["peer_reference"], contract) if "peer_reference" in fields else None,
+        batch_sizes=tuple(item.choice(sizes, "size") for item in fields["batch_sizes"].elements()),
         variants=variants,
         document=document.value,
         text=_text_key(fields["specialize"], folder) if "specialize" in fields else None,

@@ -72,20 +72,21 @@ def sieve(axes: Mapping[str, Sequence[Value]], conditions: Sequence[Node], known
         for index, values in enumerate(itertools.product(*(axes[name] for name in outer))):
             scope = fixed | dict(zip(outer, map(np.asarray, values), strict=True))
             for condition in conditions:
-                passed[index] &= _evaluate(condition, scope) != 0
+                passed[index] &= evaluate(condition, scope) != 0
                 if not passed[index].any():
                     break
     return np.flatnonzero(passed)
 
 
-def _evaluate(node: Node, scope: Scope) -> Any:
+def evaluate(node: Node, scope: Scope) -> Any:
+    """With arrays among the variables. Call it under `np.errstate(all="ignore")`."""
     if node.op == "const":
         result = node.value
     elif node.op in ("var", "let"):
         if node.value not in scope:
-            scope[node.value] = _evaluate(node.args[0], scope)
+            scope[node.value] = evaluate(node.args[0], scope)
         result = scope[node.value]
     else:
-        result = _OPERATIONS[node.op](*(_evaluate(arg, scope) for arg in node.args))
+        result = _OPERATIONS[node.op](*(evaluate(arg, scope) for arg in node.args))
     array = np.asarray(result)
     return array.astype(np.int64) if array.dtype == bool else array

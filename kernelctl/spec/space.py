@@ -91,6 +91,9 @@ class Space:
         self.size = sum(map(len, self._places.values()))
 
     def draw(self, limit: int | None = None) -> Iterator[tuple[Candidate, Plan]]:
+        return self.among(self.sieved(limit))
+
+    def sieved(self, limit: int | None = None) -> Iterator[Candidate]:
         """Each variant's default, then its other configs in order. Past `limit`, the large variants are sampled."""
         shares, left = {}, min(self.size, limit or self.size)
         for rank, variant in enumerate(sorted(self._places, key=lambda variant: len(self._places[variant]))):
@@ -99,7 +102,7 @@ class Space:
         for variant, places in self._places.items():
             default = stand_in(Candidate(variant, variant.default), self._fast)
             others = _candidates(variant, self._axes[variant], _sample(places, shares[variant]))
-            yield from self.among(itertools.chain([default], filter(default.__ne__, others)))
+            yield from itertools.chain([default], filter(default.__ne__, others))
 
     def among(self, candidates: Iterable[Candidate]) -> Iterator[tuple[Candidate, Plan]]:
         """Those of the candidates that belong to the space."""

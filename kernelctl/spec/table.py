@@ -1,27 +1,28 @@
 """Tables: the winners of one kernel on one GPU model, one line each."""
 
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from kernelctl.errors import InputError, unknown
 from kernelctl.files import PROFILES, folders_in, locked, write_atomically
 from kernelctl.spec import yaml_text
-from kernelctl.spec.document import Item
+from kernelctl.spec.document import Fields, Item
 from kernelctl.spec.manifest import Candidate, Manifest, Problem, describe
-from kernelctl.spec.problem import Case, read_problem
+from kernelctl.spec.problem import Case
+from kernelctl.spec.span import Span, read_spanned, resized, spelled
 from kernelctl.spec.target import Gpu, Target, all_targets
 
-FORMAT = 1
+FORMAT = 2  # added ranges and `batch_invariant`; a table with neither is still written as format 1
 SHIPPED = PROFILES / "tables"
 _EVIDENCE = ["us", "noise", "default_us", "tried", "checked", "cubins", "launch", "compiler", "method"]
 
 
 @dataclass(frozen=True)
 class Entry:
-    problem: Problem
+    problem: Problem  # the one that the evidence is for
     candidate: Candidate
     gpu: Gpu  # the card that it was tuned on; cards of one model differ in how many clusters they hold
     sms: int | None = None  # the cap that it was tuned under
@@ -37,6 +38,7 @@ class Entry:
     partial: bool = False  # chosen from part of the space only, by --fast or --variant
     outdated: str | None = None  # why the manifest no longer has its config; `candidate` is then only a default
     row: Any = None  # of an outdated entry, as it was read
+    span: Span | None = None  # all the sizes that it serves, if there are several
 
     @property
     def estimated(self) -> bool:
@@ -44,7 +46,23 @@ class Entry:
 
     @property
     def key(self) -> tuple[int | str, ...]:
-        return (*self.problem.values(), self.sms or 0)
+        if (span := self.span) is None:
+            return (*self.problem.values(), self.sms or 0)
+        return (*{**self.problem, span.axis: span.first}.values(), self.sms or 0, span.axis, span.last)
+
+    def bounds(self, name: str) -> tuple[int, int]:
+        """The least and the most of a size that it serves."""
+        if self.span and self.span.axis == name:
+            return self.span.first, self.span.last
+        return int(self.problem[name]), int(self.problem[name])
+
+    def serves(self, name: str, size: int | str) -> bool:
+        least, most = self.bounds(name)
+        return least <= int(size) <= most
+
+    def line(self, manifest: Manifest, axis: str) -> tuple[int | str, ...]:
+        """The same for entries that differ only along the axis."""
+        return (*resized(manifest, self.problem, axis, 1).values(), self.sms or 0)
 
     def case(self, manifest: Manifest) -> Case:
         return Case.nominal(manifest, self.problem, self.gpu.capped(self.sms))
@@ -54,17 +72,20 @@ class Entry:
         return bool(self.outdated) or (other.estimated, other.partial) <= (self.estimated, self.partial)
 
     def __str__(self) -> str:
-        return describe({**self.problem, **({"sms": self.sms} if self.sms else {})})
+        return describe({**spelled(self.problem, self.span), **({"sms": self.sms} if self.sms else {})})
 
     def to_json(self, header: Gpu) -> dict[str, Any]:
+        if self.outdated and self.span:  # another entry may have cut it back
+            return {**self.row, "problem": spelled(self.problem, self.span), "at": self.problem[self.span.axis]}
         if self.outdated:
             return dict(self.row)
         row = {
-            "problem": dict(self.problem),
+            "problem": spelled(self.problem, self.span),
             "sms": self.sms,
             **self.candidate.to_json(),
             "estimated": self.estimated or None,
             "partial": self.partial or None,
+            "at": self.span and self.problem[self.span.axis],
             **{key: getattr(self, key) for key in _EVIDENCE},
             "cubins": list(self.cubins) or None,
             "device": self.gpu.to_json() if self.gpu != header else None,
@@ -79,15 +100,18 @@ class Table:
     entries: tuple[Entry, ...]
     file: str
     specializes: tuple[str, str] | None = None
+    batch_invariant: bool = False
 
     def to_json(self) -> dict[str, Any]:
-        header = {"format": FORMAT, "kernel": self.kernel, "gpu": self.gpu.name, "target": self.gpu.target}
+        version = FORMAT if self.batch_invariant or any(entry.span for entry in self.entries) else 1
+        header = {"format": version, "kernel": self.kernel, "gpu": self.gpu.name, "target": self.gpu.target}
         origin = (
             {"specializes": dict(zip(("kernel", "text"), self.specializes, strict=True))} if self.specializes else {}
         )
         return {
             **header,
             **origin,
+            **({"batch_invariant": True} if self.batch_invariant else {}),
             "device": self.gpu.to_json(),
             "entries": [entry.to_json(self.gpu) for entry in self.entries],
         }
@@ -125,7 +149,7 @@ def find_gpu(name: str, target: Target | None, folders: Iterable[Path]) -> Gpu:
     known = {each.card.name: each.card for each in all_targets().values()}
     for path in reversed([path for folder in folders for path in sorted(folder.glob("*/*.yaml"))]):
         if path.parent.name == name:
-            known[name] = read_header(Item.read(path))[1]
+            known[name] = read_header(Item.read(path))[0]
     if name in known:
         if target and known[name].target != target.name:
             raise InputError(f"{name} is {known[name].target}, not {target.name}")
@@ -147,32 +171,41 @@ def load_table(manifest: Manifest, path: Path, keep_outdated: bool = False) -> T
     return table
 
 
-def read_header(document: Item) -> tuple[str, Gpu, Item]:
-    """The kernel's name, the GPU, and the entries, still unread."""
+def read_header(document: Item) -> tuple[Gpu, Fields]:
+    """The GPU, and all the keys, with the entries still unread."""
     document.check_format(FORMAT)
-    fields = document.fields(["format", "kernel", "gpu", "target", "device"], ["entries", "specializes"])
+    optional = ["entries", "specializes", "batch_invariant"]
+    fields = document.fields(["format", "kernel", "gpu", "target", "device"], optional)
     gpu = Gpu.from_item(
         fields["gpu"].text().lower(), fields["target"].choice(all_targets(), "target"), fields["device"]
     )
-    return fields["kernel"].text(), gpu, fields["entries"]
+    return gpu, fields
 
 
 def read_table(manifest: Manifest, document: Item, keep_outdated: bool = False) -> Table:
-    kernel, gpu, rows = read_header(document)
-    if kernel.casefold() != manifest.name.casefold():
+    gpu, fields = read_header(document)
+    if (kernel := fields["kernel"].text()).casefold() != manifest.name.casefold():
         raise document.error(f"this table is for the kernel {kernel}, not {manifest.name}")
+    is_invariant = "batch_invariant" in fields and fields["batch_invariant"].flag()
+    if is_invariant and not manifest.batch_sizes:
+        raise fields["batch_invariant"].error(f"the manifest of {manifest.name} has no `batch_sizes`")
     entries: dict[tuple[int | str, ...], Entry] = {}
-    for row in rows.elements():
+    for row in fields["entries"].elements():
         entry = _entry(manifest, gpu, row)
         if entry.outdated and not keep_outdated:
             raise InputError(entry.outdated)
         if entries.setdefault(entry.key, entry) is not entry:
             raise row.error(f"a second entry for {entry}")
-    return Table(manifest.name, gpu, tuple(entries.values()), document.file, manifest.specializes)
+    return Table(manifest.name, gpu, tuple(entries.values()), document.file, manifest.specializes, is_invariant)
 
 
-def merge_entries(manifest: Manifest, path: Path, gpu: Gpu, entries: Iterable[Entry]) -> bool:
-    """Add entries to a table, beside those of any other writer. Returns whether the file changed."""
+def merge_entries(
+    manifest: Manifest, path: Path, gpu: Gpu, entries: Iterable[Entry], batch_invariant: bool = False
+) -> bool:
+    """Add entries to a table, beside those of any other writer. Returns whether the file changed.
+
+    `batch_invariant` marks the table, which then stays so.
+    """
     with locked(path.parent):
         old = (
             load_table(manifest, path, keep_outdated=True)
@@ -181,19 +214,45 @@ def merge_entries(manifest: Manifest, path: Path, gpu: Gpu, entries: Iterable[En
         )
         merged = {entry.key: entry for entry in old.entries}
         for entry in entries:
-            if entry.key not in merged or merged[entry.key].yields_to(entry):
+            if entry.span:
+                merged = {each.key: each for each in _with_range(manifest, merged.values(), entry, entry.span)}
+            elif entry.key not in merged or merged[entry.key].yields_to(entry):
                 merged[entry.key] = entry
         if merged == {entry.key: entry for entry in old.entries}:
             return False
-        ordered = tuple(merged[key] for key in sorted(merged))
+        ordered = tuple(sorted(merged.values(), key=lambda entry: _place(manifest, entry)))
         header = old.gpu if any(entry.gpu == old.gpu for entry in ordered) else gpu
-        write_atomically(path, Table(manifest.name, header, ordered, str(path), manifest.specializes).text().encode())
+        table = Table(
+            manifest.name, header, ordered, str(path), manifest.specializes, batch_invariant or old.batch_invariant
+        )
+        write_atomically(path, table.text().encode())
         return True
 
 
+def _with_range(manifest: Manifest, entries: Iterable[Entry], new: Entry, span: Span) -> Iterator[Entry]:
+    """Where two ranges overlap, the one that yields is cut back."""
+    parts, line = [span], new.line(manifest, span.axis)
+    for old in entries:
+        if not old.span or old.span.axis != span.axis or old.line(manifest, span.axis) != line:
+            yield old
+        elif old.yields_to(new):
+            yield from (replace(old, span=part) for part in old.span.without(span))
+        else:
+            parts = [rest for part in parts for rest in part.without(old.span)]
+            yield old
+    yield from (replace(new, span=part) for part in parts)
+
+
+def _place(manifest: Manifest, entry: Entry) -> tuple[Any, ...]:
+    """Single problems come first, and then the ranges, a line at a time."""
+    return (1, entry.line(manifest, entry.span.axis), entry.span) if entry.span else (0, entry.key)
+
+
 def _entry(manifest: Manifest, gpu: Gpu, row: Item) -> Entry:
-    fields = row.fields(["problem", "variant", "config"], ["sms", "estimated", "partial", "device", *_EVIDENCE])
-    problem = read_problem(manifest, fields["problem"])
+    fields = row.fields(["problem", "variant", "config"], ["sms", "estimated", "partial", "at", "device", *_EVIDENCE])
+    problem, span = read_spanned(manifest, fields["problem"], fields["at"].integer(1) if "at" in fields else None)
+    if "at" in fields and not span:
+        raise fields["at"].error("only an entry for a range has this")
     try:
         variant = manifest.variants[fields["variant"].choice(manifest.variants, "variant")]
         given = fields["config"].fields(optional=variant.params, what="parameter")
@@ -202,7 +261,7 @@ def _entry(manifest: Manifest, gpu: Gpu, row: Item) -> Entry:
         outdated = None
     except InputError as error:
         variant = next(iter(manifest.variants.values()))
-        config, outdated = dict(variant.default), f"{error} (in the entry for {describe(problem)})"
+        config, outdated = dict(variant.default), f"{error} (in the entry for {describe(spelled(problem, span))})"
     if "us" in fields and "estimated" in fields and fields["estimated"].flag():
         raise row.error("an estimated entry cannot have `us`")
     evidence: dict[str, Any] = {key: fields[key].number() for key in ("us", "noise", "default_us") if key in fields}
@@ -216,6 +275,7 @@ def _entry(manifest: Manifest, gpu: Gpu, row: Item) -> Entry:
         launch=fields["launch"].text().lower() if "launch" in fields else None,
         partial="partial" in fields and fields["partial"].flag(),
         outdated=outdated,
-        row=row.value if outdated else None,
+        row={key: item.value for key, item in fields.items()} if outdated else None,
+        span=span,
         **evidence,
     )

@@ -28,6 +28,7 @@ from kernelctl.spec.manifest import (
     Scalar,
     ScalarArg,
     StructArg,
+    Summation,
     Tensor,
     Variant,
     Workspace,
@@ -47,7 +48,7 @@ _LAUNCH_KEYS = ["source", "entry", "grid", "block", "cluster", "shared", "args",
 _BUILD_KEYS = ["include", "flags", "defines"]
 _VARIANT_KEYS = [
     *["targets", "params", "default", "fast", "let", "require", "consider", "cost", "tensor_maps", "workspaces"],
-    *["launches", *_LAUNCH_KEYS, *_BUILD_KEYS],
+    *["summation", "launches", *_LAUNCH_KEYS, *_BUILD_KEYS],
 ]
 _WORD = re.compile(r"[A-Za-z_][\w:]*( [A-Za-z_]\w*)*", re.ASCII)  # `fast`, `ns::tag`, `unsigned int`
 
@@ -168,6 +169,7 @@ class _VariantReader:
             consider=read_rules(fields["consider"], self.names),
             workspaces=self.workspaces,
             cost=self.names.parse(fields["cost"], "int", "real") if "cost" in fields else None,
+            summation=self._summation(name) if "summation" in fields else None,
         )
         for expr in _launch_expressions(variant):
             if used := expr.node.variables.intersection(COST_NAMES):
@@ -194,6 +196,14 @@ class _VariantReader:
         return {
             name: tuple(v.choice(self.params[name].values) for v in item.elements()) for name, item in given.items()
         }
+
+    def _summation(self, variant: str) -> Summation:
+        fields = self.fields["summation"].fields(optional=["family", "params", "when"])
+        when = self.names.parse(fields["when"]) if "when" in fields else None
+        if when and (others := when.node.variables - self.params.keys()):
+            raise fields["when"].error(f"it can use only params, and {min(others)} is none")
+        params = tuple(item.choice(self.params, "parameter") for item in fields["params"].elements())
+        return Summation(fields["family"].identifier() if "family" in fields else variant, params, when)
 
     def _workspace(self, item: Item) -> Workspace:
         fields = item.fields(["kind", "bytes"])

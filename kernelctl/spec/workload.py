@@ -12,7 +12,7 @@ from kernelctl.files import PROFILES
 from kernelctl.spec.document import Item, match
 from kernelctl.spec.manifest import Manifest, Problem
 from kernelctl.spec.manifest_reader import FILE_NAME, built_in_kernels, find_manifest, load_manifest, read_origin
-from kernelctl.spec.problem import read_problem
+from kernelctl.spec.span import Span, read_spanned, resized
 from kernelctl.spec.specialize import for_text, specialized
 
 FORMAT = 1
@@ -28,6 +28,16 @@ class Task:
     problem: Problem
     sms: int | None = None
     weight: float = 1.0  # how much the problem counts, where several share a config
+    span: Span | None = None  # a range of one size, of which `problem` has the last
+
+
+def landmarks(task: Task) -> list[Task]:
+    """In place of a range: its ends, and the powers of two between."""
+    if (span := task.span) is None:
+        return [task]
+    powers = (1 << bits for bits in range(span.first.bit_length(), span.last.bit_length()))
+    problems = (resized(task.manifest, task.problem, span.axis, n) for n in sorted({span.first, *powers, span.last}))
+    return [replace(task, problem=problem, span=None) for problem in problems]
 
 
 def built_in_workloads() -> dict[str, Path]:
@@ -48,9 +58,9 @@ def resolve_tasks(subjects: Sequence[str], options: Sequence[str] = ()) -> list[
             manifest = load(find_manifest(subject).resolve())
             tasks += expand(manifest, parse_options(options), len(tasks))
     _check_names(task.manifest for task in tasks)
-    distinct: dict[tuple[int | str | None, ...], Task] = {}
+    distinct: dict[tuple[object, ...], Task] = {}
     for task in tasks:
-        key = (task.manifest.name, task.sms, *task.problem.values())
+        key = (task.manifest.name, task.sms, task.span, *task.problem.values())
         distinct[key] = replace(task, weight=task.weight + distinct[key].weight) if key in distinct else task
     return list(distinct.values())
 
@@ -134,7 +144,8 @@ def expand(manifest: Manifest, item: Item, so_far: int = 0) -> list[Task]:
         raise item.error(f"more than the limit of {MAX_PROBLEMS:,} problems")
     rows = (dict(zip(lists, row, strict=True)) for row in itertools.product(*lists.values()))
     pairs = (specialized(manifest, item.holding(row)) for row in rows)
-    return [Task(its_own, read_problem(its_own, values)) for its_own, values in pairs]
+    read = ((its_own, *read_spanned(its_own, values)) for its_own, values in pairs)
+    return [Task(its_own, problem, span=span) for its_own, problem, span in read]
 
 
 def _find_workload(subject: str) -> Path | None:

@@ -36,7 +36,8 @@ class Contest:
     best_us: float | None = None
     _lock: threading.Lock = field(default_factory=threading.Lock)  # several GPUs may screen at once
 
-    def screen(self, candidate: Candidate, build: Build | Fault) -> Result:
+    def screen(self, candidate: Candidate, build: Build | Fault, is_brief: bool = False) -> Result:
+        """A brief look stops at the first samples, however good they are."""
         if isinstance(build, Fault):
             self.results[candidate] = build
             return build
@@ -45,7 +46,8 @@ class Contest:
             with self._lock:
                 self.measured += 1
             dump = self.dump_folder / f"{build.cubins[0].hash}-{build.plan.hash}.npz" if self.dump_folder else None
-            return {candidate: self.rig.screen(self.case, build, (self.best_us or math.inf) * DROP_ABOVE, dump)}
+            cutoff = 0 if is_brief else (self.best_us or math.inf) * DROP_ABOVE
+            return {candidate: self.rig.screen(self.case, build, cutoff, dump)}
 
         self.builds[candidate] = build
         result = self._stage("screen", [candidate], measure)[candidate]
@@ -85,6 +87,10 @@ class Contest:
         """Time two configs again in turn. One that has already failed stays out."""
         if one != other:
             self._heat("duel", [c for c in (one, other) if c in self.ranking()], FINAL_ROUNDS, FINAL)
+
+    def sprint(self, candidates: list[Candidate]) -> None:
+        """A short heat among a few that work."""
+        self._heat("sprint", candidates, SEMIFINAL_ROUNDS, SEMIFINAL)
 
     def ranking(self) -> list[Candidate]:
         """The configs that work, the fastest first."""

@@ -21,6 +21,12 @@ def rank(case: Case, candidate: Candidate, build: Build) -> tuple[bool, bool, fl
     return spills, modelled is None, _idleness(case, build) if modelled is None else modelled
 
 
+def score(case: Case, candidate: Candidate, build: Build) -> float:
+    """The rank as one positive number."""
+    spills, is_unmodelled, value = rank(case, candidate, build)
+    return max(value, 1e-9) * 1e12 ** (2 * spills + is_unmodelled)
+
+
 def modelled_us(case: Case, candidate: Candidate, build: Build) -> float | None:
     return _cost(case, candidate, build.plan, occupancy(build.plan.steps[0], build.cubins[0].resources))
 
@@ -37,18 +43,19 @@ def guessed_us(case: Case, candidate: Candidate, plan: Plan) -> float | None:
 def _cost(case: Case, candidate: Candidate, plan: Plan, resident: int) -> float | None:
     if candidate.variant.cost is None:
         return None
-    target, step = all_targets()[case.gpu.target], plan.steps[0]
-    bits = 8 * min(layout.dtype.size for layout in case.layouts.values())
-    facts = {
-        "occupancy": resident,
-        "blocks": math.prod(step.grid),
-        "bandwidth": target.bandwidth_gbs * 1e3,
-        "tensor_rate": float(target.flops_per_clock[f"bits{bits}"] * target.clock_mhz),
-    }
+    facts = {"occupancy": resident, "blocks": math.prod(plan.steps[0].grid), **rates(case)}
     try:
         return float(candidate.variant.cost({**case.scope, **candidate.config, **facts}))
     except Undefined as error:
         raise InputError(f"{case}: {candidate}: cost: {error}") from None
+
+
+def rates(case: Case) -> dict[str, float]:
+    """What `cost` knows of the GPU's speed."""
+    target = all_targets()[case.gpu.target]
+    bits = 8 * min(layout.dtype.size for layout in case.layouts.values())
+    tensor_rate = float(target.flops_per_clock[f"bits{bits}"] * target.clock_mhz)
+    return {"bandwidth": target.bandwidth_gbs * 1e3, "tensor_rate": tensor_rate}
 
 
 def _idleness(case: Case, build: Build) -> float:

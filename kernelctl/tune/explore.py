@@ -19,7 +19,7 @@ SAMPLE = 12_000  # configs; a larger space is sampled, and the sample grows arou
 FROM_COST_MODEL = 3
 
 Trial = Callable[[Candidate], float | None]  # a config's time, or None if it fails
-Spread = Callable[[Callable[[Candidate], None], Iterable[Candidate]], Iterable[None]]  # `map`, maybe on several GPUs
+Spread = Callable[[Callable[[Candidate], object], Iterable[Candidate]], Iterable[object]]  # `map`, maybe on many GPUs
 
 
 class Explorer:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kernelctl.errors import InputError
 from kernelctl.runtime.lookup import distance
-from kernelctl.spec.manifest import Candidate, Manifest, Problem
+from kernelctl.spec.manifest import Candidate, Manifest
 from kernelctl.spec.problem import Case
 from kernelctl.spec.space import Space
 from kernelctl.spec.table import Entry, load_table
@@ -25,13 +25,12 @@ class Hints:
     def near(self, case: Case, space: Space) -> list[Candidate]:
         """Measured winners that belong to the space. Those for the same compile-time choices go first, then by size."""
         manifest = case.manifest
-
-        def sizes(problem: Problem) -> list[float]:
-            return [max(float(problem[name]), 1) for name in manifest.selectors]
+        wanted = {name: int(case.problem[name]) for name in manifest.selectors}
 
         def remoteness(entry: Entry) -> tuple[int, float]:
             unlike = sum(entry.problem[name] != case.problem[name] for name in manifest.choices)
-            return unlike, distance(sizes(case.problem), sizes(entry.problem))
+            closest = [sorted((size, *entry.bounds(name)))[1] for name, size in wanted.items()]
+            return unlike, float(distance(wanted.values(), closest))
 
         entries = sorted((e for e in self._of(manifest) if not e.estimated and not e.outdated), key=remoteness)
         found = []

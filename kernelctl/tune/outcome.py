@@ -4,16 +4,26 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from kernelctl.measure.results import Fault, Result, Timing
 from kernelctl.spec.manifest import Candidate
 from kernelctl.spec.problem import Case
+from kernelctl.spec.span import Span, spelled
 from kernelctl.spec.table import Entry
 
 Status = Literal["measured", "estimated", "skipped", "failed"]
+
+
+class Check(NamedTuple):
+    """A range's config against the best of those that were tried, at a size that was not tuned."""
+
+    size: int
+    us: float
+    best_us: float
+    tried: int
 
 
 @dataclass
@@ -29,7 +39,27 @@ class Outcome:
     table: Path | None = None
     changed: bool = False
     weight: float = 1.0
-    slowdown: float | None = None  # under --max-kernels: the entry's time over that of the problem's own winner
+    slowdown: float | None = None  # under a cap or batch invariance: the time over that of the problem's own winner
+    batch_invariant: bool = False
+    span: Span | None = None  # a range has pieces in place of an entry, and only failures among its results
+    pieces: Sequence[Entry] = ()
+    checks: Sequence[Check] = ()
+
+    def __str__(self) -> str:
+        return str(replace(self.case, problem=spelled(self.case.problem, self.span)))
+
+    @property
+    def entries(self) -> Sequence[Entry]:
+        return [self.entry] if self.entry else self.pieces
+
+    @property
+    def loss(self) -> float | None:
+        """The geometric mean of the checks' slowdowns."""
+        return statistics.geometric_mean(check.us / check.best_us for check in self.checks) if self.checks else None
+
+    @property
+    def worst(self) -> float | None:
+        return max((check.us / check.best_us for check in self.checks), default=self.slowdown)
 
     @property
     def faults(self) -> dict[Candidate, Fault]:
@@ -37,11 +67,15 @@ class Outcome:
 
     def to_json(self) -> dict[str, Any]:
         entry = self.entry
-        row: dict[str, Any] = {"kernel": self.case.manifest.name, "problem": dict(self.case.problem)}
+        row: dict[str, Any] = {"kernel": self.case.manifest.name, "problem": spelled(self.case.problem, self.span)}
         row |= {"status": self.status, "reason": self.reason}
         if entry:
             row |= {**entry.candidate.to_json(), "us": entry.us, "noise": entry.noise, "default_us": entry.default_us}
             row |= {"tried": entry.tried, **self.usage} | ({"sms": entry.sms} if entry.sms else {})
+        if self.span:
+            row |= {**self.usage, "entries": [piece.to_json(piece.gpu) for piece in self.pieces]}
+            row["checks"] = [{key: round(value, 3) for key, value in each._asdict().items()} for each in self.checks]
+            row |= {"loss": self.loss and round(self.loss, 4), "worst": self.worst and round(self.worst, 4)}
         row |= {"measured": self.measured, "table": self.table and str(self.table), "changed": self.changed}
         if self.slowdown is not None:
             row |= {"weight": self.weight, "slowdown": round(self.slowdown, 4)}
@@ -50,19 +84,16 @@ class Outcome:
         return row
 
 
-def cap_costs(outcomes: Sequence[Outcome]) -> dict[str, dict[str, Any]]:
-    """For each kernel under --max-kernels: its configs, and the weighted geometric mean and worst of its slowdowns."""
-    costs = {}
+def costs(outcomes: Sequence[Outcome]) -> dict[str, dict[str, Any]]:
+    """For each restrained kernel: how many configs it has, and its slowdowns' weighted geometric mean and worst."""
+    found = {}
     for kernel in dict.fromkeys(outcome.case.manifest.name for outcome in outcomes if outcome.slowdown):
-        rows = [
-            (each.entry.candidate, each.slowdown, each.weight)
-            for each in outcomes
-            if each.entry and each.slowdown and each.case.manifest.name == kernel
-        ]
-        configs, slowdowns, weights = zip(*rows, strict=True)
+        own = [each for each in outcomes if each.case.manifest.name == kernel]
+        configs = {entry.candidate for each in own for entry in each.entries}
+        slowdowns, worst, weights = zip(*((e.slowdown, e.worst, e.weight) for e in own if e.slowdown), strict=True)
         mean = math.exp(statistics.fmean(map(math.log, slowdowns), weights))
-        costs[kernel] = {"configs": len(set(configs)), "slowdown": round(mean, 4), "worst": round(max(slowdowns), 4)}
-    return costs
+        found[kernel] = {"configs": len(configs), "slowdown": round(mean, 4), "worst": round(max(worst), 4)}
+    return found
 
 
 def _describe(result: Result) -> dict[str, Any]:

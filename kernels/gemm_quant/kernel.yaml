@@ -19,6 +19,7 @@ problem:
   zeros: *none
   permuted: *none
   biased: *none
+batch_sizes: m
 specialize: {key: epilogue, hook: "../epilogue/specialize.py:specialize"}
 tensors:
   x: {type: "in dtype[m, k]", strides: [any, 1]}
@@ -120,6 +121,7 @@ variants:
       - TEAMS == 1 or (SLABS == 1 and (TILE_N == 64 or m > 64)): teams are for narrow tiles
       - SPLIT_K <= 2 or (10 * (SPLIT_K - 1) * tiles < 7 * sms and (TILE_N == 64 or m > 16)): a smaller split fills the GPU
       - m <= 64 or (PREFETCH_MB == 4 and HANDOFF == 'early' and TEAMS <= 2): the start matters little to a long kernel
+    summation: {when: SPLIT_K == TEAMS == 1}
     workspaces:
       gathered: &gathered {kind: scratch, bytes: 2 * m * rows if gathers else 0}
     tensor_maps:
@@ -173,6 +175,7 @@ variants:
       - SLABS * 32 >= TILE_M and SLABS * 4 <= TILE_M: the warps' tiles should be near square
       - SPLIT_K == 1 or sms // 2 < tiles * SPLIT_K <= 4 * sms: split-K should fill the GPU up to four times
       - target != 'sm90' or (STAGES == 4 and SPLIT_K in (1, 4) and TILE_N == 64 * SLABS): wgmma is faster on sm90
+    summation: {when: SPLIT_K == 1}
     workspaces:
       gathered: *gathered
       parts: {kind: scratch, bytes: 4 * tiles * SPLIT_K * TILE_M * TILE_N if SPLIT_K > 1 else 0}

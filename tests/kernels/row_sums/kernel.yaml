@@ -4,6 +4,7 @@ problem:
   m: int
   n: {type: int, default: 64}
   biased: [0, 1]
+batch_sizes: m
 scalars:
   alpha: {type: float, default: 1}
 tensors:
@@ -27,6 +28,7 @@ variants:
       - n % SPLITS == 0
     consider:
       - RESETS or (SPLITS == 1 and BLOCK == 32)
+    summation: {params: SPLITS}
     workspaces:
       parts: {kind: scratch, bytes: 4 * m * SPLITS}
       blocks_done: {kind: zeroed, bytes: 4}

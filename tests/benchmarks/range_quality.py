@@ -1,0 +1,69 @@
+"""How much a range's entries lose to tuning each size exhaustively, at random sizes that were not tuned. Needs a GPU.
+
+kernelctl tune KERNEL -p m=1..16384 -p ... --tables TABLES --json > RANGE.json
+python tests/benchmarks/range_quality.py RANGE.json [--sizes 30] [--seed 0] [--uniform]
+
+The two configs are then timed in turn, unless they are the same.
+"""
+
+import argparse
+import json
+import random
+import statistics
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+from kernelctl.compiler.pool import CompilerPool
+from kernelctl.measure.fleet import Fleet
+from kernelctl.measure.rig import Rig
+from kernelctl.measure.session import Build
+from kernelctl.measure.timing import FINAL
+from kernelctl.runtime.loading import open_catalog
+from kernelctl.spec.plan import make_plan
+from kernelctl.spec.workload import resolve_tasks
+from kernelctl.tune.field import Subset, compiled
+from kernelctl.tune.job import Settings
+from kernelctl.tune.journal import Journal
+from kernelctl.tune.tuner import Tuner
+
+SILENT = SimpleNamespace(begin=lambda *_: None, advance=lambda *_: None)
+ROUNDS = 3
+
+
+def task_for(row, **changed):
+    return resolve_tasks([row["kernel"]], [f"{name}={value}" for name, value in (row["problem"] | changed).items()])[0]
+
+
+def untuned_sizes(row, span, count, seed, is_uniform):
+    rng, sizes = random.Random(seed), set()
+    while len(sizes) < count:
+        log_uniform = int(span.first * ((span.last + 1) / span.first) ** rng.random())
+        sizes |= {rng.randint(span.first, span.last) if is_uniform else log_uniform} - set(row["sizes"])
+    return sorted(sizes)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--sizes", type=int, default=30)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--uniform", action="store_true", help="instead of uniform on a log scale")
+    args = parser.parse_args()
+    (row,) = json.loads(args.results.read_text())["rows"]
+    span, catalog = task_for(row).span, open_catalog(row["kernel"], [Path(row["table"]).parents[1]], None)
+    sizes, losses = untuned_sizes(row, span, args.sizes, args.seed, args.uniform), []
+    with Fleet([Rig()], print) as fleet, CompilerPool() as pool, Journal(fresh=True) as journal:
+        gpu, scratch = fleet.card.gpu, tempfile.TemporaryDirectory()
+        tuner = Tuner(gpu, Settings(Path(scratch.name), Subset()), pool, SILENT, (fleet, journal))
+        for size, outcome in zip(sizes, tuner.run([task_for(row, **{span.axis: n}) for n in sizes]), strict=True):
+            case, best = outcome.case, outcome.entry.candidate
+            choice, cubins = catalog.choose(case, gpu, None)
+            assert choice.source == "exact", choice.reason
+            losses.append(1.0)
+            if choice.candidate != best:
+                pair = {"range": Build(choice.plan, cubins), "best": compiled(pool, case, make_plan(case, best))}
+                times = fleet.heat(case, pair, ROUNDS, FINAL)
+                losses[-1] = times["range"].us / times["best"].us
+            print(size, outcome.entry.tried, f"{losses[-1]:.3f}", choice.candidate, best, sep=" | ", flush=True)
+    print(f"geometric mean {statistics.geometric_mean(losses):.4f}, worst {max(losses):.4f}")
