@@ -1,5 +1,6 @@
 """`QuantizedWeight`: one layer, packed for the kernels, on the host or on a GPU."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -76,10 +77,16 @@ class _Constant(DeviceArray):
 
     def __init__(self, context: Context, values: Array, dtype: str) -> None:
         strides = (*values.shape[1:], 1)
-        super().__init__(context, Layout(DTYPES[dtype], values.shape, strides), 0)
+        layout = Layout(DTYPES[dtype], values.shape, strides)
+        self._owner = DeviceArray(context, layout, 0)
+        super().__init__(context, layout, 0, self._owner._address)
         with context.entered():
             memory.upload(self._address, values)
         self.view: View = (self._address, (values.shape, strides, dtype, context.ordinal), None)
+        torch = sys.modules.get("torch")
+        if torch and torch.cuda.is_available():
+            # The same memory, for torch.compile. Its CUDA graphs would copy an input that is not a parameter.
+            self.tensor = torch.nn.Parameter(torch.from_dlpack(self._owner), requires_grad=False)
 
 
 READERS[_Constant] = lambda constant, _: constant.view

@@ -1,0 +1,111 @@
+"""Swaps a Llama's linear layers for kernelctl's GEMM, checks the logits, and times a decode step before and after.
+
+The model has Llama 3 8B's widths, a few of its layers, and random weights. run.sh records, tunes and runs this.
+"""
+
+import argparse
+import copy
+import statistics
+import sys
+from collections.abc import Callable
+
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig, StaticCache
+
+from kernelctl import ops
+
+WIDTHS = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
+HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8}
+ROUNDS, REPLAYS = 15, 20
+MAX_ERROR_RATIO = 1.25  # the swapped model's error against fp32, over the original's
+
+
+class Linear(torch.nn.Module):
+    def __init__(self, original: torch.nn.Linear) -> None:
+        super().__init__()
+        assert original.bias is None, 'for a bias, pass epilogue="acc + bias"'
+        self.weight = original.weight
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return ops.gemm(x.flatten(0, -2), self.weight).unflatten(0, x.shape[:-1])
+
+
+def swap_linear_layers(model: torch.nn.Module) -> None:
+    for name, module in list(model.named_modules()):
+        if isinstance(module, torch.nn.Linear):
+            model.set_submodule(name, Linear(module))
+
+
+def prefill(model: torch.nn.Module, tokens: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Caches all but the last token, and returns the step that decodes that one, as often as it is called."""
+    length = tokens.shape[1]
+    cache = StaticCache(model.config, max_cache_len=length)
+    model(tokens[:, :-1], past_key_values=cache, logits_to_keep=1)
+    sees_all = torch.ones(len(tokens), 1, 1, length, dtype=torch.bool, device=tokens.device)
+
+    def step() -> torch.Tensor:
+        for layer in cache.layers:
+            layer.cumulative_length.fill_(length - 1)
+        return model(tokens[:, -1:], attention_mask=sees_all, past_key_values=cache).logits
+
+    return step
+
+
+def capture(step: Callable[[], torch.Tensor]) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
+    """The graph, and the logits of one replay."""
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        logits = step()
+    graph.replay()
+    return graph, logits
+
+
+def microseconds(graph: torch.cuda.CUDAGraph) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    graph.replay()  # keeps the GPU busy while the rest are queued
+    start.record()
+    for _ in range(REPLAYS):
+        graph.replay()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1000 / REPLAYS
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--batch", type=int, nargs="+", default=[1, 16])
+    parser.add_argument("--context", type=int, default=256)
+    options = parser.parse_args()
+
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        config = LlamaConfig(**WIDTHS, **HEADS, num_hidden_layers=options.layers)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        prompts = [torch.randint(config.vocab_size, (batch, options.context)) for batch in options.batch]
+    in_fp32 = copy.deepcopy(model).float()
+    exact = [in_fp32(tokens, use_cache=False, logits_to_keep=1).logits for tokens in prompts]
+    del in_fp32
+
+    steps = [prefill(model, tokens) for tokens in prompts]
+    before = [capture(step) for step in steps]
+    swap_linear_layers(model)
+    after = [capture(step) for step in steps]
+
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: before -> after the swap")
+    for batch, wanted, *pair in zip(options.batch, exact, before, after, strict=True):
+        errors = [float((logits - wanted).norm() / wanted.norm()) for _, logits in pair]
+        rounds = [[microseconds(graph) for graph, _ in pair] for _ in range(ROUNDS)]
+        old, new = map(statistics.median, zip(*rounds, strict=True))
+        print(
+            f"batch {batch}: step {old:.0f} -> {new:.0f} µs ({old / new:.3f}x), "
+            f"error of the logits against fp32 {errors[0]:.2%} -> {errors[1]:.2%}"
+        )
+        if not errors[1] <= MAX_ERROR_RATIO * errors[0]:
+            sys.exit("the swapped model's logits are wrong")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Records the GEMMs of a Llama's decode step, tunes them, and runs the step again. Arguments go to decode.py.
+# Writes llama.yaml and tables/ in the working directory.
+set -euo pipefail
+decode=$(dirname "$0")/decode.py
+
+KERNELCTL_RECORD=llama.yaml python "$decode" "$@"
+kernelctl tune llama.yaml --tables tables --budget 25s
+KERNELCTL_TABLES=tables python "$decode" "$@"

@@ -1,0 +1,40 @@
+"""Which calls go through torch's dispatcher: those that are traced, and those that autograd must see."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec
+
+P = ParamSpec("P")
+
+
+def routed(direct: Callable[P, Any]) -> Callable[P, Any]:
+    """`direct`, or its namesake in `torch_library` where torch has to know of the call. torch.compile traces this."""
+    name = direct.__name__
+
+    @functools.wraps(direct)
+    def operator(*args: P.args, **kwargs: P.kwargs) -> Any:
+        torch = sys.modules.get("torch")
+        if torch is not None and (
+            torch.compiler.is_dynamo_compiling()
+            or torch._C._len_torch_dispatch_stack()  # other tracers, whose tensors have no memory
+            or (torch.is_grad_enabled() and requires_grad((*args, *kwargs.values()), torch.Tensor))
+        ):
+            from kernelctl.ops import torch_library
+
+            return getattr(torch_library, name)(*args, **kwargs)
+        return direct(*args, **kwargs)
+
+    operator.__module__ = "kernelctl.ops"  # where pickle finds it
+    return operator
+
+
+def requires_grad(values: Iterable[Any], tensor: Any) -> bool:
+    """`tensor` is torch's class."""
+    for value in values:
+        if isinstance(value, tensor):
+            if value.requires_grad:
+                return True
+        elif isinstance(value, (tuple, list)) and requires_grad(value, tensor):
+            return True
+    return False
