@@ -27,7 +27,7 @@ class Station:
     def _time(self, case, build):
         if isinstance(us := self._clock(case, build), Fault):
             return us
-        wander = random.Random(str(case)).gauss(1, 4 * self._noise)
+        wander = random.Random(str(case)).gauss(1, self._noise)
         return Timing((us * wander * self._rng.gauss(1, self._noise),) * 3, 1)
 
     def screen(self, case, build, cutoff, dump=None):

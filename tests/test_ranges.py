@@ -20,6 +20,8 @@ from kernelctl.spec.space import contenders
 from kernelctl.spec.table import load_table
 from kernelctl.spec.workload import landmarks, resolve_tasks
 from kernelctl.tune.budget import Budget
+from kernelctl.tune.forecast import Forecast
+from kernelctl.tune.terrain import Terrain
 
 MANIFEST = load_manifest(TRANSPOSE)
 TABLE = Path("tables", H100.name, "transpose.yaml")
@@ -131,6 +133,17 @@ def test_a_range_is_near_the_best_everywhere_from_few_measurements():
     assert len(served[0] - served[1]) <= 2
 
 
+def test_a_surprise_that_the_favourites_share_brings_in_other_rivals():
+    (task,) = tiled(cost="m")
+    terrain = Terrain(task.manifest, task.problem, task.span, H100)
+    *favourites, other = list(contenders(terrain.cases[0]))[:4]
+    forecast, point = Forecast(terrain, {}), int(terrain.sizes.searchsorted(640))
+    forecast.learn(point, dict.fromkeys(favourites, 100) | {other: 110}, lambda _: 1)
+    forecast.learn(point + 1, dict.fromkeys(favourites, 120), lambda _: 1)
+    everywhere = dict.fromkeys(forecast.tracks, terrain.within(task.span))
+    assert forecast.outlook(everywhere, slice(None)).rivals(point + 1)[0] == other
+
+
 def test_the_check_reports_what_the_tune_could_not_see():
     tasks = tiled()
     (first,) = simulated.tune(tasks, simulated.Station(waves), "first")
@@ -168,11 +181,14 @@ def test_a_range_that_outgrows_the_card_keeps_what_fits():
     assert outcome.reason == f"no entry for m={covered()[-1] + 1}..8192: too large for the card: planted"
 
 
-def test_configs_that_compete_only_between_round_sizes_are_found():
+@pytest.mark.parametrize("budget", [None, Budget(count=20)])
+def test_configs_that_compete_only_between_round_sizes_are_found(budget):
     def favoured(case, build):
         return waves(case, build) / (9 if build.plan.steps[0].block[0] == 24 else 1)
 
-    simulated.tune(tiled(consider=["TILE != 24 or (1100 < m <= 1400 and ROWS == 8)"]), simulated.Station(favoured))
+    simulated.tune(
+        tiled(consider=["TILE != 24 or (1100 < m <= 1400 and ROWS == 8)"]), simulated.Station(favoured), budget=budget
+    )
     assert [row["problem"]["m"] for row in rows() if row["config"]["TILE"] == 24] == ["1097..1400"]
 
 

@@ -1,6 +1,7 @@
 """Seeded random contents for a case's inputs."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from kernelctl.errors import InputError, unknown
 from kernelctl.files import digest
 from kernelctl.measure import host_arrays
 from kernelctl.measure.harness import Harness
-from kernelctl.spec.hooks import call_hook, constants
+from kernelctl.spec.hooks import asked_for, call_hook, constants
 from kernelctl.spec.manifest import Hook
 from kernelctl.spec.problem import Case, Layout
 
@@ -22,9 +23,7 @@ def fill_inputs(harness: Harness, case: Case, addresses: Mapping[str, int], benc
     inputs = {name: layout for name, layout in case.layouts.items() if manifest.tensors[name].role != "out"}
     made: Mapping[str, Any] = {}
     if manifest.inputs:
-        made = call_hook(
-            manifest.inputs, constants({**case.problem, "rng": np.random.default_rng(SEED), "benchmark": benchmark})
-        )
+        made = _made_by(manifest.inputs, **asked_for(manifest.inputs, {**case.problem, "benchmark": benchmark}))
         if not isinstance(made, Mapping):
             raise InputError(f"{manifest.inputs.file}: {manifest.inputs.function} must return a dict of arrays")
         for name in made.keys() - manifest.tensors.keys():
@@ -44,6 +43,12 @@ def fill_inputs(harness: Harness, case: Case, addresses: Mapping[str, int], benc
             normal = fill.kind == "normal" if fill else layout.dtype.is_float
             a, b = [arg(dict(case.problem)) for arg in fill.args] if fill else (0, 1 if normal else 100)
             harness.run("fill", addresses[name], layout.span, layout.dtype, normal, a, b, own_seed, threads=layout.span)
+
+
+@lru_cache(maxsize=1)
+def _made_by(hook: Hook, /, **values: object) -> Any:
+    """Kept, since a layer's weights are slow to make, and the same for every size of a range."""
+    return call_hook(hook, constants({**values, "rng": np.random.default_rng(SEED)}))
 
 
 def _upload(name: str, address: int, layout: Layout, values: Any) -> None:

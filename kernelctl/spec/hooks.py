@@ -18,11 +18,7 @@ from kernelctl.spec.manifest import Hook
 def call_hook(hook: Hook, available: Mapping[str, Callable[[], Any]]) -> Any:
     """Pass the values that the function's signature names. Each is computed only if it is asked for."""
     where = f"{hook.file}:{hook.function}"
-    module = _guarded(where, _module, hook.file)
-    function = getattr(module, hook.function, None)
-    if not callable(function):
-        raise InputError(f"{hook.file}: {unknown('function', hook.function, [n for n in vars(module) if n[0] != '_'])}")
-    arguments = {}
+    function, arguments = _function(hook), {}
     for name, parameter in inspect.signature(function).parameters.items():
         if name in available:
             arguments[name] = available[name]()
@@ -31,8 +27,21 @@ def call_hook(hook: Hook, available: Mapping[str, Callable[[], Any]]) -> Any:
     return _guarded(where, lambda: function(**arguments))
 
 
+def asked_for(hook: Hook, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the values that the function would be passed."""
+    return {name: values[name] for name in inspect.signature(_function(hook)).parameters if name in values}
+
+
 def constants(values: Mapping[str, Any]) -> dict[str, Callable[[], Any]]:
     return {name: (lambda value=value: value) for name, value in values.items()}  # type: ignore[misc]
+
+
+def _function(hook: Hook) -> Callable[..., Any]:
+    module = _guarded(f"{hook.file}:{hook.function}", _module, hook.file)
+    function: object = getattr(module, hook.function, None)
+    if not callable(function):
+        raise InputError(f"{hook.file}: {unknown('function', hook.function, [n for n in vars(module) if n[0] != '_'])}")
+    return function
 
 
 def _guarded(where: str, function: Callable[..., Any], *args: object) -> Any:

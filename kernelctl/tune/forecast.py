@@ -1,12 +1,11 @@
 """Every config's time at every point of a range, from its outline and the few points where it was timed.
 
-All times are logarithms. What a config's outline misses is taken to drift like a random walk, so it is interpolated
-between its measurements, and doubt grows with the distance from them.
+All times are logarithms. What an outline misses is a Gaussian process for each config. It is alike where tiles and
+waves are equally full, so a time at one size also tells about the same place in the next wave.
 """
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -14,35 +13,38 @@ import numpy as np
 from kernelctl.spec.manifest import Candidate
 from kernelctl.tune.terrain import Curve, Mask, Terrain
 
-DRIFT = 0.03  # how far a config may stray from its outline while the size doubles
-HORIZON = 3.0  # in doublings; further away, other things may limit a config, and doubt grows much faster
-PADDING_WAY = 8.0  # the doublings that it counts for when a tile goes from full to empty
-WORTH_A_LOOK = 0.02  # a gain that is possible and larger than this is measured
+NOISE = 0.004  # of one brief timing
+STRAY = 0.05  # how far a config strays from its outline at unlike points
+UNLIKENESS = np.array([0.1, 1.2, 0.8])  # for each doubling of the size, share of padding, and log of the time per row
+TREND, TREND_DOUBLINGS = 0.3, 20  # a slow drift on top, as what limits a config changes
+COMMON_DRIFT = 0.1  # the most, for each doubling, that is put down to an error that all outlines share
+WORTH_A_LOOK = 0.04  # a gain that is possible and larger than this is measured
 # What a further entry must save, in squared loss times doublings: 1% over half a doubling, or 4% over a 32nd of one.
 ENTRY_PRICE = 5e-5
+CLOSE = 0.01  # a config that is within this of the favourite is a rival, however sure its time
 INCUMBENT_EDGE = 0.015  # so that noise alone does not rewrite a table
 WIDEST_POINT = 1 / 8  # in doublings; or else noise would give each of the smallest sizes an entry
 
 
-@dataclass
 class Track:
-    """One config."""
+    """One config. `time` and `variance` exist once it has learnt something."""
 
-    outline: Curve
-    way: Curve  # rising; how far each point is from the first, in doublings
-    misses: dict[int, float] = field(default_factory=dict)  # at the points where it was timed
-    time: Curve = field(init=False)
-    variance: Curve = field(init=False)
+    def __init__(self, outline: Curve, sizes: Curve, padding: Curve) -> None:
+        self._outline, self._doublings = outline, np.log2(sizes)
+        self._traits = (UNLIKENESS[:, None] * [self._doublings, padding, outline - np.log(sizes)]).astype(np.float32)
+        self.misses: dict[int, float] = {}  # at the points where it was timed
 
     def learn(self, point: int, time: float) -> None:
-        self.misses[point] = time - self.outline[point]
-        points = sorted(self.misses)
-        known = self.way[points]
-        self.time = self.outline + np.interp(self.way, known, [self.misses[each] for each in points])
-        fenced, place = np.concatenate([[-np.inf], known, [np.inf]]), np.searchsorted(known, self.way)
-        with np.errstate(divide="ignore"):
-            gap = 1 / (1 / (self.way - fenced[place]) + 1 / (fenced[place + 1] - self.way))
-        self.variance = DRIFT**2 * gap * (1 + (gap / HORIZON) ** 3)
+        self.misses[point] = time - self._outline[point]
+        points, misses = list(self.misses), np.array(list(self.misses.values()))
+        unlike = np.abs(self._traits[:, points, None] - self._traits[:, None]).sum(axis=0)
+        apart = (self._doublings[points, None] - self._doublings) / TREND_DOUBLINGS
+        # The 1 is for the outline's unknown factor.
+        covariance = 1 + STRAY**2 * np.exp(-unlike, dtype=float) + TREND**2 * np.exp(-(apart**2) / 2)
+        weights = np.linalg.solve(covariance[:, points] + NOISE**2 * np.eye(len(points)), covariance)
+        self.time: Curve = self._outline + misses.mean() + (misses - misses.mean()) @ weights
+        self.variance: Curve = (1 + STRAY**2 + TREND**2 - (weights * covariance).sum(axis=0)).clip(0)
+        self.variance[points] = 0  # there is no more to learn there
 
 
 class Piece(NamedTuple):
@@ -56,24 +58,32 @@ class Forecast:
         """`incumbents` says where the table has each config now."""
         self._terrain, self._incumbents = terrain, incumbents
         self.tracks: dict[Candidate, Track] = {}
+        self._levels: dict[int, float] = {}  # by point
         self.weights = np.minimum(np.diff(np.log2(terrain.sizes), prepend=-np.inf), WIDEST_POINT)
 
     def learn(self, point: int, times: Mapping[Candidate, float], occupancy: Callable[[Candidate], int]) -> None:
-        """Microseconds that were measured together, of which only the ratios count: the card's speed drifts."""
-        logs = {config: math.log(us) for config, us in times.items()}
-        known = sorted((c for c in logs if c in self.tracks), key=logs.__getitem__)[:8]
-        level = np.median([logs[c] - self.tracks[c].time[point] for c in known]) if known else 0
+        """Microseconds that were measured together."""
+        logs, sizes = {config: math.log(us) for config, us in times.items()}, self._terrain.sizes
+        if logs and point not in self._levels:
+            self._levels[point] = self._level(point, logs)
         for config, time in logs.items():
             if config not in self.tracks:
-                self.tracks[config] = Track(self._terrain.outline(config, occupancy(config)), self._way(config))
-            self.tracks[config].learn(point, time - level)
+                outline, padded = self._terrain.outline(config, occupancy(config)), self._terrain.padded(config)
+                self.tracks[config] = Track(outline, sizes, 1 - sizes / padded)
+            self.tracks[config].learn(point, time - self._levels[point])
 
-    def _way(self, config: Candidate) -> Curve:
-        """Doublings of the size count, and so does each change in how much of the tiles is padding."""
-        sizes = self._terrain.sizes
-        padding = 1 - sizes / self._terrain.padded(config)
-        steps = np.diff(np.log2(sizes), prepend=0) + PADDING_WAY * np.abs(np.diff(padding**2, prepend=0))
-        return np.cumsum(steps)
+    def _level(self, point: int, logs: Mapping[Candidate, float]) -> float:
+        """The error that all outlines share, which changes only slowly.
+
+        A sudden surprise is the timed configs' own, even if they agree, since favourites tend to be alike.
+        """
+        if not self._levels:
+            return 0
+        doublings, points = np.log2(self._terrain.sizes), sorted(self._levels)
+        expected = np.interp(doublings[point], doublings[points], [self._levels[each] for each in points])
+        leeway = NOISE + COMMON_DRIFT * np.abs(doublings[points] - doublings[point]).min()
+        errors = [time - self.tracks[config].time[point] for config, time in logs.items() if config in self.tracks]
+        return float(np.clip(np.median(errors or [expected]), expected - leeway, expected + leeway))
 
     def outlook(self, allowed: Mapping[Candidate, Mask], points: slice) -> "Outlook":
         configs = [config for config in self.tracks if config in allowed]
@@ -108,7 +118,7 @@ class Outlook:
 
     def rivals(self, point: int) -> list[Candidate]:
         """The favourite, and then those that might beat it, the likeliest first."""
-        rows = np.flatnonzero(self._hopes[:, point] >= 0)
+        rows = np.flatnonzero((self._hopes[:, point] > WORTH_A_LOOK / 3) | (self.losses[:, point] < CLOSE))
         ranks = {row: (self.losses[row, point] > 0, -self._hopes[row, point]) for row in rows.tolist()}
         return [self.configs[row] for row in sorted(ranks, key=ranks.__getitem__)]
 

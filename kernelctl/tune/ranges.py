@@ -49,24 +49,27 @@ class RangeJob(Job):
         self._visits_left = math.ceil(VISITS_PER_DOUBLING * math.log2(2 * task.span.last / task.span.first))
         self._shortfall: str | None = None  # why points were given up
         self._is_cut = self._is_restrained = False
-        if not shop.settings.budget:
-            self._roster.admit_all()
+        self._roster.admit_all(is_sample=bool(shop.settings.budget))
 
     def size(self) -> int:
         budget, subset, terrain = self.shop.settings.budget, self.shop.settings.subset, self._terrain
         if not budget:
             return len(self._roster.tops(()))
-        return sum(int(min(budget.count, subset.space(terrain.cases[point]).size)) for point in terrain.ladder(1))
+        return sum(int(min(budget.count, subset.space(terrain.cases[point]).size)) for point in self._roster.rungs())
 
     def start_compiling(self) -> None:
+        started = set()
         for config, top in self._roster.tops(()).items():
-            for plan in self._roster.plans(top, [config]).values():
-                self.shop.pool.start(plan)
+            variant = config.variant
+            compiled = (variant, *(config.config[name] for name, p in variant.params.items() if p.scope != "runtime"))
+            if compiled not in started and (plans := self._roster.plans(top, [config])):
+                self.shop.pool.start(plans[config])
+                started.add(compiled)
 
     def survey(self, problems_left: int) -> None:
         """Without a budget, large sizes come first. They take longest, and are settled while the rest compiles."""
         if budget := self.shop.settings.budget:
-            ends, rungs = self._share_ends(SURVEY_SHARE, problems_left), self._terrain.ladder(1)
+            ends, rungs = self._share_ends(SURVEY_SHARE, problems_left), self._roster.rungs()
             for index, point in enumerate(rungs):
                 if budget.is_spent:
                     self._give_up(max(self._stops, default=-1) + 1, LATE)
@@ -239,7 +242,7 @@ class RangeJob(Job):
     def _check(self, pieces: list[Piece], ends: float) -> Iterator[Check]:
         """The table's config against all that compete, at random sizes that played no part."""
         spans = {self._terrain.covered(piece.first, piece.last): piece.config for piece in pieces}
-        count = min(max(round(math.log2(self._span.last / self._span.first) / 2), MIN_CHECKS), MAX_CHECKS)
+        count = min(max(round(math.log2(self._span.last / self._span.first) / 3), MIN_CHECKS), MAX_CHECKS)
         for case in self._terrain.untuned(self._stops, count):
             size = int(case.problem[self._span.axis])
             config = next((spans[span] for span in spans if span.first <= size <= span.last), None)
@@ -294,7 +297,7 @@ class RangeJob(Job):
     def _piece_entry(self, piece: Piece) -> Entry:
         point = self._evidence(piece)
         stop = self._stops[point]
-        tried = sum(bool(mask[point]) for mask in self._roster.allowed.values())
+        tried = sum(bool(mask[point]) for c, mask in self._roster.allowed.items() if c in self._forecast.tracks)
         default = self._roster.default_at(point)
         entry = self._entry(stop.case, piece.config, stop.builds[piece.config], tried, stop.results, default)
         return replace(

@@ -14,6 +14,7 @@ from kernelctl.tune.job import Admits
 from kernelctl.tune.terrain import Mask, Terrain
 
 MAX_CONFIGS = 5_000  # over a whole range, without a budget
+SAMPLE_OF_A_SIZE = 30  # with one; enough to show which sizes have configs of their own
 
 
 class Roster:
@@ -25,12 +26,13 @@ class Roster:
         self.faults: dict[Candidate, Fault] = {}  # one that fails anywhere is trusted nowhere
         self.reach = len(terrain.sizes)  # the points from here on are given up
 
-    def admit_all(self) -> None:
+    def admit_all(self, is_sample: bool = False) -> None:
         terrain, subset = self._terrain, self._subset
         found: dict[Candidate, None] = {}
         for case in (terrain.cases[point] for point in terrain.ladder(4)):
-            found |= dict.fromkeys(Space(case, subset.fast, subset.variants_of(case)).sieved(MAX_CONFIGS + 1))
-            if len(found) > MAX_CONFIGS:
+            space = Space(case, subset.fast, subset.variants_of(case))
+            found |= dict.fromkeys(space.sieved(SAMPLE_OF_A_SIZE if is_sample else MAX_CONFIGS + 1))
+            if len(found) > MAX_CONFIGS and not is_sample:
                 raise InputError(f"{terrain}: more than {MAX_CONFIGS:,} configs are too many; give a --budget")
         self.admit(found)
         if not any(mask.any() for mask in self.allowed.values()):
@@ -74,6 +76,13 @@ class Roster:
         points = {c: np.flatnonzero(mask[: self.reach]) for c, mask in self.allowed.items() if c not in but}
         tops = {config: int(own[-1]) for config, own in points.items() if len(own)}
         return dict(sorted(tops.items(), key=lambda pair: -pair[1]))
+
+    def rungs(self) -> list[int]:
+        """Each doubling, and further points for the configs that compete only between."""
+        rungs = self._terrain.ladder(1)
+        while tops := self.tops({config for config, mask in self.allowed.items() if mask[rungs].any()}):
+            rungs.append(self.debut(tops)[0])
+        return sorted(rungs)
 
     def debut(self, tops: dict[Candidate, int]) -> tuple[int, list[Candidate]]:
         """The configs that reach about as high as any, and the smallest round size where nearly the most can meet."""

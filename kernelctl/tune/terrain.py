@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Iterable, Iterator
-from functools import reduce
+from functools import cache, reduce
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from kernelctl.errors import InputError
 from kernelctl.spec.expr import Expr, Node, Scope, cdiv, round_up
-from kernelctl.spec.manifest import Candidate, Manifest, Problem, Rule, describe
+from kernelctl.spec.manifest import Candidate, Manifest, Problem, Rule, Variant, describe
 from kernelctl.spec.plan import MAX_GRID
 from kernelctl.spec.problem import Case, broken_rule
 from kernelctl.spec.sieve import evaluate
@@ -37,6 +37,7 @@ class Terrain:
             every[-1].check_contract()
             raise InputError(f"{every[-1]}: the outputs are empty over all of {span.axis}={span}")
         self.sizes = np.array([case.problem[span.axis] for case in self.cases])
+        self._known: dict[tuple[object, ...], Any] = {}
         self._scope: Scope = {name: np.asarray(value) for name, value in self.cases[0].scope.items()}
         for name, value in self.cases[0].scope.items():
             if any(case.scope[name] != value for case in self.cases):
@@ -78,9 +79,9 @@ class Terrain:
         scope = {**self._scope, **candidate.config}
         legal = self._all(candidate.variant.require, scope)
         for launch in candidate.variant.launches:
-            is_skipped = self._values(launch.when, scope) == 0 if launch.when else False
+            is_skipped = ~self._holds(launch.when, scope) if launch.when else False
             for extent, limit in zip(launch.grid, MAX_GRID, strict=True):
-                legal &= is_skipped | (self._values(extent, scope) <= limit)
+                legal &= is_skipped | self._holds(extent, scope, limit)
         return legal, self._all(candidate.variant.consider, scope)
 
     def outline(self, candidate: Candidate, occupancy: int) -> Curve:
@@ -103,20 +104,24 @@ class Terrain:
     def padded(self, candidate: Candidate) -> NDArray[np.int64]:
         """The sizes in whole tiles, a tile being whatever the grids divide the size by and round up."""
         scope, padded = {**self._scope, **candidate.config}, self.sizes
-        for node in _nodes(extent for launch in candidate.variant.launches for extent in launch.grid):
-            if node.op in ("cdiv", "round_up") and self._is_axis(node.args[0]):
-                tile = np.maximum(self._values(Expr("", node.args[1]), scope), 1)
-                padded = np.maximum(padded, -(-self.sizes // tile) * tile)
+        for expr in _tiles(candidate.variant, self.span.axis):
+            tile = np.maximum(self._values(expr, scope), 1)
+            padded = np.maximum(padded, -(-self.sizes // tile) * tile)
         return padded
-
-    def _is_axis(self, node: Node) -> bool:
-        return (node.op, node.value) == ("var", self.span.axis)
 
     def _all(self, rules: Iterable[Rule], scope: Scope) -> Mask:
         holds = np.ones(len(self.sizes), bool)
         for rule in rules:
-            holds &= self._values(rule.condition, scope) != 0
+            holds &= self._holds(rule.condition, scope)
         return holds
+
+    def _holds(self, condition: Expr, scope: Scope, limit: int | None = None) -> Any:
+        """Or, with a limit, whether the value keeps to it. Configs that agree on its params share the answer."""
+        key = (id(condition), limit, *(scope[name] for name in condition.node.variables if name not in self._scope))
+        if key not in self._known:
+            values = self._values(condition, scope)
+            self._known[key] = values != 0 if limit is None else values <= limit
+        return self._known[key]
 
     def _values(self, expr: Expr, scope: Scope) -> Any:
         with np.errstate(all="ignore"):
@@ -125,6 +130,13 @@ class Terrain:
 
 def is_work(case: Case) -> bool:
     return not case.is_empty and not broken_rule(case.manifest.require, case.scope)
+
+
+@cache
+def _tiles(variant: Variant, axis: str) -> list[Expr]:
+    nodes = _nodes(extent for launch in variant.launches for extent in launch.grid)
+    divisions = (node.args for node in nodes if node.op in ("cdiv", "round_up"))
+    return [Expr("", tile) for size, tile in divisions if (size.op, size.value) == ("var", axis)]
 
 
 def _mesh(span: Span, step: int) -> Iterator[int]:
