@@ -5,6 +5,7 @@ import random
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -61,6 +62,24 @@ ALONE = {
     "gptj": {"rope": "gptj"},
 }
 
+DRAFTS = {"group": 7, "q_tokens": 5}
+WITH_DRAFTS = {
+    "two warpgroups": {"group": 8, "q_tokens": 9},
+    "two warpgroups in fp8": {"group": 8, "q_tokens": 16, "kv": "fp8"},
+    "several blocks of rows": {"group": 32, "q_tokens": 9, "kv_heads": 1},
+    "a tree of several words": {"group": 2, "q_tokens": 70, "tree": True},
+    "more drafts than a step has tokens": {"group": 1, "q_tokens": 150, "window": 40},
+    "head of 64 in fp8": DRAFTS | {"head_size": 64, "kv": "fp8"},
+    "head of 256 in i8": DRAFTS | {"head_size": 256, "kv": "i8"},
+    "window": DRAFTS | {"window": 100},
+    "sinks and lse": DRAFTS | {"sinks": True, "lse": True},
+}
+
+
+def rows_for(variant):
+    """Enough query rows that the variant takes the step."""
+    return {"group": 19} if variant == "wgmma" else {}
+
 
 def case_of(step, manifest=ATTENTION):
     return Case.nominal(manifest, entry(manifest, step.problem).problem, context_for().card.gpu)
@@ -106,7 +125,7 @@ def use(monkeypatch, current_context):
 @pytest.mark.parametrize("variant", ATTENTION.variants)
 @pytest.mark.parametrize("option", ALONE)
 def test_each_option_alone(option, variant, use):
-    step = Step(**{"lengths": LENGTHS} | ALONE[option])
+    step = Step(**{"lengths": LENGTHS} | rows_for(variant) | ALONE[option])
     use(step, variant)
     step.run_and_check()
 
@@ -124,10 +143,10 @@ def test_random_options_with_random_configs(seed, use):
 MERGES = [("cp_async", {}), ("tma", {"MERGE": "workspace"}), ("tma", {"MERGE": "cluster"})]
 
 
-@pytest.mark.parametrize(("variant", "config"), MERGES)
+@pytest.mark.parametrize(("variant", "config"), [*MERGES, ("wgmma", {})])
 def test_a_captured_graph_follows_the_lengths_across_split_boundaries_with_the_same_bits(variant, config, use):
     """With 8 splits, the cuts move from the ends of requests to their insides. Over 32 take the longer search."""
-    step, stream = Step([1100] * 70, kv_heads=1, head_size=64), new_stream()
+    step, stream = Step([1100] * 70, kv_heads=1, head_size=64, **rows_for(variant)), new_stream()
     use(step, variant, **config)
     tensors = step.tensors()
     views = on_stream(tensors, stream)
@@ -154,10 +173,43 @@ def test_one_request_either_side_of_a_split_boundary(variant, config, use):
         Step([length], kv_heads=1, lse=True).run_and_check(sms=sms, typical_length=64)
 
 
+@pytest.mark.parametrize("options", WITH_DRAFTS)
+def test_wgmma_with_drafts(options, use):
+    step = Step(LENGTHS, **WITH_DRAFTS[options])
+    use(step, "wgmma")
+    step.run_and_check()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_wgmma_with_random_options_and_configs(seed, use):
+    rng = random.Random(seed)
+    rows = {"group": rng.randint(9, 32), "q_tokens": rng.randint(4, 6), "beams": 1, "rope": None}
+    step = replace(random_step(rng, seed), **rows)
+    if not (configs := list(legal_configs(step, "wgmma"))):
+        pytest.skip("wgmma does not run here")
+    use(step, "wgmma", **rng.choice(configs).config)
+    step.run_and_check()
+    step.run_and_check(sms=rng.choice([8, 13, 30]))
+
+
+def test_wgmma_splits_meet_in_a_tree_of_any_shape_with_the_same_bits(use):
+    """From one split to four levels, with groups of one, and with requests that share blocks."""
+    use(Step([1], kv_heads=1, lse=True, **DRAFTS), "wgmma")
+    for lengths, sms in [*(([1100], n) for n in (1, 2, 4, 5, 6)), ([1088], 17), ([9000], None), ([700, 0, 2000], 21)]:
+        step = Step(lengths, kv_heads=1, lse=True, **DRAFTS)
+        tensors, results = step.tensors(), []
+        for _ in range(5):
+            step.call(tensors, sms=sms, typical_length=64)
+            results.append(to_host(tensors["out"]))
+        step.check(tensors)
+        assert all(np.array_equal(result, results[0]) for result in results)
+
+
+@pytest.mark.parametrize("group", [4, 19])
 @pytest.mark.parametrize("written", ["q", "lengths", "page_table", "v_cache"])
-def test_the_previous_kernel_may_write_any_input(written, current_context):
+def test_the_previous_kernel_may_write_any_input(written, group, current_context):
     """The writer is another call, which lets the next start early, and then stores zeros over one of its inputs."""
-    step, stream = Step([100, 64], kv_heads=1), new_stream()
+    step, stream = Step([100, 64], kv_heads=1, group=group), new_stream()
     step.k, step.v = np.nan_to_num(step.k), np.nan_to_num(step.v)
     writer = Step([500] * 8, kv_heads=1, group=32, scales={"q_scale": 1, "k_scale": 1, "v_scale": 0})
     writer.v = abs(writer.v)  # so that the zeros are positive
@@ -181,11 +233,12 @@ def test_the_previous_kernel_may_write_any_input(written, current_context):
         step.check(tensors)
 
 
+@pytest.mark.parametrize("group", [4, 19])
 @pytest.mark.parametrize("kv", ["bf16", "fp8"])
 @pytest.mark.parametrize("size", [2.0**7, 2.0**40, -(2.0**100)])
-def test_very_large_logits(size, kv):
+def test_very_large_logits(size, kv, group):
     """Small integers, so that the products are exact and so are ties. The queries go far outside f16's range."""
-    step = Step([1, 70, 900], kv=kv, lse=True, sinks=size > 0)
+    step = Step([1, 70, 900], kv=kv, group=group, lse=True, sinks=size > 0)
     step.k, step.q = np.rint(abs(step.k)), np.rint(abs(step.q)) * size
     step.run_and_check()
 
@@ -193,7 +246,7 @@ def test_very_large_logits(size, kv):
 @pytest.mark.parametrize("variant", ATTENTION.variants)
 def test_a_cache_above_4_gib_with_keys_and_values_in_one_pool(variant, use):
     """As FlashInfer holds them: [page, 2, ...]. In elements too, the offsets are past 2^32."""
-    step = Step([700, 130], kv="fp8")
+    step = Step([700, 130], kv="fp8", **rows_for(variant))
     use(step, variant)
     tensors, page_bytes, pages = step.tensors(), step.k[0].size, 150_000
     pool = DeviceArray(context_for(), Layout(tensors["k_cache"]._layout.dtype, (2 * pages * page_bytes,), (1,)), 0)
@@ -224,7 +277,7 @@ def test_packed_qkv_and_a_slice_of_a_wider_page_table():
 
 @pytest.mark.parametrize("variant", ATTENTION.variants)
 def test_lengths_and_pages_out_of_range_are_clamped(variant, use):
-    step = Step([0, 127, 127])
+    step = Step([0, 127, 127], **rows_for(variant))
     use(step, variant)
     step.k, step.v = np.nan_to_num(step.k), np.nan_to_num(step.v)
     tensors, table = step.tensors(), step.table.copy()
@@ -294,25 +347,26 @@ extern "C" const char* attend(const long* sizes, void** tensors, void* workspace
     args.q = tensors[0], args.k_cache = tensors[1], args.v_cache = tensors[2], args.out = tensors[5];
     args.lengths = static_cast<int*>(tensors[3]), args.page_table = static_cast<int*>(tensors[4]);
     args.q_scale = 0.875, args.k_scale = 0.75, args.v_scale = 1.25;
-    return kernelctl::attention_decode(args, nullptr, {workspace, 1 << 22}).message;
+    return kernelctl::attention_decode(args, nullptr, {workspace, 1 << 24}).message;
 }
 """
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
-def test_a_bundle_runs_it_from_python_and_from_cpp(current_context, monkeypatch):
+@pytest.mark.parametrize("group", [12, 19])
+def test_a_bundle_runs_it_from_python_and_from_cpp(group, current_context, monkeypatch):
     Path("tables").mkdir()
     Path("caller.cpp").write_text(CPP_CALLER)
     build = ["build", "attention_decode", "--tables", "tables", "--target", context_for().card.gpu.target]
     subprocess.run([sys.executable, "-m", "kernelctl", *build, "--out", "bundle"], check=True)
     includes = ["-Ibundle", f"-I{include_folders()[0]}"]
     subprocess.run(["g++", "-std=c++17", "-shared", "-fPIC", *includes, "caller.cpp", "-o", "caller.so"], check=True)
-    step = Step(LENGTHS, group=12)
+    step = Step(LENGTHS, group=group)
     monkeypatch.setenv("KERNELCTL_BUNDLE", "bundle")
     step.run_and_check()
 
     ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
-    attend, tensors, workspace = ctypes.CDLL("./caller.so").attend, step.tensors(), to_device(np.ones(1 << 20))
+    attend, tensors, workspace = ctypes.CDLL("./caller.so").attend, step.tensors(), to_device(np.ones(1 << 22))
     attend.restype = ctypes.c_char_p
     sizes = np.array([step.problem[name] for name in ("batch", "length", "heads", "kv_heads")])
     addresses = np.array([tensors[n]._address for n in ("q", "k_cache", "v_cache", "lengths", "page_table", "out")])

@@ -26,7 +26,7 @@ def first_choice(problem, gpu):
 
 
 BUILDS = [(target, {"kv": "bf16" if target in ("sm89", "sm90") else "fp8"}) for target in targets()] + [
-    ("sm90", {"kv": "fp8", "group": 7, "q_tokens": 4, "tree": True, "sinks": True, "lse": True, "soft_cap": 30.0}),
+    ("sm90", {"kv": "fp8", "group": 7, "q_tokens": 2, "tree": True, "sinks": True, "lse": True, "soft_cap": 30.0}),
     ("sm90", {"kv": "i8", "head_size": 256, "beams": 2, "rope": "neox", "window": 9}),
     ("sm80", {"kv": "fp8", "dtype": "f16", "head_size": 64, "group": 32, "rope": "gptj", "page_size": None}),
 ]
@@ -42,6 +42,37 @@ def test_defaults_use_tensor_cores_and_do_not_spill(target, options):
     assert ("UTMALDG" if target == "sm90" and "rope" not in options else "LDGSTS") in sass
     assert ".CONSTANT" not in sass  # such a load may move above the wait for the previous kernel
     assert target != "sm100" or all(name in sass for name in ("FMUL2", "FADD2", "FFMA2"))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"group": 8, "q_tokens": 16},
+        {"kv": "fp8", "group": 7, "q_tokens": 4, "tree": True, "sinks": True, "lse": True, "soft_cap": 30.0},
+    ],
+)
+def test_wgmma_is_not_serialised_and_does_not_spill(options):
+    problem, candidate = first_choice(Step([9, 9], **options).problem, H100)
+    cubin = build(ATTENTION, candidate, problem, "sm90")
+    assert (cubin.resources.spill_bytes, cubin.resources.notes) == (0, ())
+    sass = disassemble(cubin)
+    assert all(name in sass for name in ("HGMMA", "UTMALDG", "USETMAXREG"))
+    assert ".CONSTANT" not in sass
+
+
+@pytest.mark.parametrize(
+    ("options", "variant"),
+    [
+        ({"group": 16}, "tma"),
+        ({"group": 17}, "wgmma"),
+        ({"group": 32, "q_tokens": 9, "page_size": 16}, "wgmma"),
+        ({"group": 8, "head_size": 256}, "tma"),
+        ({"group": 9, "head_size": 256}, "wgmma"),
+        ({"group": 32, "rope": "neox"}, "cp_async"),
+    ],
+)
+def test_with_no_table_many_rows_go_to_wgmma(options, variant):
+    assert first_choice(Step([9, 9], **options).problem, H100)[1].variant.name == variant
 
 
 @pytest.mark.parametrize("target", targets())

@@ -5,17 +5,8 @@
 #pragma once
 #include "queries.cuh"
 #include "sm80/mma.cuh"
+#include "softmax.cuh"
 #include "widen.cuh"
-
-// The maximum before any token. It is finite, so that no difference of two maxima is NaN.
-constexpr float LOWEST = -3.4e38f;
-
-KC_DEVICE float minus_infinity() { return __uint_as_float(0xFF800000); }
-
-KC_DEVICE float exp2_fast(float x) {
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
-}
 
 KC_DEVICE void load_matrices_transposed(u32 (&r)[4], u32 address) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -60,7 +51,7 @@ struct Attention {
 #pragma unroll
             for (int i = 0; i < 2 * SLICES; ++i) {
                 const float* pair = &products[octet][i / 2][i % 2 * 2];
-                logits[i] = queries.logits(args, octet, {pair[0], pair[1]});
+                logits[i] = logits_of(args, {pair[0], pair[1]}, queries.scales[octet]);
             }
             if (!whole) {
 #pragma unroll

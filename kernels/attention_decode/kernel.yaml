@@ -121,7 +121,77 @@ tolerance:
   k_append: {relative: 0, of_scale: 0}
   v_append: {relative: 0, of_scale: 0}
 
+# With no table, the first that is legal runs.
 variants:
+  wgmma:
+    targets: sm90
+    source: wgmma/wgmma.cu
+    entry: attention_wgmma
+    params:
+      CONSUMERS: [1, 2]
+      TILE: [16, 32]
+      STAGES: [2, 3, 4]
+      FILL: {values: [50, 100, 200], scope: runtime}
+      PREFETCH: {values: [0, 2, 4], scope: runtime}
+    default: {CONSUMERS: 1, TILE: 16, STAGES: 4, FILL: 100, PREFETCH: 2}
+    let:
+      <<: &let  # of every variant
+        <<: *layout_let
+        in_cluster: 0
+        query_rows: heads // kv_heads * q_tokens
+        row_blocks: cdiv(query_rows, ROWS)
+        teams: kv_heads // HEADS * row_blocks
+        most_steps: batch * cdiv(capacity, WARPS // HEADS * TILE)
+        splits: max(min(sms * FILL // (100 * teams), most_steps, 8 if in_cluster else 1024), 1)
+        slot_bytes: 4 * HEADS * ROWS * (head_size + 4)
+        stage_bytes: 2 * TILE * head_size * sizeof(kv)
+        shared_bytes: WARPS * (STAGES * stage_bytes + 128) + (2 * slot_bytes if in_cluster else 0)
+        in_workspace: not in_cluster and splits > 1
+        # What an SM has in flight, and whether that could be all that it ever reads.
+        flight_bytes: WARPS * STAGES * stage_bytes * FILL // 100
+        short: 2 * batch * kv_heads * min(length, window if windowed else length) * head_size * sizeof(kv) <= sms * 131072
+        column: min(128 // sizeof(kv), head_size)
+      ROWS: 64 * CONSUMERS
+      HEADS: 1
+      WARPS: 2 if head_size == 256 else 4
+      slot_bytes: 4 * ROWS * (head_size + 8)
+      shared_bytes: WARPS * (STAGES + (4 if sizeof(kv) == 1 else 0)) * stage_bytes + 512
+    require:
+      - &only_reads {rope == 'none' and not beam_search: TMA copies whole tiles that the kernel does not write}
+      - query_rows > (8 if head_size == 256 else 16): so few rows are left to mma.sync
+      - &fits_shared {shared_bytes <= max_shared: the stages do not fit shared memory}
+      - head_size < 256 or (CONSUMERS == 1 and TILE == 16): the rows do not fit the registers
+      - head_size == 256 or (CONSUMERS == 2) == (query_rows > 64): CONSUMERS must just cover the rows
+      - &fits_page {TILE == 16 or not paged or TILE <= page_size: a tile must lie in one page}
+    consider:
+      - 32768 <= flight_bytes <= 262144: too little or too much would be in flight
+      - FILL <= 100 or (CONSUMERS == 1 and TILE * head_size <= 2048 and 2 * shared_bytes < max_shared):
+          two blocks for each SM must fit it
+      - FILL >= 100 or short: only a short launch can leave SMs idle
+      - &kept {PREFETCH * WARPS * stage_bytes * FILL <= 100 * 131072: L2 would not keep that much}
+    tensor_maps:
+      k_map: &map
+        tensor: k_cache
+        shape: pages, kv_heads, head_size // column, page_size, column
+        strides: page_stride, head_stride, column, token_stride, 1
+        box: 1, 1, 1, TILE, column
+        swizzle: column * sizeof(kv)
+        promotion: 128  # what lies beside a row is another block's
+      v_map: {<<: *map, tensor: v_cache}
+    workspaces:
+      parts: &parts {kind: scratch, bytes: 2 * teams * splits * slot_bytes if in_workspace else 0}
+      arrivals: {kind: self_resetting, bytes: 16 * CONSUMERS * teams * splits if in_workspace else 0}
+    grid: kv_heads, splits, row_blocks
+    block: 128 * (1 + CONSUMERS)
+    shared: shared_bytes
+    pdl: true
+    args: &args_with_maps >-
+      struct(q, k_cache, v_cache, k_append, v_append, lengths, page_table, sinks, tree_mask, beam_sources,
+      k_new, v_new, rope_table, i64(stride(q, 0)), i64(stride(k_new, 0)), i64(stride(v_new, 0)), i64(stride(page_table, 0)),
+      i64(page_stride), i64(token_stride), i64(head_stride), i32(batch), i32(kv_heads), i32(heads // kv_heads), i32(q_tokens),
+      i32(pages), i32(page_size), i32(capacity), i32(window), i32(beams), f32(q_scale), f32(k_scale), f32(v_scale), f32(soft_cap)),
+      out, lse, parts, arrivals, k_map, v_map, u32(PREFETCH)
+
   tma:
     targets: sm90
     source: tma.cu
@@ -136,60 +206,34 @@ variants:
       FILL: {values: [50, 100, 200], scope: runtime}
       PREFETCH: {values: [0, 1, 2], scope: runtime}
     default: {ROWS: 8, TILE: 16, WARPS: 8, HEADS: 1, STAGES: 2, MERGE: workspace, FILL: 100, PREFETCH: 1}
-    let: &let
-      <<: *layout_let
-      in_cluster: MERGE == 'cluster'
-      query_rows: heads // kv_heads * q_tokens
-      row_blocks: cdiv(query_rows, ROWS)
-      teams: kv_heads // HEADS * row_blocks
-      most_steps: batch * cdiv(capacity, WARPS // HEADS * TILE)
-      splits: max(min(sms * FILL // (100 * teams), most_steps, 8 if in_cluster else 1024), 1)
-      slot_bytes: 4 * HEADS * ROWS * (head_size + 4)
-      stage_bytes: 2 * TILE * head_size * sizeof(kv)
-      shared_bytes: WARPS * (STAGES * stage_bytes + 128) + (2 * slot_bytes if in_cluster else 0)
-      in_workspace: not in_cluster and splits > 1
-      # What an SM has in flight, and whether that could be all that it ever reads.
-      flight_bytes: WARPS * STAGES * stage_bytes * FILL // 100
-      short: 2 * batch * kv_heads * min(length, window if windowed else length) * head_size * sizeof(kv) <= sms * 131072
-      column: min(128 // sizeof(kv), head_size)
+    let: {<<: *let, in_cluster: MERGE == 'cluster'}
     require:
-      - rope == 'none' and not beam_search: TMA copies whole tiles that the kernel does not write
-      - &fits_shared {shared_bytes <= max_shared: the stages do not fit shared memory}
+      - *only_reads
+      - *fits_shared
       - &fits_registers {ROWS * head_size <= 2048 and ROWS * TILE <= 512: the rows do not fit the registers}
       - &fits_rows
         (ROWS == 8 or 2 * query_rows > ROWS) and (query_rows <= ROWS or ROWS * head_size == 2048): ROWS must just cover the rows
       - &fits_heads {HEADS == 1 or kv_heads % HEADS == 0: a block has whole KV heads}
-      - &fits_page {TILE == 16 or not paged or TILE <= page_size: a tile must lie in one page}
+      - *fits_page
     consider:
       - &enough {"(32768 if short else 65536) <= flight_bytes <= 262144": too little or too much would be in flight}
       - &resident {FILL <= 100 or (not short and 2 * shared_bytes < max_shared): two blocks for each SM must fit it and have work}
       - &spread {FILL >= 100 or (short and WARPS == 8 and not in_cluster): only a short launch can leave SMs idle}
       - &paired {HEADS == 1 or (head_size * sizeof(kv) <= 128 and WARPS == 8 and not short): only short rows gain by being read in pairs}
       - not in_cluster or (short and 2 * teams <= sms): a cluster only saves latency
-      - PREFETCH * WARPS * stage_bytes * FILL <= 100 * 131072: L2 would not keep that much
+      - *kept
     tensor_maps:
-      k_map: &map
-        tensor: k_cache
-        shape: pages, kv_heads, head_size // column, page_size, column
-        strides: page_stride, head_stride, column, token_stride, 1
-        box: 1, 1, head_size // column, TILE, column
-        swizzle: column * sizeof(kv)
-        promotion: 128  # what lies beside a row is another block's
-      v_map: {<<: *map, tensor: v_cache}
+      k_map: &tile_map {<<: *map, box: "1, 1, head_size // column, TILE, column"}
+      v_map: {<<: *tile_map, tensor: v_cache}
     workspaces: &workspaces
-      parts: {kind: scratch, bytes: 2 * teams * splits * slot_bytes if in_workspace else 0}
+      parts: *parts
       arrivals: {kind: self_resetting, bytes: 4 * teams * splits if in_workspace else 0}
     grid: kv_heads // HEADS, splits, row_blocks
     block: 32 * WARPS
     cluster: 1, splits if in_cluster else 1
     shared: shared_bytes
     pdl: true
-    args: >-
-      struct(q, k_cache, v_cache, k_append, v_append, lengths, page_table, sinks, tree_mask, beam_sources,
-      k_new, v_new, rope_table, i64(stride(q, 0)), i64(stride(k_new, 0)), i64(stride(v_new, 0)), i64(stride(page_table, 0)),
-      i64(page_stride), i64(token_stride), i64(head_stride), i32(batch), i32(kv_heads), i32(heads // kv_heads), i32(q_tokens),
-      i32(pages), i32(page_size), i32(capacity), i32(window), i32(beams), f32(q_scale), f32(k_scale), f32(v_scale), f32(soft_cap)),
-      out, lse, parts, arrivals, k_map, v_map, u32(PREFETCH)
+    args: *args_with_maps
 
   cp_async:
     source: cp_async.cu
@@ -202,7 +246,7 @@ variants:
       STAGES: [1, 2, 3, 4]
       FILL: {values: [50, 100, 200], scope: runtime}
     default: {ROWS: 8, TILE: 16, WARPS: 8, HEADS: 1, STAGES: 2, FILL: 100}
-    let: {<<: *let, in_cluster: 0}
+    let: *let
     require: [*fits_shared, *fits_registers, *fits_rows, *fits_heads, *fits_page]
     consider:
       - *enough

@@ -154,18 +154,13 @@ private:
         }
     }
 
-    // The sink joins here, once. A row that saw no token gives zeros.
     KC_DEVICE void finish(const Partial& merged, int request, const Row& row, int vector) const {
-        float top = merged.statistics.x, sum = merged.statistics.y, scale = args.v_scale;
-        if constexpr (with_sinks) {
-            const float sink = __fmul_rn(args.sinks[row.head], LOG2_E), decay = exp2_fast(top - fmaxf(top, sink));
-            top = fmaxf(top, sink), sum = fmaf(sum, decay, exp2_fast(sink - top)), scale *= decay;
-        }
-        scale = sum == 0 ? 0 : __fdividef(scale, sum);
+        const Normaliser normaliser(args, row, merged.statistics.x, merged.statistics.y);
+        const float scale = normaliser.scale;
         const i64 index = row.position(args, request) * (args.kv_heads * args.group) + row.head;
         const float4 v = merged.values;
         reinterpret_cast<uint2*>(out + index * HEAD)[vector] = {pack<Element>(v.x * scale, v.y * scale),
                                                                 pack<Element>(v.z * scale, v.w * scale)};
-        if (with_lse && vector == 0) lse[index] = (top + log2f(sum)) / LOG2_E;
+        if (with_lse && vector == 0) lse[index] = normaliser.log_sum();
     }
 };

@@ -17,6 +17,40 @@ struct OperandOf<true> {
 };
 using Operand = OperandOf<NARROW>::Type;
 
+KC_DEVICE const Element* query_of(const Arguments& args, int request, const Row& row) {
+    return args.q + row.position(args, request) * args.q_stride + row.head * HEAD;
+}
+
+KC_DEVICE float logit_scale(const Arguments& args) {
+    return args.q_scale * args.k_scale * (1 / sqrtf(HEAD)) * (capped ? 1 / args.soft_cap : LOG2_E);
+}
+
+// In units of log 2.
+KC_DEVICE float2 logits_of(const Arguments& args, float2 products, float2 scales) {
+    const float2 x = F32x2<>::mul(products, scales);
+    if constexpr (!capped) return x;
+    return F32x2<>::mul({tanhf(x.x), tanhf(x.y)}, {args.soft_cap * LOG2_E, args.soft_cap * LOG2_E});
+}
+
+// From bf16 to f16, with the row scaled by a power of two to the top of f16's range. That is exact for all elements
+// within 2^-31 of the row's largest. Returns the factor that undoes it.
+KC_DEVICE float convert_to_f16(u32 (&pairs)[HEAD / 16][2]) {
+    u32 largest = 0;
+#pragma unroll
+    for (int i = 0; i < HEAD / 8; ++i) largest = __vmaxu2(largest, pairs[i / 2][i % 2] & 0x7F807F80);
+    u32 exponent = max(max(largest >> 16, largest & 0xFFFF) >> 7, 64u);
+    exponent = max(exponent, __shfl_xor_sync(~0u, exponent, 1));
+    exponent = max(exponent, __shfl_xor_sync(~0u, exponent, 2));
+    const float factor = __uint_as_float((254 + 14 - exponent) << 23);
+    const float inverse = __uint_as_float((exponent - 14) << 23);
+#pragma unroll
+    for (int i = 0; i < HEAD / 8; ++i) {
+        const float2 scaled = F32x2<>::mul(unpack(pairs[i / 2][i % 2]), {factor, factor});
+        pairs[i / 2][i % 2] = pack<f16>(scaled.x, scaled.y);
+    }
+    return inverse;
+}
+
 // Lane l holds row l / 4 of each octet. In products, it has the rows 2 * (l % 4) and the next.
 struct Queries {
     u32 fragments[OCTETS][HEAD / 16][2];
@@ -28,19 +62,19 @@ struct Queries {
 #pragma unroll 1
         for (int d = lane_id() / ROWS * 16; d < HEAD && row.exists; d += WARP / ROWS * 16) {
             if constexpr (EARLY)
-                asm volatile("prefetch.global.L2 [%0];" ::"l"(vector(args, request, row) + d));
+                asm volatile("prefetch.global.L2 [%0];" ::"l"(query_of(args, request, row) + d));
             else
-                asm volatile("prefetch.global.L1 [%0];" ::"l"(vector(args, request, row) + d));
+                asm volatile("prefetch.global.L1 [%0];" ::"l"(query_of(args, request, row) + d));
         }
     }
 
     KC_DEVICE Queries(const Arguments& args, const Cursor& cursor, int kv_head) {
         const int quad = lane_id() % 4, position = max(cursor.visible.end - 1, 0);
-        const float scale = args.q_scale * args.k_scale * (1 / sqrtf(HEAD)) * (capped ? 1 / args.soft_cap : LOG2_E);
+        const float scale = logit_scale(args);
 #pragma unroll
         for (int octet = 0; octet < OCTETS; ++octet) {
             const Row row(args, kv_head, 8 * octet + lane_id() / 4);
-            const Element* q = vector(args, cursor.request, row);
+            const Element* q = query_of(args, cursor.request, row);
 #pragma unroll
             for (int i = 0; i < HEAD / 8; ++i) {
                 // A lane gets four adjacent elements of an 8-bit key. Any order will do if the query has the same.
@@ -55,40 +89,12 @@ struct Queries {
                 fragments[octet][i / 2][i % 2] = pair;
             }
             scales[octet] = {scale, scale};
-            if constexpr (!is_same<Operand, Element>)
-                scales[octet] = F32x2<>::mul(scales[octet], convert(fragments[octet]));
+            if constexpr (!is_same<Operand, Element>) {
+                const float undo = convert_to_f16(fragments[octet]);
+                const float2 of_rows{__shfl_sync(~0u, undo, lane_id() % 4 * 8), __shfl_sync(~0u, undo, lane_id() % 4 * 8 + 4)};
+                scales[octet] = F32x2<>::mul(scales[octet], of_rows);
+            }
         }
-    }
-
-    // In units of log 2.
-    KC_DEVICE float2 logits(const Arguments& args, int octet, float2 products) const {
-        const float2 x = F32x2<>::mul(products, scales[octet]);
-        if constexpr (!capped) return x;
-        return F32x2<>::mul({tanhf(x.x), tanhf(x.y)}, {args.soft_cap * LOG2_E, args.soft_cap * LOG2_E});
-    }
-
-private:
-    static KC_DEVICE const Element* vector(const Arguments& args, int request, const Row& row) {
-        return args.q + row.position(args, request) * args.q_stride + row.head * HEAD;
-    }
-
-    // From bf16 to f16, with each row scaled by a power of two to the top of f16's range. That is exact for all elements
-    // within 2^-31 of the row's largest. Returns the factors that undo it.
-    static KC_DEVICE float2 convert(u32 (&pairs)[HEAD / 16][2]) {
-        u32 largest = 0;
-#pragma unroll
-        for (int i = 0; i < HEAD / 8; ++i) largest = __vmaxu2(largest, pairs[i / 2][i % 2] & 0x7F807F80);
-        u32 exponent = max(max(largest >> 16, largest & 0xFFFF) >> 7, 64u);
-        exponent = max(exponent, __shfl_xor_sync(~0u, exponent, 1));
-        exponent = max(exponent, __shfl_xor_sync(~0u, exponent, 2));
-        const float factor = __uint_as_float((254 + 14 - exponent) << 23);
-        const float inverse = __uint_as_float((exponent - 14) << 23);
-#pragma unroll
-        for (int i = 0; i < HEAD / 8; ++i) {
-            const float2 scaled = F32x2<>::mul(unpack(pairs[i / 2][i % 2]), {factor, factor});
-            pairs[i / 2][i % 2] = pack<f16>(scaled.x, scaled.y);
-        }
-        return {__shfl_sync(~0u, inverse, lane_id() % 4 * 8), __shfl_sync(~0u, inverse, lane_id() % 4 * 8 + 4)};
     }
 };
 

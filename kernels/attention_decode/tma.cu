@@ -1,12 +1,12 @@
 // Decode attention on Hopper. A tile is one TMA copy, and a launch starts its first tiles towards L2 while the previous
 // kernel is still running.
 #include "decode.cuh"
-#include "sm90/tma.cuh"
+#include "cache_map.cuh"
 
 // With few accumulators, an SM has registers for two blocks: one of this launch, and one of the next.
 constexpr int MIN_BLOCKS = ROWS * HEAD <= 1024 ? 2 : 1;
 
-// The maps see a cache as [page, KV head, column of SWIZZLE bytes, token, element].
+// A box is all the columns of a tile.
 struct TmaLoader {
     const Arguments& args;
     const TensorMap &k_map, &v_map;
@@ -30,7 +30,8 @@ struct TmaLoader {
 #pragma unroll 1
         for (; steps > 0; --steps) {
             const Source source = sources.next(args, warp);
-            if (!source.is_empty() && elect_one()) prefetch_tile(k_map, source), prefetch_tile(v_map, source);
+            if (!source.is_empty() && elect_one())
+                prefetch_box(args, k_map, source, warp, 0), prefetch_box(args, v_map, source, warp, 0);
         }
     }
 
@@ -38,8 +39,8 @@ struct TmaLoader {
         if (!elect_one()) return;
         if (source.is_empty()) return filled(stage).arrive();
         filled(stage).arrive_expecting(STAGE_BYTES);
-        load_tile(k_map, source, stage_address(warp, stage), filled(stage));
-        load_tile(v_map, source, stage_address(warp, stage) + TILE_BYTES, filled(stage));
+        load_box(args, k_map, source, warp, 0, stage_address(warp, stage), filled(stage));
+        load_box(args, v_map, source, warp, 0, stage_address(warp, stage) + TILE_BYTES, filled(stage));
     }
 
     KC_DEVICE void skip() const {}
@@ -61,20 +62,6 @@ struct TmaLoader {
 private:
     KC_DEVICE Mbarrier filled(int stage) const {
         return {shared_base() + BARRIER_OFFSET + 64 * warp + stage * Mbarrier::BYTES};
-    }
-
-    KC_DEVICE void prefetch_tile(const TensorMap& map, const Source& source) const {
-        asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {0, %1, 0, %2, %3}];"
-                     ::"l"(&map), "r"(source.slot(args)), "r"(kv_head_of(warp)), "r"(source.page) : "memory");
-    }
-
-    KC_DEVICE void load_tile(const TensorMap& map, const Source& source, u32 destination, Mbarrier done) const {
-        u64 policy;  // a tile is read once
-        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-        asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                     " [%0], [%1, {0, %2, 0, %3, %4}], [%5], %6;"
-                     ::"r"(destination), "l"(&map), "r"(source.slot(args)), "r"(kv_head_of(warp)), "r"(source.page),
-                       "r"(done.address), "l"(policy) : "memory");
     }
 };
 

@@ -1,0 +1,107 @@
+// From a warp's 16 rows of one request to the outputs.
+//
+// With this many rows, one block would take longer to gather all the splits of a long request than to attend. So they
+// meet in a tree: of every FAN parts, the last warp to arrive merges them, in their order, and carries the result up.
+#pragma once
+#include "attend.cuh"
+
+struct RowMerger {
+    static constexpr int FAN = 4, CONSUMER_WARPS = ROWS / 16;
+    static constexpr int VECTORS = HEAD / 8;  // of a lane, whose statistics follow them
+
+    const Arguments& args;
+    Element* out;
+    float* lse;
+    float4* parts;  // two slots for each warp of each block
+    u32* arrivals;  // one counter for each warp of each block, for the meeting in which its part comes second
+
+    // By a whole warp. A request that the share holds has one split.
+    KC_DEVICE void merge(RowAttention& attention, const Divided& divided) const {
+        if (!Row(args, 0, own_row(0) & -16).exists) return;
+        attention.total_sums();
+        u32 part = blockIdx.y - divided.first_split;
+#pragma unroll 1
+        for (u32 width = 1; width < divided.splits; width *= FAN) {
+            const u32 first = part - part % (width * FAN), count = min(ceil_div(divided.splits - first, width), FAN);
+            if (count > 1) {
+                store(attention, slot_of(divided, part));
+                if (!arrives_last(arrivals + warp_index(divided.first_split + first + width), count)) return;
+                gather(attention, count, [&](int i) { return slot_of(divided, first + i * width); });
+            }
+            part = first;
+        }
+        finish(attention, divided.request);
+    }
+
+private:
+    static KC_DEVICE u32 warp_index(u32 split) {
+        return ((blockIdx.z * gridDim.x + blockIdx.x) * gridDim.y + split) * CONSUMER_WARPS + own_row(0) / 16;
+    }
+
+    KC_DEVICE float4* slot_of(const Divided& divided, u32 part) const {
+        return parts + (2 * warp_index(divided.first_split + part) + Divided::slot(part == 0)) * ((VECTORS + 1) * WARP) + lane_id();
+    }
+
+    // If so, the warp sees all that the others stored, and the counter is zero again.
+    static KC_DEVICE bool arrives_last(u32* counter, u32 count) {
+        __syncwarp();
+        u32 earlier = 0;
+        if (lane_id() == 0)
+            asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(counter), "r"(count - 1) : "memory");
+        __syncwarp();
+        return __shfl_sync(~0u, earlier, 0) == count - 1;
+    }
+
+    static KC_DEVICE void store(const RowAttention& own, float4* slot) {
+#pragma unroll
+        for (int i = 0; i < VECTORS; ++i) {
+            const float* v = own.output + 4 * i;
+            __stcg(slot + i * WARP, float4{v[0], v[1], v[2], v[3]});
+        }
+        __stcg(slot + VECTORS * WARP, float4{own.maxima.x, own.maxima.y, own.sums.x, own.sums.y});
+    }
+
+    template <class Slot>
+    static KC_DEVICE void gather(RowAttention& total, int count, Slot slot) {
+        using Pairs = F32x2<>;
+        const auto fetch = [&](int part, int vector, float4 otherwise) { return part < count ? __ldcg(slot(part) + vector * WARP) : otherwise; };
+        float4 statistics[FAN];
+        float2 weights[FAN];
+        total = {};
+#pragma unroll
+        for (int part = 0; part < FAN; ++part) {
+            statistics[part] = fetch(part, VECTORS, {LOWEST, LOWEST, 0, 0});
+            total.maxima = {fmaxf(total.maxima.x, statistics[part].x), fmaxf(total.maxima.y, statistics[part].y)};
+        }
+#pragma unroll
+        for (int part = 0; part < FAN; ++part) {
+            weights[part] = {exp2_fast(statistics[part].x - total.maxima.x), exp2_fast(statistics[part].y - total.maxima.y)};
+            total.sums = Pairs::fma({statistics[part].z, statistics[part].w}, weights[part], total.sums);
+        }
+#pragma unroll
+        for (int i = 0; i < VECTORS * FAN; ++i) {
+            const float4 v = fetch(i % FAN, i / FAN, {});
+            const float2 weight = weights[i % FAN];
+            float* sum = total.output + i / FAN * 4;
+            sum[0] = fmaf(v.x, weight.x, sum[0]), sum[1] = fmaf(v.y, weight.x, sum[1]);
+            sum[2] = fmaf(v.z, weight.y, sum[2]), sum[3] = fmaf(v.w, weight.y, sum[3]);
+        }
+    }
+
+    KC_DEVICE void finish(RowAttention& attention, int request) const {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            const Row row(args, kv_head_of(0), own_row(half));
+            if (!row.exists) break;
+            const Normaliser normaliser(args, row, of_half(attention.maxima, half), of_half(attention.sums, half));
+            const i64 index = row.position(args, request) * (args.kv_heads * args.group) + row.head;
+            u32* pairs = reinterpret_cast<u32*>(out + index * HEAD) + lane_id() % 4;
+#pragma unroll
+            for (int i = 0; i < HEAD / 8; ++i) {
+                const float* v = attention.output + 4 * i + 2 * half;
+                pairs[4 * i] = pack<Element>(v[0] * normaliser.scale, v[1] * normaliser.scale);
+            }
+            if (with_lse && lane_id() % 4 == 0) lse[index] = normaliser.log_sum();
+        }
+    }
+};

@@ -1,0 +1,56 @@
+// Decode attention on Hopper for many query rows to a KV head, as large groups and speculative decoding have. Up to 128
+// rows share each tile, and wgmma reads it straight from shared memory.
+#include "merge.cuh"
+#include "pdl.cuh"
+#include "producer.cuh"
+
+constexpr int BLOCK_THREADS = (CONSUMERS + 1) * WARPGROUP;
+
+// A lane of a scheduler has 512 registers for one warp of each warpgroup of each resident block.
+constexpr int RESIDENT = CONSUMERS == 1 && 3 * HEAD / 4 + STEP_TOKENS / 2 <= 128 ? 2 : 1;
+constexpr bool MOVES_REGISTERS = CONSUMERS * RESIDENT > 1;
+constexpr int PRODUCER_REGISTERS = 72, CONSUMER_REGISTERS = RESIDENT == 2 ? 184 : 216;
+
+static KC_DEVICE void consume(const Arguments& args, const RowMerger& merger) {
+    auto [share, cursor] = find_assignment(args);
+    Ring ring;
+    for (u32 position = share.begin; position < share.end; cursor.advance(args, 0)) {
+        const u32 start = position - cursor.step, steps = cursor.visible.steps(), stop = min(start + steps, share.end);
+        const RowQueries queries(args, cursor.request);
+        if (stop < share.end) RowQueries::prefetch(args, cursor.request + 1);
+        RowAttention attention;
+#pragma unroll 1
+        for (; position < stop; ++position, ++cursor.step, ring.advance()) {
+            ring.wait();
+            attention.add_step(args, queries, cursor, ring);
+            ring.release(ring.stage);
+        }
+        merger.merge(attention, share.divide(cursor.request, start, steps));
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT)
+attention_wgmma(const __grid_constant__ Arguments args, Element* out, float* lse, float4* parts, u32* arrivals,
+                const __grid_constant__ TensorMap k_map, const __grid_constant__ TensorMap v_map, u32 prefetched_steps) {
+    const int warp = warp_id();
+    if (warp == 0 && elect_one()) {
+        for (int i = 0; NARROW && i < WAYS * STAGES; ++i) Ring().landed(i / STAGES, i % STAGES).init(1);
+        Ring().init(4 * CONSUMERS, WAYS - 1);
+        k_map.prefetch_descriptor(), v_map.prefetch_descriptor();
+    }
+    __syncthreads();
+
+    if (warp < 4) {
+        if constexpr (MOVES_REGISTERS) shrink_registers<PRODUCER_REGISTERS>();
+        if (warp >= WAYS) return;
+        const Producer producer{args, k_map, v_map, warp};
+        if (prefetched_steps) producer.prefetch(prefetched_steps);
+        wait_for_previous_kernel();
+        producer.run();
+        allow_next_kernel();
+    } else {
+        if constexpr (MOVES_REGISTERS) grow_registers<CONSUMER_REGISTERS>();
+        wait_for_previous_kernel();
+        consume(args, RowMerger{args, out, lse, parts, arrivals});
+    }
+}
