@@ -29,7 +29,7 @@ class Roster:
     def admit_all(self, is_sample: bool = False) -> None:
         terrain, subset = self._terrain, self._subset
         found: dict[Candidate, None] = {}
-        for case in (terrain.cases[point] for point in terrain.ladder(4)):
+        for case in (terrain.cases[point] for point in terrain.ladder(8)):
             space = Space(case, subset.fast, subset.variants_of(case))
             found |= dict.fromkeys(space.sieved(SAMPLE_OF_A_SIZE if is_sample else MAX_CONFIGS + 1))
             if len(found) > MAX_CONFIGS and not is_sample:
