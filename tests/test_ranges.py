@@ -21,6 +21,7 @@ from kernelctl.spec.table import load_table
 from kernelctl.spec.workload import landmarks, resolve_tasks
 from kernelctl.tune.budget import Budget
 from kernelctl.tune.forecast import Forecast
+from kernelctl.tune.outcome import Outcome
 from kernelctl.tune.terrain import Terrain
 
 MANIFEST = load_manifest(TRANSPOSE)
@@ -64,6 +65,12 @@ def test_a_workload_mixes_ranges_and_sizes_and_bench_takes_their_landmarks():
     tasks = resolve_tasks(["w.yaml"])
     assert [str(task.span) for task in tasks] == ["3..20", "3..20", "None", "None"]
     assert [each.problem["m"] for task in tasks[1:3] for each in landmarks(task)] == [3, 4, 8, 16, 20, 100]
+
+
+def test_values_that_lookup_ignores_follow_a_range():
+    (task,) = resolve_tasks(["gemm_quant"], ["m=4", "n=64", "k=100..300"])
+    assert [each.problem["rows4"] for each in landmarks(task)] == [128, 128, 256, 384]
+    assert "k=100..300" in str(Outcome(Case.nominal(task.manifest, task.problem, H100), "skipped", span=task.span))
 
 
 def test_only_a_table_with_ranges_needs_format_2():

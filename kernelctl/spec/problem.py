@@ -89,7 +89,7 @@ class Case:
         keys, scope = self.manifest.problem, dict(self.problem)
         shown = dict(self.problem)
         for name, key in keys.items() if len(keys) > MAX_KEYS_SHOWN else ():
-            with suppress(Undefined):
+            with suppress(Undefined, TypeError):  # in a message, a size may be the text of a range
                 if key.default and key.default(scope) == scope[name]:
                     del shown[name]
         return f"{self.manifest.name} {describe(shown)}"
