@@ -8,6 +8,7 @@ from click.testing import CliRunner
 from support import TESTS
 
 from kernelctl.cli import main
+from kernelctl.spec import yaml_text
 from kernelctl.spec.workload import resolve_tasks
 
 LLAMA, DEEPSEEK = (json.loads((TESTS / f"models/{name}.json").read_text()) for name in ("llama-3-8b", "deepseek-v3"))
@@ -91,7 +92,7 @@ def test_a_window_counts_only_where_it_is_used(config, windows):
     ("settings", "packing"),
     [
         ({"quant_method": "gptq", "bits": 8, "group_size": -1, "desc_act": True}, (4096, 0, 128, 0, 1)),
-        ({"quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM"}, (0, 4096, 64, 1, 0)),
+        ({"quant_method": "awq", "bits": 4.0, "group_size": 64, "version": "GEMM"}, (0, 4096, 64, 1, 0)),
     ],
 )
 def test_quantised_weights_keep_their_format_and_the_head_stays_plain(settings, packing):
@@ -139,6 +140,12 @@ def test_a_bad_config_gets_one_message(config, options, message):
     result = invoke(config, *options.split())
     assert (result.exit_code, Path("w.yaml").exists()) == (2, False)
     assert message in result.stderr
+
+
+def test_json_lists_the_same_problems_and_what_is_not_covered():
+    listed = json.loads(invoke(DEEPSEEK, "--json").stdout)
+    assert listed["problems"] == yaml_text.load(Path("w.yaml"))
+    assert "latent attention" in listed["uncovered"][-1]
 
 
 def test_numbers_may_be_written_as_text():

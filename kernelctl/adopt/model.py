@@ -53,7 +53,7 @@ class Config:
 class Model:
     def __init__(self, config: Config, tp: int, expert_parallel: bool) -> None:
         self._config, self._tp = config, tp
-        self.family = config["model_type"].text()
+        self.family = config["model_type"].text().lower()
         if self.family not in FAMILIES:
             raise config["model_type"].expected(f"one of {', '.join(FAMILIES)}")
         self._hidden = config.size("hidden_size")

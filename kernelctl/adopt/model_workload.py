@@ -46,6 +46,7 @@ class ModelWorkload:
         config = Config(outer["text_config"]) if "text_config" in outer else outer
         self._serving, self._model = serving, Model(config, serving.tp, serving.expert_parallel)
         self._load = cache(load_manifest)
+        self.problems: list[Row] = []
         self._rows: dict[str, list[str]] = {}  # each line, and the layers that it stands for
         self.uncovered = ["prefill attention, norms, activations, embeddings and communication: no built-in kernel"]
         if config is not outer:
@@ -64,7 +65,8 @@ class ModelWorkload:
             name = layer.name if isinstance(layer, Linear) else "decode attention"
             try:
                 rows = self._linear(layer) if isinstance(layer, Linear) else [self._attention(layer)]
-                for line in [self._checked(row) for row in rows]:
+                for row, line in [(row, self._checked(row)) for row in rows]:
+                    self.problems += [] if line in self._rows else [row]
                     self._rows.setdefault(line, []).append(name)
             except Uncovered as why:
                 self.uncovered.append(f"{name}: {why}")
@@ -116,7 +118,8 @@ class ModelWorkload:
             return {"group": 32, "permuted": 1}
         if method == "awq" and "version" in settings and settings["version"].text().lower() != "gemm":
             raise Uncovered("only AWQ's gemm layout can be read")
-        bits = settings["bits"].choice((2, 3, 4, 8) if method == "gptq" else (4,), "width")
+        width = settings["bits"]
+        bits = width.holding(width.integer()).choice((2, 3, 4, 8) if method == "gptq" else (4,), "width")
         size = BLOCK if settings["group_size"].value in (-1, "-1") else settings.size("group_size", BLOCK)
         zeros = settings.flag("zero_point", True) if method == "awq" else not settings.flag("sym", True)
         return {

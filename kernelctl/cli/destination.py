@@ -1,11 +1,12 @@
 """`-o FILE`, for commands whose result is a document."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 
 import click
 
-from kernelctl.cli.output import note
+from kernelctl.cli.output import note, print_json
 from kernelctl.errors import InputError
 
 out = click.option(
@@ -26,3 +27,10 @@ def deliver(text: str, path: Path | None) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text, encoding="utf-8")
     note(f"wrote {path}")
+
+
+def deliver_json(text: str, path: Path | None) -> None:
+    """Under --json: a document that is JSON itself, or where the document went."""
+    if path:
+        deliver(text, path)
+    print_json({"file": str(path)} if path else json.loads(text))

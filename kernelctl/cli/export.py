@@ -23,9 +23,14 @@ SUFFIXES = {".csv": "csv", ".json": "t4"}
     help="[default: by the suffix of --out, or csv]",
 )
 @destination.out
-def command(kernel: str, values: tuple[str, ...], gpu_name: str | None, form: str | None, out: Path | None) -> None:
+@options.as_json
+def command(
+    kernel: str, values: tuple[str, ...], gpu_name: str | None, form: str | None, out: Path | None, as_json: bool
+) -> None:
     """Write what the journal has measured for KERNEL as CSV or T4. -p and --gpu narrow it. Needs no GPU."""
-    form = form or (destination.format_of(out, SUFFIXES) if out else "csv")
+    form = form or (destination.format_of(out, SUFFIXES) if out else "t4" if as_json else "csv")
+    if as_json and form == "csv" and not out:
+        raise InputError("with --json, CSV needs --out")
     manifest = load_manifest(kernel)
     trials = [trial for trial in read_trials(manifest.name) if not gpu_name or trial.gpu == gpu_name.lower()]
     for key, item in parse_options(values).fields(optional=manifest.problem, what="problem key").items():
@@ -35,4 +40,5 @@ def command(kernel: str, values: tuple[str, ...], gpu_name: str | None, form: st
     if not trials:
         such = "such " if values or gpu_name else ""
         raise InputError(f"the journal has no {such}results for {manifest.name}; `kernelctl tune` on a GPU adds them")
-    destination.deliver(trials_t4(manifest.name, trials) if form == "t4" else trials_csv(trials), out)
+    deliver = destination.deliver_json if as_json else destination.deliver
+    deliver(trials_t4(manifest.name, trials) if form == "t4" else trials_csv(trials), out)

@@ -1,12 +1,15 @@
 from collections.abc import Sequence
+from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import click
 
-from kernelctl.bench.saved import Run, load_run
-from kernelctl.cli import destination
+from kernelctl.bench.saved import Run, load_run, mean_speed_up
+from kernelctl.cli import destination, options
 from kernelctl.cli.baseline import gate_options, open_gate
+from kernelctl.cli.output import print_json
 from kernelctl.cli.report_sections import gate_section, run_sections, show
 from kernelctl.errors import InputError, MachineError
 from kernelctl.report.labels import by_kernel
@@ -28,6 +31,7 @@ SUFFIXES = {".md": "markdown", ".csv": "csv", ".html": "html", ".svg": "svg"}
     "--journal/--no-journal", default=True, help="Add what the journal knows of these problems.  [default: yes]"
 )
 @gate_options
+@options.as_json
 def command(
     files: tuple[Path, ...],
     form: str | None,
@@ -36,11 +40,14 @@ def command(
     baseline: Path | None,
     threshold: float | None,
     allow_different: bool,
+    as_json: bool,
 ) -> None:
     """Show the results of `bench --json` in the terminal, or as Markdown, CSV or one HTML page. Needs no GPU."""
     form = form or (destination.format_of(out, SUFFIXES) if out else "terminal")
     if form == "terminal" and out:
         raise InputError("--out takes any --format but terminal")
+    if as_json and form != "terminal" and not out:
+        raise InputError(f"with --json, {form} needs --out")
     if form in ("html", "svg") and not (find_spec("matplotlib") and find_spec("jinja2")):
         raise MachineError(f"{form} needs matplotlib and Jinja2; run: pip install 'kernelctl[report]'")
     runs = [load_run(file) for file in files]
@@ -62,10 +69,25 @@ def command(
             destination.deliver(html(sections), out)
         elif form == "markdown":
             destination.deliver(markdown(sections), out)
-        else:
+        elif not as_json:
             show(sections)
+    if as_json:
+        comparison = {"comparison": [change.to_json() for change in changes]} if gate else {}
+        print_json({"runs": list(map(_summary, runs)), **comparison})
     if gate:
         gate.enforce(changes)
+
+
+def _summary(run: Run) -> dict[str, Any]:
+    kernels = {
+        kernel: {
+            "cases": len(rows),
+            "over_default": mean_speed_up([(row.default_us, row.us) for row in rows]),
+            "over_best_peer": mean_speed_up([(row.best_peer_us, row.us) for row in rows]),
+        }
+        for kernel, rows in by_kernel(run.rows).items()
+    }
+    return {"file": run.file, "machine": asdict(run.machine), "kernels": kernels}
 
 
 def _speed_up_chart(runs: Sequence[Run]) -> str:

@@ -5,8 +5,8 @@ from typing import Any
 import click
 
 from kernelctl.adopt.model_workload import ModelWorkload, Serving
-from kernelctl.cli import destination
-from kernelctl.cli.output import note
+from kernelctl.cli import destination, options
+from kernelctl.cli.output import note, print_json
 from kernelctl.spec.document import Item
 
 
@@ -36,6 +36,7 @@ def _sizes_option(name: str, default: str, text: str) -> Callable[[Callable[...,
     "--expert-layout", type=click.Choice(["contiguous", "masked", "offsets"]), default="contiguous", show_default=True
 )
 @destination.out
+@options.as_json
 def command(
     model: Path,
     tp: int,
@@ -46,10 +47,14 @@ def command(
     kv: str | None,
     expert_layout: str,
     out: Path | None,
+    as_json: bool,
 ) -> None:
     """Derive the GEMM, expert and attention problems of a model, and list what is not covered. Needs no GPU."""
     workload = ModelWorkload(model, Serving(tp, expert_parallel, tokens, batch, context, kv, expert_layout))
-    destination.deliver(workload.text(), out)
-    if out:
+    if out or not as_json:
+        destination.deliver(workload.text(), out)
+    if as_json:
+        print_json({"problems": workload.problems, "uncovered": workload.uncovered})
+    elif out:
         for reason in workload.uncovered:
             note(f"not covered: {reason}", "yellow")
