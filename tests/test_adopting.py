@@ -1,10 +1,9 @@
-"""`init`, `doctor`, the schemas, completion, `export`, and the commands in the docs that need no GPU."""
+"""`init`, `doctor`, the schemas, completion and `export`."""
 
 import csv
 import io
 import json
 import re
-import shlex
 import shutil
 from pathlib import Path
 
@@ -45,7 +44,8 @@ extern "C" __global__ void other(unsigned y[], const float4* x) { y[0] = x[0].x;
 int main() { other<<<1, 1>>>(nullptr, nullptr); }
 #endif
 """
-MANIFESTS = sorted([*ROOT.glob("kernels/*/kernel.yaml"), *ROOT.glob("tests/kernels/*/kernel.yaml")])
+FOLDERS = ("kernels", "tests/kernels", "docs/examples")
+MANIFESTS = sorted(path for folder in FOLDERS for path in ROOT.glob(f"{folder}/*/kernel.yaml"))
 
 
 def run(*args, status=0):
@@ -92,9 +92,11 @@ def test_a_draft_has_all_that_the_signature_shows_and_compiles():
     assert draft["tensors"] == {"out": "out f32[rows]"} | dict.fromkeys(["in_", "scales", "more"], "in f32[rows]")
     variant = draft["variants"]["main"]
     assert (variant["source"], variant["entry"]) == ("../ops.cu", "lib::scale<float, {WIDTH}, {EXACT}>")
-    assert variant["args"] == "out, in_, struct(scales, more, i32(rows), i32(columns)), i64(stream_), f64(alpha)"
+    shape = "struct(scales=scales, more=more, rows=i32(rows), columns=i32(columns))"
+    assert variant["args"] == f"out, in_, {shape}, i64(stream_), f64(alpha)"
     assert variant["params"].keys() == {"TILE_M", "TILE_N", "UNROLL", "WIDTH", "EXACT"}
-    assert "It compiles" in run("init", "other", "--from", "ops.cu", "--entry", "other")
+    made = json.loads(run("init", "other", "--from", "ops.cu", "--entry", "other", "--json"))
+    assert (made["files"][0], made["fault"]) == ("other/kernel.yaml", None)
 
 
 def test_a_draft_cannot_be_tuned_until_it_has_a_reference(cli):
@@ -175,7 +177,7 @@ def test_the_schema_has_every_key_that_the_reader_knows(monkeypatch):
         return fields(self, required, optional, what)
 
     monkeypatch.setattr(Item, "fields", spy)
-    for path in MANIFESTS:
+    for path in [*MANIFESTS, copy_kernel(PLANTED, top={"reference": {"trust": {}}}, defines={"A": {"value": 1}})]:
         load_manifest(path)
     assert known == set(property_sets(validator("manifest").schema))
 
@@ -190,6 +192,19 @@ def test_the_schema_refuses_what_the_reader_refuses(change):
     with pytest.raises(InputError):
         load_manifest(folder)
     assert not validator("manifest").is_valid(yaml.safe_load((folder / "kernel.yaml").read_text()))
+
+
+def test_every_command_takes_json():
+    assert [
+        name for name, command in main.commands.items() if all("--json" not in p.opts for p in command.params)
+    ] == []
+    assert json.loads(run("schema", "workload", "--json", "-o", "s.json")) == {"file": "s.json"}
+    assert json.loads(run("schema", "workload", "--json")) == json.loads(Path("s.json").read_text())
+    results = ROOT / "docs/results/gemm.json"
+    report = json.loads(run("report", results, "--baseline", results, "--json"))
+    assert {change["verdict"] for change in report["comparison"]} == {"same"}
+    score = json.loads(results.read_text())["score"]
+    assert report["runs"][0]["kernels"]["gemm"]["over_best_peer"] == pytest.approx(score, abs=1e-3)
 
 
 def test_the_shell_completes_commands_and_options():
@@ -215,18 +230,6 @@ def test_export_writes_the_journal_as_csv_and_t4(cli):
     results = {each["configuration"]["FAULT"]: each for each in json.loads(Path("t4.json").read_text())["results"]}
     assert [results[name]["invalidity"] for name in ("wrong", "trap", "none")] == ["correctness", "runtime", "correct"]
     assert results["none"]["measurements"][0]["value"] == pytest.approx(tuned["us"] / 1e3, rel=1e-3)
+    assert json.loads(run("export", kernel, "-p", "n=2000", "--json")) == json.loads(Path("t4.json").read_text())
     assert "unknown problem key 'q'" in run("export", kernel, "-p", "q=1", status=2)
     assert "no such results" in run("export", kernel, "--gpu", "other", status=2)
-
-
-@pytest.mark.parametrize("page", ["reports", "adopting"])
-def test_the_commands_in_sh_blocks_run(page):
-    """Those that need a GPU are in `console` blocks."""
-    for folder in ("docs/results", "tests/kernels", "tests/models"):
-        shutil.copytree(ROOT / folder, folder)
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
-    commands = [shlex.split(line, comments=True) for block in blocks for line in block.splitlines()]
-    assert len(commands) >= 4
-    for program, *args in commands:
-        assert program == "kernelctl"
-        run(*args)

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 import pytest
-from support import edit, sizes, small_transpose
+from support import ROOT, copy_kernel, edit, sizes, small_transpose
 
 from kernelctl.runtime.bundle import INDEX
 
@@ -57,3 +57,14 @@ def test_measuring_an_amd_target_or_naming_an_unknown_one_is_refused(cli):
 def test_without_hiprtc_the_error_says_how_to_get_it(cli, monkeypatch):
     monkeypatch.setenv("ROCM_PATH", "nowhere")
     assert "hip-runtime-amd" in cli("build", "gemm", "--target", "gfx90a", "--out", "b", status=3).stderr
+
+
+@needs_hiprtc
+def test_a_structs_layout_is_checked(cli):
+    kernel = copy_kernel(ROOT / "docs/examples/split_k", targets=["amd"])
+    edit(kernel / "split_k.cu", "#include <cstdint>", "")
+    edit(kernel / "split_k.cu", "std::int32_t", "int")
+    listing = ["candidates", kernel, *sizes(m=8, n=8, k=8), "--target", "gfx942", "--fast", "--compile", "--json"]
+    assert [row["status"] for row in cli(*listing).json].count("ok") == 1
+    edit(kernel / "split_k.cu", "m, n, k;", "m, k, n;")
+    assert "args gives n the offset 28" in cli(*listing).stdout

@@ -27,7 +27,7 @@ _SPELLINGS = {
     "bool": "bool",
 }
 _TYPES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings.split(", ")}
-_RESERVED = {*DEVICE_NAMES, *COST_NAMES, *keyword.kwlist, "stream", "workspace", "kernel", "resident_clusters"}
+RESERVED = {*DEVICE_NAMES, *COST_NAMES, *keyword.kwlist, "stream", "workspace", "kernel", "resident_clusters"}
 _MAX_NESTING = 8  # of structs
 
 
@@ -35,7 +35,7 @@ class Draft:
     def __init__(self, source: Source, kernel: Signature, undefined: Sequence[str] = ()) -> None:
         """`undefined` are macros that the source leaves to its build."""
         self._source, self._kernel = source, kernel
-        self._taken = {*_RESERVED, *source.macros, *undefined, *(each.name for each in kernel.template)}
+        self._taken = {*RESERVED, *source.macros, *undefined, *(each.name for each in kernel.template)}
         self._types: dict[str, str] = {}
         self.params = {name: f"[{value}]" for name, value in (dict.fromkeys(undefined, GUESS) | source.macros).items()}
         self.sizes: list[str] = []
@@ -52,7 +52,7 @@ class Draft:
         size = self.sizes[0]
         lines = [
             "# yaml-language-server: $schema=kernel.schema.json",
-            _pair("name", name),
+            yaml_text.pair("name", name),
             "problem:",
             *(f"  {key}: int" for key in self.sizes),
             "tensors:  # TODO: the shapes, and `inout` for an output that is also read",
@@ -62,8 +62,8 @@ class Draft:
             "tolerance: {relative: 1e-5, of_scale: 1e-5}  # TODO: wider for 16-bit types, or `exact`",
             "variants:",
             "  main:",
-            f"    {_pair('source', source_path)}",
-            f"    {_pair('entry', self.entry)}",
+            f"    {yaml_text.pair('source', source_path)}",
+            f"    {yaml_text.pair('entry', self.entry)}",
             "    params:  # TODO: the values to try",
             *(f"      {key}: {values}" for key, values in self.params.items()),
             "    # TODO: the launch, which may use the params",
@@ -112,7 +112,10 @@ class Draft:
         spelled = self._source.resolved(self._types.get(parameter.type, parameter.type))
         dtype = _TYPES.get(spelled)
         if not parameter.stars and depth < _MAX_NESTING and (members := self._source.members(spelled)):
-            return f"struct({', '.join(self._argument(member, depth + 1) for member in members)})"
+            named = (
+                f"{each.name}{'_' * keyword.iskeyword(each.name)}={self._argument(each, depth + 1)}" for each in members
+            )
+            return f"struct({', '.join(named)})"
         name = self._claim(parameter.name)
         if parameter.stars == 1:
             element = dtype if dtype and dtype != "bool" else "u8"  # bytes stand for any other type
@@ -127,7 +130,3 @@ class Draft:
                 f"{parameter.name}`; run `kernelctl init` without --from, and edit the manifest that it writes"
             )
         return name if parameter.stars else f"{dtype}({name})"
-
-
-def _pair(key: str, value: str) -> str:
-    return yaml_text.line({key: value})[1:-1]

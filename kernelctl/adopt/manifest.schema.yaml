@@ -38,7 +38,13 @@ definitions:
       <<: *launch
       include: {<<: *texts, description: Folders of headers.}
       flags: {<<: *texts, description: Compiler options.}
-      defines: {<<: *named, additionalProperties: {type: [string, number, boolean, "null"]}, description: Macros.}
+      defines:
+        <<: *named
+        description: "Macros: text, or {value: EXPRESSION} of compile-time values."
+        additionalProperties:
+          anyOf:
+            - type: [string, number, boolean, "null"]
+            - {<<: *closed, required: [value], properties: {value: *expression}}
       let: {<<: *named, additionalProperties: *expression, description: "Named expressions, in any order."}
       launches:
         description: Several launches in order. Keys beside this one are their defaults.
@@ -66,7 +72,7 @@ definitions:
             - *values
             - <<: *closed
               required: [values]
-              properties: {values: *values, scope: {enum: [macro, template, runtime]}}
+              properties: {values: *values, scope: {enum: [macro, constexpr, template, runtime]}}
       default: {<<: *named, additionalProperties: *value, description: The config to use with no table.}
       fast: {<<: *named, additionalProperties: {<<: *values, minItems: 0}, description: The values that --fast keeps.}
       require: {<<: *rules, description: "What is legal: conditions, each alone or as `condition: message`."}
@@ -139,8 +145,12 @@ properties:
   work: {<<: *closed, properties: {flops: *expression, bytes: *expression}, description: "Of one call, for rates."}
   inputs: {<<: *hook, description: "file.py:function, for inputs that depend on each other."}
   reference:
-    description: file.py:function, or the launch keys of a CUDA kernel.
-    anyOf: [*hook, {$ref: "#/definitions/cuda_reference"}]
+    description: "file.py:function, the launch keys of a CUDA kernel, {trust: CONFIG}, or unverified."
+    anyOf:
+      - *hook
+      - $ref: "#/definitions/cuda_reference"
+      - {<<: *closed, required: [trust], properties: {trust: {<<: *named, additionalProperties: *value}, variant: *name}}
+      - const: unverified
   peer_reference:
     description: A reference whose scales allow for what the peers round. They then get no other slack.
     anyOf: [*hook, {$ref: "#/definitions/cuda_reference"}]

@@ -11,6 +11,7 @@ from kernelctl.errors import InputError, KernelctlError, unknown
 from kernelctl.runtime.catalog import SourceCatalog
 from kernelctl.spec import yaml_text
 from kernelctl.spec.document import IDENTIFIER
+from kernelctl.spec.manifest import Problem
 from kernelctl.spec.manifest_reader import FILE_NAME, load_manifest
 from kernelctl.spec.problem import Case
 from kernelctl.spec.target import Gpu
@@ -23,8 +24,8 @@ _UNDEFINED_MACRO = re.compile(r'identifier "([A-Z][A-Z0-9_]*|block_size_[xyz])" 
 def write_starter(folder: Path) -> list[Path]:
     """A kernel that works as it is."""
     files = {name: (STARTER / name).read_text() for name in (FILE_NAME, "kernel.cu", "reference.py", WORKLOAD)}
-    files[FILE_NAME] = files[FILE_NAME].replace("name: NAME", yaml_text.line({"name": _name(folder)})[1:-1])
-    return _create(folder, files)
+    files[FILE_NAME] = files[FILE_NAME].replace("name: NAME", yaml_text.pair("name", _name(folder)))
+    return create(folder, files)
 
 
 def write_draft(folder: Path, path: Path, entry: str | None, gpu: Gpu) -> tuple[list[Path], str | None]:
@@ -37,10 +38,10 @@ def write_draft(folder: Path, path: Path, entry: str | None, gpu: Gpu) -> tuple[
     relative = os.path.relpath(path.resolve(), folder.resolve())
     draft = Draft(source, kernel)
     files = {FILE_NAME: draft.manifest(name, relative), "reference.py": draft.reference(), WORKLOAD: draft.workload()}
-    written = _create(folder, files)
+    written = create(folder, files)
     # A macro that the compiler misses is one that the source expects from its build: a tunable.
     macros: list[str] = []
-    while (fault := _fault(folder, gpu)) and (found := _UNDEFINED_MACRO.search(fault)) and found[1] not in macros:
+    while (fault := first_fault(folder, gpu)) and (found := _UNDEFINED_MACRO.search(fault)) and found[1] not in macros:
         macros.append(found[1])
         (folder / FILE_NAME).write_text(Draft(source, kernel, macros).manifest(name, relative))
     return written, fault
@@ -57,10 +58,11 @@ def _choose(path: Path, kernels: dict[str, Signature], entry: str | None) -> Sig
     return kernels.get(entry or "", matches[0])
 
 
-def _fault(folder: Path, gpu: Gpu) -> str | None:
+def first_fault(folder: Path, gpu: Gpu, problem: Problem | None = None) -> str | None:
+    """Why the new kernel does not build, if it does not."""
     try:
         manifest = load_manifest(folder / FILE_NAME)
-        case = Case.nominal(manifest, dict.fromkeys(manifest.problem, 1), gpu)
+        case = Case.nominal(manifest, problem or dict.fromkeys(manifest.problem, 1), gpu)
         SourceCatalog(manifest, []).choose(case, gpu, None)
     except KernelctlError as error:
         return str(error).partition(": ")[2] or str(error)
@@ -74,7 +76,7 @@ def _name(folder: Path) -> str:
     return name
 
 
-def _create(folder: Path, files: dict[str, str]) -> list[Path]:
+def create(folder: Path, files: dict[str, str]) -> list[Path]:
     texts = {folder / name: text for name, text in (files | {"kernel.schema.json": schema_text("manifest")}).items()}
     if taken := [path for path in texts if os.path.lexists(path)]:
         raise InputError(f"{taken[0]} already exists; nothing was written")

@@ -6,7 +6,21 @@ from typing import Any
 
 import click
 
-from kernelctl.cli import bench, build, candidates, doctor, export, init, lookup, replay, report, schema, tune, workload
+from kernelctl.cli import (
+    bench,
+    build,
+    candidates,
+    doctor,
+    export,
+    import_t1,
+    init,
+    lookup,
+    replay,
+    report,
+    schema,
+    tune,
+    workload,
+)
 from kernelctl.cli.output import note, print_json
 from kernelctl.errors import KernelctlError, MachineError
 from kernelctl.version import __version__
@@ -43,5 +57,6 @@ def main() -> None:
     """
 
 
-for module in (candidates, tune, lookup, build, bench, report, export, init, workload, schema, doctor, replay):
+_MODULES = (candidates, tune, lookup, build, bench, report, export, import_t1, init, workload, schema, doctor, replay)
+for module in _MODULES:
     main.add_command(module.command)

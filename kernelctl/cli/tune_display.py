@@ -66,6 +66,9 @@ def summarise(outcomes: Sequence[Outcome], is_capped: bool) -> None:
         kept = [f"{cost['configs']} config(s)"] * is_capped
         kept += ["one order of summation"] * any(e.batch_invariant and e.case.manifest.name == kernel for e in outcomes)
         say(f"{kernel}: keeping to {' and '.join(kept)} costs {mean:.1%} on average and {worst:.1%} at worst")
+    for manifest in dict.fromkeys(outcome.case.manifest for outcome in outcomes if outcome.status == "measured"):
+        if manifest.checked != "reference":
+            say(f"{manifest.name} has no reference, so its entries say `checked: {manifest.checked}`", "yellow")
     for table in dict.fromkeys(outcome.table for outcome in outcomes if outcome.table):
         changed = any(outcome.changed for outcome in outcomes if outcome.table == table)
         say(f"{'Wrote' if changed else 'No change to'} {table}")

@@ -8,9 +8,10 @@ from functools import cached_property
 from kernelctl.compiler import cache, hip, toolkit
 from kernelctl.compiler.cache import Failure
 from kernelctl.compiler.cubin import Cubin, read_resources
+from kernelctl.compiler.layout import layout_checks, without_echoes
 from kernelctl.compiler.sources import ROOT, Snapshot, take_snapshot
 from kernelctl.files import digest
-from kernelctl.spec.plan import Unit
+from kernelctl.spec.plan import CONSTEXPR, Unit
 from kernelctl.spec.target import all_targets
 from kernelctl.worker import WorkerDied, WorkerLate
 
@@ -33,16 +34,17 @@ class Job:
     entry: str
     options: tuple[str, ...]
     defines: tuple[str, ...]
+    checks: str = ""  # assertions to follow the source
 
     @cached_property
     def key(self) -> str:
-        return digest(json.dumps([self.compiler, self.sources.hash, self.entry, self.options, self.defines]))
+        inputs = [self.compiler, self.sources.hash, self.entry, self.options, self.defines]
+        return digest(json.dumps(inputs) + self.checks)
 
     def run(self) -> Cubin | Failure:
         sources, options = self.sources, list(self.options)
         # Not -D, which would also rewrite the compiler's built-in header, where `mode` or `size` may name a parameter.
-        macros = "".join(f"#define {' '.join(define.replace('=', ' ', 1).split())}\n" for define in self.defines)
-        text = f"{macros}#line 1\n".encode() + sources.text
+        text = f"{''.join(map(_definition, self.defines))}#line 1\n".encode() + sources.text + self.checks.encode()
         is_hip = self.compiler.startswith("hiprtc")
         if is_hip:
             try:
@@ -55,7 +57,7 @@ class Job:
         log = re.sub(r"\S*/comgr-\w+/(input|include)/", "", output.log).replace(ROOT, "")
         result: Cubin | Failure
         if not output.ok:
-            result = Failure(self._reason(log), log)
+            result = Failure(self._reason(without_echoes(log)), log)
         elif is_hip:
             result = Cubin(output.cubin, hip.read_resources(output.cubin, output.symbol))
         else:
@@ -72,6 +74,12 @@ class Job:
         first = min(errors, key=lambda line: "__nv_name_map" in line, default=log)
         first = " ".join(first.split())[:300]
         return f"no kernel named {self.entry}: {first.partition('error: ')[2]}" if "__nv_name_map" in first else first
+
+
+def _definition(define: str) -> str:
+    if define.startswith(CONSTEXPR):
+        return f"{define};\n"
+    return f"#define {' '.join(define.replace('=', ' ', 1).split())}\n"
 
 
 class Jobs:
@@ -95,7 +103,8 @@ class Jobs:
                 unit.folder / unit.source, [unit.folder / name for name in folders], dict(unit.headers)
             )
         options += [flag for flag in unit.flags if not flag.startswith("-I")]
-        return Job(compiler_for(unit.target), self._snapshots[key], unit.entry, tuple(options), unit.defines)
+        checks = layout_checks(unit.entry, unit.structs)
+        return Job(compiler_for(unit.target), self._snapshots[key], unit.entry, tuple(options), unit.defines, checks)
 
     def build(self, unit: Unit) -> Cubin | Failure:
         """From the cache, or compiled in this process."""

@@ -10,10 +10,11 @@ import numpy as np
 
 from kernelctl.compiler.job import Jobs
 from kernelctl.device import memory
-from kernelctl.device.commands import enqueue, set_bytes
+from kernelctl.device.commands import copy_bytes, enqueue, set_bytes
 from kernelctl.errors import InputError
 from kernelctl.measure import host_arrays
 from kernelctl.measure.harness import Harness
+from kernelctl.measure.ring import GUARD_BYTES
 from kernelctl.runtime.audit import launchable
 from kernelctl.runtime.executable import Executable
 from kernelctl.spec.abi import leaves
@@ -39,9 +40,12 @@ class Expected:
 
 
 def expected_layout(case: Case, name: str) -> Layout:
-    """Where rounding is tolerated, the reference is kept unrounded: in f32, or f64 for an f64 output."""
-    layout = case.layouts[name]
-    if case.manifest.tolerance[name] is None or not layout.dtype.is_float or layout.dtype.name == "f64":
+    """Where rounding is tolerated, the reference is kept unrounded: in f32, or f64 for an f64 output.
+
+    A trusted config writes the output's own type.
+    """
+    layout, is_trusted = case.layouts[name], isinstance(case.manifest.reference, Candidate)
+    if is_trusted or case.manifest.tolerance[name] is None or not layout.dtype.is_float or layout.dtype.name == "f64":
         return layout
     return replace(layout, dtype=DTYPES["f32"])
 
@@ -56,16 +60,19 @@ class Expectation:
         self._allocations: list[int] = []
         self.outputs: dict[str, Expected] = {}
 
-    def compute(self, inputs: Mapping[str, int], reference: Hook | Variant | None = None) -> None:
-        case, reference = self._case, reference or self._case.manifest.reference
+    def compute(self, inputs: Mapping[str, int], other: Hook | Variant | None = None) -> None:
+        """By the manifest's reference, or by `other`."""
+        case, reference = self._case, other or self._case.manifest.reference
         for name in case.outputs:
             layout = expected_layout(case, name)
             expected = self.outputs[name] = Expected(layout, self._allocate(layout.nbytes, 0xFF))
-            if layout.span > layout.count:
-                self._mark(expected, np.full(layout.shape, CHECKED))
+            if layout.span > layout.count or not reference:
+                self._mark(expected, np.full(layout.shape, CHECKED if reference else UNSPECIFIED, np.uint8))
         if isinstance(reference, Hook):
             self._from_python(reference, inputs)
-        else:
+        elif isinstance(reference, Candidate):
+            self._from_trusted(reference, inputs)
+        elif reference:
             self._from_cuda(reference, inputs)
         for name, expected in self.outputs.items():
             if (tolerance := case.manifest.tolerance[name]) and expected.layout.dtype.is_float:
@@ -121,16 +128,45 @@ class Expectation:
                     expected.scale, replace(layout, dtype=DTYPES["f32"]), result(f"scale({name})", layout)
                 )
 
-    def _from_cuda(self, reference: Variant, inputs: Mapping[str, int]) -> None:
-        case, harness = self._case, self._harness
+    def _executable(self, candidate: Candidate, role: str) -> Executable:
+        case = self._case
         try:
-            plan = make_plan(case, Candidate(reference, {}))
+            plan = make_plan(case, candidate)
         except Illegal as illegal:
-            raise InputError(f"{case}: the reference cannot run: {illegal}") from None
+            raise InputError(f"{case}: {role} cannot run: {illegal}") from None
         cubins = launchable(plan, Jobs().build, case.gpu)
         if isinstance(cubins, str):
-            raise InputError(f"{case}: the reference cannot run: {cubins}")
-        used = {arg.buffer for step in plan.steps for _, arg in leaves(step.args) if isinstance(arg, Pointer)}
+            raise InputError(f"{case}: {role} cannot run: {cubins}")
+        return Executable(self._harness.context, plan, cubins)
+
+    def _run(self, executable: Executable, addresses: Mapping[str, int]) -> None:
+        workspace = self._allocate(executable.plan.workspace_bytes, 0)
+        enqueue(executable.bind(addresses, trial_scalars(self._case), workspace, self._harness.stream))
+
+    def _from_trusted(self, trusted: Candidate, inputs: Mapping[str, int]) -> None:
+        """On copies with room round them, so that a stray write of its own spoils no other config's check."""
+        case, stream, role = self._case, self._harness.stream, f"the trusted config ({trusted})"
+        copies = {}
+        for name, layout in case.layouts.items():
+            copies[name] = self._allocate(layout.nbytes + 2 * GUARD_BYTES, 0xFF) + GUARD_BYTES
+            if case.manifest.tensors[name].role != "out":
+                enqueue([copy_bytes(copies[name], inputs[name], layout.nbytes, stream)])
+
+        def outputs() -> list[host_arrays.Array]:
+            return [host_arrays.download(copies[name], case.layouts[name]) for name in self.outputs]
+
+        before = outputs()
+        self._run(self._executable(trusted, role), copies)
+        # Otherwise every config that does nothing would pass.
+        if not any((np.isfinite(new) & (new != old)).any() for old, new in zip(before, outputs(), strict=True)):
+            raise InputError(f"{case}: {role} writes no finite value to any output, so it can vouch for nothing")
+        enqueue([copy_bytes(e.values, copies[name], e.layout.nbytes, stream) for name, e in self.outputs.items()])
+
+    def _from_cuda(self, reference: Variant, inputs: Mapping[str, int]) -> None:
+        executable = self._executable(Candidate(reference, {}), "the reference")
+        used = {
+            arg.buffer for step in executable.plan.steps for _, arg in leaves(step.args) if isinstance(arg, Pointer)
+        }
         addresses = dict(inputs)
         for name, expected in self.outputs.items():
             if f"marks({name})" in used and not expected.marks:
@@ -139,10 +175,7 @@ class Expectation:
                 expected.scale = self._allocate(4 * expected.layout.span, 0)
             addresses |= {name: expected.values, f"before({name})": inputs[name]}
             addresses |= {f"marks({name})": expected.marks, f"scale({name})": expected.scale}
-        workspace = self._allocate(plan.workspace_bytes, 0)
-        enqueue(
-            Executable(harness.context, plan, cubins).bind(addresses, trial_scalars(case), workspace, harness.stream)
-        )
+        self._run(executable, addresses)
 
     def _rms(self, expected: Expected) -> float:
         totals, layout = self._allocate(16, 0), expected.layout

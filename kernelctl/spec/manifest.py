@@ -14,7 +14,7 @@ Config = Mapping[str, Value]
 Order = tuple[Value, ...]  # of summation: configs with the same one give a row the same bits
 
 Role = Literal["in", "out", "inout"]
-ParamScope = Literal["macro", "template", "runtime"]
+ParamScope = Literal["macro", "constexpr", "template", "runtime"]
 WorkspaceKind = Literal["scratch", "zeroed", "self_resetting"]
 
 # The C types of scalar arguments, as `struct` format characters.
@@ -25,6 +25,7 @@ PROMOTIONS = (
     128,
     256,
 )  # bytes that L2 fetches at a time for TMA, in the driver's order; the last is the default
+UNVERIFIED = "unverified"
 
 
 def describe(values: Mapping[str, Value]) -> str:
@@ -149,6 +150,7 @@ class MapArg:
 @dataclass(frozen=True)
 class StructArg:
     fields: tuple["Arg", ...]
+    names: tuple[str, ...] = ()  # of the members in the source; with them, the compiler checks the layout
 
 
 Arg = PointerArg | ScalarArg | MapArg | StructArg
@@ -167,6 +169,11 @@ class Launch:
     pdl: bool
     when: Expr | None
 
+    @cached_property
+    def named_structs(self) -> tuple[tuple[int, StructArg], ...]:
+        """Each with its place in `args`."""
+        return tuple((index, arg) for index, arg in enumerate(self.args) if isinstance(arg, StructArg) and arg.names)
+
 
 @dataclass(frozen=True)
 class Summation:
@@ -184,7 +191,7 @@ class Variant:
     launches: tuple[Launch, ...]
     include: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()
-    defines: Mapping[str, str] = field(default_factory=dict)
+    defines: Mapping[str, str | Expr] = field(default_factory=dict)
     params: Mapping[str, Param] = field(default_factory=dict)
     default: Config = field(default_factory=dict)
     fast: Mapping[str, tuple[Value, ...]] | None = None
@@ -206,7 +213,7 @@ class Manifest:
     flops: Expr | None
     bytes: Expr | None
     inputs: Hook | None
-    reference: Hook | Variant
+    reference: "Hook | Variant | Candidate | None"  # a candidate is trusted; with None, no values are checked
     tolerance: Mapping[str, Tolerance | None]  # per output; None is exact
     peers: Mapping[str, Hook]
     variants: Mapping[str, Variant]
@@ -229,6 +236,13 @@ class Manifest:
     @cached_property
     def choices(self) -> tuple[str, ...]:
         return tuple(name for name, key in self.problem.items() if key.choices)
+
+    @property
+    def checked(self) -> str:
+        """What its outputs are compared with, as a table records it."""
+        if isinstance(self.reference, Candidate):
+            return f"trusted {self.reference}"
+        return "reference" if self.reference else UNVERIFIED
 
     def choices_of(self, problem: Problem) -> dict[str, int | str]:
         return {name: problem[name] for name in self.choices}

@@ -12,6 +12,8 @@ from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.expr import Expr, constant, kind_of
 from kernelctl.spec.expr_parser import Names, align_variable, stride_variable, syntax, syntax_list
 from kernelctl.spec.manifest import (
+    UNVERIFIED,
+    Candidate,
     Fill,
     Hook,
     Manifest,
@@ -110,7 +112,7 @@ def read_manifest(document: Item, folder: Path | None) -> Manifest:
         flops=work.get("flops"),
         bytes=work.get("bytes"),
         inputs=_hook(fields["inputs"], folder) if "inputs" in fields else None,
-        reference=_reference(fields["reference"], contract),
+        reference=_own_reference(fields["reference"], contract, variants),
         tolerance=tolerance,
         peers={name: _hook(item, folder) for name, item in fields["peers"].named().items()},
         peer_reference=_reference(fields["peer_reference"], contract) if "peer_reference" in fields else None,
@@ -154,6 +156,18 @@ def _with_from_strides(key: ProblemKey, item: Item, tensors: dict[str, Tensor]) 
     names = Names(words=key.choices)
     _declare_strides(names, tensors)
     return replace(key, from_strides=names.parse(fields["from_strides"], kind_of(key.choices[0])))
+
+
+def _own_reference(item: Item, contract: Contract, variants: dict[str, Variant]) -> Hook | Variant | Candidate | None:
+    """For a kernel that has no reference, the author may name a config to trust, or ask for no check."""
+    if match(item.value, [UNVERIFIED]):
+        return None
+    if not isinstance(item.value, dict) or not match("trust", item.value):
+        return _reference(item, contract)
+    fields = item.fields(["trust"], ["variant"])
+    variant = variants[fields["variant"].choice(variants, "variant") if "variant" in fields else next(iter(variants))]
+    given = fields["trust"].fields(optional=variant.params, what="parameter")
+    return Candidate(variant, {**variant.default, **{k: v.choice(variant.params[k].values) for k, v in given.items()}})
 
 
 def _reference(item: Item, contract: Contract) -> Hook | Variant:

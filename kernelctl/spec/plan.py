@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,19 @@ from typing import Any, NamedTuple
 from kernelctl.files import digest
 from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.expr import Scope, Undefined, Value, integers, round_up
-from kernelctl.spec.manifest import PROMOTIONS, Arg, Candidate, Launch, Manifest, MapArg, PointerArg, Problem, ScalarArg
+from kernelctl.spec.manifest import (
+    PROMOTIONS,
+    Arg,
+    Candidate,
+    Launch,
+    Manifest,
+    MapArg,
+    PointerArg,
+    Problem,
+    ScalarArg,
+    StructArg,
+    Variant,
+)
 from kernelctl.spec.problem import FULL_ALIGNMENT, Case, broken_rule
 from kernelctl.spec.target import MAX_CLUSTER, all_targets
 from kernelctl.spec.variant_reader import PLACEHOLDER
@@ -25,6 +38,7 @@ MAX_BLOCK = (1024, 1024, 64)
 MAX_THREADS = 1024
 INTEGER_RANGES = {"i32": range(-(1 << 31), 1 << 31), "u32": range(1 << 32), "u64": range(1 << 63)}
 _MAP_TYPES = {dtype: name for name, dtype in reversed(DTYPES.items())}  # each by its first name
+CONSTEXPR = "constexpr auto "  # begins those of a unit's defines that are constants, and not macros
 
 
 class Illegal(Exception):
@@ -43,6 +57,7 @@ class Unit:
     flags: tuple[str, ...] = ()
     include: tuple[str, ...] = ()
     headers: tuple[tuple[str, str], ...] = ()
+    structs: tuple[tuple[int, StructArg], ...] = ()  # the entry's parameters whose layout the compiler checks
 
     @property
     def label(self) -> str:
@@ -153,13 +168,23 @@ def units_of(manifest: Manifest, candidate: Candidate, problem: Problem, target:
     variant = candidate.variant
     choices = manifest.choices_of(problem)
     macros = {name: value for name, value in candidate.config.items() if variant.params[name].scope == "macro"}
-    defines = (*(f"{name}={value}" for name, value in variant.defines.items()), *_macros({**choices, **macros}))
     values = {**choices, **candidate.config}
+    constants = [f"{CONSTEXPR}{name}={values[name]}" for name, p in variant.params.items() if p.scope == "constexpr"]
+    defines = (*_defines(variant, values), *_macros({**choices, **macros}), *constants)
+    build = (target, defines, variant.flags, variant.include, manifest.headers)
     entries = [PLACEHOLDER.sub(lambda found: str(values[found[1]]), launch.entry) for launch in variant.launches]
     return [
-        Unit(manifest.folder, launch.source, entry, target, defines, variant.flags, variant.include, manifest.headers)
+        Unit(manifest.folder, launch.source, entry, *build, launch.named_structs)
         for launch, entry in zip(variant.launches, entries, strict=True)
     ]
+
+
+def _defines(variant: Variant, values: Mapping[str, Value]) -> Iterator[str]:
+    """One whose expression has no value is left undefined."""
+    for name, value in variant.defines.items():
+        with suppress(Undefined):
+            found = value if isinstance(value, str) else value(dict(values))
+            yield f"{name}={int(found) if isinstance(found, bool) else found}"
 
 
 def _macros(values: Mapping[str, Value]) -> list[str]:

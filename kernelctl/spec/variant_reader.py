@@ -41,7 +41,7 @@ DEVICE_NAMES = ("sms", "max_shared")
 COST_NAMES = ("occupancy", "blocks", "bandwidth", "tensor_rate")
 PLACEHOLDER = re.compile(r"\{(\w*)\}")
 
-_SCOPES: tuple[ParamScope, ...] = ("macro", "template", "runtime")
+_SCOPES: tuple[ParamScope, ...] = ("macro", "constexpr", "template", "runtime")
 _WORKSPACE_KINDS: tuple[WorkspaceKind, ...] = ("scratch", "zeroed", "self_resetting")
 _RESERVED = {*DEVICE_NAMES, *COST_NAMES, "resident_clusters"}
 _LAUNCH_KEYS = ["source", "entry", "grid", "block", "cluster", "shared", "args", "constants", "pdl"]
@@ -161,7 +161,7 @@ class _VariantReader:
             launches=self._launches(),
             include=tuple(self._path(item, folder=True) for item in fields["include"].elements()),
             flags=tuple(item.text() for item in fields["flags"].elements()),
-            defines={name: _define(item) for name, item in fields["defines"].named().items()},
+            defines={name: self._define(item) for name, item in fields["defines"].named().items()},
             params=self.params,
             default=self._default(),
             fast=self._fast() if "fast" in fields else None,
@@ -268,9 +268,22 @@ class _VariantReader:
                 raise item.error(f"no such {'folder' if folder else 'file'}: {path}")
         return item.text()
 
-    def _entry(self, item: Item) -> str:
+    def _compile_time(self) -> list[str]:
         fixed = [name for name, param in self.params.items() if param.scope != "runtime"]
-        fixed += [name for name, key in self.contract.problem.items() if key.choices]
+        return fixed + [name for name, key in self.contract.problem.items() if key.choices]
+
+    def _define(self, item: Item) -> str | Expr:
+        if isinstance(item.value, dict):
+            value = self.names.parse(item.fields(["value"])["value"], "int", "real", "name")
+            if late := value.node.variables.difference(self._compile_time()):
+                raise item.error(f"a macro can use only compile-time values, and {min(late)} is not one")
+            return value
+        if isinstance(item.value, list):
+            raise item.expected("a number, text or {value: EXPRESSION}")
+        return "1" if item.value is None else str(int(item.value) if isinstance(item.value, bool) else item.value)
+
+    def _entry(self, item: Item) -> str:
+        fixed = self._compile_time()
         for name in PLACEHOLDER.findall(item.text()):
             if name not in fixed:
                 raise item.error(unknown("compile-time value", name, fixed))
@@ -291,6 +304,13 @@ class _VariantReader:
         match tree:
             case ast.Call(func=ast.Name(id="struct"), args=[_, *_] as members, keywords=[]):
                 return StructArg(tuple(self._arg(item, member) for member in members))
+            case ast.Call(func=ast.Name(id="struct"), args=[], keywords=[_, *_] as named):
+                names = tuple(_member_name(item, member.arg) for member in named)
+                if len(set(names)) < len(names):
+                    raise item.error("a struct names a member twice")
+                return StructArg(tuple(self._arg(item, member.value) for member in named), names)
+            case ast.Call(func=ast.Name(id="struct")):
+                raise item.error("a struct needs members, and names for all of them or for none")
             case ast.Call(func=ast.Name(id="f32" | "f64" as c_type), args=[value], keywords=[]):
                 if isinstance(value, ast.Name) and value.id in self.contract.scalars:
                     return ScalarArg(c_type, value.id)
@@ -302,6 +322,12 @@ class _VariantReader:
             case ast.Name(id=name) if name not in self.names and name not in self.contract.scalars:
                 raise item.error(unknown("argument", name, [*self.buffers, *self.maps]))
         raise item.error(f"a scalar argument needs its C type, as in i32({text}) or f32({text})")
+
+
+def _member_name(item: Item, written: str | None) -> str:
+    """`in_` stands for `in`, which an expression cannot hold."""
+    name = item.holding(written).identifier()
+    return name[:-1] if name.endswith("_") and keyword.iskeyword(name[:-1]) else name
 
 
 def arg_expressions(args: tuple[Arg, ...]) -> list[Expr]:
@@ -341,9 +367,3 @@ def _targets(item: Item) -> list[str]:
         return of_vendor or [find_target(str(item.value)).name]
     except InputError as error:
         raise item.error(str(error)) from None
-
-
-def _define(item: Item) -> str:
-    if isinstance(item.value, list | dict):
-        raise item.expected("a number or text")
-    return "1" if item.value is None else str(int(item.value) if isinstance(item.value, bool) else item.value)

@@ -74,6 +74,16 @@ def line(value: object) -> str:
     return yaml.dump(value, Dumper=_Dumper, default_flow_style=True, sort_keys=False, width=1 << 30).strip()
 
 
+def pair(key: str, value: object) -> str:
+    """`key: value` on one line of a block mapping."""
+    return f"{scalar(key)}: {line(value) if isinstance(value, list | dict) else scalar(value)}"
+
+
+def scalar(value: object) -> str:
+    """Quoted only if a block needs it to be."""
+    return yaml.dump([value], Dumper=_Dumper, default_flow_style=False, width=1 << 30)[2:].strip()
+
+
 def _check_limits(data: bytes) -> None:
     """Measure the document from its events, before anything is built from it."""
     sizes: dict[str | None, int] = {}

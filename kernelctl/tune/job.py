@@ -187,7 +187,7 @@ class Job(ABC):
             us=_rounded(timing.us),
             noise=round(timing.noise, 4),
             default_us=_rounded(of_default.us) if isinstance(of_default, Timing) else None,
-            checked="reference",
+            checked=case.manifest.checked,
             method=METHOD,
         )
 

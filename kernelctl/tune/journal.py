@@ -6,6 +6,7 @@ import sqlite3
 import threading
 import uuid
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -17,8 +18,8 @@ from kernelctl.files import cache_folder, digest, locked
 from kernelctl.measure.inputs import SEED
 from kernelctl.measure.results import METHOD, Fault, Result, Timing, result_from_json, result_to_json
 from kernelctl.measure.session import Build
-from kernelctl.spec.manifest import Candidate, Hook
-from kernelctl.spec.plan import units_of
+from kernelctl.spec.manifest import Candidate, Hook, Variant
+from kernelctl.spec.plan import Illegal, make_plan, units_of
 from kernelctl.spec.problem import Case
 
 FORMAT = 1
@@ -107,8 +108,13 @@ def _judging(case: Case, pool: CompilerPool) -> list[object]:
     parts: list[object] = [{key: value for key, value in manifest.document.items() if key.lower() in _JUDGING_KEYS}]
     hooks = [manifest.inputs, manifest.reference, *(tensor.fill for tensor in manifest.tensors.values())]
     parts += _python_hashes(hook.file for hook in hooks if isinstance(hook, Hook))
-    if not isinstance(manifest.reference, Hook):
-        for unit in units_of(manifest, Candidate(manifest.reference, {}), case.problem, case.gpu.target):
+    reference = manifest.reference
+    if isinstance(reference, Candidate):
+        with suppress(Illegal):
+            parts.append(make_plan(case, reference).hash)
+    if isinstance(reference, Variant | Candidate):
+        judge = Candidate(reference, {}) if isinstance(reference, Variant) else reference
+        for unit in units_of(manifest, judge, case.problem, case.gpu.target):
             built = pool.build(unit)
             parts.append(built.hash if isinstance(built, Cubin) else built.reason)
     return parts
