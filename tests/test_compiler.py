@@ -233,6 +233,23 @@ def test_occupancy_matches_cuda_occupancy_h():
     assert 0 in ours
 
 
+@pytest.mark.skipif(not any(importlib.metadata.distributions(name="nvidia-cuda-crt")), reason="needs nvidia-cuda-crt")
+def test_wmma_cooperative_groups_and_cub_work():
+    source = """
+    #include <cooperative_groups.h>
+    #include <cub/block/block_reduce.cuh>
+    #include <mma.h>
+    __global__ void k(float* x) {
+        nvcuda::wmma::fragment<nvcuda::wmma::accumulator, 16, 16, 16, float> sums;
+        nvcuda::wmma::fill_fragment(sums, cub::BlockReduce<float, 32>().Sum(*x));
+        cooperative_groups::this_thread_block().sync();
+        nvcuda::wmma::store_matrix_sync(x, sums, 16, nvcuda::wmma::mem_row_major);
+    }
+    """
+    built = Jobs().build(project(source=source))
+    assert not isinstance(built, Failure), built.log
+
+
 def test_the_common_standard_headers_work():
     includes = "".join(f"#include <{name}>\n" for name in [*STAND_INS, "cuda.h", "cuda_runtime.h"])
     kernel = """

@@ -82,7 +82,7 @@ class Session:
         self._ring = Ring(harness, case, sum(expected_layout(case, name).nbytes for name in case.outputs))
         self._owned.callback(self._ring.free)
         fill_inputs(harness, case, self._ring.pristine, self._benchmark)
-        self._verifier = self._verifier_for(case.manifest.reference)
+        self._verifier = self._verifier_for()
         self._peer_verifier: Verifier | None = None
         self._verifier.poison_outputs()
         self._ring.restore_all()
@@ -136,7 +136,8 @@ class Session:
         self._entered.clear()
         self._heat.close()
 
-    def _verifier_for(self, reference: Hook | Variant) -> Verifier:
+    def _verifier_for(self, reference: Hook | Variant | None = None) -> Verifier:
+        """By the manifest's own reference, unless another is given."""
         expectation = Expectation(self._harness, self._case)
         self._owned.callback(expectation.free)
         expectation.compute(self._ring.pristine, reference)
