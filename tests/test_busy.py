@@ -75,6 +75,7 @@ def test_a_lasting_disturbance_is_warned_of_recorded_and_measured_again_by_the_n
     result = cli(*TUNE, **gpu)
     assert f"warning: GPU 0: {reason}" in result.stderr
     assert any(reason in warning for warning in result.json["workers"][0]["warnings"])
+    assert {each["disturbed"] for each in result.json["rows"][0]["candidates"]} == {reason}
     assert cli(*TUNE).json["rows"][0]["measured"] == 4
     result = cli(*BENCH, **gpu)
     assert reason in result.stderr

@@ -1,30 +1,16 @@
-"""The GPUs that `tune` measures on: the first, or several of this machine's."""
+"""The GPUs that `tune` measures on: the first, several of this machine's, or a cluster's."""
 
 import re
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 
 from kernelctl.errors import InputError, MachineError
+from kernelctl.measure.devices import Wanted
 from kernelctl.measure.fleet import Fleet
 from kernelctl.measure.rig import Rig
-from kernelctl.spec.target import Gpu
 from kernelctl.threads import all_at_once
-
-
-@dataclass(frozen=True)
-class Wanted:
-    """What --target or --gpu asks for."""
-
-    gpu: Gpu | None
-    by_name: bool
-
-    def fits(self, gpu: Gpu) -> bool:
-        return not self.gpu or (gpu.name == self.gpu.name if self.by_name else gpu.target == self.gpu.target)
-
-    def __str__(self) -> str:
-        return "any GPU" if not self.gpu else self.gpu.name if self.by_name else self.gpu.target
 
 
 def parse_devices(text: str | None) -> list[int] | None:
@@ -64,5 +50,20 @@ def local_fleet(devices: list[int] | None, wanted: Wanted, deadline: float, repo
             if rig.card.gpu.name != model:
                 report(f"leaving out {rig.name}, which is {rig.card.gpu.name} and not {model}; --gpu chooses the model")
                 rig.close()
+        rigs = [rig for rig in rigs if rig.card.gpu.name == model]
+        # In one order, so that two runs cannot each hold a GPU that the other is waiting for.
+        for rig in sorted(rigs, key=lambda rig: rig.card.uuid) if len(rigs) > 1 else ():
+            rig.claim()
         stack.pop_all()
-    return Fleet([rig for rig in rigs if rig.card.gpu.name == model], report)
+    return Fleet(rigs, report)
+
+
+def cluster_fleets(
+    address: str, wanted: Wanted, deadline: float, report: Callable[[str], None], stack: ExitStack
+) -> list[Fleet]:
+    """One for each model that is wanted. They last as long as `stack`."""
+    if not find_spec("distributed"):
+        raise MachineError("--cluster needs Dask; run: pip install 'kernelctl[cluster]'")
+    from kernelctl.cluster.roster import Roster
+
+    return stack.enter_context(Roster(address, wanted, deadline, report)).fleets()

@@ -3,26 +3,37 @@ import time
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 
 from kernelctl.cli import options
-from kernelctl.cli.gpus import Wanted, local_fleet, parse_devices
+from kernelctl.cli.gpus import cluster_fleets, local_fleet, parse_devices
 from kernelctl.cli.output import note, print_json
 from kernelctl.cli.tune_display import Display, failures_by_cause, summarise
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.errors import InputError, KernelctlError, MachineError
+from kernelctl.measure.devices import Wanted
 from kernelctl.measure.fleet import Fleet
 from kernelctl.measure.rig import DEADLINE
-from kernelctl.spec.target import targets
+from kernelctl.spec.target import Gpu, targets
 from kernelctl.spec.workload import resolve_kernels, resolve_tasks
+from kernelctl.threads import all_at_once
 from kernelctl.tune.budget import Budget
 from kernelctl.tune.field import Subset
 from kernelctl.tune.job import OUT_OF_TIME, Settings
 from kernelctl.tune.journal import Journal
-from kernelctl.tune.outcome import costs
+from kernelctl.tune.outcome import Outcome, costs
 from kernelctl.tune.stale import stale_tasks
 from kernelctl.tune.tuner import Tuner
+
+
+class _Run(NamedTuple):
+    """For one model of GPU. Only a cluster has several."""
+
+    gpu: Gpu
+    fleet: Fleet | None
+    outcomes: list[Outcome]
 
 
 @click.command("tune")
@@ -73,6 +84,9 @@ from kernelctl.tune.tuner import Tuner
     help="Seconds that one config may take.",
 )
 @click.option("--devices", metavar="all or LIST", help="Measure on several local GPUs of one model.  [default: 0]")
+@click.option(
+    "--cluster", metavar="ADDRESS", help="Measure on the GPUs of a Dask cluster, such as tcp://10.0.0.1:8786."
+)
 @options.sms
 @options.jobs
 @click.option("--debug", is_flag=True, help="Turn on device asserts and printing, dump mismatches, write no table.")
@@ -94,6 +108,7 @@ def command(
     thorough: bool,
     deadline: float,
     devices: str | None,
+    cluster: str | None,
     sms: int | None,
     jobs: int | None,
     debug: bool,
@@ -116,6 +131,8 @@ def command(
         raise InputError("--max-kernels measures every problem, so --stale, estimates and a time budget do not apply")
     if devices and timing == "model":
         raise InputError("--timing model uses no GPU, so --devices does not apply")
+    if cluster is not None and (devices or timing != "gpu"):
+        raise InputError("--cluster measures on all of the cluster's GPUs, so --devices and --timing do not apply")
     chosen = parse_devices(devices)
     manifests = resolve_kernels(subjects, [folder]) if stale else []
     tasks = [] if stale else resolve_tasks(subjects, values)
@@ -124,34 +141,43 @@ def command(
 
     with ExitStack() as stack:
         display = stack.enter_context(Display())
-        rig = _open_fleet(timing, Wanted(named, bool(gpu_name)), chosen, deadline, display)
-        gear = (stack.enter_context(rig), stack.enter_context(Journal(fresh))) if rig else None
-        gpu = rig.card.gpu if rig else named or options.named_or_local_gpu(None, None, folders)
-        if not rig and not gpu_name:
-            gpu = replace(gpu, name=gpu.target)
+        fleets = _open_fleets(timing, Wanted(named, bool(gpu_name)), cluster, chosen, deadline, display, stack)
+        journal = stack.enter_context(Journal(fresh)) if fleets else None
         pool = stack.enter_context(CompilerPool(jobs, debug))
-        if stale:
-            tasks = stale_tasks(manifests, folder, gpu, pool, measured=rig is not None)
-            display.line(f"{len(tasks)} stale entries for {gpu.name}")
         settings = Settings(
             folder, Subset(fast, variants), sms, thorough, budget, folders, max_kernels, batch_invariant
         )
-        tuner = Tuner(gpu, settings, pool, display, gear)
-        outcomes = []
-        for outcome in tuner.run(tasks):
-            display.finished(outcome)
-            outcomes.append(outcome)
 
-    if as_json:
-        run = {"gpu": gpu.name, "target": gpu.target, "timing": "gpu" if rig else "model", "compiled": pool.compiled}
+        def tune_on(fleet: Fleet | None) -> _Run:
+            gpu = fleet.card.gpu if fleet else named or options.named_or_local_gpu(None, None, folders)
+            run = _Run(gpu if fleet or gpu_name else replace(gpu, name=gpu.target), fleet, [])
+            its_tasks = stale_tasks(manifests, folder, run.gpu, pool, measured=bool(fleet)) if stale else tasks
+            if stale:
+                display.line(f"{len(its_tasks)} stale entries for {run.gpu.name}")
+            gear = (fleet, journal) if fleet and journal else None
+            for outcome in Tuner(run.gpu, settings, pool, display, gear).run(its_tasks):
+                display.finished(outcome)
+                run.outcomes.append(outcome)
+            return run
+
+        runs = all_at_once(tune_on, fleets or [None])
+
+    def to_json(gpu: Gpu, fleet: Fleet | None, outcomes: list[Outcome]) -> dict[str, object]:
+        run = {"gpu": gpu.name, "target": gpu.target, "timing": "gpu" if fleet else "model", "compiled": pool.compiled}
         effort: dict[str, object] = {"cubins": pool.distinct(), "seconds": round(time.monotonic() - started, 2)}
-        effort |= {"workers": rig.to_json() if rig else []}
+        effort |= {"workers": fleet.to_json() if fleet else []}
         capped = {"cap": costs(outcomes)} if max_kernels else {}
         if invariant := [outcome for outcome in outcomes if outcome.batch_invariant]:
             capped["batch_invariant"] = costs(invariant)
-        print_json({**run, **effort, **capped, "rows": [outcome.to_json() for outcome in outcomes]})
+        return {**run, **effort, **capped, "rows": [outcome.to_json() for outcome in outcomes]}
+
+    if as_json:
+        first, *others = (to_json(*run) for run in runs)
+        print_json(first | ({"other_gpus": others} if others else {}))
     else:
-        summarise(outcomes, bool(max_kernels))
+        for run in runs:
+            summarise(run.outcomes, bool(max_kernels))
+    outcomes = [outcome for run in runs for outcome in run.outcomes]
     for line in failures_by_cause(outcomes):
         note(line)
     if failed := [str(outcome) for outcome in outcomes if outcome.status == "failed"]:
@@ -160,18 +186,26 @@ def command(
         raise KernelctlError(f"--budget {allowance} ran out with {late} of {len(outcomes)} problem(s) left untuned")
 
 
-def _open_fleet(
-    timing: str, wanted: Wanted, devices: list[int] | None, deadline: float, display: Display
-) -> Fleet | None:
+def _open_fleets(
+    timing: str,
+    wanted: Wanted,
+    cluster: str | None,
+    devices: list[int] | None,
+    deadline: float,
+    display: Display,
+    stack: ExitStack,
+) -> list[Fleet]:
     is_amd = wanted.gpu is not None and wanted.gpu.target not in targets()
     if is_amd and timing == "gpu":
         raise InputError("AMD targets are compiled, never run; `--timing model` writes estimates for them")
     if is_amd or timing == "model":
-        return None
+        return []
+    if cluster is not None:
+        return cluster_fleets(cluster, wanted, deadline, display.line, stack)
     try:
-        return local_fleet(devices, wanted, deadline, display.line)
+        return [stack.enter_context(local_fleet(devices, wanted, deadline, display.line))]
     except MachineError as error:
         if timing == "gpu":
             raise MachineError(f"{error}; `--timing model` writes estimates without a GPU") from None
         display.line(f"{error}; estimating instead")
-        return None
+        return []

@@ -20,6 +20,7 @@ class Display:
         columns = (SpinnerColumn(), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), text)
         self._bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
         self._task = self._bar.add_task("enumerating configs", total=None)
+        self._totals: list[int] = []
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -33,7 +34,8 @@ class Display:
         self._console.print(message, soft_wrap=True)
 
     def begin(self, total: int) -> None:
-        self._bar.update(self._task, total=total, description="compiling")
+        self._totals.append(total)  # one for each model of GPU
+        self._bar.update(self._task, total=sum(self._totals), description="compiling")
         if not self._console.is_terminal:
             self.line(f"{total} configs to try")
 

@@ -1,9 +1,26 @@
-"""How a worker process finds its GPU."""
+"""Which GPUs are wanted, and how a worker process finds its own."""
+
+from dataclasses import dataclass
 
 from kernelctl.device import driver
 from kernelctl.device.context import context_for
 from kernelctl.errors import DriverError, MachineError
 from kernelctl.measure.session import Session
+from kernelctl.spec.target import Gpu
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What --target or --gpu asks for."""
+
+    gpu: Gpu | None
+    by_name: bool
+
+    def fits(self, gpu: Gpu) -> bool:
+        return not self.gpu or (gpu.name == self.gpu.name if self.by_name else gpu.target == self.gpu.target)
+
+    def __str__(self) -> str:
+        return "any GPU" if not self.gpu else self.gpu.name if self.by_name else self.gpu.target
 
 
 class Census:

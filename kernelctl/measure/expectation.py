@@ -15,7 +15,7 @@ from kernelctl.errors import InputError
 from kernelctl.measure import host_arrays
 from kernelctl.measure.harness import Harness
 from kernelctl.measure.ring import GUARD_BYTES
-from kernelctl.runtime.audit import launchable
+from kernelctl.runtime.audit import Builder, launchable
 from kernelctl.runtime.executable import Executable
 from kernelctl.spec.abi import leaves
 from kernelctl.spec.dtypes import DTYPES
@@ -55,8 +55,8 @@ def trial_scalars(case: Case) -> dict[str, float]:
 
 
 class Expectation:
-    def __init__(self, harness: Harness, case: Case) -> None:
-        self._harness, self._case = harness, case
+    def __init__(self, harness: Harness, case: Case, build: Builder | None = None) -> None:
+        self._harness, self._case, self._build = harness, case, build or Jobs().build
         self._allocations: list[int] = []
         self.outputs: dict[str, Expected] = {}
 
@@ -134,7 +134,7 @@ class Expectation:
             plan = make_plan(case, candidate)
         except Illegal as illegal:
             raise InputError(f"{case}: {role} cannot run: {illegal}") from None
-        cubins = launchable(plan, Jobs().build, case.gpu)
+        cubins = launchable(plan, self._build, case.gpu)
         if isinstance(cubins, str):
             raise InputError(f"{case}: {role} cannot run: {cubins}")
         return Executable(self._harness.context, plan, cubins)

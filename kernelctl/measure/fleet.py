@@ -65,6 +65,9 @@ class Fleet:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         with self._changed:
             self._is_closed = True
             self._changed.notify_all()
@@ -146,6 +149,8 @@ class Fleet:
                 seat.station.close()
                 if not self._is_closed:
                     self._report(f"lost {seat.station.name} ({error}); its work is done again")
+                    if self._patience and not self._live():
+                        self._report(f"waiting up to {self._patience:g} s for another {self.card.gpu.name}")
             finally:
                 with self._changed:
                     seat.is_busy = False
@@ -153,14 +158,18 @@ class Fleet:
 
     def _take(self, case: Case) -> _Seat:
         with self._changed:
-            while not self._is_closed and self._changed.wait_for(self._live, self._patience):
+            while not self._is_closed and self._changed.wait_for(self._has_news, self._patience):
                 idle = [seat for seat in self._live() if not seat.is_busy]
                 fit = [s for s in idle if s.case is case] or [s for s in idle if s.case not in self._attended]
                 if fit:
                     fit[0].is_busy, fit[0].case = True, case
                     return fit[0]
-                self._changed.wait()
+                if not self._is_closed:
+                    self._changed.wait()
         raise MachineError(f"every {self.card.gpu.name} was lost; the same command resumes where this run stopped")
+
+    def _has_news(self) -> bool:
+        return self._is_closed or bool(self._live())
 
     def _live(self) -> list[_Seat]:
         return [seat for seat in self._seats if not seat.is_lost]

@@ -3,7 +3,7 @@
 import tempfile
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from kernelctl.measure.devices import Census, session_on
 from kernelctl.measure.results import Conditions, Fault, Result, Timing
 from kernelctl.measure.ring import TooLarge
 from kernelctl.measure.sentry import Sentry
-from kernelctl.measure.session import Build, Contestant
+from kernelctl.measure.session import Build, Contestant, Precompiled
 from kernelctl.measure.timing import Schedule
 from kernelctl.spec.problem import Case
 from kernelctl.worker import Worker, WorkerDied, WorkerLate
@@ -61,6 +61,7 @@ class Rig:
         self._worker = Worker(session_on, device, benchmark)
         self._sentry = Sentry(warn)
         self.log = self._sentry.log
+        self.precompiled: Precompiled = {}
         self._held = ExitStack()
         self._has_lock = self._is_closed = False
         self._loaded: Case | None = None
@@ -85,6 +86,21 @@ class Rig:
         self._is_closed = True
         self._worker.stop()
         self._held.close()
+
+    def claim(self, on_wait: Callable[[], None] | None = None) -> None:
+        """Wait until no other run has the GPU, and keep it. The first measurement does this too."""
+        if not self._has_lock:
+            folder = Path(tempfile.gettempdir()) / f"kernelctl-gpu-{self.card.uuid}"
+            self._held.enter_context(locked(folder, on_wait or self._on_wait))
+            self._has_lock = True
+
+    def try_claim(self) -> bool:
+        def give_up() -> None:
+            raise BlockingIOError
+
+        with suppress(BlockingIOError):
+            self.claim(give_up)
+        return self._has_lock
 
     def check(self, case: Case, build: Build) -> Fault | None:
         fault: Fault | None = self._try(case, "check", build)
@@ -176,10 +192,7 @@ class Rig:
     def _load(self, case: Case) -> None:
         if self._is_closed:
             raise Lost("it was closed")
-        if not self._has_lock:
-            folder = Path(tempfile.gettempdir()) / f"kernelctl-gpu-{self.card.uuid}"
-            self._held.enter_context(locked(folder, self._on_wait))
-            self._has_lock = True
+        self.claim()
         if self._loaded is case and self._worker.running:
             return
         self._loaded = None
@@ -188,7 +201,7 @@ class Rig:
         except (MachineError, DriverError) as error:
             raise Lost(str(error)) from None
         try:
-            self._worker.call("load", case, deadline=SET_UP_DEADLINE)
+            self._worker.call("load", case, self.precompiled, deadline=SET_UP_DEADLINE)
         except DriverError as error:
             self._worker.stop()
             if error.code == OUT_OF_MEMORY:

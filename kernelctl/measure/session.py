@@ -1,13 +1,15 @@
 """What runs inside the GPU worker: one case at a time, and the contestants that are checked and timed on it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from kernelctl.compiler.cache import Failure
 from kernelctl.compiler.cubin import Cubin
+from kernelctl.compiler.job import Jobs
 from kernelctl.device.commands import copy_bytes, enqueue
 from kernelctl.device.context import Card
 from kernelctl.device.monitor import Monitor
@@ -33,7 +35,7 @@ from kernelctl.runtime.signature import actual_layout
 from kernelctl.runtime.views import READERS
 from kernelctl.spec.hooks import call_hook, constants
 from kernelctl.spec.manifest import Hook, Variant
-from kernelctl.spec.plan import Plan
+from kernelctl.spec.plan import Plan, Unit
 from kernelctl.spec.problem import Case
 
 PEER_SLACK = 8  # libraries round partial sums to the output's type, which a kernel's own tolerance need not allow
@@ -49,6 +51,7 @@ class Build:
 
 
 Contestant = Build | Hook  # a hook is a peer
+Precompiled = Mapping[Unit, Cubin | Failure]  # a reference whose sources are on another machine
 
 
 @dataclass
@@ -71,13 +74,14 @@ class Session:
     def card(self) -> Card:
         return self._harness.card
 
-    def load(self, case: Case) -> None:
+    def load(self, case: Case, precompiled: Precompiled | None = None) -> None:
         """Make the case's inputs, and work out what the outputs should be."""
         self.clear_heat()
         self._owned.close()
         harness = self._harness
         self._stopwatch = self._stopwatch or Stopwatch(harness)
         self._case, self._floor = case, floor_us(case, harness)
+        self._precompiled = precompiled or {}
         self._pace: float | None = None  # the best time so far, which says how many launches a graph needs
         self._ring = Ring(harness, case, sum(expected_layout(case, name).nbytes for name in case.outputs))
         self._owned.callback(self._ring.free)
@@ -137,13 +141,15 @@ class Session:
         self._heat.close()
 
     def _verifier_for(self, reference: Hook | Variant | None = None) -> Verifier:
-        """By the manifest's own reference, unless another is given."""
-        expectation = Expectation(self._harness, self._case)
+        expectation = Expectation(self._harness, self._case, self._build)
         self._owned.callback(expectation.free)
         expectation.compute(self._ring.pristine, reference)
         verifier = Verifier(self._harness, self._case, self._ring, expectation)
         self._owned.callback(verifier.free)
         return verifier
+
+    def _build(self, unit: Unit) -> Cubin | Failure:
+        return self._precompiled.get(unit) or Jobs().build(unit)
 
     def _verify(self, runner: _Runner) -> Fault | None:
         launch = partial(self._run_first, runner)

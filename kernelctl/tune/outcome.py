@@ -98,5 +98,6 @@ def costs(outcomes: Sequence[Outcome]) -> dict[str, dict[str, Any]]:
 
 def _describe(result: Result) -> dict[str, Any]:
     if isinstance(result, Timing):
-        return {"status": "ok", "us": round(result.us, 3), "samples": len(result.samples)}
+        marks = {"disturbed": result.disturbed} if result.disturbed else {}
+        return {"status": "ok", "us": round(result.us, 3), "samples": len(result.samples), **marks}
     return {"status": "failed", "cause": result.cause, "reason": result.detail}

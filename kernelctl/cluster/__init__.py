@@ -1,0 +1,1 @@
+"""Measuring on the GPUs of a Dask cluster."""
