@@ -141,6 +141,7 @@ class Session:
         self._heat.close()
 
     def _verifier_for(self, reference: Hook | Variant | None = None) -> Verifier:
+        """By the manifest's own reference, unless another is given."""
         expectation = Expectation(self._harness, self._case, self._build)
         self._owned.callback(expectation.free)
         expectation.compute(self._ring.pristine, reference)
