@@ -14,7 +14,7 @@ from support import H100, ROW_SUMS, TRANSPOSE, copy_kernel, entry, sizes, to_dev
 import kernelctl
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.errors import InputError, KernelctlError
-from kernelctl.spec.hooks import call_hook
+from kernelctl.spec.hooks import call_hook, constants
 from kernelctl.spec.manifest_reader import load_manifest
 from kernelctl.spec.plan import Illegal, make_plan
 from kernelctl.spec.space import legal_for_some_size
@@ -93,7 +93,7 @@ def operands(manifest, problem, rng):
     """Those with a row for each of the batch, and the others."""
     m, n, k = (problem[name] for name in "mnk")
     if manifest.name == "gemm_quant":
-        weight = to_device(call_hook(manifest.inputs, {**problem, "rng": rng})["weight"], "u8")
+        weight = to_device(call_hook(manifest.inputs, constants({**problem, "rng": rng}))["weight"], "u8")
         return {"x": (rng.normal(size=(m, k)), "bf16")}, {"weight": weight, "n": n}
     dtype = "e4m3" if manifest.name == "gemm_fp8" else "bf16"
     rows, others = {"a": (rng.normal(size=(m, k)), dtype)}, {"b": to_device(rng.normal(size=(n, k)), dtype)}

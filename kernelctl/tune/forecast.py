@@ -16,9 +16,10 @@ from kernelctl.tune.terrain import Curve, Mask, Terrain
 NOISE = 0.004  # of one brief timing
 STRAY = 0.05  # how far a config strays from its outline at unlike points
 UNLIKENESS = np.array([0.1, 1.2, 0.8])  # for each doubling of the size, share of padding, and log of the time per row
-TREND, TREND_DOUBLINGS = 0.3, 20  # a slow drift on top, as what limits a config changes
+TREND, TREND_DOUBLINGS = 0.3, 7  # a slow drift on top, as what limits a config changes
 COMMON_DRIFT = 0.1  # the most, for each doubling, that is put down to an error that all outlines share
-WORTH_A_LOOK = 0.04  # a gain that is possible and larger than this is measured
+DEVIATIONS = 3  # what counts as possible; the errors have long tails
+WORTH_A_LOOK = 0.07  # a gain that is possible and larger than this is measured
 # What a further entry must save, in squared loss times doublings: 1% over half a doubling, or 4% over a 32nd of one.
 ENTRY_PRICE = 5e-5
 CLOSE = 0.01  # a config that is within this of the favourite is a rival, however sure its time
@@ -107,7 +108,7 @@ class Outlook:
         self.is_served = np.isfinite(times[best])
         self.losses = times - np.where(self.is_served, times[best], 0)
         # How much faster than the favourite each might be.
-        self._hopes = 2 * np.sqrt(variances + variances[best]) - self.losses
+        self._hopes = DEVIATIONS * np.sqrt(variances + variances[best]) - self.losses
         self._hopes[best] = np.where(self.is_served, 0, -np.inf)
         self.doubts: Curve = self._hopes.max(axis=0)
 

@@ -243,7 +243,8 @@ class RangeJob(Job):
         """The table's config against all that compete, at random sizes that played no part."""
         spans = {self._terrain.covered(piece.first, piece.last): piece.config for piece in pieces}
         count = min(max(round(math.log2(self._span.last / self._span.first) / 3), MIN_CHECKS), MAX_CHECKS)
-        for case in self._terrain.untuned(self._stops, count):
+        # Under a restraint the checks also price it, and that price varies much more with the size.
+        for case in self._terrain.untuned(self._stops, MAX_CHECKS if self._is_restrained else count):
             size = int(case.problem[self._span.axis])
             config = next((spans[span] for span in spans if span.first <= size <= span.last), None)
             with suppress(Illegal, TooLarge), self.shop.attending(case):

@@ -1,6 +1,6 @@
-"""Estimates how long a range's cubins take to compile one after another, from a random sample. Needs no GPU.
+"""Estimates how long a tune's cubins take to compile one after another, from a random sample. Needs no GPU.
 
-python tests/benchmarks/serial_compile.py SAMPLE_SIZE KERNEL m=1..16384 n=... k=...
+python tests/benchmarks/serial_compile.py SAMPLE_SIZE KERNEL m=... n=... k=...
 """
 
 import random
@@ -9,17 +9,14 @@ import sys
 import time
 
 from kernelctl.compiler.job import Jobs
+from kernelctl.spec.problem import Case
+from kernelctl.spec.space import contenders
 from kernelctl.spec.target import find_target
 from kernelctl.spec.workload import resolve_tasks
-from kernelctl.tune.field import Subset
-from kernelctl.tune.roster import Roster
-from kernelctl.tune.terrain import Terrain
 
 if __name__ == "__main__":
-    (task,) = resolve_tasks(sys.argv[2:3], sys.argv[3:])
-    roster = Roster(Terrain(task.manifest, task.problem, task.span, find_target("sm90").card), Subset())
-    roster.admit_all()
-    plans = [plan for config, top in roster.tops(()).items() for plan in roster.plans(top, [config]).values()]
+    gpu, tasks = find_target("sm90").card, resolve_tasks(sys.argv[2:3], sys.argv[3:])
+    plans = [plan for task in tasks for plan in contenders(Case.nominal(task.manifest, task.problem, gpu)).values()]
     units, seconds = list(dict.fromkeys(step.unit for plan in plans for step in plan.steps)), []
     for unit in random.Random(0).sample(units, int(sys.argv[1]) + 1):
         started = time.perf_counter()
