@@ -113,6 +113,7 @@ properties:
           properties:
             type: *choices
             from_strides: {<<: *expression, description: The choice that a Python call's strides imply.}
+            borrows: {type: boolean, description: An untuned choice may run the first one's configs.}
         - <<: *closed
           required: [type]
           properties: {type: {enum: *sizes}, default: *expression, selects: {type: boolean}}

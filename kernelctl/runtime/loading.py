@@ -59,6 +59,7 @@ def open_catalog(kernel: Folder, tables: Sequence[Folder], bundle: Folder | None
     folders = table_folders(tables)
     manifest = special or load_manifest(kernel)
     catalog = SourceCatalog(manifest, find_tables(manifest, folders))
+    catalog.lookup.lenders.append(catalog.lookup)
     if plain:
-        catalog.lookup.parent = SourceCatalog(plain, find_tables(plain, folders)).lookup
+        catalog.lookup.lenders.append(SourceCatalog(plain, find_tables(plain, folders)).lookup)
     return catalog

@@ -79,7 +79,8 @@ class Lookup:
                 shelves = self.shelves[(table.gpu.target, *manifest.choices_of(entry.problem).values())]
                 shelf = Shelf(table.gpu, entry.estimated, [], manifest.sizes)
                 shelves.setdefault((table.gpu.name, entry.estimated), shelf).entries.append(entry)
-        self.parent: Lookup | None = None  # of a specialised kernel: the plain one's, whose configs it can borrow
+        # With a compiler at hand: its own, for choices that borrow, and the plain kernel's if this one is specialised.
+        self.lenders: list[Lookup] = []
         self._other_targets = {table.gpu.target for table in tables}
 
     def choices(self, case: Case, gpu: Gpu, sms: int | None) -> Iterator[Choice]:
@@ -139,14 +140,19 @@ class Lookup:
         )
 
     def _inherited(self, case: Case, gpu: Gpu, cap: int | None, selectors: Collection[str]) -> Iterator[Choice]:
-        if (parent := self.parent) is None:
-            return
-        for shelf in parent.shelves_for(case.problem, gpu):
-            for entry in parent._nearest(shelf, case, cap, selectors):
+        for lender, shelf in self._lent(case.problem, gpu):
+            for entry in lender._nearest(shelf, case, cap, selectors):
                 candidate = self._own(entry.candidate)
                 with suppress(Illegal):
-                    reason = f"chosen for the plain {parent._manifest.name} {entry} on {shelf.gpu.name}"
+                    kernel = "" if lender is self else f"the plain {lender._manifest.name} "
+                    reason = f"chosen for {kernel}{entry} on {shelf.gpu.name}"
                     yield Choice(candidate, make_plan(case, candidate), "borrowed", reason)
+
+    def _lent(self, problem: Problem, gpu: Gpu) -> Iterator[tuple["Lookup", Shelf]]:
+        usual = {**problem, **{name: key.choices[0] for name, key in self._manifest.problem.items() if key.borrows}}
+        for lender in self.lenders:
+            for alike in [problem] * (lender is not self) + [usual] * (usual != problem):
+                yield from ((lender, shelf) for shelf in lender.shelves_for(alike, gpu))
 
     def _own(self, inherited: Candidate) -> Candidate:
         return Candidate(self._manifest.variants[inherited.variant.name], inherited.config)
@@ -154,7 +160,7 @@ class Lookup:
     def tuned(self, problem: Problem, gpu: Gpu) -> list[Candidate]:
         """Every config that the tables can give for these compile-time choices."""
         own = [entry.candidate for shelf in self.shelves_for(problem, gpu) for entry in shelf.entries]
-        return own + [self._own(each) for each in (self.parent.tuned(problem, gpu) if self.parent else [])]
+        return own + [self._own(entry.candidate) for _, shelf in self._lent(problem, gpu) for entry in shelf.entries]
 
     def shelves_for(self, problem: Problem, gpu: Gpu) -> list[Shelf]:
         """This model's measurements; other models', the most alike first; estimates for this model, then its target."""

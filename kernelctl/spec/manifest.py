@@ -40,6 +40,7 @@ class ProblemKey:
     default: Expr | None = None  # over the keys before it
     selects: bool = True  # whether lookup tells problems apart by it
     from_strides: Expr | None = None  # how a Python call's tensors show the choice
+    borrows: bool = False  # the first choice's configs suit the others too
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ FILE_NAME = "kernel.yaml"
 _ROLES: tuple[Role, ...] = ("in", "out", "inout")
 _TENSOR = re.compile(r"(\w+)\s+(\w+)\s*\[(.*)\]", re.DOTALL)
 _TEXT_KEYS = ("specialize", "specializes", "headers")
+_OF_CHOICES = ("from_strides", "borrows")
 _CALL_OPTIONS = ("stream", "workspace", "sms", "kernel")  # taken by calls and by workloads
 
 
@@ -129,13 +130,14 @@ def read_manifest(document: Item, folder: Path | None) -> Manifest:
 
 def _problem_key(item: Item, names: Names) -> ProblemKey:
     if isinstance(_long_form(item).value.get("type"), list):
-        if isinstance(item.value, dict):
-            item = item.fields(["type"], ["from_strides"])["type"]
+        fields = _long_form(item).fields(["type"], _OF_CHOICES)
+        borrows = "borrows" in fields and fields["borrows"].flag()
+        item = fields["type"] if isinstance(item.value, dict) else item
         choices = [value for value in read_values(item) if not isinstance(value, float)]
         if len(choices) != len(item.value):
             raise item.expected("whole numbers or names")
         spelled = tuple(match(choice, DTYPES) or choice for choice in choices)
-        return ProblemKey(spelled, Expr(str(spelled[0]), constant(spelled[0])))
+        return ProblemKey(spelled, Expr(str(spelled[0]), constant(spelled[0])), borrows=borrows)
     fields = _long_form(item).fields(["type"], ["default", "selects"])
     # A hint is an int that no result depends on. That is the kernel's promise, and changes nothing here.
     if match(fields["type"].value, ["int", "hint"]) is None:
@@ -151,7 +153,7 @@ def _declare_strides(names: Names, tensors: dict[str, Tensor]) -> None:
 
 
 def _with_from_strides(key: ProblemKey, item: Item, tensors: dict[str, Tensor]) -> ProblemKey:
-    if not key.choices or "from_strides" not in (fields := _long_form(item).fields(["type"], ["from_strides"])):
+    if not key.choices or "from_strides" not in (fields := _long_form(item).fields(["type"], _OF_CHOICES)):
         return key
     names = Names(words=key.choices)
     _declare_strides(names, tensors)
