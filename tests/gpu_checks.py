@@ -1,6 +1,7 @@
 """Putting a built-in kernel's configs through the tuner's own check, guard bands and all, in this process."""
 
 import contextlib
+import itertools
 from functools import cache
 
 import pytest
@@ -60,6 +61,16 @@ def check_random_configs(manifest, variant, problems, rng, each=5):
             session().load(case)
             faults = {str(c): session().check(Build(plan, pool.cubins(plan))) for c, plan in plans.items()}
             assert faults == dict.fromkeys(faults), str(case)
+
+
+def check_config(manifest, config, problems, caps):
+    """One config of the first variant, on each problem under each cap on SMs."""
+    with CompilerPool(1) as pool:
+        for problem, sms in itertools.product(problems, caps):
+            case = case_here(manifest, problem, sms=sms)
+            plan = make_plan(case, entry(manifest, problem, **config).candidate)
+            session().load(case)
+            assert session().check(Build(plan, pool.cubins(plan))) is None, f"{case} on {sms} SMs"
 
 
 def reference_on_device(manifest, problem, inputs):

@@ -257,7 +257,7 @@ def test_a_bad_hand_edit_is_refused_with_file_and_entry(cli, old, new, message):
 
 def test_a_fast_build_substitutes_the_fast_subset_and_is_marked(cli, fake):
     gemm = load_manifest("gemm")
-    tuned = {"TILE_M": 128, "TILE_N": 256, "TILE_K": 64, "STAGES": 4, "CLUSTER_M": 2}
+    tuned = {"TILE_M": 128, "TILE_N": 256, "STAGES": 4, "CLUSTER_M": 2}
     write_table(
         gemm,
         [
@@ -271,9 +271,7 @@ def test_a_fast_build_substitutes_the_fast_subset_and_is_marked(cli, fake):
         kernel = kernelctl.load("gemm", bundle="bundle")
     for size in (8, 4096):
         found = kernel.explain(m=size, n=size, k=size)
-        assert {"TILE_M": 128, "TILE_N": 128, "TILE_K": 64, "CLUSTER_M": 1, "CLUSTER_N": 1}.items() <= found[
-            "config"
-        ].items()
+        assert {"TILE_M": 128, "TILE_N": 128, "CLUSTER_M": 1, "CLUSTER_N": 1}.items() <= found["config"].items()
         assert found["source"] != "exact"
 
 

@@ -175,10 +175,11 @@ def test_random_expressions_compile_and_so_do_their_references(seed):
         assert build(manifest, candidate, problem, "sm80").resources.registers > 0
 
 
-def test_the_largest_tile_loads_wide_and_does_not_spill():
-    cubin = cubin_of(GEMM, "silu_mul_add", "wgmma", TILE_M=128, TILE_N=256, STAGES=4, CLUSTER_N=1)
+@pytest.mark.parametrize(("stages", "load"), [(4, " LDG."), (3, " LDGSTS.")], ids=["registers", "staged"])
+def test_the_largest_tile_loads_wide_and_does_not_spill(stages, load):
+    cubin = cubin_of(GEMM, "silu_mul_add", "wgmma", TILE_M=128, TILE_N=256, STAGES=stages, CLUSTER_N=1)
     assert (cubin.resources.spill_bytes, cubin.resources.notes) == (0, ())
-    loads = [line for line in disassemble(cubin).splitlines() if " LDG" in line]
+    loads = [line for line in disassemble(cubin).splitlines() if load in line]
     assert len(loads) == 32
     assert all(".128" in line for line in loads)
 
@@ -222,6 +223,10 @@ def test_an_epilogue_in_a_table_builds_into_the_bundle_and_the_header(cli, fake,
 def test_random_configs_on_random_ragged_shapes(base, variant, text):
     rng = random.Random(base.name + variant + text)
     problems = [ragged_sizes(rng, 1 if variant == "simt" else 8, 16) for _ in range(2)]
+    if base is GEMM:
+        problems[1] |= (
+            {"batch": 3, "layout": "nn"} if text == EVERY_FORM else {"dtype": "f32" if variant == "simt" else "tf32"}
+        )
     check_random_configs(for_text(base, text), variant, problems, rng, each=2)
 
 
@@ -241,6 +246,25 @@ def test_random_expressions_match_numpy_and_lie_within_their_references(seed):
         np.testing.assert_allclose(to_host(output), want, rtol=bound, atol=bound, err_msg=term)
     manifest = for_text(GEMM, "s: row; u: column; w: scalar; " + as_outputs(terms))
     assert verdict_on(manifest, {"m": 37, "n": 41, "k": 24}, "simt") is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("text", ["bias_gelu", "silu_mul_add"])
+@pytest.mark.parametrize("base", [GEMM, FP8], ids=lambda base: base.name)
+def test_inputs_that_are_read_ahead_meet_their_own_sums(base, text):
+    rng = random.Random(base.name + text)
+    check_random_configs(for_text(base, text), "wgmma", [ragged_sizes(rng, 8, 16) for _ in range(2)], rng, each=3)
+
+
+@pytest.mark.gpu
+def test_an_input_is_for_each_member_of_a_batch_or_for_all():
+    rng = np.random.default_rng(6)
+    shapes = {"a": (3, 70, 64), "b": (3, 72, 64), "p": (3, 70, 72), "q": (70, 72), "s": (72,), "u": (3, 70, 1)}
+    values = {name: rounded(rng.normal(size=shape), "f16") for name, shape in shapes.items()}
+    text = "acc * p + q - s * u"
+    got = ops.gemm(epilogue=text, **{name: to_device(each, "f16") for name, each in values.items()})
+    want = eval(text, values | {"acc": values["a"] @ values["b"].swapaxes(1, 2)})
+    np.testing.assert_allclose(to_host(got), want, rtol=2**-10, atol=1e-3)
 
 
 @pytest.mark.gpu

@@ -8,6 +8,7 @@ from support import ROW_SUMS, TRANSPOSE
 
 import kernelctl
 from kernelctl import ops
+from kernelctl.runtime.loading import built_in
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.*using a config tuned for")]
 
@@ -36,8 +37,27 @@ def test_torch_tensors_and_the_current_stream(torch):
         assert torch.equal(ops.gemm(a[:, 1:], b[:, 1:]), a[:, 1:] @ b[:, 1:].T)
     with pytest.raises(ValueError, match="a is not on a GPU"):
         ops.gemm(a.cpu(), b)
-    with pytest.raises(ValueError, match=r"b must have strides \[any, 1\]"):
-        ops.gemm(a, b.T.contiguous().T)
+    with pytest.raises(ValueError, match=r"d must have strides \[any, any, 1\]"):
+        ops.gemm(a, b, out=d.T.contiguous().T)
+
+
+def test_a_batch_that_shares_b_runs_as_one_product_where_its_rows_allow(torch, monkeypatch):
+    x, w, gate = (
+        small_integers(torch, 48, 128).view(6, 8, 128),
+        small_integers(torch, 128, 72),
+        small_integers(torch, 48, 72),
+    )
+    gemm, shapes = built_in("gemm"), []
+    run = gemm._run
+    monkeypatch.setattr(gemm, "_run", lambda given, *rest: shapes.append(tuple(given["a"].shape)) or run(given, *rest))
+    for a in (x, x[:, :5], x.transpose(0, 1)):
+        out = torch.empty_like(a @ w, memory_format=torch.contiguous_format)
+        assert torch.equal(ops.gemm(a, w.T), a @ w)
+        assert ops.gemm(a, w.T, out=out) is out
+        assert torch.equal(out, a @ w)
+    assert shapes[::2] == [(48, 128), (6, 5, 128), (8, 6, 128)]
+    for inputs in ({"g": gate.view(6, 8, 72)}, {"g": gate[:8]}, {"g": gate[0]}, {"g": gate[:6, None]}):
+        assert torch.equal(ops.gemm(x, w.T, epilogue="max(acc, g)", **inputs), torch.maximum(x @ w, inputs["g"]))
 
 
 def test_a_chain_in_which_each_gemm_reads_the_last_ones_output(torch):

@@ -66,7 +66,7 @@ def implementation(macro="KERNELCTL"):
 def write_tables():
     """Every kind of entry: this model's, another's, capped, estimated, for another target, and ranges."""
     gemm, row_sums = load_manifest("gemm"), load_manifest(ROW_SUMS)
-    plain = {"TILE_M": 128, "TILE_N": 128, "TILE_K": 64, "STAGES": 4, "CLUSTER_M": 1, "CLUSTER_N": 1}
+    plain = {"TILE_M": 128, "TILE_N": 128, "STAGES": 4, "CLUSTER_M": 1, "CLUSTER_N": 1}
     paired = plain | {"CLUSTER_M": 2, "RASTER": "n"}
 
     def problem(m, n=1024, k=1024):
@@ -82,6 +82,7 @@ def write_tables():
             entry(gemm, problem(128), evidence={"sms": 64}, **plain),
             entry(gemm, problem(1024, 2048, 512), **paired),
             entry(gemm, problem(16) | {"dtype": "f16"}, "mma", evidence={"us": None}, SPLIT_K=2),
+            entry(gemm, problem(1024) | {"batch": 3, "dtype": "f16", "layout": "tn"}, **paired),
         ],
     )
     other = replace(H100, name="h100-pcie-114sm", sms=114)
@@ -109,12 +110,23 @@ def random_call(rng):
         strides = (shape[1] + pad, 1) if len(shape) == 2 else (1,)
         return (rng.randint(1, 999) << 32) + offset, Layout(DTYPES[dtype], shape, strides)
 
+    def stack(batch, dtype, *shape, transposed=False):
+        order = slice(None, None, -1 if transposed else 1)
+        address, matrix = tensor(dtype, *shape[order])
+        return address, Layout(
+            matrix.dtype, (batch, *shape), (shape[order][0] * matrix.strides[0], *matrix.strides[order])
+        )
+
     if rng.random() < 0.8:
         m, dtype = size(1, 16, 128, 1024), rng.choice(["bf16"] * 3 + ["f16"])
         n, k = (rng.choice([1024, 1024, size(512, 2048, 4096)]) for _ in range(2))
         n = 64 if rng.random() < 0.1 else n  # where the estimates are
-        tensors = {"a": tensor(dtype, m, k), "b": tensor(dtype, n, k), "d": tensor(dtype, m, n)}
-        return "gemm", {"m": m, "n": n, "k": k, "dtype": dtype}, tensors
+        batch, layout = rng.choice([1] * 9 + [3]), "nt"
+        if dtype == "f16" and min(m, n, k) > 1:
+            layout = rng.choice(["nt", "tn"])
+        a, b = (stack(batch, dtype, rows, k, transposed=layout == "tn") for rows in (m, n))
+        problem = {"batch": batch, "m": m, "n": n, "k": k, "dtype": dtype, "layout": layout}
+        return "gemm", problem, {"a": a, "b": b, "d": stack(batch, dtype, m, n)}
     m, n, biased = size(100), rng.choice([64, rng.randint(1, 90), rng.randint(1, 1100)]), rng.randint(0, 1)
     tensors = {
         "x": tensor("f32", m, n),
@@ -132,9 +144,9 @@ def card_prefix(index):
 
 def call_line(card, kernel, problem, tensors, stream=7, sms=None, alpha=1.5, workspace_bytes=WORKSPACE_BYTES):
     words = [card_prefix(card), kernel, stream, sms or 0, WORKSPACE, workspace_bytes]
-    words += [{"bf16": 0, "f16": 1}.get(value, value) for value in problem.values()]
-    for tensor in tensors.values():
-        words += [tensor[0], *tensor[1].strides[:-1]] if tensor else [0]
+    words += [{"bf16": 0, "f16": 1, "nt": 0, "tn": 2}.get(value, value) for value in problem.values()]
+    for name, tensor in tensors.items():
+        words += [tensor[0], *tensor[1].strides[: 3 if name in ("a", "b") else -1]] if tensor else [0]
     return " ".join(map(str, [*words, alpha]))
 
 
@@ -231,8 +243,8 @@ def test_cpp_and_python_choose_and_launch_alike(cli, fake, monkeypatch):
     split = next(
         line for line, each in zip(lines, expected, strict=True) if each and "|set" in each[1] and " gemm " in line
     )
-    problem = {"m": 8, "n": 8, "k": 8, "dtype": "bf16"}
-    tensors = dict.fromkeys("abd", (1 << 32, Layout(DTYPES["bf16"], (8, 8), (8, 1))))
+    problem = {"batch": 1, "m": 8, "n": 8, "k": 8, "dtype": "bf16", "layout": "nt"}
+    tensors = dict.fromkeys("abd", (1 << 32, Layout(DTYPES["bf16"], (1, 8, 8), (64, 8, 1))))
     good = call_line(0, "gemm", problem, tensors)
     assert replay(
         [

@@ -91,7 +91,7 @@ def test_the_shipped_gemm_table_gives_any_shape_a_config_within_the_cap():
     for _ in range(300):
         sizes = {name: rng.choice([1, 8]) * int(2 ** rng.uniform(0, 13)) for name in "mnk"}
         sms = rng.choice([None, 1, 7, 100])
-        case = Case.nominal(catalog.manifest, sizes | {"dtype": "bf16"}, H100.capped(sms))
+        case = Case.nominal(catalog.manifest, entry(catalog.manifest, sizes).problem, H100.capped(sms))
         choice = next(catalog.lookup.choices(case, H100, sms))
         assert choice.plan == make_plan(case, choice.candidate)
         assert "wgmma" not in choice.candidate.variant.name or choice.plan.steps[0].grid[0] <= (sms or 132)
@@ -103,7 +103,9 @@ def test_a_users_tables_lie_over_the_shipped_ones(monkeypatch):
     monkeypatch.setenv("KERNELCTL_TABLES", "tables")
 
     def variant(m, folders=()):
-        found = open_catalog("gemm", folders, None).explain({"m": m, "n": 4096, "k": 4096, "dtype": "bf16"}, H100, None)
+        found = open_catalog("gemm", folders, None).explain(
+            entry(gemm, {"m": m, "n": 4096, "k": 4096}).problem, H100, None
+        )
         return found["variant"], found["source"]
 
     assert [variant(1), variant(4096), variant(4096, ["tables"])] == [
@@ -111,3 +113,21 @@ def test_a_users_tables_lie_over_the_shipped_ones(monkeypatch):
         ("wgmma", "exact"),
         ("wgmma", "default"),
     ]
+
+
+@pytest.mark.parametrize(("choices", "text", "source", "tile"), [
+    ({"dtype": "f16"}, None, "exact", 64),
+    ({"dtype": "f16", "m": 4000}, None, "borrowed", 112),
+    ({"dtype": "f16", "layout": "tt", "m": 4000}, "bias_gelu", "borrowed", 112),
+    ({"layout": "nn", "m": 4000}, None, "borrowed", 128),  # 112 is not legal for a transposed B
+    ({"dtype": "f32"}, None, "default", 64),
+], ids=str)  # fmt: skip
+def test_an_untuned_choice_borrows_the_first_ones_configs_where_they_are_legal(choices, text, source, tile):
+    gemm, sizes = load_manifest("gemm"), {"m": 256, "n": 512, "k": 512}
+    tuned = [({"m": 4096}, 112), ({}, 128), ({"dtype": "f16"}, 64)]
+    write_table(gemm, [entry(gemm, sizes | changes, TILE_N=width) for changes, width in tuned])
+    catalog = open_catalog("gemm", ["tables"], None, text)
+    case = Case.nominal(catalog.manifest, entry(catalog.manifest, sizes | choices).problem, H100)
+    choice = next(catalog.lookup.choices(case, H100, None))
+    assert (choice.source, choice.candidate.config["TILE_N"]) == (source, tile)
+    assert source == "default" or choice.candidate in catalog.lookup.tuned(case.problem, H100)

@@ -202,7 +202,7 @@ def test_launch_hashes_are_those_that_stored_tables_have():
 
 def test_the_quick_enumeration_finds_what_judging_every_combination_does():
     gemm = load_manifest("gemm")
-    case = Case.nominal(gemm, {"m": 40, "n": 3000, "k": 4096, "dtype": "f16"}, H100)
+    case = Case.nominal(gemm, {"batch": 1, "m": 40, "n": 3000, "k": 4096, "dtype": "f16", "layout": "nt"}, H100)
     every = [c for variant in gemm.variants.values() for c in combinations(variant) if isinstance(judge(case, c), Plan)]
     assert set(contenders(case)) == set(every)
 

@@ -122,6 +122,16 @@ def gemm_onto_its_residual(a, b, residual, workspace):
     return before, ops.gemm(a, b, epilogue="acc + r", r=residual, out=residual), ops.gemm(a, b, workspace=workspace)
 
 
+def gemm_in_batches(a, b, w, bias):
+    shared = ops.gemm(a, w.T), ops.gemm(a[0], b), ops.gemm(a[:1], b)
+    return ops.gemm(a, b), shared, ops.gemm(a[0], w.T, epilogue="acc + bias", bias=bias)
+
+
+def gemm_in_fp32(a, b, out):
+    ops.gemm(a.mT, b.mT, tf32=True, out=out)
+    return ops.gemm(a.mT, b.mT), ops.gemm(a.mT, b.mT, tf32=True)
+
+
 def fp8(x, b, bias):
     a = ops.quantize_fp8(x)
     return a, ops.gemm_fp8(a, b), ops.gemm_fp8(a, b, epilogue="bias_gelu", bias=bias)
@@ -164,6 +174,8 @@ CASES = {
     gemm_into_a_slice: lambda x: (x.normal(x.m, 64), x.normal(32, 64), x.normal(6 * x.m, 48)[2 * x.m : 4 * x.m]),
     gemm_with_two_outputs: lambda x: (x.normal(x.m, 64), x.normal(32, 64), x.f32(32), x.normal(x.m, 1)),
     gemm_onto_its_residual: lambda x: (x.normal(x.m, 64), x.normal(32, 64), x.normal(x.m, 32), x.f32(64)),
+    gemm_in_batches: lambda x: (x.normal(3, x.m, 64), x.normal(3, 32, 64), x.normal(64, 32), x.normal(3, x.m, 32)),
+    gemm_in_fp32: lambda x: (x.f32(2, 64, 4 * x.m), x.f32(2, 64, 32), x.f32(2, 4 * x.m, 32)),
     fp8: lambda x: (x.normal(x.m, 128), x.scaled(32, 128, block_rows=128), x.normal(32)),
     quantize_into: lambda x: (x.normal(20 * x.m, 128), x.scaled(20 * x.m, 128)[0]),
     grouped: lambda x: (x.normal(x.m, 64), x.normal(2, 32, 64), x.i32([1] * x.m), x.i32([1, 3, 4]), x.normal(x.m, 32)),

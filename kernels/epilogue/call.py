@@ -9,7 +9,7 @@ from kernelctl.kernels.epilogue.language import TYPES, Input, parse
 from kernelctl.kernels.epilogue.specialize import PRESETS, standard_form, tensor_names
 from kernelctl.runtime.loading import built_in
 from kernelctl.runtime.signature import dtype_name
-from kernelctl.runtime.views import READERS
+from kernelctl.runtime.views import form_of
 from kernelctl.spec.manifest_reader import load_manifest
 
 
@@ -17,8 +17,8 @@ def run_fused(
     kernel: str, operands: dict[str, Any], text: str | None, inputs: dict[str, Any], out: Any, *options: Any
 ) -> Any:
     """For a GEMM of the operands `a` and `b`. `options` are the stream, the workspace and the cap on SMs."""
-    a, b = (READERS[type(operands[name])](operands[name], -1)[1] for name in "ab")
-    product = ((*a[0][:1], *b[0][:1]), "f16" if dtype_name(a[2]) == "f16" else "bf16")
+    a, b = form_of(operands["a"]), form_of(operands["b"])
+    product = ((*a[0][-2:-1], *b[0][-2:-1]), dtype if (dtype := dtype_name(a[2])) in TYPES else "bf16")
     return run_product(kernel, operands, product, text, inputs, out, *options)
 
 
@@ -45,7 +45,7 @@ def run_product(
 
 
 def shape_of(tensor: Any) -> tuple[int, ...]:
-    return tuple(READERS[type(tensor)](tensor, -1)[1][0])
+    return tuple(form_of(tensor)[0])
 
 
 def uses(text: object, name: str) -> bool:
@@ -61,16 +61,17 @@ def _inputs_of(text: str) -> frozenset[str]:
 def _describe(name: str, value: Any, size: tuple[int, ...], own_type: str) -> tuple[Input, Any]:
     if isinstance(value, int | float):
         return Input("scalar"), value
-    shape, _, library_type, _ = READERS[type(value)](value, -1)[1]
+    shape, _, library_type, _ = form_of(value)
     if (dtype := dtype_name(library_type)) not in TYPES:
         raise InputError(f"epilogue: »{name}« must be a number, or a GPU tensor of {', '.join(TYPES)}")
     forms = {(*size[:1], 1): "column", size[1:]: "row", size: "matrix"}
-    if tuple(shape) not in forms and tuple(shape) == (1, *size[1:]) and hasattr(value, "__getitem__"):
-        value, shape = value[0], size[1:]
-    if tuple(shape) not in forms:
+    last = tuple(shape[-2:])  # the kernel checks a batch's axis
+    if last not in forms and last == (1, *size[1:]) and hasattr(value, "__getitem__"):
+        value, last = value[..., 0, :], size[1:]
+    if last not in forms:
         options = ", ".join(f"{list(each)} for a {form}" for each, form in forms.items())
         raise InputError(f"epilogue: »{name}« has shape {list(shape)}, which does not broadcast; expected {options}")
-    return Input(forms[tuple(shape)], None if dtype == own_type else dtype), value
+    return Input(forms[last], None if dtype == own_type else dtype), value
 
 
 @lru_cache(maxsize=1024)

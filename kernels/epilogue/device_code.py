@@ -9,7 +9,8 @@ Outputs = dict[str, str]  # each one's element type
 # and then pass through memory in the GEMM's type, which moves each by up to half a unit in its last place.
 _SUMS_OF_PEERS = """\
 #ifdef ROUNDED_SUMS
-acc = acc.widened(0, 7 * (acc.high - acc.low) / 2).widened(is_same<dtype, f16> ? 0x1p-11 : 0x1p-8);
+acc = acc.widened(0, 7 * (acc.high - acc.low) / 2);
+acc = acc.widened(sizeof(dtype) == 4 ? 0 : is_same<dtype, f16> ? 0x1p-11 : 0x1p-8);
 #endif"""
 
 
@@ -23,17 +24,18 @@ def device_code(epilogue: Epilogue, inputs: Inputs, outputs: Outputs) -> str:
         code = f"op::{term.op}_({', '.join(map(emit, term.args))})" if term.args else f"V(float({term.value}))"
         return lines.setdefault(code, f"t{len(lines)}")
 
-    def c_type(dtype: str) -> str:
-        return "float" if dtype == "f32" else dtype
-
     results = [f"out[{index}] = {emit(each.term)};" for index, each in enumerate(epilogue.outputs.values())]
-    members = [f"{form.title()}<{c_type(dtype)}> in{i};" for i, (form, dtype) in enumerate(inputs.values())]
-    members += [f"Sink<{c_type(dtype)}> out{i};" for i, dtype in enumerate(outputs.values())]
+    types = [f"{form.title()}<{dtype}>" for form, dtype in inputs.values()]
+    narrow = [f"(sizeof({dtype}) == 2)" for form, dtype in inputs.values() if form == "matrix"]
+    members = [f"{each} in{i};" for i, each in enumerate(types)]
+    members += [f"Sink<{dtype}> out{i};" for i, dtype in enumerate(outputs.values())]
     return "\n".join(
         [
             "template <template <class> class Sink>",
             "struct Expression {",
             f"static constexpr int INPUTS = {len(inputs)}, OUTPUTS = {len(outputs)};",
+            f"static constexpr int WORDS = {' + '.join(f'{each}::WORDS' for each in types) or 0};",
+            f"static constexpr int NARROW_MATRICES = {' + '.join(narrow) or 0};",
             f"static constexpr bool FIRST_IS_D = {str(next(iter(epilogue.outputs.values())).dtype is None).lower()};",
             "int m, n;",
             *members,

@@ -11,7 +11,8 @@ PRESETS = {"bias_gelu": "bias: row; gelu_tanh(acc + bias)", "silu_mul_add": "sil
 _BY_CANONICAL = {parse(text).canonical: name for name, text in PRESETS.items()}
 _SHAPES = {"matrix": ("m, n", "any, 1"), "row": ("n", "1"), "column": ("m, 1", "any, any")}
 _PEERS = {"bias_gelu": {"cublaslt": "cublaslt_bias_gelu"}, "silu_mul_add": {"cublas_then_inductor": "silu_mul_add"}}
-_ROUNDING = {"bf16": "1 / 256", "f16": "1 / 2048", "f32": "0", "dtype": "1 / 256 if dtype == 'bf16' else 1 / 2048"}
+_ROUNDING = {"bf16": "1 / 256", "f16": "1 / 2048", "f32": "0"}
+_STAGING = 4096  # bytes of shared memory for each warp, of which a patch of one matrix input takes 1024
 # Every expression compiles its own cubins, so the tiles that seldom win are left out.
 _WORTH_FUSING = (
     {"multicast <= 2 and TILE_N % 32 == 0 and TILE_N not in (160, 224)": "this seldom wins"},
@@ -48,23 +49,36 @@ def specialize(text: str, manifest: dict[str, Any]) -> dict[str, Any]:
     types = [each.dtype or own_type for each in epilogue.outputs.values()]
     outputs = dict(zip(output_names, types, strict=True))
 
+    batched = "batch" in manifest["problem"]
     matrices = [dtype for form, dtype in inputs.values() if form == "matrix"] + types
-    bytes_each = " + ".join(f"sizeof({_quoted(dtype)})" for dtype in matrices)
+    bytes_each = " + ".join(f"sizeof({_quoted(dtype)})" for dtype in matrices) + f" - sizeof({_quoted(own_type)})"
+    extra_bytes = f"{'batch * ' if batched else ''}m * n * ({bytes_each})"
+    forms_of = {each: form for each, (form, _) in inputs.items()} | dict.fromkeys(outputs, "matrix")
+    strides = {each: _strides(each, form, batched) for each, form in forms_of.items() if form != "scalar"}
+    operands = {each: _argument(each, strides.get(each)) for each in forms_of}
+    given = ["i32(m)", "i32(n)", *(operands[each] for each in inputs)]
     expected = [f"struct({each}, scale({each}), marks({each}))" for each in outputs]
     # The reference gives each element the half-width of its interval as its scale.
-    tolerance = {each: {"relative": _ROUNDING[dtype], "of_scale": 1} for each, dtype in outputs.items()}
+    rounding = _ROUNDING | {"dtype": manifest["tolerance"]["relative"]}
+    tolerance = {each: {"relative": rounding[dtype], "of_scale": 1} for each, dtype in outputs.items()}
     peers = _PEERS.get(name, {}) if manifest["name"] == "gemm" else {}
-    reference = _fused(manifest["reference"], own, inputs, expected)
-    variants = {each: _variant(each, plain, own, inputs, outputs) for each, plain in manifest["variants"].items()}
+    reference = _fused(manifest["reference"], own, [*given, *expected])
+    vectors = {each: strides[each] for each, form in forms_of.items() if form in ("matrix", "row") and each != own}
+    variants = {
+        each: _variant(each, _fused(plain, own, [*given, *(operands[name] for name in outputs)]), own, vectors)
+        for each, plain in manifest["variants"].items()
+    }
+    if own == "d" and 1 <= sum(form == "matrix" and dtype != "f32" for form, dtype in forms) <= _STAGING // 1024:
+        variants["wgmma"] = _with_staging(variants["wgmma"])
     if "cublas_then_inductor" in peers:
         manifest = manifest | {"peer_reference": reference | {"defines": reference["defines"] | {"ROUNDED_SUMS": 1}}}
     return manifest | {
         "name": name,
         "key": key,
         "headers": {"fused_expression.cuh": device_code(epilogue, inputs, outputs)},
-        "tensors": _tensors(manifest["tensors"], inputs, outputs),
+        "tensors": _tensors(manifest["tensors"], inputs, outputs, batched),
         "scalars": {each: "float" for each, (form, _) in inputs.items() if form == "scalar"},
-        "work": manifest["work"] | {"bytes": f"{manifest['work']['bytes']} + m * n * ({bytes_each} - 2)"},
+        "work": manifest["work"] | {"bytes": f"{manifest['work']['bytes']} + {extra_bytes}"},
         "reference": reference,
         "tolerance": {own: "exact"} | tolerance,
         "peers": {peer: f"../epilogue/peers.py:{function}" for peer, function in peers.items()},
@@ -76,33 +90,42 @@ def _own_output(tensors: dict[str, Any]) -> str:
     return "d" if "d" in tensors else "y"
 
 
-def _tensors(plain: dict[str, Any], inputs: Inputs, outputs: Outputs) -> dict[str, Any]:
+def _tensors(plain: dict[str, Any], inputs: Inputs, outputs: Outputs, batched: bool) -> dict[str, Any]:
+    def tensor(role: str, dtype: str, form: str) -> dict[str, Any]:
+        shape, strides = _SHAPES[form]
+        if batched:
+            return {"type": f"{role} {dtype}[batch, {shape}]", "strides": f"any, {strides}", "batched": True}
+        return {"type": f"{role} {dtype}[{shape}]", "strides": strides}
+
     own = _own_output(plain)
     tensors = plain | ({} if own in outputs else {own: plain[own] | {"when": 0}})
-    for name, (form, dtype) in inputs.items():
-        if form != "scalar":
-            tensors[name] = {"type": f"in {dtype}[{_SHAPES[form][0]}]", "strides": _SHAPES[form][1]}
-    for name, dtype in outputs.items():
-        tensors.setdefault(name, {"type": f"out {dtype}[m, n]", "strides": "any, 1"})
-    return tensors
+    tensors |= {name: tensor("in", dtype, form) for name, (form, dtype) in inputs.items() if form != "scalar"}
+    return tensors | {name: tensor("out", dtype, "matrix") for name, dtype in outputs.items() if name != own}
 
 
-def _variant(name: str, plain: dict[str, Any], own: str, inputs: Inputs, outputs: Outputs) -> dict[str, Any]:
-    variant = _fused(plain, own, inputs, [_argument(each, "matrix") for each in outputs])
+def _variant(name: str, fused: dict[str, Any], own: str, vectors: dict[str, tuple[str, str]]) -> dict[str, Any]:
+    """`vectors` has the strides of the tensors that tensor-core variants read or write several elements at a time."""
     if name == "simt" or own == "y":  # this and the quantised GEMM go by elements, which may lie anywhere
-        return variant
-    forms = {each: form for each, (form, _) in inputs.items()} | {each: "matrix" for each in outputs if each != own}
-    rules = ["n % 8 == 0", *(f"align({each}) >= 16" for each, form in forms.items() if form in ("matrix", "row"))]
-    rules += [f"stride({each}, 0) % 8 == 0" for each, form in forms.items() if form == "matrix"]
-    return variant | {
-        "require": [*plain["require"], *({rule: "the epilogue's rows must be whole vectors"} for rule in rules)],
-        "consider": [*plain["consider"], _WORTH_FUSING[name == "mma"]],
+        return fused
+    rules = [f"align({each}) >= 16 and ({layer} | {row}) % 8 == 0" for each, (layer, row) in vectors.items()]
+    required = ({rule: "the epilogue's rows must be whole vectors"} for rule in ["n % 8 == 0", *rules])
+    return fused | {
+        "require": [*fused["require"], *required],
+        "consider": [*fused["consider"], _WORTH_FUSING[name == "mma"]],
     }
 
 
-def _fused(variant: dict[str, Any], own: str, inputs: Inputs, results: list[str]) -> dict[str, Any]:
+def _with_staging(variant: dict[str, Any]) -> dict[str, Any]:
+    """A config stages the matrix inputs if its ring leaves the room, so the plain GEMM's configs stay legal."""
+    return variant | {
+        "defines": variant["defines"] | {"STAGING": _STAGING},
+        "let": variant["let"] | {"staging_bytes": f"{_STAGING} * warps"},
+        "shared": "shared_bytes + (staging_bytes if shared_bytes + staging_bytes <= max_shared else 0)",
+    }
+
+
+def _fused(variant: dict[str, Any], own: str, members: list[str]) -> dict[str, Any]:
     """Each launch that writes the GEMM's output gets one more argument, laid out as the generated `Expression` is."""
-    members = ["i32(m)", "i32(n)", *(_argument(name, form) for name, (form, _) in inputs.items()), *results]
 
     def extended(launch: dict[str, Any]) -> dict[str, Any]:
         args = launch["args"] if isinstance(launch["args"], list) else [launch["args"]]
@@ -115,8 +138,13 @@ def _fused(variant: dict[str, Any], own: str, inputs: Inputs, results: list[str]
     return fused | {"launches": launches}
 
 
-def _argument(name: str, form: str) -> str:
-    return f"f32({name})" if form == "scalar" else f"struct({name}, i64(stride({name}, 0)))"
+def _strides(name: str, form: str, batched: bool) -> tuple[str, str]:
+    """From one member of the batch to the next, and from row to row."""
+    return f"stride({name}, 0)" if batched else "0", "0" if form == "row" else f"stride({name}, {int(batched)})"
+
+
+def _argument(name: str, strides: tuple[str, str] | None) -> str:
+    return f"struct({name}, i64({strides[0]}), i64({strides[1]}))" if strides else f"f32({name})"
 
 
 def _quoted(dtype: str) -> str:

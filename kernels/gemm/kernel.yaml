@@ -2,30 +2,51 @@
 format: 1
 name: gemm
 problem:
+  batch: {type: int, default: 1}
   m: int
   n: int
   k: int
-  dtype: [bf16, f16]
+  dtype: {type: [bf16, f16, f32, tf32], borrows: true}
+  # How D = A * B^T reads as a product of row-major matrices: nt has K dense in both, and tn has M and N dense.
+  layout:
+    type: [nt, nn, tn, tt]
+    borrows: true
+    from_strides: >-
+      ('tn' if stride(b, 1) == 1 != stride(b, 2) else 'tt') if stride(a, 1) == 1 != stride(a, 2)
+      else ('nn' if stride(b, 1) == 1 != stride(b, 2) else 'nt')
+batch_sizes: m
 specialize: {key: epilogue, hook: "../epilogue/specialize.py:specialize"}
 tensors:
-  a: {type: "in dtype[m, k]", strides: [any, 1]}
-  b: {type: "in dtype[n, k]", strides: [any, 1]}
-  d: {type: "out dtype[m, n]", strides: [any, 1]}
+  a:
+    type: in dtype[batch, m, k]
+    strides: any, any(1 if layout in ('tn', 'tt') else k), any(m if layout in ('tn', 'tt') else 1)
+    batched: true
+  b:
+    type: in dtype[batch, n, k]
+    strides: any, any(1 if layout in ('nn', 'tn') else k), any(n if layout in ('nn', 'tn') else 1)
+    batched: true
+  d: {type: "out dtype[batch, m, n]", strides: [any, any, 1], batched: true}
 require:
-  - max(m, n, k) <= 2**30: sizes are limited to 2^30
+  - max(batch, m, n, k) <= 2**30: sizes are limited to 2^30
 work:
-  flops: 2 * m * n * k
-  bytes: 2 * (m * k + n * k + m * n)
+  flops: 2 * batch * m * n * k
+  bytes: sizeof(dtype) * batch * (m * k + n * k + m * n)
 reference:
   source: reference.cu
   entry: gemm_reference
-  grid: cdiv(m, 64) * cdiv(n, 64)
+  let:
+    # For the order of the fp32 sums, and for tf32's rounding of the inputs.
+    error: &error (2 + sqrt(k)) / 2**21 if dtype == 'f32' else (0.003 if dtype == 'tf32' else 0.0005) * (1 + k / 16384)
+  grid: batch * cdiv(m, 64) * cdiv(n, 64)
   block: 16, 16
-  args: a, b, d, i64(m), i64(n), i64(k)
+  args:
+    - &a struct(a, i64(stride(a, 0)), i64(stride(a, 1)), i64(stride(a, 2)))
+    - &b struct(b, i64(stride(b, 0)), i64(stride(b, 1)), i64(stride(b, 2)))
+    - d, i64(m), i64(n), i64(k), f64(error * sqrt(k))
 tolerance:
-  # Half a unit in the last place for the final rounding, and a little for the order of the fp32 sums.
-  relative: 1 / 256 if dtype == 'bf16' else 1 / 2048
-  of_scale: 0.0005 * (1 + k / 16384)
+  # Half a unit in the last place, for the final rounding.
+  relative: 1 / 256 if dtype == 'bf16' else 1 / 2048 if dtype == 'f16' else 1 / 2**24
+  of_scale: *error
 peers:
   cublas: peers.py:cublas
 
@@ -34,45 +55,59 @@ variants:
     targets: sm90
     source: wgmma.cu
     entry: gemm_wgmma
+    summation: {family: wgmma, when: SPLIT_K == 1}
     defines: {SWAP: 0, STORE_BUFFERS: 2}
     params:
       TILE_M: [64, 128, 256]
       TILE_N: [16, 32, 64, 96, 112, 128, 144, 160, 192, 224, 256]
-      TILE_K: [64, 128]
       PINGPONG: [0, 1]
       STAGES: [3, 4, 5, 6, 8, 12]
       CLUSTER_M: [1, 2]
       CLUSTER_N: [1, 2]
       SPLIT_K: {values: [1, 2, 3, 4], scope: runtime}
       RASTER: {values: [m, n], scope: runtime}
-    default: {TILE_M: 64, TILE_N: 192, TILE_K: 64, PINGPONG: 0, STAGES: 6, CLUSTER_M: 2, CLUSTER_N: 2, SPLIT_K: 1, RASTER: n}
-    fast: {TILE_M: 128, TILE_N: 128, TILE_K: 64, STAGES: [6, 5, 4, 3], CLUSTER_M: 1, CLUSTER_N: 1}
+    default: {TILE_M: 64, TILE_N: 192, PINGPONG: 0, STAGES: 6, CLUSTER_M: 2, CLUSTER_N: 2, SPLIT_K: 1, RASTER: n}
+    fast: {TILE_M: 128, TILE_N: 128, STAGES: [6, 5, 4, 3], CLUSTER_M: 1, CLUSTER_N: 1}
     let:
       <<: &wgmma_let
+        <<: &operands
+          size: sizeof(dtype)
+          a_transposed: layout in ('tn', 'tt')
+          b_transposed: layout in ('nn', 'tn')
+          a_pitch: stride(a, 2) if a_transposed else stride(a, 1)
+          b_pitch: stride(b, 2) if b_transposed else stride(b, 1)
+          # A batch of one has no stride of its own.
+          a_step: stride(a, 0) if batch > 1 else a_pitch
+          b_step: stride(b, 0) if batch > 1 else b_pitch
+          d_step: stride(d, 0) if batch > 1 else stride(d, 1)
+          bytes: size * batch * (m * k + n * k + m * n)
+        box_k: 128 // size
         consumers: 2 if PINGPONG or rows > 64 else 1
-        team_warps: 4 if PINGPONG else 4 * consumers
+        warps: 4 * consumers
+        team_warps: 4 if PINGPONG else warps
         accumulators: rows * columns // (32 * team_warps)
-        chunk: min(columns & -columns, 64)
-        stage_bytes: 2 * (TILE_M + TILE_N) * TILE_K
-        other_bytes: 4 * consumers * 64 * chunk + 8 * team_warps
+        chunk: min(columns & -columns, box_k)
+        stage_bytes: 128 * (TILE_M + TILE_N)
+        other_bytes: warps * 32 * chunk * size + 8 * team_warps
         shared_bytes: STAGES * (stage_bytes + 16) + other_bytes
+        staging_bytes: 0  # what an epilogue would like besides
         # The next depth in the list would need more than this.
-        deeper_bytes: (STAGES + (1 if STAGES < 6 else STAGES // 3)) * (stage_bytes + 16) + other_bytes
+        deeper_bytes: (STAGES + (1 if STAGES < 6 else STAGES // 3)) * (stage_bytes + 16) + other_bytes + staging_bytes
         half_an_sm: max_shared // 2 - 512
         multicast: CLUSTER_M * CLUSTER_N
         tiles_m: cdiv(m, TILE_M * CLUSTER_M)
         tiles_n: cdiv(n, TILE_N * CLUSTER_N)
-        tiles: tiles_m * tiles_n
+        tiles: batch * tiles_m * tiles_n
         waves: 1 if SPLIT_K > 1 else cdiv(tiles, resident_clusters)
         # As few blocks as take that many waves: the others would only draw power.
         grid_blocks: cdiv(tiles, waves) * multicast * SPLIT_K
         # The cost model: four limits in microseconds, of which the largest counts most. docs/tuning.md has its method.
-        depth: cdiv(tiles, resident_clusters * (min(occupancy, 2) if SPLIT_K > 1 else 1)) * k / SPLIT_K
+        depth: cdiv(tiles, resident_clusters * (min(occupancy, 2) if SPLIT_K > 1 else 1)) * k * size / (2 * SPLIT_K)
         padding: (tiles_m * TILE_M * CLUSTER_M - m) / CLUSTER_M / (tiles_m if waves > 1 else 1)
         tensor_us: depth * 2 * rows * (1.21 * columns + (34 if consumers == 1 else 0)) / tensor_rate
         feed_us: depth * (TILE_M / CLUSTER_N + TILE_N / CLUSTER_M + 1.44 * padding) / 47000
-        latency_us: 1.27 * depth / (STAGES * TILE_K)
-        memory_us: 1.18 * 2 * (m * k + n * k + m * n) / bandwidth
+        latency_us: 1.27 * depth / (STAGES * 64)
+        memory_us: 1.18 * bytes / bandwidth
       rows: TILE_M
       columns: TILE_N
     require:
@@ -82,34 +117,52 @@ variants:
       - SPLIT_K == 1 or (multicast == 1 and not PINGPONG): split-K has the cluster and both consumers to itself
       - SPLIT_K == 1 or cdiv(team_warps, SPLIT_K) * (SPLIT_K - 1) * accumulators * 128 <= STAGES * stage_bytes:
           the partial sums do not fit the stages
-      - SPLIT_K == 1 or (tiles * SPLIT_K <= sms and SPLIT_K <= cdiv(k, TILE_K)): split-K is for one wave with K to share
-      - k > 0 and k % 8 == 0 and n % 8 == 0: N and K must be multiples of 8
-      - min(align(a), align(b), align(d)) >= 16 and (stride(a, 0) | stride(b, 0) | stride(d, 0)) % 8 == 0:
-          rows must start on 16-byte boundaries
+      - SPLIT_K == 1 or (tiles * SPLIT_K <= sms and SPLIT_K <= cdiv(k, box_k)): split-K is for one wave with K to share
+      - &inexact {dtype != 'f32': tensor cores would round fp32 inputs}
+      - size == 2 or layout == 'nt': wgmma transposes only 16-bit elements
+      - (TILE_M * a_transposed | TILE_N * b_transposed) % 64 == 0: a transposed tile is whole boxes of 64
+      - k > 0 and (n | k * (layout != 'tn')) * size % 16 == 0: N and K must be multiples of 16 bytes
+      - batch * cdiv(m, 8) * cdiv(n, 16) < 2**31: there are too many tiles
+      - &dense
+        (stride(a, 1) if a_transposed else stride(a, 2)) == 1 == (stride(b, 1) if b_transposed else stride(b, 2)):
+          A and B must each have a dense axis
+      - &aligned
+        min(align(a), align(b)) >= 16 and (a_pitch | a_step | b_pitch | b_step) * size % 16 == 0:
+          rows of A and B must start on 16-byte boundaries
+      - align(d) >= 16 and (stride(d, 1) | d_step) * size % 16 == 0: rows of D must start on 16-byte boundaries
     consider:
       - deeper_bytes > max_shared or STAGES == 12 or shared_bytes <= half_an_sm < deeper_bytes:
           only the deepest ring that fits an SM, or half of one
-      - TILE_K == 64 or (STAGES >= 4 and multicast == 1 and not PINGPONG): a long K tile leaves too few stages
       - not PINGPONG or (accumulators >= 96 and waves > 1): taking turns needs large tiles, and several of them
       - TILE_M < 2 * max(m, 33) and TILE_N < 2 * max(n, 9): half of the tile would be padding
       - CLUSTER_M <= cdiv(m, TILE_M) and CLUSTER_N <= cdiv(n, TILE_N) and (multicast == 1 or m > 64): too little to share
-      - m <= 512 or TILE_M * TILE_N >= min(128 * 96, m * n // (2 * sms)): the tile is too small to feed the tensor cores
+      - m <= 512 or TILE_M * TILE_N >= min(128 * 96, batch * m * n // (2 * sms)): the tile is too small to feed the tensor cores
       - m <= 512 or shared_bytes > half_an_sm or waves == 1: a long kernel gains nothing by leaving room for the next
       - m > 64 or (m > 16 and TILE_M == 64) or TILE_N in (32, 64): swapped operands suit this M
-      - grid_blocks * 10 >= min(sms, cdiv(m, 64) * cdiv(n, 32)) * 7: too many SMs would be idle
+      - grid_blocks * 10 >= min(sms, batch * cdiv(m, 64) * cdiv(n, 32)) * 7: too many SMs would be idle
       - RASTER == 'm' or (waves > 1 and m > 2048): the order cannot matter
     cost: sqrt(sqrt(tensor_us**4 + feed_us**4 + latency_us**4 + memory_us**4)) + 2.9 + (SPLIT_K - 1) * TILE_M * TILE_N / 8000
     tensor_maps:
       <<: &wgmma_operands
-        a_map: {tensor: a, shape: "1, m, k", strides: "m * stride(a, 0), stride(a, 0), 1", box: "1, TILE_M // CLUSTER_N, 64", swizzle: 128}
-        b_map: {tensor: b, shape: "1, n, k", strides: "n * stride(b, 0), stride(b, 0), 1", box: "1, TILE_N // CLUSTER_M, 64", swizzle: 128}
-      d_map: {tensor: d, shape: "1, m, n", strides: "m * stride(d, 0), stride(d, 0), 1", box: "1, 16, chunk", swizzle: 2 * chunk}
+        a_map:
+          tensor: a
+          shape: batch, k if a_transposed else m, m if a_transposed else k
+          strides: a_step, a_pitch, 1
+          box: 1, (64 if a_transposed else TILE_M) // CLUSTER_N, box_k
+          swizzle: 128
+        b_map:
+          tensor: b
+          shape: batch, k if b_transposed else n, n if b_transposed else k
+          strides: b_step, b_pitch, 1
+          box: 1, (64 if b_transposed else TILE_N) // CLUSTER_M, box_k
+          swizzle: 128
+      d_map: {tensor: d, shape: "batch, m, n", strides: "d_step, stride(d, 1), 1", box: "1, 16, chunk", swizzle: chunk * size}
     grid: grid_blocks
     block: 128 * (consumers + 1)
     cluster: multicast * SPLIT_K
     shared: shared_bytes
     pdl: true
-    args: a_map, b_map, d_map, i32(m), i32(n), i32(k), i32(SPLIT_K), bool(RASTER == 'm')
+    args: a_map, b_map, d_map, i32(batch), i32(m), i32(n), i32(k), i32(SPLIT_K), bool(RASTER == 'm')
 
   wgmma_swapped:
     <<: *wgmma
@@ -117,10 +170,9 @@ variants:
     params:
       TILE_M: [8, 16, 32, 48, 64, 96]
       TILE_N: [64, 128, 256]
-      TILE_K: [64, 128, 256]
       STAGES: [3, 4, 5, 6, 8, 12]
       SPLIT_K: {values: [1, 2, 3, 4, 6, 8], scope: runtime}
-    default: {TILE_M: 16, TILE_N: 64, TILE_K: 128, STAGES: 5, SPLIT_K: 1}
+    default: {TILE_M: 16, TILE_N: 64, STAGES: 8, SPLIT_K: 1}
     fast: {TILE_M: []}
     let:
       <<: *wgmma_let
@@ -133,44 +185,49 @@ variants:
       - deeper_bytes > max_shared or shared_bytes <= half_an_sm < deeper_bytes or STAGES == 12 or shared_bytes < 80000:
           only the deepest ring that fits an SM or half of one, or a small one
       - m <= 96 and m <= TILE_M < max(2 * m, 9): the tile should just cover a small M
-      - grid_blocks * 10 >= min(sms, cdiv(n, 64)) * 7: too many SMs would be idle
+      - grid_blocks * 10 >= min(sms, batch * cdiv(n, 64)) * 7: too many SMs would be idle
     tensor_maps:
       <<: *wgmma_operands
-      d_map: {tensor: d, shape: "1, m, n", strides: "m * stride(d, 0), stride(d, 0), 1", box: "1, chunk, 16", swizzle: 32}
-    args: a_map, b_map, d_map, i32(m), i32(n), i32(k), i32(SPLIT_K), bool(1)
+      d_map: {tensor: d, shape: "batch, m, n", strides: "d_step, stride(d, 1), 1", box: "1, chunk, 16", swizzle: 16 * size}
+    args: a_map, b_map, d_map, i32(batch), i32(m), i32(n), i32(k), i32(SPLIT_K), bool(1)
 
   mma:
     source: mma.cu
     entry: gemm_mma
+    summation: {when: SPLIT_K == 1}
     params:
       TILE_M: [16, 32, 64, 128, 256]
       TILE_N: [64, 128, 256]
-      TILE_K: [32, 64]
+      K_BYTES: [64, 128]
       WARP_M: [16, 32, 64]
       WARP_N: [32, 64]
       STAGES: [2, 3, 4]
       SPLIT_K: {values: [1, 2, 3, 4, 5, 6, 7], scope: runtime}
-    default: {TILE_M: 128, TILE_N: 128, TILE_K: 64, WARP_M: 64, WARP_N: 32, STAGES: 3, SPLIT_K: 1}
-    fast: {TILE_M: 128, TILE_N: 128, TILE_K: 64, WARP_M: 64, WARP_N: 32}
+    default: {TILE_M: 128, TILE_N: 128, K_BYTES: 128, WARP_M: 64, WARP_N: 32, STAGES: 3, SPLIT_K: 1}
+    fast: {TILE_M: 128, TILE_N: 128, K_BYTES: 128, WARP_M: 64, WARP_N: 32}
     let:
+      <<: *operands
       warps: (TILE_M // WARP_M) * (TILE_N // WARP_N)
-      shared_bytes: STAGES * 2 * (TILE_M + TILE_N) * TILE_K
-      tiles: cdiv(m, TILE_M) * cdiv(n, TILE_N)
-      depth: cdiv(blocks, sms) * k / SPLIT_K
+      shared_bytes: STAGES * (TILE_M + TILE_N) * K_BYTES
+      tiles: batch * cdiv(m, TILE_M) * cdiv(n, TILE_N)
+      depth: cdiv(blocks, sms) * k * size / (2 * SPLIT_K)
       tensor_us: depth * 2 * TILE_M * TILE_N * (1.51 + 18.3 / WARP_M + 18.3 / WARP_N) / tensor_rate
       feed_us: depth * (TILE_M + TILE_N) / 39000
-      latency_us: 0.95 * cdiv(blocks, sms * occupancy) * k / (SPLIT_K * (STAGES - 1) * TILE_K)
-      memory_us: 1.17 * 2 * (m * k + n * k + m * n) / bandwidth
+      latency_us: 0.95 * cdiv(blocks, sms * occupancy) * k * size / (SPLIT_K * (STAGES - 1) * K_BYTES)
+      memory_us: 1.17 * bytes / bandwidth
     require:
       - WARP_M <= TILE_M and 4 <= warps <= 8: a block has 4 or 8 warps
       - shared_bytes <= max_shared: the stages do not fit shared memory
-      - SPLIT_K == 1 or (tiles <= 4 * sms and SPLIT_K <= cdiv(k, TILE_K)): split-K is for few tiles with K to share
-      - k % 8 == 0 and n % 2 == 0: K must be a multiple of 8, and N of 2
-      - min(align(a), align(b)) >= 16 and (stride(a, 0) | stride(b, 0)) % 8 == 0: rows of A and B must start on 16-byte boundaries
-      - align(d) >= 4 and stride(d, 0) % 2 == 0: rows of D must start on 4-byte boundaries
+      - SPLIT_K == 1 or (tiles <= 4 * sms and SPLIT_K <= cdiv(k * size, K_BYTES)): split-K is for few tiles with K to share
+      - *inexact
+      - ((m if a_transposed else k) | (n if b_transposed else k)) * size % 16 == 0 and n % 2 == 0:
+          the dense axes must be multiples of 16 bytes, and N of 2
+      - *dense
+      - *aligned
+      - align(d) >= 2 * size and (stride(d, 1) | d_step) % 2 == 0: rows of D must start on pairs of elements
     consider:
       - WARP_M >= min(TILE_M, 32) and (warps == 4 or WARP_M == 64): small warp tiles waste shared-memory bandwidth
-      - TILE_K == 64 or (STAGES == 4 and WARP_M * WARP_N == 4096): a short K tile is for large tiles in small memories
+      - K_BYTES == 128 or (STAGES == 4 and WARP_M * WARP_N == 4096): a short K tile is for large tiles in small memories
       - TILE_M < 2 * max(m, 9) and 4 * TILE_M >= min(m, 512): the tile does not suit this M
       - SPLIT_K == 1 or sms // 2 < tiles * SPLIT_K <= 2 * sms: split-K should fill the GPU once or twice
       - target != 'sm90' or (STAGES >= 3 and SPLIT_K in (1, 4) and WARP_M == min(TILE_M, 64)): wgmma is faster on sm90
@@ -181,20 +238,25 @@ variants:
     grid: tiles, SPLIT_K
     block: 32 * warps
     shared: shared_bytes
-    args: a, b, d, i32(m), i32(n), i32(k), i64(stride(a, 0)), i64(stride(b, 0)), i64(stride(d, 0)), parts, arrivals
+    args:
+      - *a
+      - *b
+      - &rest struct(d, i64(stride(d, 0)), i64(stride(d, 1)), i64(1)), i32(m), i32(n), i32(k)
+      - parts, arrivals
 
   simt:
     targets: [nvidia, amd]
     source: simt.cu
     entry: gemm_simt
+    summation: {}
     params:
       TILE_M: [16, 64, 128]
       TILE_N: [32, 64, 128]
     default: {TILE_M: 64, TILE_N: 64}
     consider:
-      - k % 8 != 0 or n % 2 != 0: the tensor cores can take this shape
+      - dtype == 'f32' or (k | n | m * (layout in ('tn', 'tt'))) % 8 != 0: the tensor cores can take this shape
     # Not fitted: a 32nd of the tensor cores' rate, and less for a small tile.
     cost: 3 + cdiv(blocks, sms) * 2 * k * (TILE_M + 32) * (TILE_N + 32) * 32 / tensor_rate + 4 * (m + n) * k / bandwidth
-    grid: cdiv(m, TILE_M) * cdiv(n, TILE_N)
+    grid: batch * cdiv(m, TILE_M) * cdiv(n, TILE_N)
     block: 256
-    args: a, b, d, i32(m), i32(n), i32(k), i64(stride(a, 0)), i64(stride(b, 0)), i64(stride(d, 0))
+    args: [*a, *b, *rest]

@@ -1,54 +1,83 @@
 // D = A * B^T with no tensor cores and no demands on sizes, strides or alignment. It builds for CUDA and HIP.
 #include "fused/epilogue.cuh"
-#include "numeric.cuh"
+#include "gemm/operand.cuh"
 #include "scheduler.cuh"
 
 using namespace kc;
 using Element = dtype;
 
-constexpr int SIDE = 16, THREADS = SIDE * SIDE, TILE_K = 32;
-constexpr int EACH_M = TILE_M / SIDE, EACH_N = TILE_N / SIDE;
+constexpr int SIDE = 16, THREADS = SIDE * SIDE, TILE_K = 16;
 
-// With K outermost, and rows padded so that neither these writes nor the reads meet in a bank.
-template <int ROWS>
-static KC_DEVICE void load_tile(float (&tile)[TILE_K][ROWS + 1], const Element* matrix, i64 stride, int rows, int columns) {
-#pragma unroll
-    for (int pass = 0; pass < ROWS * TILE_K / THREADS; ++pass) {
-        const int row = (pass * THREADS + threadIdx.x) / TILE_K, column = threadIdx.x % TILE_K;
-        tile[column][row] = row < rows && column < columns ? to_float(matrix[row * stride + column]) : 0;
+// One operand's ROWS rows of a tile. They pass through registers, so that the next are read while these are multiplied.
+template <int ROWS, bool TRANSPOSED>
+struct Operand {
+    static constexpr int EACH = ROWS / SIDE, RUN = EACH < 4 ? EACH : 4;
+    static constexpr int ROW_STEP = TRANSPOSED ? 0 : THREADS / TILE_K, K_STEP = TRANSPOSED ? THREADS / ROWS : 0;
+    struct alignas(16) Tile {
+        float values[TILE_K][ROWS + 4];  // the padding spreads a warp's writes over the banks
+    };
+    const Element* next;
+    i64 pass_stride, tile_stride;
+    int row, column, rows_left;
+    float held[EACH];
+
+    // Neighbouring threads read along the dense axis.
+    KC_DEVICE Operand(const gemm::Stack<const Element>& matrix, int layer, int first_row, int rows)
+        : pass_stride(ROW_STEP * matrix.row_stride + K_STEP * matrix.column_stride), tile_stride(TILE_K * matrix.column_stride),
+          row(TRANSPOSED ? threadIdx.x % ROWS : threadIdx.x / TILE_K), column(TRANSPOSED ? threadIdx.x / ROWS : threadIdx.x % TILE_K) {
+        next = matrix.at(layer, first_row + row, column), rows_left = rows - first_row - row;
     }
-}
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-gemm_simt(const Element* a, const Element* b, Element* d, int m, int n, int k, i64 a_stride, i64 b_stride, i64 d_stride
-          KC_AND_EPILOGUE) {
-    __shared__ float a_tile[TILE_K][TILE_M + 1], b_tile[TILE_K][TILE_N + 1];
-    const TileIndex tile = Raster<TILE_M, TILE_N>(m, n, true)[blockIdx.x];
-    const int first_row = tile.m * TILE_M, first_column = tile.n * TILE_N;
+    KC_DEVICE void read(int k_left) {
+#pragma unroll
+        for (int i = 0; i < EACH; ++i)
+            held[i] = i * ROW_STEP < rows_left && column + i * K_STEP < k_left ? to_float(next[i * pass_stride]) : 0;
+        next += tile_stride;
+    }
+
+    KC_DEVICE void write(Tile& tile) const {
+#pragma unroll
+        for (int i = 0; i < EACH; ++i) tile.values[column + i * K_STEP][row + i * ROW_STEP] = held[i];
+    }
+
+    // A thread multiplies runs of adjacent rows, each of which is one read of shared memory.
+    static KC_DEVICE int row_of(int thread, int i) { return (i / RUN * SIDE + thread) * RUN + i % RUN; }
+};
+
+using A = Operand<TILE_M, gemm::A_TRANSPOSED>;
+using B = Operand<TILE_N, gemm::B_TRANSPOSED>;
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+gemm_simt(gemm::Stack<const Element> a, gemm::Stack<const Element> b, gemm::Stack<Element> d, int m, int n, int k KC_AND_EPILOGUE) {
+    __shared__ A::Tile a_tiles[2];
+    __shared__ B::Tile b_tiles[2];
+    const Raster<TILE_M, TILE_N> raster(m, n, true);
+    const TileIndex tile = raster[blockIdx.x % raster.count()];
+    const int layer = blockIdx.x / raster.count(), first_row = tile.m * TILE_M, first_column = tile.n * TILE_N;
     const int y = threadIdx.x / SIDE, x = threadIdx.x % SIDE;
+    A a_rows(a, layer, first_row, m);
+    B b_rows(b, layer, first_column, n);
 
-    float acc[EACH_M][EACH_N] = {};
-    for (int left = k; left > 0; left -= TILE_K) {
-        load_tile<TILE_M>(a_tile, a + first_row * a_stride + (k - left), a_stride, m - first_row, left);
-        load_tile<TILE_N>(b_tile, b + first_column * b_stride + (k - left), b_stride, n - first_column, left);
+    float acc[A::EACH][B::EACH] = {};
+    a_rows.read(k), b_rows.read(k);
+    for (int left = k, side = 0; left > 0; left -= TILE_K, side ^= 1) {
+        a_rows.write(a_tiles[side]), b_rows.write(b_tiles[side]);
         __syncthreads();
-#pragma unroll 8
+        a_rows.read(left - TILE_K), b_rows.read(left - TILE_K);
+#pragma unroll
         for (int step = 0; step < TILE_K; ++step)
 #pragma unroll
-            for (int i = 0; i < EACH_M; ++i)
+            for (int i = 0; i < A::EACH; ++i)
 #pragma unroll
-                for (int j = 0; j < EACH_N; ++j) acc[i][j] += a_tile[step][y + i * SIDE] * b_tile[step][x + j * SIDE];
-        __syncthreads();
+                for (int j = 0; j < B::EACH; ++j)
+                    acc[i][j] += a_tiles[side].values[step][A::row_of(y, i)] * b_tiles[side].values[step][B::row_of(x, j)];
     }
 #pragma unroll
-    for (int i = 0; i < EACH_M; ++i)
+    for (int i = 0; i < A::EACH; ++i)
 #pragma unroll
-        for (int j = 0; j < EACH_N; ++j) acc[i][j] = KC_EPILOGUE.element(acc[i][j], first_row + y + i * SIDE, first_column + x + j * SIDE);
-    if (!KC_EPILOGUE.FIRST_IS_D) return;
-#pragma unroll
-    for (int i = 0; i < EACH_M; ++i)
-#pragma unroll
-        for (int j = 0; j < EACH_N; ++j)
-            if (y + i * SIDE < m - first_row && x + j * SIDE < n - first_column)
-                d[(first_row + y + i * SIDE) * d_stride + first_column + x + j * SIDE] = from_float<Element>(acc[i][j]);
+        for (int j = 0; j < B::EACH; ++j) {
+            const int row = first_row + A::row_of(y, i), column = first_column + B::row_of(x, j);
+            const float value = KC_EPILOGUE.element(acc[i][j], row, column, layer);
+            if (KC_EPILOGUE.FIRST_IS_D && row < m && column < n) *d.at(layer, row, column) = from_float<Element>(value);
+        }
 }

@@ -5,6 +5,7 @@ problem:
   m: int
   n: int
   k: int
+batch_sizes: m
 specialize: {key: epilogue, hook: "../epilogue/specialize.py:specialize"}
 tensors:
   a: {type: "in e4m3[m, k]", strides: [any, 1], align: 16, fill: "normal(0, 128)"}
@@ -32,13 +33,15 @@ reference:
 tolerance: {relative: 1 / 256, of_scale: 0.01}
 peers:
   cublaslt: peers.py:cublaslt
+  deepgemm: peers.py:deepgemm
 
 variants:
   wgmma: &wgmma
     targets: sm90
     source: wgmma.cu
     entry: gemm_fp8_wgmma
-    defines: {dtype: e4m3, TILE_K: 128, PINGPONG: 0, SWAP: 0}
+    summation: {family: wgmma, when: SPLIT_K == 1}
+    defines: {dtype: e4m3, PINGPONG: 0, SWAP: 0}
     params:
       TILE_M: [64, 128, 256]
       TILE_N: [16, 32, 48, 64, 96, 112, 128, 144, 160, 192, 256]
@@ -58,8 +61,9 @@ variants:
         stage_bytes: 128 * (TILE_M + TILE_N) + 4 * (TILE_M + 16) + 16
         other_bytes: warps * (STORE_BUFFERS * 32 * chunk + 8)
         shared_bytes: STAGES * stage_bytes + other_bytes
+        staging_bytes: 0  # what an epilogue would like besides
         # The next depth in the list would need more than this.
-        deeper_bytes: (STAGES + (1 if STAGES < 6 else STAGES // 3)) * stage_bytes + other_bytes
+        deeper_bytes: (STAGES + (1 if STAGES < 6 else STAGES // 3)) * stage_bytes + other_bytes + staging_bytes
         half_an_sm: max_shared // 2 - 512
         multicast: CLUSTER_M * CLUSTER_N
         tiles: cdiv(m, TILE_M * CLUSTER_M) * cdiv(n, TILE_N * CLUSTER_N)
@@ -111,7 +115,7 @@ variants:
 
   wgmma_swapped:
     <<: *wgmma
-    defines: {dtype: e4m3, TILE_K: 128, PINGPONG: 0, SWAP: 1, STORE_BUFFERS: 2, CLUSTER_M: 1, CLUSTER_N: 1}
+    defines: {dtype: e4m3, PINGPONG: 0, SWAP: 1, STORE_BUFFERS: 2, CLUSTER_M: 1, CLUSTER_N: 1}
     params:
       TILE_M: [8, 16, 32, 48, 64]
       TILE_N: [64, 128, 256]

@@ -72,23 +72,25 @@ tolerance:
   of_scale: 0.01 if dtype == 'e4m3' else 0.0005 * (1 + k / 16384)
 peers:
   cublaslt_per_group: peers.py:cublaslt_per_group
+  deepgemm: peers.py:deepgemm
 
 variants:
   wgmma: &wgmma
     targets: sm90
     source: wgmma.cu
     entry: gemm_grouped_wgmma
-    defines: {TILE_K: (128 / int(sizeof(kc::dtype))), PINGPONG: 0, SWAP: 0}
+    defines: {PINGPONG: 0, SWAP: 0}
     params:
       TILE_M: [64, 128, 256]
       TILE_N: [64, 96, 112, 128, 144, 160, 192, 256]
+      SLICED: [0, 1]
       STORE_BUFFERS: [1, 2, 4]
       STAGES: [3, 4, 5, 6, 8, 12]
       CLUSTER_M: [1, 2]
       CLUSTER_N: [1, 2]
       RASTER: {values: [m, n], scope: runtime}
     default: {TILE_M: 128, TILE_N: 128, STORE_BUFFERS: 2, STAGES: 5}
-    fast: {TILE_M: 128, TILE_N: 128, STORE_BUFFERS: 2, STAGES: 5, CLUSTER_M: 1, CLUSTER_N: 1}
+    fast: {TILE_M: 128, TILE_N: 128, SLICED: 0, STORE_BUFFERS: 2, STAGES: 5, CLUSTER_M: 1, CLUSTER_N: 1}
     let:
       <<: &wgmma_let
         warps: 8 if tile_rows > 64 else 4
@@ -117,7 +119,8 @@ variants:
       - accumulators <= 128: the tile does not fit the consumers' registers
       - shared_bytes <= max_shared: the stages do not fit shared memory
       - layout != 'contiguous' or 128 % TILE_M == 0: a tile must lie within one group
-      - most_tiles < 2**31: there are too many tiles
+      - not SLICED or TILE_N in (192, 256): only wide tiles are sliced
+      - most_tiles < 2**29: there are too many tiles
     consider:
       - deeper_bytes > max_shared or STAGES == 12: only the deepest ring that fits
       - STORE_BUFFERS == 2 or (accumulators >= 96 and chunk == 64): only large tiles trade stages for store buffers
@@ -125,16 +128,17 @@ variants:
       - TILE_M * CLUSTER_M < 2 * max(m, 33): half of the tile would be padding
       - TILE_M * TILE_N >= min(m, 128) * (96 if m < 2048 else 128) and (TILE_M > 64 or m < 512): the tile is too small
       - m > 32 or (TILE_N % 64 == 0 and multicast == 1): swapped operands suit this M
+      - not SLICED or TILE_M == 128: a small tile leaves little to gain by slicing
       - RASTER == 'm' or m > 2048: the order cannot matter
     cost: sqrt(sqrt(tensor_us**4 + feed_us**4 + latency_us**4 + memory_us**4)) + 3.2 + 0.4 * waves * TILE_M * TILE_N / 16384
     tensor_maps:
       <<: &wgmma_operands
         a_map: {tensor: a, shape: "1, rows, k", strides: "rows * stride(a, 0), stride(a, 0), 1", box: &a_box "1, TILE_M // CLUSTER_N, box_k", swizzle: 128}
         masked_a_map: {tensor: masked_a, box: *a_box, swizzle: 128}
-        b_map: {tensor: b, box: "1, TILE_N // CLUSTER_M, box_k", swizzle: 128}
+        b_map: {tensor: b, box: "1, (64 if SLICED else TILE_N) // CLUSTER_M, box_k", swizzle: 128}
       d_map: {tensor: d, shape: "1, rows, n", strides: "rows * stride(d, 0), stride(d, 0), 1", box: "1, 16, chunk", swizzle: 2 * chunk}
       masked_d_map: {tensor: masked_d, box: "1, 16, chunk", swizzle: 2 * chunk}
-    grid: min(most_tiles, resident_clusters(multicast)) * multicast
+    grid: min(most_tiles * (TILE_N // 64 if SLICED else 1), resident_clusters(multicast)) * multicast
     block: 32 * warps + 128
     cluster: multicast
     shared: shared_bytes
@@ -158,7 +162,7 @@ variants:
 
   wgmma_swapped:
     <<: *wgmma
-    defines: {TILE_K: (128 / int(sizeof(kc::dtype))), PINGPONG: 0, SWAP: 1, STORE_BUFFERS: 2, CLUSTER_M: 1, CLUSTER_N: 1}
+    defines: {PINGPONG: 0, SWAP: 1, STORE_BUFFERS: 2, CLUSTER_M: 1, CLUSTER_N: 1}
     params:
       TILE_M: [16, 32, 48, 64]
       TILE_N: [64, 128, 256]
@@ -170,6 +174,7 @@ variants:
       tile_rows: TILE_N
       columns: TILE_M
       across_m: 1
+      SLICED: 0
       STORE_BUFFERS: 2
       CLUSTER_M: 1
       CLUSTER_N: 1

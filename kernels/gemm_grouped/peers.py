@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from kernelctl.kernels.gemm.peers import on_stream
+
 
 def cublaslt_per_group(
     layout: str, groups: int, m: int, a: Any, a_scales: Any, masked_a: Any, masked_a_scales: Any, b: Any, b_scales: Any,
@@ -11,8 +13,8 @@ def cublaslt_per_group(
     """One call for each group, with the benchmark's even counts known on the host: an easier job than the kernel's."""
     import torch
 
-    on_stream = torch.cuda.ExternalStream(stream)
-    with torch.cuda.stream(on_stream):
+    external = torch.cuda.ExternalStream(stream)
+    with torch.cuda.stream(external):
         tensors = (masked_a, masked_a_scales, masked_d) if layout == "masked" else (a, a_scales, d)
         a, a_scales, d, b, b_scales = (t and torch.from_dlpack(t) for t in (*tensors, b, b_scales))
         apart = -(-m // 128) * 128 if layout == "contiguous" else m
@@ -23,7 +25,7 @@ def cublaslt_per_group(
         scales = [(a_scales[span].t().contiguous().t(), b_scales[g].t()) for g, span in enumerate(spans) if scaled]
 
     def run() -> None:
-        with torch.cuda.stream(on_stream):
+        with torch.cuda.stream(external):
             for g, out in enumerate(outputs):
                 if scaled:
                     torch._scaled_mm(*operands[g], *scales[g], out_dtype=torch.bfloat16, out=out)
@@ -31,3 +33,23 @@ def cublaslt_per_group(
                     torch.mm(*operands[g], out=out)
 
     return run
+
+
+def deepgemm(
+    layout: str, dtype: str, m: int, a: Any, a_scales: Any, masked_a: Any, masked_a_scales: Any, b: Any, b_scales: Any,
+    row_groups: Any, counts: Any, d: Any, masked_d: Any, stream: int,
+) -> Callable[[], None]:  # fmt: skip
+    import deep_gemm  # type: ignore[import-not-found]
+
+    if layout == "offsets" or dtype != "e4m3":
+        raise NotImplementedError("it is compared only in FP8, in the contiguous and masked layouts")
+
+    def run(a: Any, a_scales: Any, b: Any, b_scales: Any, d: Any, grouping: Any) -> None:
+        if layout == "masked":
+            deep_gemm.fp8_m_grouped_gemm_nt_masked((a, a_scales), (b, b_scales), d, grouping, m)
+        else:
+            deep_gemm.m_grouped_fp8_gemm_nt_contiguous((a, a_scales), (b, b_scales), d, grouping)
+
+    return on_stream(
+        stream, run, a or masked_a, a_scales or masked_a_scales, b, b_scales, d or masked_d, row_groups or counts
+    )

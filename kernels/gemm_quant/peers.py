@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from kernelctl.kernels.gemm.peers import cublas
+from kernelctl.kernels.gemm.peers import on_stream
 from kernelctl.runtime.loading import built_in
 
 _CODE_BYTES, _SCALE_BYTES = 4096, 128  # of a block of 4-bit weights with one group
@@ -31,13 +31,19 @@ def cublas_bf16(
     permuted: int,
 ) -> Callable[[], None]:
     """The unquantised product."""
+    import torch
+
     if dtype != "bf16" or bias is not None:
         raise ValueError("this peer is for bf16 with no bias")
     widths = {"rows": rows, "rows8": rows8, "rows6": rows6, "rows5": rows5, "rows3": rows3, "rows2": rows2}
     matrix = built_in("dequantize")(
         weight=weight, order=order, n=n, k=k, **widths, group=group, zeros=zeros, permuted=permuted, stream=stream
     )
-    return cublas(x, matrix, y, stream)
+
+    def run(x: Any, matrix: Any, y: Any) -> None:
+        torch.mm(x, matrix.t(), out=y)
+
+    return on_stream(stream, run, x, matrix, y)
 
 
 def torch_int4(
@@ -50,8 +56,8 @@ def torch_int4(
         raise ValueError("this peer is for bf16 and whole blocks of symmetric 4-bit weights in groups of 128")
     if m > 512:
         raise ValueError("this peer reads the weights again for every few rows, and takes too long above M = 512")
-    on_stream = torch.cuda.ExternalStream(stream)
-    with torch.cuda.stream(on_stream):
+    external = torch.cuda.ExternalStream(stream)
+    with torch.cuda.stream(external):
         x, weight = torch.from_dlpack(x), torch.from_dlpack(weight)
         matrix = built_in("dequantize")(weight=weight, n=n, k=k)
         tables = weight.view(n // 64, k // 128, _CODE_BYTES + _SCALE_BYTES)[:, :, _CODE_BYTES:]
@@ -61,7 +67,7 @@ def torch_int4(
         scales_and_zeros = torch.stack([scales, torch.zeros_like(scales)], dim=2)
 
     def run() -> Any:
-        with torch.cuda.stream(on_stream):
+        with torch.cuda.stream(external):
             return torch._weight_int4pack_mm(x, packed, 128, scales_and_zeros)
 
     return run

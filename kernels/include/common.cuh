@@ -47,6 +47,17 @@ constexpr bool is_same = false;
 template <class A>
 constexpr bool is_same<A, A> = true;
 
+template <bool CONDITION, class Yes, class No>
+struct Choose {
+    using Type = Yes;
+};
+template <class Yes, class No>
+struct Choose<false, Yes, No> {
+    using Type = No;
+};
+template <bool CONDITION, class Yes, class No>
+using Either = typename Choose<CONDITION, Yes, No>::Type;
+
 KC_DEVICE int lane_id() { return threadIdx.x % WARP; }
 
 #ifndef __HIP__

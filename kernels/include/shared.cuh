@@ -41,6 +41,8 @@ KC_DEVICE float4 load_shared_float4(u32 address) {
     return v;
 }
 
+KC_DEVICE void store_shared_float(u32 address, float v) { asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(v) : "memory"); }
+
 // Barrier 0 is __syncthreads().
 KC_DEVICE void named_barrier_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 

@@ -4,27 +4,27 @@
 format: 1
 gpu: h100-80gb-hbm3-132sm
 rows:
-- {kernel: gemm, problem: {m: 1, n: 6144, k: 4096}, us: {cublas: 21.49}}
-- {kernel: gemm, problem: {m: 1, n: 4096, k: 4096}, us: {cublas: 16.41}}
-- {kernel: gemm, problem: {m: 1, n: 28672, k: 4096}, us: {cublas: 82.12}}
-- {kernel: gemm, problem: {m: 1, n: 4096, k: 14336}, us: {cublas: 44.31}}
-- {kernel: gemm, problem: {m: 16, n: 6144, k: 4096}, us: {cublas: 21.81}}
-- {kernel: gemm, problem: {m: 16, n: 4096, k: 4096}, us: {cublas: 16.82}}
-- {kernel: gemm, problem: {m: 16, n: 28672, k: 4096}, us: {cublas: 83.73}}
-- {kernel: gemm, problem: {m: 16, n: 4096, k: 14336}, us: {cublas: 44.87}}
-- {kernel: gemm, problem: {m: 128, n: 6144, k: 4096}, us: {cublas: 22.14}}
-- {kernel: gemm, problem: {m: 128, n: 4096, k: 4096}, us: {cublas: 17.3}}
-- {kernel: gemm, problem: {m: 128, n: 28672, k: 4096}, us: {cublas: 89.42}}
-- {kernel: gemm, problem: {m: 128, n: 4096, k: 14336}, us: {cublas: 52.64}}
-- {kernel: gemm, problem: {m: 1024, n: 6144, k: 4096}, us: {cublas: 67.33}}
-- {kernel: gemm, problem: {m: 1024, n: 4096, k: 4096}, us: {cublas: 44.51}}
-- {kernel: gemm, problem: {m: 1024, n: 28672, k: 4096}, us: {cublas: 300.13}}
-- {kernel: gemm, problem: {m: 1024, n: 4096, k: 14336}, us: {cublas: 146.98}}
-- {kernel: gemm, problem: {m: 4096, n: 6144, k: 4096}, us: {cublas: 257.59}}
-- {kernel: gemm, problem: {m: 4096, n: 4096, k: 4096}, us: {cublas: 170.74}}
-- {kernel: gemm, problem: {m: 4096, n: 28672, k: 4096}, us: {cublas: 1377.0}}
-- {kernel: gemm, problem: {m: 4096, n: 4096, k: 14336}, us: {cublas: 577.09}}
-- {kernel: gemm, problem: {m: 8192, n: 8192, k: 8192}, us: {cublas: 1575.64}}
+- {kernel: gemm, problem: {batch: 1, m: 1, n: 6144, k: 4096, dtype: bf16, layout: nt}, us: {cublas: 21.49}}
+- {kernel: gemm, problem: {batch: 1, m: 1, n: 4096, k: 4096, dtype: bf16, layout: nt}, us: {cublas: 16.41}}
+- {kernel: gemm, problem: {batch: 1, m: 1, n: 28672, k: 4096, dtype: bf16, layout: nt}, us: {cublas: 82.12}}
+- {kernel: gemm, problem: {batch: 1, m: 1, n: 4096, k: 14336, dtype: bf16, layout: nt}, us: {cublas: 44.31}}
+- {kernel: gemm, problem: {batch: 1, m: 16, n: 6144, k: 4096, dtype: bf16, layout: nt}, us: {cublas: 21.81}}
+- {kernel: gemm, problem: {batch: 1, m: 16, n: 4096, k: 4096, dtype: bf16, layout: nt}, us: {cublas: 16.82}}
+- {kernel: gemm, problem: {batch: 1, m: 16, n: 28672, k: 4096, dtype: bf16, layout: nt}, us: {cublas: 83.73}}
+- {kernel: gemm, problem: {batch: 1, m: 16, n: 4096, k: 14336, dtype: bf16, layout: nt}, us: {cublas: 44.87}}
+- {kernel: gemm, problem: {batch: 1, m: 128, n: 6144, k: 4096, dtype: bf16, layout: nt}, us: {cublas: 22.14}}
+- {kernel: gemm, problem: {batch: 1, m: 128, n: 4096, k: 4096, dtype: bf16, layout: nt}, us: {cublas: 17.3}}
+- {kernel: gemm, problem: {batch: 1, m: 128, n: 28672, k: 4096, dtype: bf16, layout: nt}, us: {cublas: 89.42}}
+- {kernel: gemm, problem: {batch: 1, m: 128, n: 4096, k: 14336, dtype: bf16, layout: nt}, us: {cublas: 52.64}}
+- {kernel: gemm, problem: {batch: 1, m: 1024, n: 6144, k: 4096, dtype: bf16, layout: nt}, us: {cublas: 67.33}}
+- {kernel: gemm, problem: {batch: 1, m: 1024, n: 4096, k: 4096, dtype: bf16, layout: nt}, us: {cublas: 44.51}}
+- {kernel: gemm, problem: {batch: 1, m: 1024, n: 28672, k: 4096, dtype: bf16, layout: nt}, us: {cublas: 300.13}}
+- {kernel: gemm, problem: {batch: 1, m: 1024, n: 4096, k: 14336, dtype: bf16, layout: nt}, us: {cublas: 146.98}}
+- {kernel: gemm, problem: {batch: 1, m: 4096, n: 6144, k: 4096, dtype: bf16, layout: nt}, us: {cublas: 257.59}}
+- {kernel: gemm, problem: {batch: 1, m: 4096, n: 4096, k: 4096, dtype: bf16, layout: nt}, us: {cublas: 170.74}}
+- {kernel: gemm, problem: {batch: 1, m: 4096, n: 28672, k: 4096, dtype: bf16, layout: nt}, us: {cublas: 1377.0}}
+- {kernel: gemm, problem: {batch: 1, m: 4096, n: 4096, k: 14336, dtype: bf16, layout: nt}, us: {cublas: 577.09}}
+- {kernel: gemm, problem: {batch: 1, m: 8192, n: 8192, k: 8192, dtype: bf16, layout: nt}, us: {cublas: 1575.64}}
 - {kernel: gemm_fp8, problem: {m: 16, n: 2112, k: 7168}, us: {deepgemm: 11.0, cublaslt: 15.29}}
 - {kernel: gemm_fp8, problem: {m: 16, n: 24576, k: 1536}, us: {deepgemm: 18.44, cublaslt: 18.78}}
 - {kernel: gemm_fp8, problem: {m: 16, n: 32768, k: 512}, us: {deepgemm: 10.36, cublaslt: 10.66}}

@@ -32,7 +32,9 @@ int main() {
     namespace detail = kernelctl::detail;
     constexpr auto unset = kernelctl::unset;
     detail::Plan plan;
-    check(detail::make_plan(detail::k_gemm::kernel(), {M, N, K, 3, 256, unset, unset, 256, unset, unset, 256, unset, unset}, 0, true, plan).ok());
+    constexpr int BF16 = 3, NT = 21;  // the header's numbers for those words
+    const std::array<detail::Int, 18> values{1, M, N, K, BF16, NT, 256, unset, unset, unset, 256, unset, unset, unset, 256, unset, unset, unset};
+    check(detail::make_plan(detail::k_gemm::kernel(), {values.begin(), values.end()}, 0, true, plan).ok());
     const detail::Step& step = plan.steps[0];
     check(step.maps.size() == 3);
     const auto by_hand = [&](int set) {
@@ -44,9 +46,9 @@ int main() {
                                           CU_TENSOR_MAP_INTERLEAVE_NONE, map.swizzle, map.promotion,
                                           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
         }
-        int m = M, n = N, k = K, splits = 1;
+        int batch = 1, m = M, n = N, k = K, splits = 1;
         bool across_m = true;
-        void* arguments[] = {&maps[0], &maps[1], &maps[2], &m, &n, &k, &splits, &across_m};
+        void* arguments[] = {&maps[0], &maps[1], &maps[2], &batch, &m, &n, &k, &splits, &across_m};
         CUlaunchAttribute attributes[2] = {};
         attributes[0].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
         attributes[0].value.programmaticStreamSerializationAllowed = 1;

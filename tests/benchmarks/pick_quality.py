@@ -36,7 +36,7 @@ def by_waves(case: Case, builds: dict[Candidate, Build]) -> Build:
     plain = {
         c: b for c, b in builds.items() if c.variant.name.startswith("wgmma") and b.plan.steps[0].cluster == (1, 1, 1)
     }
-    tiles = [[int(c.config[name]) for name in ("TILE_M", "TILE_N", "TILE_K", "STAGES")] for c in plain]
+    tiles = [[int(c.config["TILE_M"]), int(c.config["TILE_N"]), 64, int(c.config["STAGES"])] for c in plain]
     resident = [occupancy(build.plan.steps[0], build.cubins[0].resources) for build in plain.values()]
     sizes = {name: int(case.problem[name]) for name in "mnk"}
     limits = {"split_k_limit": 4, "workspace_bytes": 1 << 30, "sm_count": case.gpu.sms}

@@ -140,27 +140,41 @@ def finish(launch, sums, parts, bias, m, splits, alpha, blocks_done, flag, reset
     at(sums, m)[:] = alpha * total + (at(bias, m) if bias else 0)
 
 
-def product(a, b, d, m, n, k, strides, out=DTYPES["bf16"]):
+def stack(shape, address, *strides, dtype="<u2"):
+    span = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True)) if all(shape) else 0
+    flat = at(address, span, dtype)
+    return np.lib.stride_tricks.as_strided(flat, shape, [stride * flat.itemsize for stride in strides])
+
+
+def product(a, b, d, out=DTYPES["bf16"]):
     """The fake knows no macros, so every GEMM is bf16."""
-    bf16 = DTYPES["bf16"]
-    result = decode(matrix(a, m, k, strides[0], "<u2"), bf16) @ decode(matrix(b, n, k, strides[1], "<u2"), bf16).T
-    matrix(d, m, n, strides[2], out.storage)[:] = encode(result, out)
+    d[:] = encode(decode(a, DTYPES["bf16"]) @ decode(b, DTYPES["bf16"]).swapaxes(1, 2), out)
 
 
-@kernel("^gemm_wgmma$", f"{TENSOR_MAP} {TENSOR_MAP} {TENSOR_MAP} i i i")
-def gemm_wgmma(launch, a, b, d, m, n, k):
-    assert (a[4:6], b[4:6], d[4:6]) == ((k, m), (k, n), (n, m))
-    product(a[0], b[0], d[0], m, n, k, [tensor_map[9] // 2 for tensor_map in (a, b, d)])
+@kernel("^gemm_wgmma$", f"{TENSOR_MAP} {TENSOR_MAP} {TENSOR_MAP} i i i i")
+def gemm_wgmma(launch, a, b, d, batch, m, n, k):
+    """An operand is transposed if its map's extents are; a square one is taken not to be."""
+
+    def operand(tensor_map, rows, columns):
+        found = stack(tensor_map[6:3:-1], tensor_map[0], tensor_map[10] // 2, tensor_map[9] // 2, 1)
+        found = found if found.shape[1:] == (rows, columns) else found.swapaxes(1, 2)
+        assert found.shape == (batch, rows, columns)
+        return found
+
+    product(operand(a, m, k), operand(b, n, k), operand(d, m, n))
 
 
-@kernel("^gemm_(mma|simt)$", "Q Q Q i i i q q q")
-def gemm_by_pointers(launch, a, b, d, m, n, k, *strides):
-    product(a, b, d, m, n, k, strides)
+@kernel("^gemm_(mma|simt)$", "Qqqq Qqqq Qqqq i i i")
+def gemm_by_pointers(launch, a, b, d, m, n, k):
+    """Nor does it know the tile, without which the grid does not tell the batch. It computes the first member."""
+    product(stack((1, m, k), *a), stack((1, n, k), *b), stack((1, m, n), *d))
 
 
-@kernel("^gemm_reference$", "Q Q Q q q q")
+@kernel("^gemm_reference$", "Qqqq Qqqq Q q q q")
 def gemm_reference(launch, a, b, d, m, n, k):
-    product(a, b, d, m, n, k, (k, k, n), DTYPES["f32"])
+    batch = launch.grid[0] // (math.ceil(m / 64) * math.ceil(n / 64))
+    expected = stack((batch, m, n), d, m * n, n, 1, dtype="<f4")
+    product(stack((batch, m, k), *a), stack((batch, n, k), *b), expected, DTYPES["f32"])
 
 
 @kernel("accumulate", "Q Q i")

@@ -49,10 +49,11 @@ std::string run(Line line) {
     options.sms = line.number(), line.pointer(options.workspace), options.workspace_bytes = line.number();
     if (kernel == "gemm") {
         k::gemm_args args;
-        args.m = line.number(), args.n = line.number(), args.k = line.number(), args.dtype = k::gemm_dtype(line.number());
-        line.pointer(args.a), args.a_stride0 = line.number();
-        line.pointer(args.b), args.b_stride0 = line.number();
-        line.pointer(args.d), args.d_stride0 = line.number();
+        args.batch = line.number(), args.m = line.number(), args.n = line.number(), args.k = line.number();
+        args.dtype = k::gemm_dtype(line.number()), args.layout = k::gemm_layout(line.number());
+        line.pointer(args.a), args.a_stride0 = line.number(), args.a_stride1 = line.number(), args.a_stride2 = line.number();
+        line.pointer(args.b), args.b_stride0 = line.number(), args.b_stride1 = line.number(), args.b_stride2 = line.number();
+        line.pointer(args.d), args.d_stride0 = line.number(), args.d_stride1 = line.number();
         return call(args, k::gemm_select, k::gemm, stream, options);
     }
     k::row_sums_args args;

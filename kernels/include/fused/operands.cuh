@@ -1,49 +1,55 @@
 // The inputs and outputs of an epilogue.
 //
 // A patch is a warp's 16 rows by 32 columns, as the tensor cores hold them: value i of lane l is at row l / 4 + 8 * (i / 2 % 2)
-// and column 8 * (i / 4) + 2 * (l % 4) + i % 2. Loads are clamped to the matrix, so that they need no branches.
+// and column 8 * (i / 4) + 2 * (l % 4) + i % 2. An input's read() takes a patch into WORDS registers without waiting for
+// them, and decode() turns those into values. Reads are clamped to the matrix, so that they need no branches.
 #pragma once
 #include "../numeric.cuh"
 
 namespace kc::fused {
 
-constexpr int PATCH_COLUMNS = 32, PATCH_VALUES = 16;
+enum { PATCH_COLUMNS = 32, PATCH_VALUES = 16 };
 using Patch = float[PATCH_VALUES];
 
 struct Place {
-    int row, column, m, n;
+    int layer, row, column, m, n;
 
     KC_DEVICE bool is_inside() const { return row < m && column < n; }
     KC_DEVICE int row_of(int half) const { return min(row + lane_id() / 4 + 8 * half, m - 1); }
     KC_DEVICE int column_of(int group) const { return min(column + 8 * group, n - 8) + lane_id() % 4 * 2; }
 };
 
-KC_DEVICE float as_float(float x) { return x; }
+// Two adjacent elements, which are one word or two.
 template <class T>
-KC_DEVICE float as_float(T x) {
-    return to_float(x);
-}
+struct Pair {
+    static constexpr int WORDS = sizeof(T) / 2;
 
-template <class T>
-KC_DEVICE float2 unpack(u32 pair) {
-    return {to_float(T{u16(pair)}), to_float(T{u16(pair >> 16)})};
-}
+    static KC_DEVICE void read(u32* words, const T* at) {
+        if constexpr (WORDS == 1) {
+            words[0] = *reinterpret_cast<const u32*>(at);
+        } else {
+            const uint2 both = *reinterpret_cast<const uint2*>(at);
+            words[0] = both.x, words[1] = both.y;
+        }
+    }
 
-template <class T>
-KC_DEVICE float2 load_pair(const T* at) {
-    if constexpr (is_same<T, float>)
-        return *reinterpret_cast<const float2*>(at);
-    else
-        return unpack<T>(*reinterpret_cast<const u32*>(at));
-}
+    static KC_DEVICE void decode(float* values, const u32* words) {
+        if constexpr (WORDS == 1)
+            values[0] = to_float(T{u16(words[0])}), values[1] = to_float(T{u16(words[0] >> 16)});
+        else
+            values[0] = __uint_as_float(words[0]), values[1] = __uint_as_float(words[1]);
+    }
+};
 
 template <class>
 struct Scalar {
+    static constexpr int WORDS = 0;
     float value;
 
-    KC_DEVICE float at(int, int) const { return value; }
+    KC_DEVICE float at(int, int, int) const { return value; }
     KC_DEVICE void prefetch(Place, int, int) const {}
-    KC_DEVICE void load(Patch& patch, Place) const {
+    KC_DEVICE void read(u32*, Place) const {}
+    KC_DEVICE void decode(Patch& patch, const u32*) const {
 #pragma unroll
         for (float& each : patch) each = value;
     }
@@ -51,56 +57,69 @@ struct Scalar {
 
 template <class T>
 struct Column {
+    static constexpr int WORDS = 2;
     const T* data;
-    i64 stride;
+    i64 layer_stride, stride;
 
-    KC_DEVICE float at(int row, int) const { return as_float(data[row * stride]); }
+    KC_DEVICE float at(int layer, int row, int) const { return to_float(data[layer * layer_stride + row * stride]); }
     KC_DEVICE void prefetch(Place, int, int) const {}
-    KC_DEVICE void load(Patch& patch, Place place) const {
+    KC_DEVICE void read(u32* words, Place place) const {
 #pragma unroll
-        for (int i = 0; i < PATCH_VALUES; ++i) patch[i] = at(place.row_of(i / 2 % 2), 0);
+        for (int half = 0; half < 2; ++half) words[half] = __float_as_uint(at(place.layer, place.row_of(half), 0));
+    }
+    KC_DEVICE void decode(Patch& patch, const u32* words) const {
+#pragma unroll
+        for (int i = 0; i < PATCH_VALUES; ++i) patch[i] = __uint_as_float(words[i / 2 % 2]);
     }
 };
 
 template <class T>
 struct Matrix {
+    static constexpr int WORDS = 8 * Pair<T>::WORDS;
     const T* data;
-    i64 stride;
+    i64 layer_stride, stride;
 
-    KC_DEVICE float at(int row, int column) const { return as_float(data[row * stride + column]); }
+    KC_DEVICE const T* row_at(int layer, int row) const { return data + layer * layer_stride + row * stride; }
+    KC_DEVICE float at(int layer, int row, int column) const { return to_float(row_at(layer, row)[column]); }
 
 #ifndef __HIP__
-    // By a warp, into L2.
     KC_DEVICE void prefetch(Place place, int rows, int columns) const {
         constexpr int LINE = 128 / sizeof(T);
         const int lines = ceil_div(columns, LINE);
         for (int i = lane_id(); i < rows * lines; i += WARP) {
-            const Place line{place.row + i / lines, place.column + i % lines * LINE, place.m, place.n};
-            if (line.is_inside()) asm volatile("prefetch.global.L2 [%0];" ::"l"(data + line.row * stride + line.column));
+            const int row = place.row + i / lines, column = place.column + i % lines * LINE;
+            if (row < place.m && column < place.n) asm volatile("prefetch.global.L2 [%0];" ::"l"(row_at(place.layer, row) + column));
         }
     }
 
-    // Each lane reads 16 bytes, which is one group of 8 columns. The four lanes of a row then trade words.
-    KC_DEVICE void load(Patch& patch, Place place) const {
-        const int lane = lane_id();
+    // Of 16-bit elements each lane reads 16 bytes, which is one group of 8 columns. The four lanes of a row then trade words.
+    KC_DEVICE const T* vector_at(Place place, int half) const {
+        return row_at(place.layer, place.row_of(half)) + min(place.column + lane_id() % 4 * 8, place.n - 8);
+    }
+
+    KC_DEVICE void read(u32* words, Place place) const {
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            const T* row = data + place.row_of(half) * stride;
-            float2 pairs[4];
-            if constexpr (is_same<T, float>) {
+        for (int half = 0; half < 2; ++half, words += WORDS / 2) {
+            if constexpr (sizeof(T) == 4) {
+                const T* row = row_at(place.layer, place.row_of(half));
 #pragma unroll
-                for (int group = 0; group < 4; ++group) pairs[group] = load_pair(row + place.column_of(group));
+                for (int group = 0; group < 4; ++group) Pair<T>::read(words + 2 * group, row + place.column_of(group));
             } else {
-                const uint4 vector = *reinterpret_cast<const uint4*>(row + min(place.column + lane % 4 * 8, place.n - 8));
-                u32 words[] = {vector.x, vector.y, vector.z, vector.w};
+                const uint4 vector = *reinterpret_cast<const uint4*>(vector_at(place, half));
+                words[0] = vector.x, words[1] = vector.y, words[2] = vector.z, words[3] = vector.w;
+            }
+        }
+    }
+
+    KC_DEVICE void decode(Patch& patch, u32* words) const {
+#pragma unroll
+        for (int half = 0; half < 2; ++half, words += WORDS / 2) {
+            if constexpr (sizeof(T) == 2) {
                 trade(words[0], words[1], 1), trade(words[2], words[3], 1);
                 trade(words[0], words[2], 2), trade(words[1], words[3], 2);
-#pragma unroll
-                for (int group = 0; group < 4; ++group) pairs[group] = unpack<T>(words[group]);
             }
 #pragma unroll
-            for (int group = 0; group < 4; ++group)
-                patch[4 * group + 2 * half] = pairs[group].x, patch[4 * group + 2 * half + 1] = pairs[group].y;
+            for (int group = 0; group < 4; ++group) Pair<T>::decode(patch + 4 * group + 2 * half, words + group * Pair<T>::WORDS);
         }
     }
 
@@ -115,40 +134,30 @@ struct Matrix {
 
 template <class T>
 struct Row {
+    static constexpr int WORDS = 4 * Pair<T>::WORDS;
     const T* data;
-    i64 stride;
+    i64 layer_stride, unused_stride;
 
-    KC_DEVICE float at(int, int column) const { return as_float(data[column]); }
-    KC_DEVICE void prefetch(Place place, int, int columns) const { Matrix<T>{data, 0}.prefetch(place, 1, columns); }
-    KC_DEVICE void load(Patch& patch, Place place) const {
+    KC_DEVICE float at(int layer, int, int column) const { return to_float(data[layer * layer_stride + column]); }
+    KC_DEVICE void prefetch(Place place, int, int columns) const { Matrix<T>{data, layer_stride, 0}.prefetch(place, 1, columns); }
+    KC_DEVICE void read(u32* words, Place place) const {
 #pragma unroll
-        for (int group = 0; group < 4; ++group) {
-            const float2 pair = load_pair(data + place.column_of(group));
-            patch[4 * group] = patch[4 * group + 2] = pair.x, patch[4 * group + 1] = patch[4 * group + 3] = pair.y;
-        }
+        for (int group = 0; group < 4; ++group)
+            Pair<T>::read(words + group * Pair<T>::WORDS, data + place.layer * layer_stride + place.column_of(group));
+    }
+    KC_DEVICE void decode(Patch& patch, const u32* words) const {
+#pragma unroll
+        for (int i = 0; i < PATCH_VALUES; i += 2) Pair<T>::decode(patch + i, words + i / 4 * Pair<T>::WORDS);
     }
 };
 
 template <class T>
 struct Result {
     T* data;
-    i64 stride;
+    i64 layer_stride, stride;
 
-    KC_DEVICE void store(Place place, float value) const {
-        if constexpr (is_same<T, float>)
-            data[place.row * stride + place.column] = value;
-        else
-            data[place.row * stride + place.column] = from_float<T>(value);
-    }
-
-#ifndef __HIP__
-    KC_DEVICE void store(Place place, float left, float right) const {
-        if constexpr (is_same<T, float>)
-            *reinterpret_cast<float2*>(data + place.row * stride + place.column) = {left, right};
-        else
-            *reinterpret_cast<u32*>(data + place.row * stride + place.column) = pack<T>(left, right);
-    }
-#endif
+    KC_DEVICE T* address(Place place) const { return data + place.layer * layer_stride + place.row * stride + place.column; }
+    KC_DEVICE void store(Place place, float value) const { *address(place) = from_float<T>(value); }
 };
 
 }  // namespace kc::fused

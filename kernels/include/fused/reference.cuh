@@ -95,11 +95,11 @@ struct Expected {
 #include "fused_expression.cuh"
 
 struct Reference : Expression<Expected> {
-    KC_DEVICE void store(double sum, double error, int row, int column) const {
+    KC_DEVICE void store(double sum, double error, int row, int column, int layer = 0) const {
         Interval in[INPUTS + 1], out[OUTPUTS];
-        each_input([&](int i, const auto& input) { in[i] = input.at(row, column); });
+        each_input([&](int i, const auto& input) { in[i] = input.at(layer, row, column); });
         compute(Interval(sum - error, sum + error), in, out);
-        each_output([&](int i, const auto& expected) { expected.store(i64(row) * n + column, out[i]); });
+        each_output([&](int i, const auto& expected) { expected.store((i64(layer) * m + row) * n + column, out[i]); });
     }
 };
 

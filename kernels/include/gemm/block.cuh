@@ -1,103 +1,53 @@
 // One block of a Hopper GEMM, D = A * B^T. One thread feeds a ring of stages by TMA, one warp adds FP8's scales to them,
-// and one or two warpgroups multiply with wgmma. A, B and D are each a stack of matrices, of one if the GEMM is dense.
+// and one or two warpgroups multiply with wgmma. A, B and D are each a stack of matrices: a batch, or the experts.
 #pragma once
-#include "../fused/epilogue.cuh"
 #include "../pdl.cuh"
-#include "block_scaled.cuh"
-#include "main_loop.cuh"
-#include "schedule.cuh"
+#include "consumer.cuh"
 
 namespace kc::gemm {
 
-struct Tensors {
-    const TensorMap &a, &b, &d;
-    int n, k;
-    Scales a_scales = {}, b_scales = {};
-    Output* d_data = nullptr;  // these two are for schedules whose tiles overlap
-    i64 d_stride = 0;
-};
-
 template <class Schedule>
 KC_DEVICE void produce(Schedule schedule, Ring ring, Span k_tiles, const Tensors& tensors) {
-    const TileA a{tensors.a, Cursor::rank_n(), u16((1 | 1 << CLUSTER_M) << Cursor::rank_m())};
-    const TileB b{tensors.b, Cursor::rank_m(), u16(3 << Cursor::rank_n() * CLUSTER_M)};
-    if (Schedule::READS_MEMORY) wait_for_previous_kernel();
+    const u16 sharing_a = (1 | 1 << CLUSTER_M) << Cursor::rank_m(), sharing_b = 3 << Cursor::rank_n() * CLUSTER_M;
+    const TileA a{tensors.a, Cursor::rank_n(), sharing_a};
+    const TileB b{tensors.b, Cursor::rank_m(), sharing_b};
     Tile tile;
     if (!schedule.next(tile)) return;
     if (!Schedule::READS_MEMORY) {
         // B is the weights. Start them towards L2 while the previous kernel finishes.
         const int ahead = min(k_tiles.end, k_tiles.begin + STAGES);
-        for (int k = k_tiles.begin * TILE_K; k < ahead * TILE_K; k += BOX_K) b.prefetch(tile.n, k, tile.group);
+        for (int k = k_tiles.begin * TILE_K; k < ahead * TILE_K; k += TILE_K) b.prefetch(tile.n, k, tile.group);
         wait_for_previous_kernel();
     }
-    do {
+    const auto load_with = [&](const auto& of_b) {
         for (int k_tile = k_tiles.begin; k_tile < k_tiles.end; ++k_tile, ring.advance()) {
-            const Mbarrier filled = ring.acquire(STAGE_BYTES);
-#pragma unroll
-            for (int box = 0; box < BOXES; ++box) {
-                const u32 destination = shared_base() + ring.stage * STAGE_BYTES + box * BOX_BYTES;
-                const int k = k_tile * TILE_K + box * BOX_K;
-                if (CLUSTER_M == 1 || tile.shares_b)
-                    b.load(destination + TileA::BYTES, tile.n, k, filled, tile.group);
-                else
-                    b.load_alone(destination + TileA::BYTES, tile.n, k, filled, tile.group);
-                a.load(destination, tile.m, k, filled, tile.layer);
-            }
-        }
-    } while (schedule.next(tile));
-}
-
-template <class Schedule, class Finish>
-KC_DEVICE void consume(Schedule schedule, Ring ring, int k_tiles, const Tensors& tensors, int warp, int splits, const Finish& finish) {
-    const int team = warp / 4, first_row = PINGPONG ? 0 : team * SLABS * WGMMA_ROWS;
-    const Turns turns{team};
-    const Reduction reduce{shared_base() + REDUCTION_OFFSET};
-    Store store{tensors.d, shared_base() + STORE_OFFSET + warp * Store::BYTES_PER_WARP};
-    wait_for_previous_kernel();
-
-    Tile tile;
-    for (int turn = 0; schedule.next(tile); ++turn) {
-        if (PINGPONG && turn % 2 != team) {
-            ring.skip(k_tiles);
-            continue;
-        }
-#pragma unroll
-        for (int slab = 0; slab < SLABS; ++slab) {
-            const int row = first_row + slab * WGMMA_ROWS + warp % 4 * 16;
-            SWAP ? finish.prefetch(tile.m, tile.n + row, COLUMNS, 16) : finish.prefetch(tile.m + row, tile.n, 16, COLUMNS);
-        }
-        Accumulators acc;
-        if constexpr (SCALED) {
-            multiply_scaled(acc, ring, k_tiles, first_row);
-        } else {
-            Tile following;
-            const bool hands_over = PINGPONG && Schedule(schedule).next(following);
-            if (PINGPONG && turn > 0) turns.wait();
-            multiply(acc, ring, k_tiles, first_row, [&] { if (hands_over) turns.pass(); });
-        }
-        if (splits > 1 && !reduce(acc, shared_base(), warp, splits)) break;
-#pragma unroll
-        for (int slab = 0; slab < SLABS; ++slab) {
-            const int row = (SWAP ? tile.n : tile.m) + first_row + slab * WGMMA_ROWS + warp % 4 * 16;
-            const int column = SWAP ? tile.m : tile.n;
-            if ((SWAP ? column : row) >= tile.m_end) continue;
-            finish.template fragment<SWAP, COLUMNS / 2>(acc[slab], row, column);
-            if (!Finish::FIRST_IS_D) continue;
-            if (Schedule::TILES_OVERLAP && (SWAP ? column + COLUMNS : row + 16) > tile.m_end)
-                store_clipped<Output, SWAP>(acc[slab], row, column, tensors.d_data, tensors.d_stride, tile.m_end, tensors.n);
+            const Mbarrier filled = ring.acquire(a.BYTES + of_b.BYTES);
+            const u32 destination = shared_base() + ring.stage * STAGE_BYTES;
+            const int k = k_tile * TILE_K;
+            if (CLUSTER_M == 1 || tile.shares_b)
+                of_b.load(destination + a.BYTES, tile.n, k, filled, tile.group);
             else
-                store(acc[slab], row, column, tile.layer);
+                of_b.load_alone(destination + a.BYTES, tile.n, k, filled, tile.group);
+            a.load(destination, tile.m, k, filled, tile.layer);
         }
-    }
-    store.drain();
+    };
+    do {
+        if (tile.is_slice)
+            load_with(SliceB{tensors.b, Cursor::rank_m(), sharing_b});
+        else
+            load_with(b);
+    } while (schedule.next(tile));
 }
 
 // Only a cluster without multicast or turns can split K, so any other takes `splits` as 1.
 KC_DEVICE int usable_splits(int splits) { return BLOCKS == 1 && !PINGPONG ? splits : 1; }
 
 template <class Schedule, class Finish = fused::Nothing>
-KC_DEVICE void run(const Schedule& schedule, const Tensors& tensors, int splits = 1, const Finish& finish = {}) {
-    constexpr bool NEEDS_MORE_REGISTERS = CONSUMERS == 2 && SLABS * COLUMNS + (SCALED ? PIECE : 0) > 224;
+KC_DEVICE void run(Schedule schedule, const Tensors& tensors, int splits = 1, const Finish& finish = {}) {
+    using Consuming = Consumer<Schedule, Finish>;
+    constexpr bool NEEDS_MORE_REGISTERS = CONSUMERS == 2 && Consuming::DATA_REGISTERS > 112;
+    // Loading the scales of many rows takes more than usual, and an epilogue's inputs need all that can be spared.
+    constexpr int PRODUCER_REGISTERS = SCALED ? (TILE_M > 128 ? 56 : 40) : Finish::WORDS && !STAGED_BYTES && !PINGPONG ? 24 : 40;
     KC_ASSERT(shared_base() % 1024 == 0 && SHARED_BYTES <= shared_bytes());
     const int warp = warp_id();
     const Ring ring{shared_base() + RING_OFFSET};
@@ -112,9 +62,11 @@ KC_DEVICE void run(const Schedule& schedule, const Tensors& tensors, int splits 
     __syncthreads();
     if (BLOCKS > 1) cluster_meet();
     allow_next_kernel();
+    if (Schedule::READS_MEMORY) wait_for_previous_kernel();
+    if constexpr (SLICED) schedule.plan_slices();
 
     if (warp >= 4 * CONSUMERS) {
-        if constexpr (NEEDS_MORE_REGISTERS) shrink_registers<56>();
+        if constexpr (NEEDS_MORE_REGISTERS) shrink_registers<PRODUCER_REGISTERS>();
         if (warp == 4 * CONSUMERS && elect_one()) produce(schedule, ring, k_tiles, tensors);
         if (SCALED && warp == 4 * CONSUMERS + 1) {
             wait_for_previous_kernel();
@@ -123,8 +75,9 @@ KC_DEVICE void run(const Schedule& schedule, const Tensors& tensors, int splits 
         __syncwarp();
         if (splits > 1) reduction.stand_by();
     } else {
-        if constexpr (NEEDS_MORE_REGISTERS) grow_registers<224>();
-        consume(schedule, ring, k_tiles.end - k_tiles.begin, tensors, warp, splits, finish);
+        if constexpr (NEEDS_MORE_REGISTERS) grow_registers<(504 - PRODUCER_REGISTERS) / 2>();
+        wait_for_previous_kernel();
+        Consuming{schedule, ring, tensors, finish, warp, k_tiles.end - k_tiles.begin, splits}.run();
     }
     // A block's barriers must outlive its peers' last releases.
     if (BLOCKS > 1) cluster_meet();

@@ -5,17 +5,8 @@
 
 namespace kc::gemm {
 
-// Any strides will do, since a warp copies the scales one word at a time.
-struct Scales {
-    const float* data;
-    i64 layer_stride, row_stride, k_stride;
-
-    KC_DEVICE const float* at(int layer, int row, int k_tile) const {
-        return data + layer * layer_stride + row * row_stride + k_tile * k_stride;
-    }
-};
-
-// By one warp. A stage gets the scales of its rows of A, and then one for each granule of B.
+// By one warp, a word at a time, so any strides will do. A stage gets the scales of its rows of A, and then one for
+// each granule of B.
 template <class Schedule>
 KC_DEVICE void load_scales(Schedule schedule, Ring ring, Span k_tiles, const Scales& a, const Scales& b, int n) {
     const int lane = lane_id();
@@ -32,76 +23,86 @@ KC_DEVICE void load_scales(Schedule schedule, Ring ring, Span k_tiles, const Sca
                 if (row + lane < TILE_M) copy_word_async(destination + 4 * row, source, row < a_rows_left);
             if (lane < GRANULES) copy_word_async(destination + 4 * TILE_M, b_scale, b_row < n);
             filled.arrive_after_copies();
-            a_scale += a.k_stride, b_scale += b.k_stride;
+            a_scale += a.column_stride, b_scale += b.column_stride;
         }
     }
     commit_copies();
     wait_for_copies<0>();
 }
 
-// The columns of one chain of wgmmas. Their sums need registers beside the totals, so the widest tile goes in halves.
-constexpr int PIECE = COLUMNS > 192 ? COLUMNS / 2 : COLUMNS;
-
-// The products of the scales for one thread's accumulators in one piece of one slab.
+// A stage's scales, for one thread's accumulators.
+template <int WIDTH>
 struct Factors {
-    static constexpr int GRANULES_EACH = PIECE / GRANULE > 0 ? PIECE / GRANULE : 1;
-    float2 values[SWAP ? PIECE / 8 : GRANULES_EACH];  // SWAP: a thread's two columns of each 8; else its two rows
+    static constexpr int OF_A = SWAP ? WIDTH / 4 : 2 * SLABS, OF_B = SWAP ? SLABS : ceil_div(WIDTH, GRANULE);
+    float a[OF_A];  // its two rows of each slab or, if SWAP, its two columns of each 8
+    float b[OF_B];
 
-    KC_DEVICE Factors(u32 stage, int slab_row, int first_column) {
-        const u32 a = shared_base() + SCALE_OFFSET + stage * SCALE_BYTES, b = a + 4 * TILE_M;
-        if constexpr (SWAP) {
-            const float of_b = load_shared_float(b + 4 * (slab_row / GRANULE));
+    KC_DEVICE void read(u32 stage, int first_row) {
+        const u32 of_a = shared_base() + SCALE_OFFSET + stage * SCALE_BYTES, of_b = of_a + 4 * TILE_M;
 #pragma unroll
-            for (int i = 0; i < PIECE / 8; ++i) {
-                const float2 of_a = load_shared_float2(a + 4 * (first_column + 8 * i + lane_id() % 4 * 2));
-                values[i] = {of_a.x * of_b, of_a.y * of_b};
-            }
-        } else {
-            const u32 row = a + 4 * (slab_row + threadIdx.x / WARP % 4 * 16 + lane_id() / 4);
-            const float upper = load_shared_float(row), lower = load_shared_float(row + 4 * 8);
-#pragma unroll
-            for (int i = 0; i < GRANULES_EACH; ++i) {
-                const float of_b = load_shared_float(b + 4 * (first_column / GRANULE + i));
-                values[i] = {upper * of_b, lower * of_b};
+        for (int i = 0; i < OF_A; i += 2) {
+            if constexpr (SWAP) {
+                const float2 pair = load_shared_float2(of_a + 4 * (4 * i + lane_id() % 4 * 2));
+                a[i] = pair.x, a[i + 1] = pair.y;
+            } else {
+                const u32 row = of_a + 4 * (first_row + i / 2 * WGMMA_ROWS + threadIdx.x / WARP % 4 * 16 + lane_id() / 4);
+                a[i] = load_shared_float(row), a[i + 1] = load_shared_float(row + 4 * 8);
             }
         }
+#pragma unroll
+        for (int i = 0; i < OF_B; ++i) b[i] = load_shared_float(of_b + 4 * (SWAP ? (first_row + i * WGMMA_ROWS) / GRANULE : i));
     }
 
-    KC_DEVICE float operator[](int i) const {
-        const float2 pair = values[SWAP ? i / 4 : i / 4 * 8 / GRANULE];
-        return (SWAP ? i % 2 : i / 2 % 2) ? pair.y : pair.x;
+    KC_DEVICE float of(int slab, int i) const {
+        return SWAP ? a[i / 4 * 2 + i % 2] * b[slab] : a[2 * slab + i / 2 % 2] * b[i / 4 * 8 / GRANULE];
     }
 };
 
 // The tensor cores sum 128 of K at a time, since the scales change there and their FP8 sums are not full fp32. Each sum
-// is scaled into an fp32 total while the other warpgroup has the tensor cores.
-KC_DEVICE void multiply_scaled(Accumulators& acc, Ring& ring, int k_tiles, int first_row) {
-    KC_STATIC_ASSERT(!SCALED || (TILE_K == SCALE_BLOCK && !PINGPONG), "a stage is one block of scales, for both consumers");
-    KC_STATIC_ASSERT(!SCALED || SWAP || PIECE % GRANULE == 0, "a piece is whole granules");
+// is scaled into an fp32 total while the other warpgroup has the tensor cores. `started` is called once they have work.
+template <int COUNT, class Started>
+KC_DEVICE void multiply_scaled(float (&acc)[SLABS][COUNT], Ring& ring, int k_tiles, int first_row, Started started) {
+    // The columns of one chain of wgmmas. Their sums need registers beside the totals, so the widest tile goes in halves.
+    constexpr int WIDTH = 2 * COUNT, PIECE = WIDTH > 192 ? WIDTH / 2 : WIDTH, PARTS = SLABS * WIDTH / PIECE;
+    KC_STATIC_ASSERT(!PINGPONG, "both consumers share each tile");
+    // Whatever lies between one chain and the next leaves the tensor cores idle, so a stage's barrier is tested, and its
+    // scales are read, while the stage before is finished.
+    bool is_filled = false;
+    Factors<WIDTH> upcoming;
+    const auto add_stage = [&](bool is_first) {
+        const u32 stage = ring.stage;
+        const Operands operands(stage, first_row);
+        if (!is_filled) ring.wait(), upcoming.read(stage, first_row);
+        const Factors<WIDTH> factors = upcoming;
 #pragma unroll
-    for (int i = 0; i < SLABS * COLUMNS / 2; ++i) acc[i / (COLUMNS / 2)][i % (COLUMNS / 2)] = 0;
-    for (int k_tile = 0; k_tile < k_tiles; ++k_tile, ring.advance()) {
-        const Operands operands(ring.stage, first_row);
-        ring.wait();
-#pragma unroll
-        for (int part = 0; part < SLABS * COLUMNS / PIECE; ++part) {
-            const int slab = part * PIECE / COLUMNS, column = part * PIECE % COLUMNS;
+        for (int part = 0; part < PARTS; ++part) {
+            const int slab = part * PIECE / WIDTH, column = part * PIECE % WIDTH;
             float sums[PIECE / 2];
             wgmma_fence();
 #pragma unroll
-            for (int offset = 0; offset < 128; offset += WGMMA_K_BYTES)
-                wgmma<Input>(sums, operands.rows.at(offset + slab * WGMMA_ROWS * 128), operands.columns.at(offset + column * 128),
-                             offset > 0);
+            for (int step = 0; step < STEPS; ++step)
+                wgmma<Input>(sums, operands.rows.at(slab * WGMMA_ROWS, step), operands.columns.at(column, step), step > 0);
             wgmma_commit();
-            const Factors factors(ring.stage, first_row + slab * WGMMA_ROWS, column);
+            if (is_first && part == 0) started();
+            if (part == PARTS - 1) ring.advance(), is_filled = ring.is_filled();
             wgmma_wait<0>();
             pin(sums);
-            if (part == SLABS * COLUMNS / PIECE - 1) ring.release(ring.stage);
+            if (part == PARTS - 1) {
+                ring.release(stage);
+                upcoming.read(is_filled ? ring.stage : stage, first_row);  // reads that did not depend on the test could overtake it
+            }
 #pragma unroll
-            for (int i = 0; i < PIECE / 2; ++i) acc[slab][column / 2 + i] += sums[i] * factors[i];
+            for (int i = 0; i < PIECE / 2; ++i) {
+                float& total = acc[slab][column / 2 + i];
+                const float factor = factors.of(slab, column / 2 + i);
+                total = is_first ? sums[i] * factor : total + sums[i] * factor;
+            }
             pin(acc[slab]);  // or the compiler may put these off, and need a second set of sums
         }
-    }
+    };
+    add_stage(true);
+#pragma unroll 1
+    for (int k_tile = 1; k_tile < k_tiles; ++k_tile) add_stage(false);
 }
 
 }  // namespace kc::gemm

@@ -16,13 +16,15 @@ struct ContiguousSchedule {
     KC_DEVICE ContiguousSchedule(const int* row_groups, int rows, int groups, int n, bool across_m)
         : raster(rows, n, across_m), row_groups(row_groups), rows(rows), groups(groups) {}
 
+    KC_DEVICE void plan_slices() { cursor.slice_last_wave(raster.count()); }
+
     KC_DEVICE bool next(Tile& tile) {
-        while (cursor.index < raster.count()) {
-            const TileIndex first = cursor.take(raster);
-            const int own = group_at(first.m), other = CLUSTER_M == 1 ? own : group_at(first.m ^ TILE_M);
+        while (cursor.index() < raster.count()) {
+            tile = cursor.take(raster);
+            const int own = group_at(tile.m), other = CLUSTER_M == 1 ? own : group_at(tile.m ^ TILE_M);
             if (own < 0 && other < 0) continue;
             // A tile of padding keeps its partner company.
-            tile = {first.m, first.n, rows, 0, own < 0 ? other : own, own == other || own < 0 || other < 0};
+            tile.m_end = rows, tile.group = own < 0 ? other : own, tile.shares_b = own == other || own < 0 || other < 0;
             return true;
         }
         return false;
@@ -49,20 +51,33 @@ struct RaggedSchedule {
     KC_DEVICE RaggedSchedule(const int* sizes, int rows, int groups, int n, bool across_m)
         : sizes(sizes), rows(rows), groups(groups), n(n), across_m(across_m) {}
 
+    // By whole warps.
+    KC_DEVICE void plan_slices() {
+        u32 tiles = 0;
+        for (int each = lane_id(); each < groups; each += WARP) tiles += raster_of(rows_of(each)).count();
+        cursor.slice_last_wave(__reduce_add_sync(~0u, tiles));
+    }
+
     KC_DEVICE bool next(Tile& tile) {
         for (; group < groups; ++group) {
-            const int begin = PACKED ? min(max(sizes[group], 0), rows) : 0;
-            const int end = min(max(sizes[group + PACKED], begin), rows);
-            const ClusterRaster raster(end - begin, n, across_m);
-            if (cursor.index - skipped < raster.count()) {
-                const TileIndex first = cursor.take(raster, skipped);
-                tile = {begin + first.m, first.n, end, PACKED ? 0 : group, group};
+            const Span span = rows_of(group);
+            const ClusterRaster raster = raster_of(span);
+            if (cursor.index() - skipped < raster.count()) {
+                tile = cursor.take(raster, skipped);
+                tile.m += span.begin, tile.m_end = span.end, tile.layer = PACKED ? 0 : group, tile.group = group;
                 return true;
             }
             skipped += raster.count();
         }
         return false;
     }
+
+    KC_DEVICE Span rows_of(int which) const {
+        const int begin = PACKED ? min(max(sizes[which], 0), rows) : 0;
+        return {begin, min(max(sizes[which + PACKED], begin), rows)};
+    }
+
+    KC_DEVICE ClusterRaster raster_of(Span span) const { return {span.end - span.begin, n, across_m}; }
 };
 
 }  // namespace kc::gemm

@@ -1,20 +1,17 @@
 // The Hopper GEMMs' tunables, and the shape of a block that follows from them. The dense, FP8 and grouped GEMMs all
-// define these macros: dtype, TILE_M, TILE_N, TILE_K, STAGES, SWAP, PINGPONG, CLUSTER_M, CLUSTER_N and STORE_BUFFERS.
+// define these macros: dtype, TILE_M, TILE_N, STAGES, SWAP, PINGPONG, CLUSTER_M, CLUSTER_N and STORE_BUFFERS.
 #pragma once
 #include "../sm90/cluster_reduce.cuh"
 #include "../sm90/pipeline.cuh"
 #include "../sm90/store.cuh"
 #include "../sm90/wgmma.cuh"
+#include "operand.cuh"
 
 namespace kc::gemm {
 
 using Input = dtype;
 constexpr bool SCALED = is_same<Input, e4m3>;
-#ifdef dtype_f16
-using Output = f16;
-#else
-using Output = bf16;
-#endif
+using Output = Either<SCALED, bf16, Input>;
 
 // wgmma has 64 rows and any multiple of 8 columns. SWAP computes D^T = B * A^T, so that a small M is the columns.
 constexpr int ROWS = SWAP ? TILE_N : TILE_M, COLUMNS = SWAP ? TILE_M : TILE_N;
@@ -24,8 +21,16 @@ constexpr int TEAM_WARPS = 4 * (PINGPONG ? 1 : CONSUMERS);
 constexpr int SLABS = ROWS / (16 * TEAM_WARPS);  // of 64 rows, per warpgroup
 constexpr int THREADS = (CONSUMERS + 1) * WARPGROUP;
 constexpr int BLOCKS = CLUSTER_M * CLUSTER_N;
-constexpr int BOX_K = 128 / sizeof(Input), BOXES = TILE_K / BOX_K;
+constexpr int TILE_K = 128 / sizeof(Input), STEPS = 128 / WGMMA_K_BYTES;
 KC_STATIC_ASSERT(SLABS * COLUMNS <= 256, "a thread would have more than 128 accumulators");
+
+// With SLICED, the tiles of a last wave that would leave most SMs idle are cut along N, and the slices are shared out.
+// It is for grouped GEMMs: where the host knows the sizes, a narrower tile does better.
+#ifndef SLICED
+#define SLICED 0
+#endif
+constexpr int SLICE = 64, SLICES = SLICED ? TILE_N / SLICE : 1;
+KC_STATIC_ASSERT(!SLICED || (!SWAP && !PINGPONG), "only a tile that the consumers share along M can be sliced");
 
 // FP8 has a scale for each row of A and each 128 rows of B. A tile starts on a multiple of GRANULE rows of B, so each
 // granule of it has one scale.
@@ -33,29 +38,60 @@ constexpr int SCALE_BLOCK = 128;
 constexpr int GRANULE = (TILE_N & -TILE_N) < SCALE_BLOCK ? TILE_N & -TILE_N : SCALE_BLOCK, GRANULES = TILE_N / GRANULE;
 constexpr int SCALE_BYTES = SCALED ? 4 * (TILE_M + 16) : 0;
 
-using Accumulators = float[SLABS][COLUMNS / 2];
-using TileA = SharedTile<TILE_M, CLUSTER_N>;
-using TileB = SharedTile<TILE_N, CLUSTER_M>;
+using TileA = Either<A_TRANSPOSED, BoxedTile<TILE_M, CLUSTER_N, true>, SharedTile<TILE_M, CLUSTER_N>>;
+using TileB = Either<B_TRANSPOSED || SLICED, BoxedTile<TILE_N, CLUSTER_M, B_TRANSPOSED>, SharedTile<TILE_N, CLUSTER_M>>;
+using SliceB = BoxedTile<SLICE, CLUSTER_M, B_TRANSPOSED>;
 using Ring = Pipeline<STAGES, BLOCKS>;
 using Store = WarpStore<Output, COLUMNS, SWAP, STORE_BUFFERS>;
 using Reduction = ClusterReduction<TEAM_WARPS>;
 
-// Shared memory has the stages, the store buffers, the stages' scales, then the barriers. A stage has a box of A and one
-// of B for each 128 bytes of K.
-constexpr int BOX_BYTES = TileA::BYTES + TileB::BYTES, STAGE_BYTES = BOXES * BOX_BYTES;
+// Shared memory has the stages, the store buffers, an epilogue's staging if it wants that and there is room, the stages'
+// scales, then the barriers. A stage has 128 bytes of K of A, and then of B.
+#ifndef STAGING
+#define STAGING 0  // bytes for each consumer warp
+#endif
+constexpr int STAGE_BYTES = TileA::BYTES + TileB::BYTES;
 constexpr int STORE_OFFSET = STAGES * STAGE_BYTES;
-constexpr int SCALE_OFFSET = STORE_OFFSET + 4 * CONSUMERS * Store::BYTES_PER_WARP;
+constexpr int STAGING_OFFSET = STORE_OFFSET + 4 * CONSUMERS * Store::BYTES_PER_WARP;
+constexpr int LAST_BYTES = STAGES * SCALE_BYTES + Ring::BYTES + Reduction::BARRIER_BYTES;
+constexpr int STAGED_BYTES = STAGING_OFFSET + 4 * CONSUMERS * STAGING + LAST_BYTES <= 227 * 1024 ? STAGING : 0;
+constexpr int SCALE_OFFSET = STAGING_OFFSET + 4 * CONSUMERS * STAGED_BYTES;
 constexpr int RING_OFFSET = SCALE_OFFSET + STAGES * SCALE_BYTES;
 constexpr int REDUCTION_OFFSET = RING_OFFSET + Ring::BYTES;
-constexpr int SHARED_BYTES = REDUCTION_OFFSET + Reduction::BARRIER_BYTES;
+constexpr int SHARED_BYTES = SCALE_OFFSET + LAST_BYTES;
+
+// One operand in a stage, from some row on.
+template <bool TRANSPOSED>
+struct Side {
+    Descriptor first;
+
+    KC_DEVICE Side(u32 stage, int offset) : first(TRANSPOSED ? Descriptor(shared_base(), TILE_K * 128) : Descriptor(shared_base())) {
+        first.low += stage * (STAGE_BYTES >> 4) + (offset >> 4);
+    }
+
+    KC_DEVICE u64 at(int row, int step) const { return first.at(row * 128 + step * (TRANSPOSED ? 16 * 128 : WGMMA_K_BYTES)); }
+};
 
 // A stage's operands, for the warpgroup whose rows begin at `first_row`.
 struct Operands {
-    Descriptor rows, columns;
+    static constexpr bool ROWS_TRANSPOSED = SWAP ? B_TRANSPOSED : A_TRANSPOSED, COLUMNS_TRANSPOSED = SWAP ? A_TRANSPOSED : B_TRANSPOSED;
+    using Kind = Either<A_TRANSPOSED || B_TRANSPOSED, Transposing<Input, ROWS_TRANSPOSED, COLUMNS_TRANSPOSED>, Input>;
+    Side<ROWS_TRANSPOSED> rows;
+    Side<COLUMNS_TRANSPOSED> columns;
 
     KC_DEVICE Operands(u32 stage, int first_row)
-        : rows(shared_base() + stage * STAGE_BYTES + (SWAP ? TileA::BYTES : 0) + first_row * 128),
-          columns(shared_base() + stage * STAGE_BYTES + (SWAP ? 0 : TileA::BYTES)) {}
+        : rows(stage, (SWAP ? TileA::BYTES : 0) + first_row * 128), columns(stage, SWAP ? 0 : TileA::BYTES) {}
+};
+
+using Scales = Stack<const float>;  // a column for each 128 of K
+
+// What a block reads and writes.
+struct Tensors {
+    const TensorMap &a, &b, &d;
+    int n, k;
+    Scales a_scales = {}, b_scales = {};
+    Output* d_data = nullptr;  // these two are for schedules whose tiles overlap
+    i64 d_stride = 0;
 };
 
 }  // namespace kc::gemm

@@ -1,31 +1,40 @@
-// A consumer warpgroup's loop over K for 16-bit inputs, which accumulate in the tensor cores.
+// A consumer warpgroup's loop over K for unscaled inputs, which accumulate in the tensor cores.
 #pragma once
 #include "layout.cuh"
 
 namespace kc::gemm {
 
-// One stage's wgmmas stay in flight while the next are issued, so each stage is released a step late. `all_issued` is
-// called as soon as the tensor cores are free for someone else.
-template <class Callback>
-KC_DEVICE void multiply(Accumulators& acc, Ring& ring, int k_tiles, int first_row, Callback all_issued) {
-    u32 previous = 0;
-    for (int k_tile = 0; k_tile < k_tiles; ++k_tile, ring.advance()) {
-        const Operands operands(ring.stage, first_row);
+// One stage's wgmmas stay in flight while the next are issued, so each stage is released a step late. `started` is called
+// once the tensor cores have work, `meanwhile` two steps later, and `all_issued` as soon as they are free for someone else.
+template <int COUNT, class Started, class Meanwhile, class AllIssued>
+KC_DEVICE void multiply(float (&acc)[SLABS][COUNT], Ring& ring, int k_tiles, int first_row, Started started, Meanwhile meanwhile,
+                        AllIssued all_issued) {
+    const auto issue = [&](bool is_first) {
+        const u32 stage = ring.stage;
+        const Operands operands(stage, first_row);
         ring.wait();
         wgmma_fence();
 #pragma unroll
-        for (int step = 0; step < 4 * BOXES; ++step) {
-            const u32 offset = step / 4 * BOX_BYTES + step % 4 * WGMMA_K_BYTES;
+        for (int step = 0; step < STEPS; ++step)
 #pragma unroll
             for (int slab = 0; slab < SLABS; ++slab)
-                wgmma<Input>(acc[slab], operands.rows.at(offset + slab * WGMMA_ROWS * 128), operands.columns.at(offset),
-                             k_tile > 0 || step > 0);
-        }
+                wgmma<Operands::Kind>(acc[slab], operands.rows.at(slab * WGMMA_ROWS, step), operands.columns.at(0, step),
+                                      !is_first || step > 0);
         wgmma_commit();
+        ring.advance();
+        return stage;
+    };
+    u32 previous = issue(true);
+    started();
+#pragma unroll 1
+    for (int k_tile = 1; k_tile < k_tiles; ++k_tile) {
+        const u32 stage = issue(false);
         wgmma_wait<1>();
-        if (k_tile > 0) ring.release(previous);
-        previous = ring.stage;
+        ring.release(previous);
+        previous = stage;
+        if (k_tile == 2) meanwhile();
     }
+    if (k_tiles <= 2) meanwhile();
     all_issued();
     wgmma_wait<0>();
     ring.release(previous);

@@ -40,6 +40,14 @@ struct Mbarrier {
 #endif
     }
 
+    // Whether the phase is over, with no waiting at all.
+    KC_DEVICE bool test(u32 parity) const {
+        u32 over;
+        asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                     : "=r"(over) : "r"(address), "r"(parity) : "memory");
+        return over;
+    }
+
     KC_DEVICE bool try_wait(u32 parity) const {
         u32 over;
         asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"

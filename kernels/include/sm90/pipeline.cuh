@@ -34,6 +34,7 @@ struct Pipeline {
 
     // Consumer: waits until the stage is filled.
     KC_DEVICE void wait() const { full(stage).wait(parity); }
+    KC_DEVICE bool is_filled() const { return full(stage).test(parity); }
 
     // Consumer, by a whole warp: it has finished reading that stage.
     KC_DEVICE void release(u32 used) const {
@@ -86,6 +87,32 @@ struct SharedTile {
     template <class... Layer>
     KC_DEVICE void prefetch(int row, int column, Layer... layer) const {
         map.prefetch(row + position * SLICE, column, layer...);
+    }
+};
+
+// The same in boxes of 64 rows. If TRANSPOSED, elements have 16 bits and the matrix's columns are dense.
+template <int ROWS, int SHARERS, bool TRANSPOSED>
+struct BoxedTile {
+    static constexpr int BYTES = ROWS * 128;
+    KC_STATIC_ASSERT(ROWS % 64 == 0, "the tile must be whole boxes of 64");
+    SharedTile<64, SHARERS> box;
+
+    KC_DEVICE void load(u32 destination, int row, int column, Mbarrier done, int layer) const {
+        each_box(row, column, [&](int offset, int y, int x) { box.load(destination + offset, y, x, done, layer); });
+    }
+
+    KC_DEVICE void load_alone(u32 destination, int row, int column, Mbarrier done, int layer) const {
+        each_box(row, column, [&](int offset, int y, int x) { box.load_alone(destination + offset, y, x, done, layer); });
+    }
+
+    KC_DEVICE void prefetch(int row, int column, int layer) const {
+        each_box(row, column, [&](int, int y, int x) { box.prefetch(y, x, layer); });
+    }
+
+    template <class F>
+    static KC_DEVICE void each_box(int row, int column, F f) {
+#pragma unroll
+        for (int first = 0; first < ROWS; first += 64) f(first * 128, TRANSPOSED ? column : row + first, TRANSPOSED ? row + first : column);
     }
 };
 

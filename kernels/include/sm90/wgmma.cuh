@@ -13,7 +13,10 @@ constexpr int WGMMA_ROWS = 64;
 constexpr int WGMMA_K_BYTES = 32;
 
 template <class T>
-struct WgmmaOp;
+struct WgmmaOp {
+    KC_STATIC_ASSERT((is_same<T, tf32>), "wgmma does not take this type");
+    static constexpr char types[] = "k8.f32.tf32.tf32", shared_tail[] = " ", register_tail[] = " ";
+};
 template <>
 struct WgmmaOp<bf16> {
     static constexpr char types[] = "k16.f32.bf16.bf16", shared_tail[] = ", 0, 0", register_tail[] = ", 0";
@@ -27,11 +30,22 @@ struct WgmmaOp<e4m3> {
     static constexpr char types[] = "k32.f32.e4m3.e4m3", shared_tail[] = " ", register_tail[] = " ";
 };
 
+// For 16-bit operands in shared memory of which one or both are transposed: they have M or N along their rows.
+template <class T, bool A, bool B>
+struct Transposing;
+template <class T, bool A, bool B>
+struct WgmmaOp<Transposing<T, A, B>> : WgmmaOp<T> {
+    static constexpr char shared_tail[] = {',', '0' + A, ',', '0' + B, 0};
+};
+
 // An operand in shared memory, with K along rows of 128 swizzled bytes, as TMA writes it.
 struct Descriptor {
     u32 low;
 
     KC_DEVICE explicit Descriptor(u32 address) : low((address & 0x3FFFF) >> 4) {}
+
+    // A transposed one is boxes of 64 along M or N, each with a row for every K.
+    KC_DEVICE Descriptor(u32 address, u32 box_bytes) : low(Descriptor(address).low | box_bytes >> 4 << 16) {}
 
     // Bits 32 to 45 hold the distance between groups of 8 rows, and the top two select the swizzle.
     KC_DEVICE u64 at(u32 offset) const { return u64(1024 >> 4 | 1u << 30) << 32 | (low + (offset >> 4)); }

@@ -1,0 +1,67 @@
+// One operand of the mma GEMM: its way from global memory into a stage, and from there into a warp's fragments.
+#pragma once
+#include "gemm/operand.cuh"
+#include "shared.cuh"
+#include "sm80/cp_async.cuh"
+#include "sm80/mma.cuh"
+
+namespace kc::gemm {
+
+// A stage holds ROWS rows by TILE_K as swizzled lines along the dense axis. A line is at most 128 bytes, so a transposed
+// tile may be several boxes side by side, each with a line for every K.
+template <class T, int ROWS, int TILE_K, bool TRANSPOSED, int THREADS>
+struct MmaOperand {
+    static constexpr int SIZE = sizeof(T), BYTES = ROWS * TILE_K * SIZE, VECTOR = 16 / SIZE;
+    static constexpr int WIDTH = !TRANSPOSED ? TILE_K * SIZE : ROWS * SIZE < 128 ? ROWS * SIZE : 128;
+    static constexpr int LINES = TRANSPOSED ? TILE_K : ROWS, ALONG = (TRANSPOSED ? ROWS : TILE_K) / VECTOR;
+    static constexpr int LINES_PER_PASS = THREADS / ALONG;
+    const T* first;
+    i64 line_stride;
+    int line, along, rows_left;
+
+    // A thread copies the same 16 bytes of every LINES_PER_PASS-th line.
+    KC_DEVICE MmaOperand(const Stack<const T>& matrix, int layer, int first_row, int rows)
+        : line_stride(TRANSPOSED ? matrix.column_stride : matrix.row_stride), line(threadIdx.x / ALONG),
+          along(threadIdx.x % ALONG * VECTOR), rows_left(rows - first_row - (TRANSPOSED ? along : line)) {
+        first = matrix.at(layer, first_row, 0) + line * line_stride + along;
+    }
+
+    // Every `parts`-th pass, so that the copies can be spread among the mma instructions.
+    KC_DEVICE void copy(u32 tile, int k_begin, int k_end, int part, int parts) const {
+        const T* source = first + (TRANSPOSED ? k_begin * line_stride : k_begin);
+#pragma unroll
+        for (int skip = part * LINES_PER_PASS; skip < LINES; skip += parts * LINES_PER_PASS) {
+            const bool valid = TRANSPOSED ? rows_left > 0 && k_begin + line + skip < k_end : skip < rows_left && k_begin + along < k_end;
+            const u32 place = LINES_PER_PASS % 8 == 0 ? offset(line, along) + skip * WIDTH : offset(line + skip, along);
+            if (LINES % LINES_PER_PASS == 0 || line + skip < LINES) copy_async(tile + place, source + skip * line_stride, valid);
+        }
+    }
+
+    // Sixteen rows by 32 bytes of K for each fragment, as four 8 x 16-byte matrices. Those of A go down and then along K,
+    // and those of B the other way round.
+    template <bool IS_A, int COUNT>
+    static KC_DEVICE void read(u32 (&fragments)[COUNT][4], u32 tile, int first_row, int step) {
+        const int lane = lane_id();
+        const auto row_of = [&](int matrix) { return first_row + (IS_A ? matrix % 2 : matrix / 2) * 8; };
+        const auto k_of = [&](int matrix) { return (2 * step + (IS_A ? matrix / 2 : matrix % 2)) * VECTOR; };
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) {
+            if constexpr (!TRANSPOSED) {
+                load_matrices(fragments[i], tile + offset(row_of(lane / 8) + lane % 8, k_of(lane / 8)) + 16 * i * WIDTH);
+            } else if constexpr (SIZE == 2) {
+                load_transposed_matrices(fragments[i], tile + offset(k_of(lane / 8) + lane % 8, row_of(lane / 8) + 16 * i));
+            } else {
+#pragma unroll
+                for (int j = 0; j < 4; ++j)
+                    fragments[i][j] = __float_as_uint(load_shared_float(tile + offset(k_of(j) + lane % 4, row_of(j) + 16 * i + lane / 4)));
+            }
+            if constexpr (SIZE == 4) round_to_tf32(fragments[i]);
+        }
+    }
+
+    static KC_DEVICE u32 offset(u32 line, u32 along) {
+        return along * SIZE / WIDTH * (LINES * WIDTH) + swizzle<WIDTH>(line * WIDTH + along * SIZE % WIDTH);
+    }
+};
+
+}  // namespace kc::gemm
