@@ -251,7 +251,7 @@ def test_workloads_and_options_multiply_out_alike():
     Path("w.yaml").write_text(
         "- {kernel: gemm, m: [1, 16], n: 8, k: [8, 16]}\n- {Kernel: GEMM, M: 1, n: '8', k: 8, dtype: BF16}"
     )
-    assert problems(["w.yaml"]) == [(m, 8, k, "bf16") for m in (1, 16) for k in (8, 16)]
+    assert problems(["w.yaml"]) == [(1, m, 8, k, "bf16", "nt") for m in (1, 16) for k in (8, 16)]
     assert problems(["gemm"], ["m=1, 16", "N=8", "k=8", "k=16"]) == problems(["w.yaml"])
     assert [len(problems([suite])) for suite in ("gemm", "fp8", "grouped")] == [21, 24, 12]
 
