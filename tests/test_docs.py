@@ -17,7 +17,7 @@ def table_of(suite):
     results = json.loads((ROOT / f"docs/results/{suite}.json").read_text())
     rows = results["rows"]
     varying = [key for key in rows[0]["problem"] if len({row["problem"][key] for row in rows}) > 1]
-    keys = [key for key in varying if key in "epilogue layout groups batch length heads kv m n k".split()]  # noqa: SIM905
+    keys = [key for key in varying if key in "epilogue dtype layout groups batch length heads kv m n k".split()]  # noqa: SIM905
     lines = [[*keys, "µs", "Without PDL", "Default", "Best peer", "Peer's µs", "Speed-up"], ["---"] * (len(keys) + 6)]
     for row in rows:
         name, us = min(peer_times(row).items(), key=lambda pair: pair[1], default=(None, None))

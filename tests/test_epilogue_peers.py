@@ -5,11 +5,13 @@ from pathlib import Path
 import pytest
 from disassembly import build
 from gpu_checks import case_here, session
-from support import entry
+from support import H100, entry
 
 from kernelctl.measure.results import Fault
+from kernelctl.measure.timing import FINAL
 from kernelctl.spec.manifest import Candidate, Hook
 from kernelctl.spec.manifest_reader import load_manifest
+from kernelctl.spec.problem import Case
 from kernelctl.spec.specialize import for_text
 
 GEMM = load_manifest("gemm")
@@ -17,13 +19,13 @@ PROBLEM = {"m": 4096, "n": 4096, "k": 1024}
 PEER = """
 import torch
 from torch.nn.functional import gelu, silu
-from kernelctl.kernels.epilogue.peers import _on_stream
+from kernelctl.kernels.gemm.peers import on_stream
 
 def peer(a, b, gate, residual, d, stream):
     def run(a, b, gate, residual):
-        acc = torch.mm(a, b.t()).float()
+        acc = (a @ b.mT).float()
         return ({}).to(a.dtype)
-    return _on_stream(stream, run, a, b, gate, residual)
+    return on_stream(stream, run, a, b, gate, residual)
 """
 
 
@@ -36,6 +38,15 @@ def test_only_the_peer_that_rounds_has_a_reference_of_its_own():
     assert ours.hash != theirs.hash
     assert for_text(GEMM, "bias_gelu").peer_reference is None
     assert not for_text(load_manifest("gemm_quant"), "silu_mul_add").peers
+
+
+def test_the_planted_peer_takes_the_kernels_tensors(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr("kernelctl.kernels.gemm.peers.on_stream", lambda _, run, *tensors: run(*tensors))
+    case = Case.nominal(for_text(GEMM, "silu_mul_add"), entry(GEMM, {"m": 2, "n": 3, "k": 4}).problem, H100)
+    exec(PEER.format("acc * gate + residual"), module := {})
+    result = module["peer"](**{name: torch.ones(layout.shape) for name, layout in case.layouts.items()}, stream=0)
+    assert torch.equal(result, torch.full(case.layouts["d"].shape, 5.0))
 
 
 @pytest.mark.gpu
@@ -53,6 +64,6 @@ def test_a_peer_may_round_its_sums_and_do_nothing_else_wrong(dtype):
     causes = {}
     for name, expression in expressions.items():
         Path(f"{name}.py").write_text(PEER.format(expression))
-        result = session().enter(Hook(Path(f"{name}.py").absolute(), "peer"))
+        result = session().enter(Hook(Path(f"{name}.py").absolute(), "peer"), FINAL)
         causes[name] = result.cause if isinstance(result, Fault) else None
     assert causes == dict.fromkeys(expressions, "wrong_value") | {"right": None}

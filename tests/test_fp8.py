@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+from disassembly import build
 from gpu_checks import case_here, check_random_configs, ragged_sizes, reference_on_device, verdict_on
 from support import copy_kernel, edit, entry, rounded, sizes, to_device, to_host, write_table
 
@@ -60,21 +61,35 @@ def test_the_bound_fails_errors_that_a_global_measure_passes():
     assert not within_bounds(a[:, 128:] @ b[:, 128:].T, a, b)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(
+PLANTED = pytest.mark.parametrize(
     ("old", "new"),
     [
         ("gemm::run(", "k -= 128, gemm::run("),
-        ("gemm::run(", "a_scales.k_stride = 0, gemm::run("),
+        ("gemm::run(", "a_scales.column_stride = 0, gemm::run("),
         ("gemm::run(", "b_scales.row_stride = 0, gemm::run("),
         ("gemm::run(", "m -= 1, gemm::run("),
     ],
     ids=["dropped K tile", "wrong scale of A", "wrong scale of B", "one zeroed row"],
 )
-def test_the_tuner_rejects_a_slightly_wrong_fp8_gemm(old, new):
+
+
+def planted(old, new):
     folder = copy_kernel(KERNELS / "gemm_fp8")
     edit(folder / "wgmma.cu", old, new)
-    assert verdict_on(load_manifest(folder), {"m": 100, "n": 256, "k": 7168}, "wgmma").cause == "wrong_value"
+    return load_manifest(folder)
+
+
+@PLANTED
+def test_each_planted_fault_still_compiles(old, new):
+    manifest = planted(old, new)
+    chosen = entry(manifest, dict.fromkeys("mnk", 128), "wgmma")
+    assert build(manifest, chosen.candidate, chosen.problem, "sm90").resources.registers
+
+
+@pytest.mark.gpu
+@PLANTED
+def test_the_tuner_rejects_a_slightly_wrong_fp8_gemm(old, new):
+    assert verdict_on(planted(old, new), {"m": 100, "n": 256, "k": 7168}, "wgmma").cause == "wrong_value"
 
 
 @pytest.mark.gpu

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from disassembly import build
 from gpu_checks import check_random_configs, ragged_sizes, reference_on_device, verdict_on
 from support import copy_kernel, edit, entry, rounded, to_device, to_host, write_table
 
@@ -55,8 +56,7 @@ def test_the_bound_passes_rounding_and_fails_a_dropped_k_tile_or_a_2_percent_err
             assert_close(rounded(wrong, dtype), want, k, dtype)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(
+PLANTED = pytest.mark.parametrize(
     ("old", "new"),
     [
         ("share_of(ceil_div(k, TILE_K),", "share_of(ceil_div(k, TILE_K) - 1,"),
@@ -64,10 +64,25 @@ def test_the_bound_passes_rounding_and_fails_a_dropped_k_tile_or_a_2_percent_err
     ],
     ids=["dropped K tile", "2% scale"],
 )
-def test_the_tuner_rejects_a_slightly_wrong_gemm(old, new):
+
+
+def planted(old, new):
     folder = copy_kernel(KERNELS / "gemm")
     edit(folder / "mma.cu", old, new)
-    assert verdict_on(load_manifest(folder), {"m": 16, "n": 256, "k": 14336}, "mma").cause == "wrong_value"
+    return load_manifest(folder)
+
+
+@PLANTED
+def test_each_planted_fault_still_compiles(old, new):
+    manifest = planted(old, new)
+    chosen = entry(manifest, dict.fromkeys("mnk", 128), "mma")
+    assert build(manifest, chosen.candidate, chosen.problem, "sm90").resources.registers
+
+
+@pytest.mark.gpu
+@PLANTED
+def test_the_tuner_rejects_a_slightly_wrong_gemm(old, new):
+    assert verdict_on(planted(old, new), {"m": 16, "n": 256, "k": 14336}, "mma").cause == "wrong_value"
 
 
 @pytest.mark.gpu
