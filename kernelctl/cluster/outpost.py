@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import kernelctl
 from kernelctl.cluster import parcel
 from kernelctl.compiler import toolkit
 from kernelctl.device.context import Card
@@ -19,6 +18,7 @@ from kernelctl.measure.rig import Lost, Rig
 from kernelctl.measure.session import Build, Contestant, Precompiled
 from kernelctl.measure.timing import Schedule
 from kernelctl.spec.problem import Case
+from kernelctl.version import __version__
 
 _outposts: dict[str, "Outpost"] = {}
 
@@ -89,8 +89,8 @@ def serve(name: str, method: str, arguments: bytes) -> bytes:
 
 def versions() -> tuple[str, str]:
     """Of kernelctl and NVRTC. Two checkouts can share a version number, so the code that measures is hashed too."""
-    package = Path(kernelctl.__file__).parent
+    package = Path(__file__).parents[1]
     folders = [package / name for name in ("cluster", "measure", "runtime", "compiler", "device", "spec")]
     files = sorted(path for folder in folders for path in folder.iterdir() if path.suffix in (".py", ".cu"))
     code = digest(b"".join(path.read_bytes() for path in files))[:8]
-    return f"kernelctl {kernelctl.__version__} (code {code})", toolkit.version()
+    return f"kernelctl {__version__} (code {code})", toolkit.version()
