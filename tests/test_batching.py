@@ -71,3 +71,9 @@ def test_mistakes_are_named(file, old, new, message):
     edit(file, old, new)
     with pytest.raises(InputError, match=message):
         load_manifest(file)
+
+
+def test_the_keys_may_have_any_letter_case(file):
+    for key in ("type: [row", "from_strides", "batched"):
+        file.write_text(file.read_text().replace(key, key.title().replace("Row", "row")))
+    assert read_call(load_manifest(file), x=form(3, 4, strides=(1, 3)))[0]["order"] == "column"

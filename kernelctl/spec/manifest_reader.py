@@ -129,7 +129,8 @@ def read_manifest(document: Item, folder: Path | None) -> Manifest:
 
 
 def _problem_key(item: Item, names: Names) -> ProblemKey:
-    if isinstance(_long_form(item).value.get("type"), list):
+    given = _long_form(item).value
+    if isinstance(given.get(match("type", given)), list):
         fields = _long_form(item).fields(["type"], _OF_CHOICES)
         borrows = "borrows" in fields and fields["borrows"].flag()
         item = fields["type"] if isinstance(item.value, dict) else item
