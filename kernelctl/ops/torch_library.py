@@ -13,7 +13,7 @@ import torch
 from kernelctl.errors import InputError
 from kernelctl.kernels.attention_decode import op as attention
 from kernelctl.kernels.epilogue.language import parse
-from kernelctl.kernels.epilogue.specialize import PRESETS
+from kernelctl.kernels.epilogue.specialize import spelled_out
 from kernelctl.kernels.gemm import op as dense
 from kernelctl.kernels.gemm_fp8 import op as fp8
 from kernelctl.kernels.gemm_grouped import op as grouped
@@ -59,7 +59,7 @@ def _run_fused(
 
 @cache
 def _parsed_types(epilogue: str) -> tuple[str | None, ...]:
-    return tuple(each.dtype for each in parse(PRESETS.get(epilogue.strip().lower(), epilogue)).outputs.values())
+    return tuple(each.dtype for each in parse(spelled_out(epilogue)).outputs.values())
 
 
 # The compiler runs this, instead of tracing the parser.

@@ -6,7 +6,7 @@ from typing import Any
 from kernelctl.errors import InputError
 from kernelctl.files import KERNELS
 from kernelctl.kernels.epilogue.language import TYPES, Input, parse
-from kernelctl.kernels.epilogue.specialize import PRESETS, standard_form, tensor_names
+from kernelctl.kernels.epilogue.specialize import spelled_out, standard_form, tensor_names
 from kernelctl.runtime.loading import built_in
 from kernelctl.runtime.signature import dtype_name
 from kernelctl.runtime.views import form_of
@@ -55,7 +55,7 @@ def uses(text: object, name: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def _inputs_of(text: str) -> frozenset[str]:
-    return frozenset(parse(PRESETS.get(text.strip().lower(), text)).inputs)
+    return frozenset(parse(spelled_out(text)).inputs)
 
 
 def _describe(name: str, value: Any, size: tuple[int, ...], own_type: str) -> tuple[Input, Any]:
@@ -77,7 +77,7 @@ def _describe(name: str, value: Any, size: tuple[int, ...], own_type: str) -> tu
 @lru_cache(maxsize=1024)
 def _resolve(kernel: str, text: str, inputs: tuple[tuple[str, Input], ...]) -> tuple[str, dict[str, str], list[str]]:
     """The kernel's text, its name for each of the caller's inputs, and its outputs."""
-    written = parse(PRESETS.get(text.strip().lower(), text), dict(inputs))
+    written = parse(spelled_out(text), dict(inputs))
     _, key, standard = standard_form(written.canonical)
     input_names, output_names = tensor_names(standard, load_manifest(KERNELS / kernel).document["tensors"])
     return key, dict(zip(written.inputs, input_names, strict=True)), output_names

@@ -20,9 +20,14 @@ _WORTH_FUSING = (
 )
 
 
+def spelled_out(text: str) -> str:
+    """The expression that a preset's name stands for. Any other text stays as it is."""
+    return PRESETS.get(text.strip().lower(), text)
+
+
 def standard_form(text: str) -> tuple[str, str, Epilogue]:
     """A short name, the text that tables store, and the epilogue with the names that its kernel takes."""
-    canonical = parse(PRESETS.get(text.strip().lower(), text)).canonical
+    canonical = parse(spelled_out(text)).canonical
     if preset := _BY_CANONICAL.get(canonical):
         return preset, preset, parse(PRESETS[preset])
     return f"e{digest(canonical)[:8]}", canonical, parse(canonical)
