@@ -35,7 +35,7 @@ BUILDS = [
     ("gemm", "mma", "sm80", {"layout": "tn"}),
     ("gemm", "mma", "sm80", {"layout": "nn", "dtype": "tf32"}),
     ("gemm", "simt", "sm80", {"TILE_M": 128, "TILE_N": 128, "layout": "tt", "dtype": "f32"}),
-    ("gemm_fp8", "wgmma", "sm90", {"TILE_M": 256, "TILE_N": 112, "STAGES": 3}),
+    ("gemm_fp8", "wgmma", "sm90", {"TILE_M": 128, "TILE_N": 192, "STAGES": 3}),
     ("gemm_grouped", "wgmma", "sm90", {"layout": "offsets", "dtype": "bf16"}),
     ("gemm_grouped", "wgmma_swapped", "sm90", {"layout": "masked"}),
 ]

@@ -1,17 +1,8 @@
 // From the lengths on the device to a warp's tiles. Each warp works it out for itself, and so waits for no other.
 #pragma once
 #include "geometry.cuh"
+#include "pdl.cuh"
 #include "share.cuh"
-
-// An EARLY read comes before the previous kernel has finished. It may be stale, so it must only guide prefetches, and
-// must stay out of L1.
-template <bool EARLY>
-KC_DEVICE int read_index(const int* address) {
-    if constexpr (!EARLY) return *address;
-    int value;
-    asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(address));
-    return value;
-}
 
 // The tokens that any query of a request sees.
 struct Visible {

@@ -66,6 +66,7 @@ variants:
       CLUSTER_N: [1, 2]
       SPLIT_K: {values: [1, 2, 3, 4], scope: runtime}
       RASTER: {values: [m, n], scope: runtime}
+      LEAD: {values: [2, 6], scope: runtime}
     default: {TILE_M: 64, TILE_N: 192, PINGPONG: 0, STAGES: 6, CLUSTER_M: 2, CLUSTER_N: 2, SPLIT_K: 1, RASTER: n}
     fast: {TILE_M: 128, TILE_N: 128, STAGES: [6, 5, 4, 3], CLUSTER_M: 1, CLUSTER_N: 1}
     let:
@@ -141,6 +142,7 @@ variants:
       - m > 64 or (m > 16 and TILE_M == 64) or TILE_N in (32, 64): swapped operands suit this M
       - grid_blocks * 10 >= min(sms, batch * cdiv(m, 64) * cdiv(n, 32)) * 7: too many SMs would be idle
       - RASTER == 'm' or (waves > 1 and m > 2048): the order cannot matter
+      - &room {LEAD == 2 or shared_bytes <= half_an_sm: the next kernel would find no room}
     cost: sqrt(sqrt(tensor_us**4 + feed_us**4 + latency_us**4 + memory_us**4)) + 2.9 + (SPLIT_K - 1) * TILE_M * TILE_N / 8000
     tensor_maps:
       <<: &wgmma_operands
@@ -162,7 +164,7 @@ variants:
     cluster: multicast * SPLIT_K
     shared: shared_bytes
     pdl: true
-    args: a_map, b_map, d_map, i32(batch), i32(m), i32(n), i32(k), i32(SPLIT_K), bool(RASTER == 'm')
+    args: a_map, b_map, d_map, i32(batch), i32(m), i32(n), i32(k), struct(i32(SPLIT_K), i32(LEAD)), bool(RASTER == 'm')
 
   wgmma_swapped:
     <<: *wgmma
@@ -172,6 +174,7 @@ variants:
       TILE_N: [64, 128, 256]
       STAGES: [3, 4, 5, 6, 8, 12]
       SPLIT_K: {values: [1, 2, 3, 4, 6, 8], scope: runtime}
+      LEAD: {values: [2, 6], scope: runtime}
     default: {TILE_M: 16, TILE_N: 64, STAGES: 8, SPLIT_K: 1}
     fast: {TILE_M: []}
     let:
@@ -186,10 +189,11 @@ variants:
           only the deepest ring that fits an SM or half of one, or a small one
       - m <= 96 and m <= TILE_M < max(2 * m, 9): the tile should just cover a small M
       - grid_blocks * 10 >= min(sms, batch * cdiv(n, 64)) * 7: too many SMs would be idle
+      - *room
     tensor_maps:
       <<: *wgmma_operands
       d_map: {tensor: d, shape: "batch, m, n", strides: "d_step, stride(d, 1), 1", box: "1, chunk, 16", swizzle: 16 * size}
-    args: a_map, b_map, d_map, i32(batch), i32(m), i32(n), i32(k), i32(SPLIT_K), bool(1)
+    args: a_map, b_map, d_map, i32(batch), i32(m), i32(n), i32(k), struct(i32(SPLIT_K), i32(LEAD)), bool(1)
 
   mma:
     source: mma.cu

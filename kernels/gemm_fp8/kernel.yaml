@@ -43,7 +43,7 @@ variants:
     summation: {family: wgmma, when: SPLIT_K == 1}
     defines: {dtype: e4m3, PINGPONG: 0, SWAP: 0}
     params:
-      TILE_M: [64, 128, 256]
+      TILE_M: [64, 128]
       TILE_N: [16, 32, 48, 64, 96, 112, 128, 144, 160, 192, 256]
       STORE_BUFFERS: [1, 2, 4]
       STAGES: [3, 4, 5, 6, 8, 12, 16]
@@ -51,6 +51,7 @@ variants:
       CLUSTER_N: [1, 2]
       SPLIT_K: {values: [1, 2, 3, 4], scope: runtime}
       RASTER: {values: [m, n], scope: runtime}
+      LEAD: {values: [2, 6], scope: runtime}
     default: {TILE_M: 128, TILE_N: 128, STORE_BUFFERS: 2, STAGES: 5}
     fast: {TILE_M: 128, TILE_N: 128, STORE_BUFFERS: 2, STAGES: 5, CLUSTER_M: 1, CLUSTER_N: 1}
     let:
@@ -96,6 +97,7 @@ variants:
       - m > 32 or TILE_N in (32, 64, 128): swapped operands suit this M
       - grid_blocks * 10 >= min(sms, cdiv(m, 64) * cdiv(n, 32)) * 7: too many SMs would be idle
       - RASTER == 'm' or (waves > 1 and m > 2048): the order cannot matter
+      - &room {LEAD == 2 or shared_bytes <= half_an_sm: the next kernel would find no room}
     cost: sqrt(sqrt(tensor_us**4 + feed_us**4 + latency_us**4 + memory_us**4)) + 3.2 + (1.2 * (SPLIT_K - 1) + 0.4 * waves) * TILE_M * TILE_N / 16384
     tensor_maps:
       <<: &wgmma_operands
@@ -111,7 +113,7 @@ variants:
       - a_map, b_map, d_map
       - struct(a_scales, i64(0), i64(stride(a_scales, 0)), i64(stride(a_scales, 1)))
       - struct(b_scales, i64(0), i64(stride(b_scales, 0)), i64(stride(b_scales, 1)))
-      - i32(m), i32(n), i32(k), i32(SPLIT_K), bool(across_m)
+      - i32(m), i32(n), i32(k), struct(i32(SPLIT_K), i32(LEAD)), bool(across_m)
 
   wgmma_swapped:
     <<: *wgmma
@@ -121,6 +123,7 @@ variants:
       TILE_N: [64, 128, 256]
       STAGES: [3, 4, 5, 6, 8, 12, 16]
       SPLIT_K: {values: [1, 2, 3, 4, 6, 8], scope: runtime}
+      LEAD: {values: [2, 6], scope: runtime}
     default: {TILE_M: 16, TILE_N: 64, STAGES: 8}
     fast: {TILE_M: []}
     let:
@@ -136,6 +139,7 @@ variants:
           only the deepest rings that fit an SM or half of one, or a small one
       - m <= 64 and m <= TILE_M < max(2 * m, 9): the tile should just cover a small M
       - grid_blocks * 10 >= min(sms, cdiv(n, 64)) * 7: too many SMs would be idle
+      - *room
     tensor_maps:
       <<: *wgmma_operands
       d_map: {tensor: d, shape: "1, m, n", strides: "m * stride(d, 0), stride(d, 0), 1", box: "1, chunk, 16", swizzle: 32}

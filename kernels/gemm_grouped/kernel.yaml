@@ -81,7 +81,7 @@ variants:
     entry: gemm_grouped_wgmma
     defines: {PINGPONG: 0, SWAP: 0}
     params:
-      TILE_M: [64, 128, 256]
+      TILE_M: [64, 128]
       TILE_N: [64, 96, 112, 128, 144, 160, 192, 256]
       SLICED: [0, 1]
       STORE_BUFFERS: [1, 2, 4]

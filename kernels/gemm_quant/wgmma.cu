@@ -1,10 +1,10 @@
 // Y^T = W^T * X^T on Hopper. Weights go to shared memory packed, are decoded in registers, and enter wgmma as its A
 // operand; X is its B operand. A team of warpgroups has its own share of K, its own ring and its own producer thread.
 #include "output.cuh"
-#include "partial_sums.cuh"
 #include "pdl.cuh"
 #include "scheduler.cuh"
 #include "sm90/bulk.cuh"
+#include "sm90/partial_sums.cuh"
 #include "sm90/pipeline.cuh"
 #include "sm90/wgmma.cuh"
 

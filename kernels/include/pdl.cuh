@@ -11,11 +11,22 @@ KC_DEVICE void allow_next_kernel() {
 #endif
 }
 
-// A thread must call this before it reads or writes global memory. Only prefetches into L2 may come earlier.
+// A thread must call this before it reads or writes global memory. Only prefetches into L2, and what guides them, may
+// come earlier.
 KC_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+// An EARLY read comes before the previous kernel has finished. It may be stale, so it must only guide prefetches, and
+// must stay out of L1.
+template <bool EARLY>
+KC_DEVICE int read_index(const int* address) {
+    if constexpr (!EARLY) return *address;
+    int value;
+    asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(address));
+    return value;
 }
 
 }  // namespace kc

@@ -13,9 +13,6 @@ KC_DEVICE float& of_half(float2& pair, int half) { return half ? pair.y : pair.x
 // V has the elements of the head, not the tokens that are summed over, along its rows. wgmma transposes it.
 struct TransposedB : WgmmaOp<Operand> {
     static constexpr char register_tail[] = ", 1";
-
-    // Bits 16 to 29 hold the distance between columns of 128 bytes.
-    static KC_DEVICE u64 descriptor(u32 values, int first_token) { return Descriptor(values).at(first_token * 128) | COLUMN_BYTES >> 4 << 16; }
 };
 
 // The A operands of the warpgroup's rows.
@@ -91,7 +88,7 @@ struct RowAttention {
         wgmma_fence();
 #pragma unroll
         for (int i = 0; i < STEP_TOKENS / 16; ++i)
-            WgmmaShape<HEAD>::run<TransposedB>(output, weights[i], TransposedB::descriptor(ring.values(), 16 * i), true);
+            WgmmaShape<HEAD>::run<TransposedB>(output, weights[i], Descriptor(ring.values(), COLUMN_BYTES).at(16 * i * 128), true);
         wgmma_commit();
         wgmma_wait<0>();
         pin(output);

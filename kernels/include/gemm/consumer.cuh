@@ -89,9 +89,14 @@ struct Consumer {
             const auto catch_up = [&](int half) { if constexpr (LATER) backlog.store_half(store, half); };
             multiply(acc, ring, k_tiles, first_row, [&] { catch_up(0), prepare(); }, [&] { catch_up(1); }, [] {});
         }
-        if (splits > 1 && !Reduction{shared_base() + REDUCTION_OFFSET}(acc, shared_base(), warp, splits))
-            more = false;
-        else if constexpr (LATER)
+        if constexpr (WIDTH == COLUMNS) {
+            if (splits > 1) {
+                cluster_meet();
+                more = false;
+                if (!reduction(splits).reduce(acc, cluster_rank(), 0, warp)) return;
+            }
+        }
+        if constexpr (LATER)
             backlog.keep(acc, row, tile);
         else
             write(acc, finishing, row, column, tile);

@@ -1,6 +1,7 @@
 // Schedules for mixtures of experts, where device memory says which rows of A meet which matrix of B. Whatever it holds,
 // no tile reaches outside the buffers.
 #pragma once
+#include "../pdl.cuh"
 #include "schedule.cuh"
 
 namespace kc::gemm {
@@ -18,10 +19,11 @@ struct ContiguousSchedule {
 
     KC_DEVICE void plan_slices() { cursor.slice_last_wave(raster.count()); }
 
+    template <bool EARLY = false>
     KC_DEVICE bool next(Tile& tile) {
         while (cursor.index() < raster.count()) {
             tile = cursor.take(raster);
-            const int own = group_at(tile.m), other = CLUSTER_M == 1 ? own : group_at(tile.m ^ TILE_M);
+            const int own = group_at<EARLY>(tile.m), other = CLUSTER_M == 1 ? own : group_at<EARLY>(tile.m ^ TILE_M);
             if (own < 0 && other < 0) continue;
             // A tile of padding keeps its partner company.
             tile.m_end = rows, tile.group = own < 0 ? other : own, tile.shares_b = own == other || own < 0 || other < 0;
@@ -30,8 +32,9 @@ struct ContiguousSchedule {
         return false;
     }
 
+    template <bool EARLY>
     KC_DEVICE int group_at(int row) const {
-        const int group = row < rows ? row_groups[row] : -1;
+        const int group = row < rows ? read_index<EARLY>(row_groups + row) : -1;
         return group < groups ? group : -1;
     }
 };
@@ -54,13 +57,14 @@ struct RaggedSchedule {
     // By whole warps.
     KC_DEVICE void plan_slices() {
         u32 tiles = 0;
-        for (int each = lane_id(); each < groups; each += WARP) tiles += raster_of(rows_of(each)).count();
+        for (int each = lane_id(); each < groups; each += WARP) tiles += raster_of(rows_of<false>(each)).count();
         cursor.slice_last_wave(__reduce_add_sync(~0u, tiles));
     }
 
+    template <bool EARLY = false>
     KC_DEVICE bool next(Tile& tile) {
         for (; group < groups; ++group) {
-            const Span span = rows_of(group);
+            const Span span = rows_of<EARLY>(group);
             const ClusterRaster raster = raster_of(span);
             if (cursor.index() - skipped < raster.count()) {
                 tile = cursor.take(raster, skipped);
@@ -72,9 +76,10 @@ struct RaggedSchedule {
         return false;
     }
 
+    template <bool EARLY>
     KC_DEVICE Span rows_of(int which) const {
-        const int begin = PACKED ? min(max(sizes[which], 0), rows) : 0;
-        return {begin, min(max(sizes[which + PACKED], begin), rows)};
+        const int begin = PACKED ? min(max(read_index<EARLY>(sizes + which), 0), rows) : 0;
+        return {begin, min(max(read_index<EARLY>(sizes + which + PACKED), begin), rows)};
     }
 
     KC_DEVICE ClusterRaster raster_of(Span span) const { return {span.end - span.begin, n, across_m}; }

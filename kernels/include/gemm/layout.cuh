@@ -1,7 +1,7 @@
 // The Hopper GEMMs' tunables, and the shape of a block that follows from them. The dense, FP8 and grouped GEMMs all
 // define these macros: dtype, TILE_M, TILE_N, STAGES, SWAP, PINGPONG, CLUSTER_M, CLUSTER_N and STORE_BUFFERS.
 #pragma once
-#include "../sm90/cluster_reduce.cuh"
+#include "../sm90/partial_sums.cuh"
 #include "../sm90/pipeline.cuh"
 #include "../sm90/store.cuh"
 #include "../sm90/wgmma.cuh"
@@ -43,7 +43,7 @@ using TileB = Either<B_TRANSPOSED || SLICED, BoxedTile<TILE_N, CLUSTER_M, B_TRAN
 using SliceB = BoxedTile<SLICE, CLUSTER_M, B_TRANSPOSED>;
 using Ring = Pipeline<STAGES, BLOCKS>;
 using Store = WarpStore<Output, COLUMNS, SWAP, STORE_BUFFERS>;
-using Reduction = ClusterReduction<TEAM_WARPS>;
+using Reduction = PartialSums<1, SLABS, COLUMNS / 2>;
 
 // Shared memory has the stages, the store buffers, an epilogue's staging if it wants that and there is room, the stages'
 // scales, then the barriers. A stage has 128 bytes of K of A, and then of B.
@@ -53,12 +53,15 @@ using Reduction = ClusterReduction<TEAM_WARPS>;
 constexpr int STAGE_BYTES = TileA::BYTES + TileB::BYTES;
 constexpr int STORE_OFFSET = STAGES * STAGE_BYTES;
 constexpr int STAGING_OFFSET = STORE_OFFSET + 4 * CONSUMERS * Store::BYTES_PER_WARP;
-constexpr int LAST_BYTES = STAGES * SCALE_BYTES + Ring::BYTES + Reduction::BARRIER_BYTES;
+constexpr int LAST_BYTES = STAGES * SCALE_BYTES + Ring::BYTES + TEAM_WARPS * Mbarrier::BYTES;
 constexpr int STAGED_BYTES = STAGING_OFFSET + 4 * CONSUMERS * STAGING + LAST_BYTES <= 227 * 1024 ? STAGING : 0;
 constexpr int SCALE_OFFSET = STAGING_OFFSET + 4 * CONSUMERS * STAGED_BYTES;
 constexpr int RING_OFFSET = SCALE_OFFSET + STAGES * SCALE_BYTES;
 constexpr int REDUCTION_OFFSET = RING_OFFSET + Ring::BYTES;
 constexpr int SHARED_BYTES = SCALE_OFFSET + LAST_BYTES;
+
+// The inbox of a split K is the stages, once the cluster has met after its main loops.
+KC_DEVICE Reduction reduction(u32 splits) { return {shared_base() + REDUCTION_OFFSET, shared_base(), splits}; }
 
 // One operand in a stage, from some row on.
 template <bool TRANSPOSED>

@@ -1,7 +1,8 @@
 // Which tiles a block computes. Blocks are persistent: each cluster takes every (grid / cluster)th tile.
 //
 // A schedule's next() gives the block's tiles in turn. Every role of a block runs its own copy, and the blocks of a
-// cluster get the same number of tiles, even if some lie outside the matrix.
+// cluster get the same number of tiles, even if some lie outside the matrix. An EARLY tile is a guess, made while the
+// previous kernel runs.
 #pragma once
 #include "../scheduler.cuh"
 #include "layout.cuh"
@@ -57,8 +58,11 @@ struct DenseSchedule {
     KC_DEVICE DenseSchedule(int batch, int m, int n, bool across_m, int splits)
         : raster(m, n, across_m), cursor(splits), batch(batch), m(m) {}
 
+    KC_DEVICE bool is_over() const { return cursor.index() >= batch * raster.count(); }
+
+    template <bool EARLY = false>
     KC_DEVICE bool next(Tile& tile) {
-        if (cursor.index() >= batch * raster.count()) return false;
+        if (is_over()) return false;
         const int layer = batch > 1 ? cursor.index() / raster.count() : 0;
         tile = cursor.take(raster, layer * raster.count());
         tile.m_end = m, tile.layer = tile.group = layer;
