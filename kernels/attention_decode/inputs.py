@@ -1,34 +1,59 @@
-"""Inputs that depend on each other, for `tune` and `bench`: every request has `length` tokens, in shuffled pages."""
+"""Inputs that depend on each other, for `tune` and `bench`: lengths that average `length`, and shuffled pages."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kernelctl.spec.expr import cdiv
+
+SIGMA = 0.7  # of the logarithm of uneven lengths
+
 
 def make_inputs(
     rng: np.random.Generator,
     batch: int,
     length: int,
+    paged: int,
     page_size: int,
     max_pages: int,
     pages: int,
     q_tokens: int,
+    window: int,
     beams: int,
     draft: str,
 ) -> dict[str, NDArray[Any]]:
-    """Those that the problem does not have are ignored."""
+    """Lengths are uneven where the page table has spare room. Inputs that the problem does not have are ignored."""
     capacity = max_pages * page_size
-    inputs: dict[str, NDArray[Any]] = {
-        "lengths": np.full(batch, min(length, capacity)),
-        "page_table": np.resize(rng.permutation(pages), (batch, max_pages)),
-    }
+    has_room = paged and max_pages > cdiv(length, page_size)
+    if has_room and batch > 1 and length >= q_tokens and not window and beams == 1:
+        lengths = uneven_lengths(rng, batch, length, q_tokens, capacity)
+        used = np.arange(max_pages) * page_size < lengths[:, None]
+        page_table = np.zeros((batch, max_pages), int)
+        page_table[used] = np.resize(rng.permutation(pages), used.sum())
+    else:
+        lengths = np.full(batch, min(length, capacity))
+        page_table = np.resize(rng.permutation(pages), (batch, max_pages))
+    inputs: dict[str, NDArray[Any]] = {"lengths": lengths, "page_table": page_table}
     if draft == "tree":
         inputs["tree_mask"] = np.array([random_tree(rng, q_tokens) for _ in range(batch)]).reshape(batch * q_tokens, -1)
     if beams > 1:
         sources = inputs["beam_sources"] = rng.integers(beams, size=(batch, capacity))
         sources[:, max(min(length, capacity) - 1, 0)] = np.arange(batch) % beams  # the newest token is a beam's own
     return inputs
+
+
+def uneven_lengths(rng: np.random.Generator, batch: int, mean: int, least: int, most: int) -> NDArray[np.int64]:
+    """A log-normal draw, scaled so that it has exactly that mean once it is clipped and rounded."""
+    weights, total = rng.lognormal(sigma=SIGMA, size=batch), batch * mean
+    low, high = 0.0, most / weights.min()
+    for _ in range(100):
+        middle = (low + high) / 2
+        low, high = (middle, high) if np.clip(middle * weights, least, most).sum() <= total else (low, middle)
+    exact = np.clip(low * weights, least, most)
+    lengths: NDArray[np.int64] = exact.astype(np.int64)
+    lengths[np.argsort(lengths - exact, kind="stable")[: total - lengths.sum()]] += 1  # those that lost the most
+    return lengths
 
 
 def random_tree(rng: np.random.Generator, tokens: int) -> NDArray[np.uint32]:
