@@ -55,6 +55,8 @@ def main(workload: str, tables: str, other_tables: str | None = None) -> None:
     catalogs = {folder: open_catalog("gemm", [Path(folder)], None) for folder in (tables, other_tables) if folder}
     with Rig() as rig, CompilerPool() as pool:
         for task in resolve_tasks([workload]):
+            if task.manifest.name != "gemm":
+                continue
             case = Case.nominal(task.manifest, task.problem, rig.card.gpu)
             chosen = {folder: catalog.choose(case, case.gpu, None) for folder, catalog in catalogs.items()}
             picks = {folder: Build(choice.plan, cubins) for folder, (choice, cubins) in chosen.items()}
