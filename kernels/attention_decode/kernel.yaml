@@ -102,7 +102,8 @@ reference:
       grid: 1024
       block: 256
       args: marks(k_append), marks(v_append), i64(pages * page_stride)
-    - entry: attention_reference
+    - &reference_launch
+      entry: attention_reference
       grid: batch * q_tokens * heads
       block: head_size
       args: >-
@@ -120,6 +121,25 @@ tolerance:
   lse: {relative: 0.00001, of_scale: 0.0001}
   k_append: {relative: 0, of_scale: 0}
   v_append: {relative: 0, of_scale: 0}
+peers:
+  xqa: peers.py:xqa
+# With an FP8 cache XQA rounds queries and weights to e4m3, so it is allowed half of an element's scale. Scales grow with
+# v_scale: the second launch keeps only those, for 256 times its test value, or the usual 8 times with other caches.
+peer_reference:
+  source: reference.cu
+  let: *layout_let
+  workspaces:
+    discarded: {kind: scratch, bytes: 4 * batch * q_tokens * heads * head_size}
+  launches:
+    - *reference_launch
+    - <<: *reference_launch
+      args: >-
+        struct(q, k_cache, v_cache, before(k_append), before(v_append), lengths, page_table, sinks, tree_mask, beam_sources,
+        k_new, v_new, rope_table, i64(stride(q, 0)), i64(stride(k_new, 0)), i64(stride(v_new, 0)), i64(stride(page_table, 0)),
+        i64(page_stride), i64(token_stride), i64(head_stride), i32(batch), i32(kv_heads), i32(heads // kv_heads), i32(q_tokens),
+        i32(pages), i32(page_size), i32(capacity), i32(window), i32(beams), f32(q_scale), f32(k_scale),
+        f32(1.25 * (256 if kv == 'fp8' else 8)), f32(soft_cap)),
+        discarded, scale(out), lse, scale(lse), k_append, v_append, marks(k_append), marks(v_append)
 
 # With no table, the first that is legal runs.
 variants:
