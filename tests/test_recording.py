@@ -14,7 +14,7 @@ from support import ROW_SUMS, TRANSPOSE, copy_kernel, small_transpose, to_device
 
 import kernelctl
 from kernelctl import ops
-from kernelctl.runtime import recording
+from kernelctl.runtime import call_recorder
 from kernelctl.runtime.call import Call
 from kernelctl.spec.workload import resolve_tasks
 
@@ -127,7 +127,7 @@ def test_a_row_that_is_cut_short_at_any_byte_leaves_a_workload(fake):
     transpose(x=first)
     whole, limits = FILE.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
     assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
-    for room in range(0, len(whole) - len(recording.HEADER), 7):
+    for room in range(0, len(whole) - len(call_recorder.HEADER), 7):
         FILE.write_bytes(whole)
         transpose._calls.clear()
         with pytest.warns(RuntimeWarning, match="not recording"):
@@ -162,7 +162,7 @@ def test_the_file_may_be_edited_between_calls(fake, change, expected):
 
 
 def test_past_the_limit_known_problems_are_still_counted(fake, monkeypatch):
-    monkeypatch.setattr(recording, "MAX_PROBLEMS", 2)
+    monkeypatch.setattr(call_recorder, "MAX_PROBLEMS", 2)
     transpose = kernelctl.load(TRANSPOSE)
     with pytest.warns(RuntimeWarning, match="limited to 2 problems"):
         for m in (1, 2, 3, 1):

@@ -8,7 +8,7 @@ import pytest
 from support import PLANTED, copy_kernel, shared_file
 
 from kernelctl.errors import InputError
-from kernelctl.tune.recording import read_recording
+from kernelctl.tune.recorded_space import read_recording
 from kernelctl.tune.replay import replay
 
 ENTRIES = [

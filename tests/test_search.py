@@ -11,7 +11,7 @@ from support import shared_file
 
 from kernelctl.errors import InputError
 from kernelctl.tune import search as strategy
-from kernelctl.tune.recording import Recording, read_recording
+from kernelctl.tune.recorded_space import Recording, read_recording
 from kernelctl.tune.replay import replay
 from kernelctl.tune.search import Search
 from kernelctl.tune.surrogate import Surrogate, encode

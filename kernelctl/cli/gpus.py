@@ -64,6 +64,6 @@ def cluster_fleets(
     """One for each model that is wanted. They last as long as `stack`."""
     if not find_spec("distributed"):
         raise MachineError("--cluster needs Dask; run: pip install 'kernelctl[cluster]'")
-    from kernelctl.cluster.roster import Roster
+    from kernelctl.cluster.membership import Membership
 
-    return stack.enter_context(Roster(address, wanted, deadline, report)).fleets()
+    return stack.enter_context(Membership(address, wanted, deadline, report)).fleets()

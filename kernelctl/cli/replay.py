@@ -6,7 +6,7 @@ import click
 
 from kernelctl.cli import options
 from kernelctl.cli.output import print_json, print_table, say
-from kernelctl.tune.recording import read_recording
+from kernelctl.tune.recorded_space import read_recording
 from kernelctl.tune.replay import replay
 from kernelctl.tune.search import BATCH
 

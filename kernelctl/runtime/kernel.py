@@ -12,10 +12,10 @@ from kernelctl.device.streams import LEGACY_STREAM, order_after
 from kernelctl.errors import DriverError, InputError, unknown
 from kernelctl.runtime import batching, signature
 from kernelctl.runtime.call import Call
+from kernelctl.runtime.call_recorder import Recorder
 from kernelctl.runtime.catalog import Catalog
 from kernelctl.runtime.executable import Executable
 from kernelctl.runtime.lookup import Choice
-from kernelctl.runtime.recording import Recorder
 from kernelctl.runtime.views import READERS, Form, allocator, read_torch, stream_handle, torch_stream_getter
 from kernelctl.spec.document import Item, match
 from kernelctl.spec.manifest import Problem

@@ -8,9 +8,9 @@ from pathlib import Path
 from kernelctl.errors import InputError
 from kernelctl.files import KERNELS, folders_in
 from kernelctl.runtime.bundle import Bundle
+from kernelctl.runtime.call_recorder import Recorder
 from kernelctl.runtime.catalog import Catalog, SourceCatalog
 from kernelctl.runtime.kernel import Kernel
-from kernelctl.runtime.recording import Recorder
 from kernelctl.spec.manifest_reader import load_manifest
 from kernelctl.spec.specialize import for_text
 from kernelctl.spec.table import find_tables, table_folders

@@ -19,7 +19,7 @@ from kernelctl.tune.field import resource_usage
 from kernelctl.tune.forecast import WORTH_A_LOOK, Forecast, Outlook, Piece
 from kernelctl.tune.job import OUT_OF_TIME, Admits, Job, Sample, Workshop
 from kernelctl.tune.outcome import Check, Outcome
-from kernelctl.tune.roster import Roster
+from kernelctl.tune.range_roster import Roster
 from kernelctl.tune.stop import Stop
 from kernelctl.tune.terrain import Mask, Terrain
 

@@ -1,6 +1,6 @@
 """Running the search on a recorded space, where looking up a time stands for measuring it."""
 
-from kernelctl.tune.recording import Recording
+from kernelctl.tune.recorded_space import Recording
 from kernelctl.tune.search import BATCH, Search
 
 

@@ -23,7 +23,7 @@ from kernelctl.spec.space import combinations
 from kernelctl.spec.span import Span
 from kernelctl.spec.workload import resolve_tasks
 from kernelctl.tune.field import Subset, compiled
-from kernelctl.tune.roster import Roster
+from kernelctl.tune.range_roster import Roster
 from kernelctl.tune.terrain import Terrain
 
 

@@ -14,7 +14,7 @@ from unittest.mock import patch
 import numpy as np
 
 from kernelctl.tune import search, surrogate
-from kernelctl.tune.recording import read_recording
+from kernelctl.tune.recorded_space import read_recording
 from kernelctl.tune.replay import replay
 from kernelctl.tune.search import BATCH
 

@@ -20,7 +20,7 @@ REPLACEMENT = 60  # for another worker, once the last of a model is lost
 ROLL_CALL = 0.5
 
 
-class Roster:
+class Membership:
     def __init__(self, address: str, wanted: Wanted, deadline: float, report: Callable[[str], None]) -> None:
         self._address, self._wanted, self._deadline, self._report = address, wanted, deadline, report
         self._present: dict[str, RemoteRig] = {}  # by address, with those that were left out
