@@ -1,4 +1,4 @@
-"""A kernel's manifest and tables as C++: the functions and data that planning.h and dispatch.h work from."""
+"""A kernel's manifest and tables as C++: the functions and data that the hand-written headers work from."""
 
 from collections.abc import Callable, Iterator, Sequence
 

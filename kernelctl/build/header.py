@@ -64,7 +64,7 @@ def render_header(kernels: Sequence[Contents], namespace: str, fast: bool) -> st
         *_constants(kernels, words),
         _part("planning.h"),
         *_images(list(images), words),
-        _part("dispatch.h"),
+        *map(_part, ["context.h", "lookup.h", "dispatch.h"]),
         *generated,
         *("}  // namespace detail", "", "Status preload() noexcept { return detail::load_all(); }"),
         *(line for signature in signatures for line in signature.definition()),

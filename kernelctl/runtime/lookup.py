@@ -1,4 +1,4 @@
-"""Which config runs a case, and why. The C++ header follows the same order: build/dispatch.h."""
+"""Which config runs a case, and why. The C++ header follows the same order: build/lookup.h."""
 
 import itertools
 from collections import defaultdict
