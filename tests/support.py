@@ -15,7 +15,9 @@ from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.manifest import Candidate
 from kernelctl.spec.problem import Layout
 from kernelctl.spec.span import read_spanned
-from kernelctl.spec.table import Entry, merge_entries, table_path
+from kernelctl.spec.table import Entry
+from kernelctl.spec.table_folders import table_path
+from kernelctl.spec.table_merge import merge_entries
 from kernelctl.spec.target import find_target
 
 TESTS = Path(__file__).parent

@@ -14,7 +14,8 @@ from kernelctl.errors import InputError, KernelctlError
 from kernelctl.files import KERNELS, cache_folder
 from kernelctl.spec.document import Item
 from kernelctl.spec.manifest_reader import FILE_NAME, load_manifest
-from kernelctl.spec.table import SHIPPED, load_table, read_header
+from kernelctl.spec.table import load_table, read_header
+from kernelctl.spec.table_folders import SHIPPED
 from kernelctl.spec.target import Gpu, targets
 from kernelctl.tune.journal import Journal
 

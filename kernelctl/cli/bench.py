@@ -17,7 +17,7 @@ from kernelctl.measure.rig import Rig
 from kernelctl.runtime.catalog import SourceCatalog
 from kernelctl.spec.document import Item
 from kernelctl.spec.manifest import Manifest, describe
-from kernelctl.spec.table import find_tables
+from kernelctl.spec.table_folders import find_tables
 from kernelctl.spec.workload import landmarks, resolve_tasks
 
 

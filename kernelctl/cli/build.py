@@ -11,7 +11,7 @@ from kernelctl.cli import options
 from kernelctl.cli.output import note, print_json, say
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.errors import InputError, KernelctlError
-from kernelctl.spec.table import SHIPPED, find_gpu, find_tables
+from kernelctl.spec.table_folders import SHIPPED, find_gpu, find_tables
 from kernelctl.spec.target import find_target
 from kernelctl.spec.workload import resolve_kernels, resolve_tasks
 

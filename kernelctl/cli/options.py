@@ -9,7 +9,7 @@ from kernelctl.device.context import context_for
 from kernelctl.errors import InputError, MachineError
 from kernelctl.files import folders_in
 from kernelctl.spec.manifest import Manifest
-from kernelctl.spec.table import SHIPPED, find_gpu, table_folders
+from kernelctl.spec.table_folders import SHIPPED, find_gpu, table_folders
 from kernelctl.spec.target import Gpu, find_target
 from kernelctl.spec.workload import Task, expand, parse_options
 

@@ -13,7 +13,7 @@ from kernelctl.runtime.catalog import Catalog, SourceCatalog
 from kernelctl.runtime.kernel import Kernel
 from kernelctl.spec.manifest_reader import load_manifest
 from kernelctl.spec.specialize import for_text
-from kernelctl.spec.table import find_tables, table_folders
+from kernelctl.spec.table_folders import find_tables, table_folders
 
 Folder = str | Path
 

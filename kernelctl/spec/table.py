@@ -1,22 +1,18 @@
 """Tables: the winners of one kernel on one GPU model, one line each."""
 
-import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kernelctl.errors import InputError, unknown
-from kernelctl.files import PROFILES, folders_in, locked, write_atomically
+from kernelctl.errors import InputError
 from kernelctl.spec import yaml_text
 from kernelctl.spec.document import Fields, Item
 from kernelctl.spec.manifest import Candidate, Manifest, Problem, describe
 from kernelctl.spec.problem import Case
 from kernelctl.spec.span import Span, read_spanned, resized, spelled
-from kernelctl.spec.target import Gpu, Target, all_targets
+from kernelctl.spec.target import Gpu, all_targets
 
 FORMAT = 2  # added ranges and `batch_invariant`; a table with neither is still written as format 1
-SHIPPED = PROFILES / "tables"
 _EVIDENCE = ["us", "noise", "default_us", "tried", "checked", "cubins", "launch", "compiler", "method"]
 
 
@@ -123,46 +119,6 @@ class Table:
         return "\n".join([*header, "entries:", *entries, ""])
 
 
-def table_folders(named: Sequence[str | Path] = ()) -> list[Path]:
-    """The folders that are named; otherwise KERNELCTL_TABLES, then the shipped tables."""
-    folders = [Path(folder).expanduser() for folder in named]
-    for folder in folders:
-        if not folder.is_dir():
-            raise InputError(f"{folder}: no such folder of tables")
-    return folders or [*folders_in("KERNELCTL_TABLES"), SHIPPED]
-
-
-def table_path(folder: Path, gpu: str, kernel: str) -> Path:
-    return folder / gpu / f"{kernel}.yaml"
-
-
-def find_tables(manifest: Manifest, folders: Iterable[Path]) -> list[Table]:
-    """The kernel's tables for every GPU model, earlier folders first."""
-    # The shipped tables belong to the shipped kernels, not to a user's kernel that has the same name.
-    own = [folder for folder in folders if folder != SHIPPED or manifest.folder.parent.parent == PROFILES.parent]
-    return [load_table(manifest, path) for folder in own for path in sorted(folder.glob(f"*/{manifest.name}.yaml"))]
-
-
-def find_gpu(name: str, target: Target | None, folders: Iterable[Path]) -> Gpu:
-    """A GPU model by name: from a table's header, a target's own card, or else the SM count that ends the name."""
-    name = name.lower()
-    known = {each.card.name: each.card for each in all_targets().values()}
-    for path in reversed([path for folder in folders for path in sorted(folder.glob("*/*.yaml"))]):
-        if path.parent.name == name:
-            known[name] = read_header(Item.read(path))[0]
-    if name in known:
-        if target and known[name].target != target.name:
-            raise InputError(f"{name} is {known[name].target}, not {target.name}")
-        return known[name]
-    count = re.fullmatch(r"[a-z0-9-]+-([1-9][0-9]{0,3})sm", name)
-    if not count or not target:
-        raise InputError(f"{unknown('GPU', name, known)} (a new one is named like MODEL-132sm, and needs --target)")
-    sms = int(count[1])
-    return Gpu(
-        name, target.name, sms, target.card.max_shared, tuple(sms // (i + 1) for i in range(len(target.card.clusters)))
-    )
-
-
 def load_table(manifest: Manifest, path: Path, keep_outdated: bool = False) -> Table:
     """An entry whose config the manifest does not have is an error, except to the tuner, which can replace it."""
     table = read_table(manifest, Item.read(path), keep_outdated)
@@ -197,55 +153,6 @@ def read_table(manifest: Manifest, document: Item, keep_outdated: bool = False) 
         if entries.setdefault(entry.key, entry) is not entry:
             raise row.error(f"a second entry for {entry}")
     return Table(manifest.name, gpu, tuple(entries.values()), document.file, manifest.specializes, is_invariant)
-
-
-def merge_entries(
-    manifest: Manifest, path: Path, gpu: Gpu, entries: Iterable[Entry], batch_invariant: bool = False
-) -> bool:
-    """Add entries to a table, beside those of any other writer. Returns whether the file changed.
-
-    `batch_invariant` marks the table, which then stays so.
-    """
-    with locked(path.parent):
-        old = (
-            load_table(manifest, path, keep_outdated=True)
-            if path.exists()
-            else Table(manifest.name, gpu, (), str(path))
-        )
-        merged = {entry.key: entry for entry in old.entries}
-        for entry in entries:
-            if entry.span:
-                merged = {each.key: each for each in _with_range(manifest, merged.values(), entry, entry.span)}
-            elif entry.key not in merged or merged[entry.key].yields_to(entry):
-                merged[entry.key] = entry
-        if merged == {entry.key: entry for entry in old.entries}:
-            return False
-        ordered = tuple(sorted(merged.values(), key=lambda entry: _place(manifest, entry)))
-        header = old.gpu if any(entry.gpu == old.gpu for entry in ordered) else gpu
-        table = Table(
-            manifest.name, header, ordered, str(path), manifest.specializes, batch_invariant or old.batch_invariant
-        )
-        write_atomically(path, table.text().encode())
-        return True
-
-
-def _with_range(manifest: Manifest, entries: Iterable[Entry], new: Entry, span: Span) -> Iterator[Entry]:
-    """Where two ranges overlap, the one that yields is cut back."""
-    parts, line = [span], new.line(manifest, span.axis)
-    for old in entries:
-        if not old.span or old.span.axis != span.axis or old.line(manifest, span.axis) != line:
-            yield old
-        elif old.yields_to(new):
-            yield from (replace(old, span=part) for part in old.span.without(span))
-        else:
-            parts = [rest for part in parts for rest in part.without(old.span)]
-            yield old
-    yield from (replace(new, span=part) for part in parts)
-
-
-def _place(manifest: Manifest, entry: Entry) -> tuple[Any, ...]:
-    """Single problems come first, and then the ranges, a line at a time."""
-    return (1, entry.line(manifest, entry.span.axis), entry.span) if entry.span else (0, entry.key)
 
 
 def _entry(manifest: Manifest, gpu: Gpu, row: Item) -> Entry:

@@ -8,7 +8,8 @@ from kernelctl.compiler.pool import CompilerPool
 from kernelctl.runtime.audit import audit
 from kernelctl.spec.manifest import Manifest
 from kernelctl.spec.span import resized
-from kernelctl.spec.table import Entry, load_table, table_path
+from kernelctl.spec.table import Entry, load_table
+from kernelctl.spec.table_folders import table_path
 from kernelctl.spec.target import Gpu
 from kernelctl.spec.workload import Task
 

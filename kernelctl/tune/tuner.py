@@ -10,7 +10,9 @@ from kernelctl.measure.fleet import Fleet
 from kernelctl.measure.ring import TooLarge
 from kernelctl.spec.expr import cdiv
 from kernelctl.spec.manifest import Manifest
-from kernelctl.spec.table import Entry, load_table, merge_entries, table_path
+from kernelctl.spec.table import Entry, load_table
+from kernelctl.spec.table_folders import table_path
+from kernelctl.spec.table_merge import merge_entries
 from kernelctl.spec.target import Gpu
 from kernelctl.spec.workload import Task
 from kernelctl.threads import Made
