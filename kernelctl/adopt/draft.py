@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from kernelctl.adopt.signature import Declaration, Signature, Source
 from kernelctl.errors import InputError
 from kernelctl.spec import yaml_text
-from kernelctl.spec.variant_reader import COST_NAMES, DEVICE_NAMES
+from kernelctl.spec.contract import COST_NAMES, DEVICE_NAMES
 
 GUESS = 16  # for a tunable with no default: a legal tile, block side or unroll count in most kernels
 _SPELLINGS = {

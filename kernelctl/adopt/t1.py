@@ -17,10 +17,11 @@ from kernelctl.adopt.t1_arguments import Arguments
 from kernelctl.adopt.t1_expressions import Translator, read_list
 from kernelctl.compiler.sources import take_snapshot
 from kernelctl.errors import unknown
+from kernelctl.spec.contract import read_values
 from kernelctl.spec.document import Fields, Item, match
 from kernelctl.spec.expr import Value
 from kernelctl.spec.json_text import read_json
-from kernelctl.spec.variant_reader import MAX_COMBINATIONS, read_values
+from kernelctl.spec.variant_reader import MAX_COMBINATIONS
 
 AXES = "xyz"
 

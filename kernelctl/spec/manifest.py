@@ -1,5 +1,6 @@
 """A kernel as its manifest describes it: the one description that the tuner, Python and C++ all evaluate."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,12 +20,9 @@ WorkspaceKind = Literal["scratch", "zeroed", "self_resetting"]
 
 # The C types of scalar arguments, as `struct` format characters.
 SCALAR_FORMATS = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q", "f32": "f", "f64": "d", "bool": "?"}
-PROMOTIONS = (
-    0,
-    64,
-    128,
-    256,
-)  # bytes that L2 fetches at a time for TMA, in the driver's order; the last is the default
+# Bytes that L2 fetches at a time for TMA, in the driver's order. The last is the default.
+PROMOTIONS = (0, 64, 128, 256)
+PLACEHOLDER = re.compile(r"\{(\w*)\}")  # in a launch's entry
 UNVERIFIED = "unverified"
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kernelctl.errors import InputError, unknown
 from kernelctl.files import KERNELS
+from kernelctl.spec.contract import Contract, claim, read_dtype, read_rules, read_values
 from kernelctl.spec.document import Item, match
 from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.expr import Expr, constant, kind_of
@@ -26,15 +27,7 @@ from kernelctl.spec.manifest import (
     Tolerance,
     Variant,
 )
-from kernelctl.spec.variant_reader import (
-    Contract,
-    claim,
-    read_dtype,
-    read_reference,
-    read_rules,
-    read_values,
-    read_variant,
-)
+from kernelctl.spec.variant_reader import read_reference, read_variant
 
 FORMAT = 1
 FILE_NAME = "kernel.yaml"

@@ -13,6 +13,7 @@ from kernelctl.files import digest
 from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.expr import Scope, Undefined, Value, integers, round_up
 from kernelctl.spec.manifest import (
+    PLACEHOLDER,
     PROMOTIONS,
     Arg,
     Candidate,
@@ -27,7 +28,6 @@ from kernelctl.spec.manifest import (
 )
 from kernelctl.spec.problem import FULL_ALIGNMENT, Case, broken_rule
 from kernelctl.spec.target import MAX_CLUSTER, all_targets
-from kernelctl.spec.variant_reader import PLACEHOLDER
 
 # Every workspace begins with this many bytes for self-resetting regions, and nothing else is ever put there. So one
 # workspace, zeroed once, serves every kernel on a stream.
