@@ -6,29 +6,23 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from kernelctl.measure.results import Fault
 from kernelctl.measure.ring import TooLarge
 from kernelctl.spec.manifest import Candidate
-from kernelctl.spec.plan import Illegal, Plan, make_plan
-from kernelctl.spec.problem import Case
+from kernelctl.spec.plan import Illegal
 from kernelctl.spec.span import resized
 from kernelctl.spec.table import Entry
 from kernelctl.spec.workload import Task
-from kernelctl.tune.explore import SAMPLE
-from kernelctl.tune.field import resource_usage
 from kernelctl.tune.forecast import WORTH_A_LOOK, Forecast, Outlook, Piece
 from kernelctl.tune.job import OUT_OF_TIME, Admits, Job, Sample, Workshop
 from kernelctl.tune.outcome import Check, Outcome
 from kernelctl.tune.range_roster import Roster
-from kernelctl.tune.stop import Stop
+from kernelctl.tune.range_visits import FINALISTS, MAX_CHECKS, MIN_CHECKS, Visits
 from kernelctl.tune.terrain import Mask, Terrain
 
 RIVALS = 12  # configs that are timed at one visit
-FINALISTS = 3
 LANDMARKS = 4  # configs that have been timed before, beside which new ones are
 LATE = "the time ran out"
 VISITS_PER_DOUBLING = 16  # at most, to settle doubts
-MIN_CHECKS, MAX_CHECKS = 3, 8
 SURVEY_SHARE, DOUBT_SHARE, FINAL_SHARE = 0.6, 0.4, 0.7  # of a time budget: each of what is left by then
 
 
@@ -43,12 +37,10 @@ class RangeJob(Job):
             if entry.span and not entry.estimated:
                 incumbents[entry.candidate] = self._terrain.within(entry.span) | incumbents.get(entry.candidate, False)
         self._roster, self._forecast = Roster(self._terrain, shop.settings.subset), Forecast(self._terrain, incumbents)
-        self._stops: dict[int, Stop] = {}  # by point
-        self._checks: list[Stop] = []
+        self._visits = Visits(shop, task.span.axis, self._terrain, self._roster, self._forecast)
         self._decided: set[tuple[int, Candidate]] = set()  # each met its closest rivals at that point
         self._visits_left = math.ceil(VISITS_PER_DOUBLING * math.log2(2 * task.span.last / task.span.first))
-        self._shortfall: str | None = None  # why points were given up
-        self._is_cut = self._is_restrained = False
+        self._is_restrained = False
         self._roster.admit_all(is_sample=bool(shop.settings.budget))
 
     def size(self) -> int:
@@ -72,15 +64,15 @@ class RangeJob(Job):
             ends, rungs = self._share_ends(SURVEY_SHARE, problems_left), self._roster.rungs()
             for index, point in enumerate(rungs):
                 if budget.is_spent:
-                    self._give_up(max(self._stops, default=-1) + 1, LATE)
+                    self._visits.give_up(max(self._visits.stops, default=-1) + 1, LATE)
                 if point < self._roster.reach:
-                    self._search(point, time.monotonic() + (ends - time.monotonic()) / (len(rungs) - index))
+                    self._visits.search(point, time.monotonic() + (ends - time.monotonic()) / (len(rungs) - index))
             return
         while tops := self._roster.tops(self._forecast.tracks):
             if self._forecast.tracks:
                 self._settle(start=max(tops.values()) + 1)
             point, configs = self._roster.debut(tops)
-            self._visit(point, [*self._rivals(self._outlook(), point)[:LANDMARKS], *configs])
+            self._visits.visit(point, [*self._rivals(self._outlook(), point)[:LANDMARKS], *configs])
 
     def tried(self) -> list[Candidate]:
         return self._outlook().configs
@@ -92,14 +84,14 @@ class RangeJob(Job):
             if point < roster.reach and not (budget and budget.is_spent):
                 parts = ({c: roster.allowed[c] for c in group if c in roster.allowed} for group in groups)
                 outlooks = (self._forecast.outlook(part, slice(point, point + 1)) for part in parts)
-                self._visit(point, [config for each in outlooks for config in each.rivals(point)[:FINALISTS]])
+                self._visits.visit(point, [config for each in outlooks for config in each.rivals(point)[:FINALISTS]])
         outlook = self._outlook()
         return [outlook.loss_with(group) for group in groups]
 
     def hold(self, admits: Admits) -> None:
         self._is_restrained = True
         self._roster.hold(admits)
-        for stop in self._stops.values():
+        for stop in self._visits.stops.values():
             stop.hold(admits)
 
     def samples(self) -> list[Sample]:
@@ -110,8 +102,8 @@ class RangeJob(Job):
         for piece in pieces:
             ends = {piece.first, piece.last} & {0, self._roster.reach - 1}
             for point in sorted({self._evidence(piece), *ends}):
-                self._visit(point, [piece.config])
-                contest, share = self._stop(point).contest, shares.get(point, self._forecast.weights[point])
+                self._visits.visit(point, [piece.config])
+                contest, share = self._visits.stop(point).contest, shares.get(point, self._forecast.weights[point])
                 if contest and piece.config in contest.ranking():
                     weight = self.task.weight * share / sum(shares.values())
                     samples.append(Sample(contest, piece.config, weight))
@@ -120,11 +112,11 @@ class RangeJob(Job):
     def keep(self, kept: Sequence[Candidate], chosen: Sequence[tuple[Candidate, float]]) -> None:
         self._is_restrained = True
         self._roster.keep(kept)
-        for point, stop in list(self._stops.items()):
-            self._learn(point, [config for config in kept if config in stop.tried])
+        for point, stop in list(self._visits.stops.items()):
+            self._visits.learn(point, [config for config in kept if config in stop.tried])
         while tops := self._roster.tops(self._forecast.tracks):
             point, configs = self._roster.debut(tops)
-            self._visit(point, [*self._rivals(self._outlook(), point), *configs])
+            self._visits.visit(point, [*self._rivals(self._outlook(), point), *configs])
 
     def finish(self, problems_left: int) -> Outcome:
         doubts_end = self._share_ends(DOUBT_SHARE, problems_left)
@@ -138,76 +130,9 @@ class RangeJob(Job):
     def _outlook(self, start: int = 0) -> Outlook:
         return self._forecast.outlook(self._roster.allowed, slice(start, self._roster.reach))
 
-    # Measuring
-
-    def _stop(self, point: int) -> Stop:
-        if point not in self._stops:
-            self._stops[point] = Stop(self.shop, self._terrain.cases[point])
-        return self._stops[point]
-
-    def _trial(self, stop: Stop, config: Candidate, plan: Plan) -> float | None:
-        is_new = bool(self.shop.settings.budget) or config not in self._forecast.tracks
-        us = stop.trial(config, plan, is_brief=not self.shop.settings.thorough)
-        self.shop.progress.advance(stop.case, stop.best_us, int(is_new))
-        return us
-
-    def _visit(self, point: int, configs: Iterable[Candidate], is_final: bool = False) -> None:
-        """Time the configs briefly. If it is final, the fastest of them and the first then meet in a heat."""
-        stop, plans = self._stop(point), self._roster.plans(point, dict.fromkeys(configs))
-        try:
-            with self.shop.attending(stop.case):
-                new = [config for config in plans if config not in stop.tried]
-                list(self.shop.spread(lambda config: self._trial(stop, config, plans[config]), new))
-                if is_final:
-                    stop.sprint(_leaders(stop, list(plans)))
-        except TooLarge as error:
-            self._back_off(point, error)
-            return
-        self._learn(point, plans)
-
-    def _search(self, point: int, ends: float) -> None:
-        """A visit that the budget's search leads."""
-        stop, rivals = self._stop(point), self._outlook().rivals(point)
-        space, field = self.shop.field(stop.case)
-        try:
-            with self.shop.attending(stop.case):
-                self.shop.search(
-                    stop.case, space, field, rivals[:FINALISTS], lambda c: self._trial(stop, c, field[c]), ends
-                )
-        except TooLarge as error:
-            self._back_off(point, error)
-            return
-        self._is_cut |= not field.keys() <= stop.tried or len(stop.tried) < space.size > SAMPLE
-        tried = [config for config in field if config in stop.tried]
-        self._roster.admit(tried)
-        self._learn(point, tried)
-
-    def _learn(self, point: int, configs: Iterable[Candidate]) -> None:
-        stop = self._stops[point]
-        self._note_faults(stop)
-        times = stop.times()
-        timed = {config: times[config] for config in configs if config in times}
-        self._forecast.learn(point, timed, lambda config: resource_usage(stop.builds[config])["occupancy"])
-
-    def _note_faults(self, stop: Stop) -> None:
-        for config, result in stop.results.items():
-            if isinstance(result, Fault):
-                size = f"{self._span.axis}={stop.case.problem[self._span.axis]}"
-                self._roster.strike(config, replace(result, detail=f"at {size}: {result.detail}"))
-
-    def _back_off(self, point: int, error: TooLarge) -> None:
-        below = max((rung for rung in self._terrain.ladder(4) if rung < point), default=-1)
-        self._give_up(below + 1, f"too large for the card: {error}")
-
-    def _give_up(self, point: int, reason: str) -> None:
-        if point < self._roster.reach:
-            self._roster.reach, self._shortfall = point, reason
-
     def _share_ends(self, share: float, problems_left: int) -> float:
         budget, now = self.shop.settings.budget, time.monotonic()
         return now + share * (budget.ends - now) / problems_left if budget else math.inf
-
-    # Deciding
 
     def _settle(self, doubts_end: float = math.inf, finals_end: float = math.inf, start: int = 0) -> list[Piece]:
         """Pieces, from the point `start` on, whose configs have each been verified and timed within them."""
@@ -217,7 +142,7 @@ class RangeJob(Job):
             if outlook.doubts[point] < WORTH_A_LOOK:
                 break
             self._visits_left -= 1
-            self._visit(point, self._rivals(outlook, point))
+            self._visits.visit(point, self._rivals(outlook, point))
         while True:
             outlook = self._outlook(start)
             pieces = outlook.pieces()
@@ -227,7 +152,7 @@ class RangeJob(Job):
             for first, last, config in open_pieces:
                 point = first + int(outlook.doubts[first : last + 1].argmax())
                 if time.monotonic() <= finals_end and point < self._roster.reach:
-                    self._visit(point, [config, *self._rivals(outlook, point)], is_final=True)
+                    self._visits.visit(point, [config, *self._rivals(outlook, point)], is_final=True)
                     self._decided.add((point, config))
 
     def _rivals(self, outlook: Outlook, point: int) -> list[Candidate]:
@@ -244,38 +169,20 @@ class RangeJob(Job):
         spans = {self._terrain.covered(piece.first, piece.last): piece.config for piece in pieces}
         count = min(max(round(math.log2(self._span.last / self._span.first) / 3), MIN_CHECKS), MAX_CHECKS)
         # Under a restraint the checks also price it, and that price varies much more with the size.
-        for case in self._terrain.untuned(self._stops, MAX_CHECKS if self._is_restrained else count):
+        for case in self._terrain.untuned(self._visits.stops, MAX_CHECKS if self._is_restrained else count):
             size = int(case.problem[self._span.axis])
             config = next((spans[span] for span in spans if span.first <= size <= span.last), None)
             with suppress(Illegal, TooLarge), self.shop.attending(case):
-                if config and time.monotonic() < ends and (check := self._check_one(case, config, ends)):
+                if config and time.monotonic() < ends and (check := self._visits.check(case, config, ends)):
                     yield check
 
-    def _check_one(self, case: Case, config: Candidate, ends: float) -> Check | None:
-        stop, plan, (space, field) = Stop(self.shop, case), make_plan(case, config), self.shop.field(case)
-        self._checks.append(stop)
-        stop.trial(config, plan)
-        search_ends = time.monotonic() + (ends - time.monotonic()) / MIN_CHECKS
-
-        def trial(each: Candidate) -> float | None:
-            self.shop.progress.advance(case, stop.best_us, 0)
-            return stop.trial(each, field[each], is_brief=not self.shop.settings.thorough)
-
-        self.shop.search(case, space, field, [config], trial, search_ends)
-        stop.sprint(leaders := _leaders(stop, [config, *field]))
-        self._note_faults(stop)
-        times = {each: us for each, us in stop.times().items() if each in leaders}
-        if config not in times:
-            return None
-        return Check(int(case.problem[self._span.axis]), times[config], min(times.values()), len(stop.tried))
-
     def _outcome(self, pieces: list[Piece], checks: list[Check]) -> Outcome:
-        stops = [*self._stops.values(), *self._checks]
+        stops = [*self._visits.stops.values(), *self._visits.checked]
         notes = {config: found for stop in stops for config, found in stop.notes().items()}
         outcome = Outcome(self.case, "measured" if self.shop.gear else "estimated", span=self._span, notes=notes)
         outcome.results, outcome.measured = self._roster.faults, sum(stop.measured for stop in stops)
         outcome.pieces, outcome.checks = [self._piece_entry(piece) for piece in pieces], checks
-        sizes = [int(self._terrain.sizes[point]) for point, stop in sorted(self._stops.items()) if stop.tried]
+        sizes = [int(self._terrain.sizes[point]) for point, stop in sorted(self._visits.stops.items()) if stop.tried]
         outcome.usage = {"tried": len({config for stop in stops for config in stop.tried}), "sizes": sizes}
         if self._is_restrained and checks:
             outcome.weight, outcome.slowdown = self.task.weight, outcome.loss
@@ -283,7 +190,7 @@ class RangeJob(Job):
         for span in (entry.span for entry in outcome.pieces if entry.span):
             gaps = [part for gap in gaps for part in gap.without(span)]
         is_late = bool(self.shop.settings.budget and math.isfinite(self.shop.settings.budget.ends))
-        why = self._shortfall or (LATE if is_late and not self._roster.faults else "no config works")
+        why = self._visits.shortfall or (LATE if is_late and not self._roster.faults else "no config works")
         if not pieces and why == "no config works":
             outcome.status, outcome.reason = "failed", why
         elif not pieces:
@@ -297,20 +204,13 @@ class RangeJob(Job):
 
     def _piece_entry(self, piece: Piece) -> Entry:
         point = self._evidence(piece)
-        stop = self._stops[point]
+        stop = self._visits.stops[point]
         tried = sum(bool(mask[point]) for c, mask in self._roster.allowed.items() if c in self._forecast.tracks)
         default = self._roster.default_at(point)
         entry = self._entry(stop.case, piece.config, stop.builds[piece.config], tried, stop.results, default)
         return replace(
-            entry, span=self._terrain.covered(piece.first, piece.last), partial=entry.partial or self._is_cut
+            entry, span=self._terrain.covered(piece.first, piece.last), partial=entry.partial or self._visits.is_cut
         )
-
-
-def _leaders(stop: Stop, configs: list[Candidate]) -> list[Candidate]:
-    """The first, and the fastest. All work."""
-    times = stop.times()
-    working = [config for config in configs if config in times]
-    return list(dict.fromkeys([*working[:1], *sorted(working, key=times.__getitem__)]))[:FINALISTS]
 
 
 def _on_line(task: Task, sms: int | None, entries: Iterable[Entry]) -> list[Entry]:
