@@ -10,6 +10,7 @@ from kernelctl.errors import InputError, MachineError
 from kernelctl.measure.devices import Wanted
 from kernelctl.measure.fleet import Fleet
 from kernelctl.measure.rig import Rig
+from kernelctl.spec.target import targets
 from kernelctl.threads import all_at_once
 
 
@@ -22,7 +23,33 @@ def parse_devices(text: str | None) -> list[int] | None:
     return list(dict.fromkeys(map(int, (text or "0").split(","))))
 
 
-def local_fleet(devices: list[int] | None, wanted: Wanted, deadline: float, report: Callable[[str], None]) -> Fleet:
+def open_fleets(
+    timing: str,
+    wanted: Wanted,
+    cluster: str | None,
+    devices: list[int] | None,
+    deadline: float,
+    report: Callable[[str], None],
+    stack: ExitStack,
+) -> list[Fleet]:
+    """One for each model of GPU, or none if the run estimates. They last as long as `stack`."""
+    is_amd = wanted.gpu is not None and wanted.gpu.target not in targets()
+    if is_amd and timing == "gpu":
+        raise InputError("AMD targets are compiled, never run; `--timing model` writes estimates for them")
+    if is_amd or timing == "model":
+        return []
+    if cluster is not None:
+        return _cluster_fleets(cluster, wanted, deadline, report, stack)
+    try:
+        return [stack.enter_context(_local_fleet(devices, wanted, deadline, report))]
+    except MachineError as error:
+        if timing == "gpu":
+            raise MachineError(f"{error}; `--timing model` writes estimates without a GPU") from None
+        report(f"{error}; estimating instead")
+        return []
+
+
+def _local_fleet(devices: list[int] | None, wanted: Wanted, deadline: float, report: Callable[[str], None]) -> Fleet:
     """Of several models, the first that is wanted."""
 
     def start(stack: ExitStack, device: int) -> Rig | None:
@@ -58,10 +85,9 @@ def local_fleet(devices: list[int] | None, wanted: Wanted, deadline: float, repo
     return Fleet(rigs, report)
 
 
-def cluster_fleets(
+def _cluster_fleets(
     address: str, wanted: Wanted, deadline: float, report: Callable[[str], None], stack: ExitStack
 ) -> list[Fleet]:
-    """One for each model that is wanted. They last as long as `stack`."""
     if not find_spec("distributed"):
         raise MachineError("--cluster needs Dask; run: pip install 'kernelctl[cluster]'")
     from kernelctl.cluster.membership import Membership

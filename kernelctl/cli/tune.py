@@ -8,15 +8,15 @@ from typing import NamedTuple
 import click
 
 from kernelctl.cli import options
-from kernelctl.cli.gpus import cluster_fleets, local_fleet, parse_devices
+from kernelctl.cli.gpus import open_fleets, parse_devices
 from kernelctl.cli.output import note, print_json
 from kernelctl.cli.tune_display import Display, failures_by_cause, summarise
 from kernelctl.compiler.pool import CompilerPool
-from kernelctl.errors import InputError, KernelctlError, MachineError
+from kernelctl.errors import InputError, KernelctlError
 from kernelctl.measure.devices import Wanted
 from kernelctl.measure.fleet import Fleet
 from kernelctl.measure.rig import DEADLINE
-from kernelctl.spec.target import Gpu, targets
+from kernelctl.spec.target import Gpu
 from kernelctl.spec.workload import resolve_kernels, resolve_tasks
 from kernelctl.threads import all_at_once
 from kernelctl.tune.budget import Budget
@@ -34,6 +34,15 @@ class _Run(NamedTuple):
     gpu: Gpu
     fleet: Fleet | None
     outcomes: list[Outcome]
+
+    def to_json(self, pool: CompilerPool, seconds: float, is_capped: bool) -> dict[str, object]:
+        gpu, fleet, outcomes = self
+        run = {"gpu": gpu.name, "target": gpu.target, "timing": "gpu" if fleet else "model", "compiled": pool.compiled}
+        effort = {"cubins": pool.distinct(), "seconds": round(seconds, 2), "workers": fleet.to_json() if fleet else []}
+        capped = {"cap": costs(outcomes)} if is_capped else {}
+        if invariant := [outcome for outcome in outcomes if outcome.batch_invariant]:
+            capped["batch_invariant"] = costs(invariant)
+        return {**run, **effort, **capped, "rows": [outcome.to_json() for outcome in outcomes]}
 
 
 @click.command("tune")
@@ -141,7 +150,7 @@ def command(
 
     with ExitStack() as stack:
         display = stack.enter_context(Display())
-        fleets = _open_fleets(timing, Wanted(named, bool(gpu_name)), cluster, chosen, deadline, display, stack)
+        fleets = open_fleets(timing, Wanted(named, bool(gpu_name)), cluster, chosen, deadline, display.line, stack)
         journal = stack.enter_context(Journal(fresh)) if fleets else None
         pool = stack.enter_context(CompilerPool(jobs, debug))
         settings = Settings(
@@ -162,17 +171,8 @@ def command(
 
         runs = all_at_once(tune_on, fleets or [None])
 
-    def to_json(gpu: Gpu, fleet: Fleet | None, outcomes: list[Outcome]) -> dict[str, object]:
-        run = {"gpu": gpu.name, "target": gpu.target, "timing": "gpu" if fleet else "model", "compiled": pool.compiled}
-        effort: dict[str, object] = {"cubins": pool.distinct(), "seconds": round(time.monotonic() - started, 2)}
-        effort |= {"workers": fleet.to_json() if fleet else []}
-        capped = {"cap": costs(outcomes)} if max_kernels else {}
-        if invariant := [outcome for outcome in outcomes if outcome.batch_invariant]:
-            capped["batch_invariant"] = costs(invariant)
-        return {**run, **effort, **capped, "rows": [outcome.to_json() for outcome in outcomes]}
-
     if as_json:
-        first, *others = (to_json(*run) for run in runs)
+        first, *others = (run.to_json(pool, time.monotonic() - started, bool(max_kernels)) for run in runs)
         print_json(first | ({"other_gpus": others} if others else {}))
     else:
         for run in runs:
@@ -184,28 +184,3 @@ def command(
         raise KernelctlError(f"no config works for {', '.join(failed)}" + (" within the budget" if budget else ""))
     if late := sum(outcome.reason == OUT_OF_TIME for outcome in outcomes):
         raise KernelctlError(f"--budget {allowance} ran out with {late} of {len(outcomes)} problem(s) left untuned")
-
-
-def _open_fleets(
-    timing: str,
-    wanted: Wanted,
-    cluster: str | None,
-    devices: list[int] | None,
-    deadline: float,
-    display: Display,
-    stack: ExitStack,
-) -> list[Fleet]:
-    is_amd = wanted.gpu is not None and wanted.gpu.target not in targets()
-    if is_amd and timing == "gpu":
-        raise InputError("AMD targets are compiled, never run; `--timing model` writes estimates for them")
-    if is_amd or timing == "model":
-        return []
-    if cluster is not None:
-        return cluster_fleets(cluster, wanted, deadline, display.line, stack)
-    try:
-        return [stack.enter_context(local_fleet(devices, wanted, deadline, display.line))]
-    except MachineError as error:
-        if timing == "gpu":
-            raise MachineError(f"{error}; `--timing model` writes estimates without a GPU") from None
-        display.line(f"{error}; estimating instead")
-        return []
