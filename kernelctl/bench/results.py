@@ -14,7 +14,7 @@ Row = dict[str, Any]
 
 
 def machine_of(card: Card, sms: int | None) -> dict[str, Any]:
-    cap = {"sms_cap": sms} if sms and sms < card.gpu.sms else {}
+    cap = {"sms_cap": sms} if card.gpu.cap(sms) else {}
     return {**card.to_json(), "compiler": toolkit.version(), "method": METHOD, **cap}
 
 

@@ -27,7 +27,6 @@ class Card:
     driver: str
     clock_mhz: int
     bandwidth_gbs: int
-    memory_bytes: int
 
     def to_json(self) -> dict[str, Any]:
         facts = {"driver": self.driver, "clock_mhz": self.clock_mhz, "bandwidth_gbs": self.bandwidth_gbs}
@@ -81,7 +80,6 @@ class Context:
             driver=driver.version(),
             clock_mhz=attribute("CLOCK_RATE") // 1000,
             bandwidth_gbs=attribute("MEMORY_CLOCK_RATE") * 2 * attribute("GLOBAL_MEMORY_BUS_WIDTH") // 8 // 10**6,
-            memory_bytes=call("cuDeviceTotalMem", self.ordinal),
         )
 
 

@@ -182,7 +182,7 @@ class Kernel:
         }
         call = Call(label, context, executable, allocators, case.outputs, torch_stream_getter() if from_torch else None)
         if self._recorder and executable:
-            call = self._recorder.counting(call, case, sms if sms and sms < gpu.sms else None)
+            call = self._recorder.counting(call, case, gpu.cap(sms))
         if len(self._calls) >= MAX_SHAPES:
             self._calls.clear()
         self._calls[key] = call

@@ -85,7 +85,7 @@ class Lookup:
 
     def choices(self, case: Case, gpu: Gpu, sms: int | None) -> Iterator[Choice]:
         """Every legal choice, best first, and then an error. `case.gpu` is `gpu` capped to `sms`."""
-        cap = sms if sms and sms < gpu.sms else None
+        cap = gpu.cap(sms)
         selectors = self._manifest.selectors
         if not self.batch_invariant:
             return self._choices(case, gpu, cap, selectors, lambda _: True)

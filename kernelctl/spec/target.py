@@ -25,6 +25,10 @@ class Gpu:
     max_shared: int  # bytes per block
     clusters: tuple[int, ...]  # how many clusters of 1, 2, ... blocks are resident at one block per SM
 
+    def cap(self, sms: int | None) -> int | None:
+        """A caller's limit on SMs as tables record it: None if it leaves the whole GPU."""
+        return sms if sms and sms < self.sms else None
+
     def capped(self, sms: int | None) -> "Gpu":
         """The part of this GPU that a caller allows a kernel to use."""
         if sms is None or sms >= self.sms:

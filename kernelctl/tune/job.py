@@ -119,8 +119,7 @@ class Job(ABC):
 
     def __init__(self, shop: Workshop, task: Task) -> None:
         """Refuses bad input."""
-        sms = task.sms or shop.settings.sms
-        self.shop, self.task, self.sms = shop, task, sms if sms and sms < shop.gpu.sms else None
+        self.shop, self.task, self.sms = shop, task, shop.gpu.cap(task.sms or shop.settings.sms)
         self.case = Case.nominal(task.manifest, task.problem, shop.gpu.capped(self.sms))
         self.ended: Outcome | None = None  # if it can go no further
 

@@ -151,9 +151,6 @@ class FakeDriver:
     def cuDeviceGetUuid(self, device):
         return SimpleNamespace(bytes=self.settings.host.encode().ljust(15) + bytes([device]))
 
-    def cuDeviceTotalMem(self, device):
-        return 80 << 30
-
     def cuDevicePrimaryCtxRetain(self, device):
         return self.primaries[device]
 
