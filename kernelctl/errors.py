@@ -27,13 +27,15 @@ class DriverError(KernelctlError):
 
     def __init__(self, call: str, code: str, doing: str = "") -> None:
         super().__init__(call, code, doing)
-        self.call, self.code, self.doing = call, code, doing
+        self.call, self.code, self._doing = call, code, doing
 
     def __str__(self) -> str:
-        return f"{self.call} failed with {self.code}" + (f" ({self.doing})" if self.doing else "")
+        return f"{self.call} failed with {self.code}" + (f" ({self._doing})" if self._doing else "")
 
-    def during(self, doing: str) -> "DriverError":
-        return DriverError(self.call, self.code, doing)
+
+def during(doing: str, error: DriverError) -> DriverError:
+    """The same failure, saying what was under way."""
+    return DriverError(error.call, error.code, doing)
 
 
 def unknown(what: str, name: object, valid: Iterable[object]) -> str:

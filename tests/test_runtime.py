@@ -1,6 +1,8 @@
 """Calling kernels from Python."""
 
 import gc
+import inspect
+import re
 import subprocess
 import sys
 import warnings
@@ -9,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import H100, ROW_SUMS, TRANSPOSE, edit, entry, small_transpose, to_device, to_host, write_table
+from support import H100, ROOT, ROW_SUMS, TRANSPOSE, edit, entry, small_transpose, to_device, to_host, write_table
 
 import kernelctl
 from kernelctl import ops
@@ -45,6 +47,20 @@ def test_importing_loads_nothing_heavy_and_does_not_touch_cuda():
     program = "import sys, kernelctl; kernelctl.ops.gemm; kernelctl.load('gemm'); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
     assert not {name.partition(".")[0] for name in loaded} & {"click", "rich", "torch", "cuda"}
+
+
+def test_the_public_names_are_those_that_the_docs_give():
+    """Once released, a name stays for good."""
+
+    def public(owner):
+        return {name for name, value in vars(owner).items() if name[0] != "_" and not inspect.ismodule(value)}
+
+    assert public(ops) - {"Any"} == set(ops.__all__)
+    assert public(kernelctl.Kernel) == {"explain", "preload", "workspace_size"}
+    assert public(DeviceArray) == {"dtype", "shape"}
+    page = (ROOT / "docs/python.md").read_text()
+    for name in [*kernelctl.__all__, *ops.__all__, *public(kernelctl.Kernel), *public(DeviceArray)]:
+        assert re.search(rf"`(kernelctl\.)?{name}[`(]", page), name
 
 
 @pytest.mark.parametrize("wrap", [Interface, DLPack, lambda array: Interface(array, strides=None, stream=None)])

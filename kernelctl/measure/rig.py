@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar, cast
 
 from kernelctl.device.context import Card
 from kernelctl.device.memory import OUT_OF_MEMORY
-from kernelctl.errors import DriverError, InputError, MachineError
+from kernelctl.errors import DriverError, InputError, MachineError, during
 from kernelctl.files import locked
 from kernelctl.measure.devices import Census, session_on
 from kernelctl.measure.results import Conditions, Fault, Result, Timing
@@ -206,7 +206,7 @@ class Rig:
             self._worker.stop()
             if error.code == OUT_OF_MEMORY:
                 raise TooLarge("the card ran out of memory") from None
-            raise error.during(f"making the inputs and reference of {case}") from None
+            raise during(f"making the inputs and reference of {case}", error) from None
         self._loaded = case
 
     def _try(self, case: Case, method: str, *args: object, deadline: float | None = None) -> Any:

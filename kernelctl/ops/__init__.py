@@ -9,9 +9,9 @@ from kernelctl.kernels.gemm_grouped import op as _grouped
 from kernelctl.kernels.gemm_quant import op as _quant
 from kernelctl.kernels.gemm_quant.weight import QuantizedWeight, read_quantized
 from kernelctl.kernels.quantize_fp8 import op as _quantize
-from kernelctl.ops.routing import routed
-from kernelctl.runtime.loading import built_in
-from kernelctl.spec.manifest_reader import built_in_kernels
+from kernelctl.ops.routing import routed as _routed
+from kernelctl.runtime.loading import built_in as _built_in
+from kernelctl.spec.manifest_reader import built_in_kernels as _built_in_kernels
 
 __all__ = [
     "QuantizedWeight",
@@ -28,18 +28,18 @@ __all__ = [
     "read_quantized",
 ]
 
-attention_decode = routed(_attention.attention_decode)
-dequantize = routed(_quant.dequantize)
-gemm = routed(_dense.gemm)
-gemm_fp8 = routed(_fp8.gemm_fp8)
-gemm_grouped_contiguous = routed(_grouped.gemm_grouped_contiguous)
-gemm_grouped_masked = routed(_grouped.gemm_grouped_masked)
-gemm_grouped_offsets = routed(_grouped.gemm_grouped_offsets)
-gemm_quant = routed(_quant.gemm_quant)
-quantize_fp8 = routed(_quantize.quantize_fp8)
+attention_decode = _routed(_attention.attention_decode)
+dequantize = _routed(_quant.dequantize)
+gemm = _routed(_dense.gemm)
+gemm_fp8 = _routed(_fp8.gemm_fp8)
+gemm_grouped_contiguous = _routed(_grouped.gemm_grouped_contiguous)
+gemm_grouped_masked = _routed(_grouped.gemm_grouped_masked)
+gemm_grouped_offsets = _routed(_grouped.gemm_grouped_offsets)
+gemm_quant = _routed(_quant.gemm_quant)
+quantize_fp8 = _routed(_quantize.quantize_fp8)
 
 
 def preload(*kernels: str, device: int | None = None, **choices: Any) -> None:
     """`Kernel.preload` for the named built-in kernels, or for all of them."""
-    for name in kernels or built_in_kernels():
-        built_in(name).preload(device=device, **choices)
+    for name in kernels or _built_in_kernels():
+        _built_in(name).preload(device=device, **choices)

@@ -6,7 +6,7 @@ from typing import Any
 
 from kernelctl.device.commands import Command, enqueue
 from kernelctl.device.context import Context
-from kernelctl.errors import DriverError, InputError
+from kernelctl.errors import DriverError, InputError, during
 from kernelctl.runtime import workspaces
 from kernelctl.runtime.executable import Executable
 from kernelctl.runtime.signature import dtype_name
@@ -52,7 +52,7 @@ class Call:
                     enqueue(self.executable.reset(address, stream))
                 enqueue(self._commands(self.executable, addresses, scalars, stream, address))
         except DriverError as error:
-            raise error.during(self.label) from None
+            raise during(self.label, error) from None
 
     def _commands(
         self, executable: Executable, addresses: dict[str, int], scalars: dict[str, float], stream: int, workspace: int

@@ -9,7 +9,7 @@ from typing import Any
 from kernelctl.compiler.cubin import Cubin
 from kernelctl.device.context import context_for, current_id
 from kernelctl.device.streams import LEGACY_STREAM, order_after
-from kernelctl.errors import DriverError, InputError, unknown
+from kernelctl.errors import DriverError, InputError, during, unknown
 from kernelctl.runtime import batching, signature
 from kernelctl.runtime.call import Call
 from kernelctl.runtime.call_recorder import Recorder
@@ -172,7 +172,7 @@ class Kernel:
             try:
                 executable = Executable(context, chosen[0].plan, chosen[1], pdl)
             except DriverError as error:
-                raise error.during(label) from None
+                raise during(label, error) from None
         from_torch = [value for value in tensors.values() if READERS[type(value)] is read_torch]
         like = next(iter([*from_torch, *tensors.values()]), None)
         allocators = {
