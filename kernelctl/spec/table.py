@@ -12,7 +12,7 @@ from kernelctl.spec.problem import Case
 from kernelctl.spec.span import Span, read_spanned, resized, spelled
 from kernelctl.spec.target import Gpu, all_targets
 
-FORMAT = 2  # added ranges and `batch_invariant`; a table with neither is still written as format 1
+FORMAT = 2  # has ranges and `batch_invariant`; a table with neither is written as format 1
 _EVIDENCE = ["us", "noise", "default_us", "tried", "checked", "cubins", "launch", "compiler", "method"]
 
 
