@@ -287,7 +287,7 @@ def test_the_spread_of_rows_is_valid_and_uneven_only_when_tuning(layout):
         ).problem
         groups, m, rows = (problem[key] for key in ("groups", "m", "rows"))
         for benchmark in (True, False):
-            [made] = grouping(layout, groups, m, rows, np.random.default_rng(1), benchmark).values()
+            [made] = grouping(layout, groups, m, rows, np.random.default_rng(1), benchmark, 0).values()
             counts = {"masked": made, "offsets": np.diff(made)}.get(layout)
             if layout == "contiguous":
                 counts = np.bincount(made[made >= 0], minlength=groups)
@@ -298,3 +298,15 @@ def test_the_spread_of_rows_is_valid_and_uneven_only_when_tuning(layout):
                 layout == "contiguous" and not benchmark and counts.sum() > groups * m / 2
             )
             assert (counts.std() == 0) if benchmark else (counts.std() > 0 or groups < 4 or m < 8)
+
+
+def test_the_draws_of_a_masked_problem_fit_and_average_its_rows():
+    rng = random.Random(0)
+    for _ in range(100):
+        groups, m = rng.randint(2, 40), rng.randint(1, 600)
+        rows = entry(GROUPED, {"layout": "masked", "groups": groups, "m": m, "n": 8, "k": 16}).problem["rows"]
+        draws = [grouping("masked", groups, m, rows, np.random.default_rng(draw), False, draw) for draw in range(8)]
+        counts = np.array([draw["counts"] for draw in draws])
+        assert 1 <= counts.min() <= counts.max() <= rows
+        assert counts.sum() == 8 * groups * m
+        assert counts.sum(1).std() > 0 or m < 4

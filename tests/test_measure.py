@@ -5,14 +5,18 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from support import H100, TRANSPOSE, entry, sizes
+from support import H100, TRANSPOSE, copy_kernel, entry, sizes
 
+from kernelctl.compiler.job import Jobs
+from kernelctl.device import memory
 from kernelctl.measure.harness import Harness
 from kernelctl.measure.results import Fault, Timing
 from kernelctl.measure.rig import orders
 from kernelctl.measure.ring import RING_BYTES, Ring
+from kernelctl.measure.session import Build, Session
 from kernelctl.measure.timing import FINAL, FIRST_LOOK, SEMIFINAL, Lap, Stopwatch, implausible
 from kernelctl.spec.manifest_reader import load_manifest
+from kernelctl.spec.plan import make_plan
 from kernelctl.spec.problem import Case
 from kernelctl.tune.contest import Contest, choose
 
@@ -51,6 +55,21 @@ def test_an_in_place_kernel_is_checked_from_pristine_data_and_may_not_touch_padd
     )
     [row] = any_cli("tune", "kernel", *sizes(n=50), "--tables", "tables", "--json").json["rows"]
     assert (row["config"], row["failures"]) == ({"SPILLS": 0}, {"wrong_value": 1})
+
+
+@pytest.mark.parametrize(("is_benchmark", "draws"), [(False, range(8)), (True, [0])])
+def test_a_tune_times_over_the_draws_of_inputs_and_a_benchmark_over_the_first(fake, monkeypatch, is_benchmark, draws):
+    monkeypatch.setattr("kernelctl.measure.ring.MAX_SETS", 4)
+    folder = copy_kernel(TRANSPOSE, top={"inputs": "inputs.py:make"})
+    (folder / "inputs.py").write_text("def make(m, n, draw):\n    return {'x': [[draw] * n] * m}")
+    manifest = load_manifest(folder / "kernel.yaml")
+    case = Case.nominal(manifest, {"m": 8, "n": 8}, H100)
+    plan = make_plan(case, entry(manifest, case.problem).candidate)
+    session = Session(is_benchmark)
+    session.load(case)
+    assert session.enter(Build(plan, [Jobs().build(step.unit) for step in plan.steps]), FINAL) == 0
+    addresses = [int.from_bytes(each.args[1], "little") for each in fake.launches if "transpose" in each.name]
+    assert {memory.download(address, 1, "<f4")[0] for address in addresses} == set(draws)
 
 
 @pytest.mark.parametrize(("side", "sets", "sweeps"), [(64, 64, 3), (2048, 5, 0), (8192, 2, 0)])

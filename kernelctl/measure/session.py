@@ -16,11 +16,12 @@ from kernelctl.device.monitor import Monitor
 from kernelctl.device.streams import synchronize
 from kernelctl.measure.expectation import Expectation, expected_layout, trial_scalars
 from kernelctl.measure.harness import Harness
-from kernelctl.measure.inputs import fill_inputs
+from kernelctl.measure.inputs import fill_inputs, other_draws
 from kernelctl.measure.results import Conditions, Fault, Result, Timing
 from kernelctl.measure.ring import Ring
 from kernelctl.measure.timing import (
     FIRST_LOOK,
+    MIN_LAUNCHES,
     SECOND_LOOK,
     Lap,
     Schedule,
@@ -33,6 +34,7 @@ from kernelctl.runtime.array import DeviceArray
 from kernelctl.runtime.executable import Executable
 from kernelctl.runtime.signature import actual_layout
 from kernelctl.runtime.views import READERS
+from kernelctl.spec.expr import round_up
 from kernelctl.spec.hooks import call_hook, constants
 from kernelctl.spec.manifest import Hook, Variant
 from kernelctl.spec.plan import Plan, Unit
@@ -56,7 +58,7 @@ Precompiled = Mapping[Unit, Cubin | Failure]  # a reference whose sources are on
 
 @dataclass
 class _Runner:
-    calls: list[Callable[[], object]]  # one for each set of the ring
+    calls: list[Callable[[], object]]  # for whole rounds of the ring
     facts: Timing
     workspace: GuardedWorkspace | None = None
     is_peer: bool = False
@@ -86,6 +88,7 @@ class Session:
         self._ring = Ring(harness, case, sum(expected_layout(case, name).nbytes for name in case.outputs))
         self._owned.callback(self._ring.free)
         fill_inputs(harness, case, self._ring.pristine, self._benchmark)
+        self._turns = self._addresses_of_turns()
         self._verifier = self._verifier_for()
         self._peer_verifier: Verifier | None = None
         self._verifier.poison_outputs()
@@ -95,12 +98,12 @@ class Session:
     def check(self, build: Build) -> Fault | None:
         """Verify, without timing."""
         with ExitStack() as owned:
-            return self._verify(self._runner(build, owned, sets=1))
+            return self._verify(self._runner(build, owned, self._turns[:1]))
 
     def screen(self, build: Build, cutoff: float, dump: Path | None) -> Result:
         """Verify, then time briefly: two samples, and three more only if those are under `cutoff`."""
         with ExitStack() as owned:
-            runner = self._runner(build, owned, self._ring.sets)
+            runner = self._runner(build, owned, self._turns)
             if fault := self._verify(runner):
                 if dump:
                     self._verifier.dump(dump)
@@ -117,7 +120,7 @@ class Session:
 
     def enter(self, contestant: Contestant, schedule: Schedule) -> int | Fault:
         """Verify a contestant and keep it for `lap`. Returns its number."""
-        runner = self._runner(contestant, self._heat, self._ring.sets)
+        runner = self._runner(contestant, self._heat, self._turns)
         if fault := self._verify(runner):
             return fault
         self._entered.append((runner, self._lap(runner, self._heat, schedule)))
@@ -139,6 +142,15 @@ class Session:
     def clear_heat(self) -> None:
         self._entered.clear()
         self._heat.close()
+
+    def _addresses_of_turns(self) -> list[dict[str, int]]:
+        """The tensors of each call of a graph: a set of the ring, and a draw of its own if the inputs have draws."""
+        ring = self._ring
+        count = round_up(MIN_LAUNCHES, ring.sets)
+        draws = [] if self._benchmark else other_draws(self._case, count, self._owned)
+        if not draws:
+            return [ring.addresses(index) for index in range(ring.sets)]
+        return [ring.addresses(index % ring.sets) | own for index, own in enumerate([{}, *draws])]
 
     def _verifier_for(self, reference: Hook | Variant | None = None) -> Verifier:
         """By the manifest's own reference, unless another is given."""
@@ -185,11 +197,10 @@ class Session:
         owned.callback(lap.graph.destroy)
         return lap
 
-    def _runner(self, contestant: Contestant, owned: ExitStack, sets: int) -> _Runner:
+    def _runner(self, contestant: Contestant, owned: ExitStack, turns: Sequence[dict[str, int]]) -> _Runner:
         harness, case = self._harness, self._case
-        ring = [self._ring.addresses(index) for index in range(sets)]
         if isinstance(contestant, Hook):
-            return _Runner([self._peer_call(contestant, addresses) for addresses in ring], Timing(()), is_peer=True)
+            return _Runner([self._peer_call(contestant, addresses) for addresses in turns], Timing(()), is_peer=True)
         plan = contestant.plan
         executable = Executable(harness.context, plan, contestant.cubins, contestant.pdl)
         workspace = GuardedWorkspace(harness, plan) if plan.regions else None
@@ -197,7 +208,7 @@ class Session:
             owned.callback(workspace.free)
         bind = partial(executable.bind, scalars=trial_scalars(case), stream=harness.stream)
         calls = [
-            partial(enqueue, bind(addresses, workspace=workspace.address if workspace else 0)) for addresses in ring
+            partial(enqueue, bind(addresses, workspace=workspace.address if workspace else 0)) for addresses in turns
         ]
         return _Runner(list(calls), Timing((), *executable.residency()), workspace)
 

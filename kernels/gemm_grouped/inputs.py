@@ -6,6 +6,7 @@ import numpy as np
 
 ALIGNMENT = 128  # rows; where groups start in the contiguous layout
 SPREAD = 0.3  # the deviation of the logarithm of an expert's popularity
+SWINGS = (0, 0, 1, -1, 0.5, -0.5, 1.5, -1.5)  # of the total from draw to draw, in deviations
 
 
 def spread(total: int, groups: int, most: int, rng: np.random.Generator, even: bool) -> Any:
@@ -20,11 +21,17 @@ def spread(total: int, groups: int, most: int, rng: np.random.Generator, even: b
     return counts
 
 
-def grouping(layout: str, groups: int, m: int, rows: int, rng: np.random.Generator, benchmark: bool) -> dict[str, Any]:
+def grouping(
+    layout: str, groups: int, m: int, rows: int, rng: np.random.Generator, benchmark: bool, draw: int
+) -> dict[str, Any]:
     """`m` rows per group on average, as far as they fit. A benchmark gives every group the same, as the peers' had."""
+    room = groups * rows if layout == "masked" else rows
+    total = min(groups * m, room)
+    # These experts' share of all tokens varies too, as far as the buffers have room and each can keep a row.
+    deviation = min(SPREAD * m * groups**0.5, (room - total) / max(SWINGS), max(total - groups, 0) / max(SWINGS))
+    total += int(SWINGS[draw % len(SWINGS)] * deviation)
     if layout == "masked":
-        return {"counts": spread(groups * min(m, rows), groups, rows, rng, benchmark)}
-    total = min(groups * m, rows)
+        return {"counts": spread(total, groups, rows, rng, benchmark)}
     if layout == "offsets":
         return {"offsets": np.concatenate([[0], np.cumsum(spread(total, groups, rows, rng, benchmark))])}
     row_groups = np.full(rows, -1)

@@ -3,6 +3,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include "reference_tile.cuh"
 #ifdef FUSED
 #include "fused/reference.cuh"
 #endif
@@ -43,45 +44,27 @@ struct Weights {
     }
 };
 
-// A block of 16 x 16 threads computes 64 x 64 elements.
 extern "C" __global__ void gemm_quant_reference(const Element* x, Weights weights, const Element* bias, float* y, long long m,
                                                 long long n, long long k
 #ifdef FUSED
                                                 , const kc::fused::Reference fused
 #endif
 ) {
-    __shared__ float x_tile[64][17], w_tile[64][17];
-    const long long across = (n + 63) / 64, row = blockIdx.x / across * 64, column = blockIdx.x % across * 64;
-    const int tx = threadIdx.x, ty = threadIdx.y;
-
-    float sums[4][4] = {}, squares[4][4] = {};
-    for (int first = 0; first < weights.rows; first += 16) {
-        const int input = weights.input(first + tx);
-        for (int i = ty; i < 64; i += 16) {
-            x_tile[i][tx] = row + i < m && 0 <= input && input < k ? float(x[(row + i) * k + input]) : 0;
-            w_tile[i][tx] = float(weights.at(first + tx, column + i));
-        }
-        __syncthreads();
-        for (int step = 0; step < 16; ++step)
-            for (int i = 0; i < 4; ++i)
-                for (int j = 0; j < 4; ++j) {
-                    const float term = x_tile[16 * i + ty][step] * w_tile[16 * j + tx][step];
-                    sums[i][j] += term, squares[i][j] += term * term;
-                }
-        __syncthreads();
-    }
-    for (int i = 0; i < 4; ++i)
-        for (int j = 0; j < 4; ++j) {
-            const long long r = row + 16 * i + ty, c = column + 16 * j + tx;
-            if (r >= m || c >= n) continue;
-            const float offset = bias ? float(bias[c]) : 0;
+    const auto of_x = [&](long long row, int at) {
+        const int input = weights.input(at);
+        return 0 <= input && input < k ? float(x[row * k + input]) : 0;
+    };
+    kc::ReferenceTile<> tile(blockIdx.x, m, n);
+    tile.multiply(weights.rows, of_x, [&](long long column, int at) { return float(weights.at(at, column)); });
+    tile.each([&](long long row, long long column, float sum, float squares) {
+        const float offset = bias ? float(bias[column]) : 0;
 #ifdef FUSED
-            // The manifest's tolerance, of the size that such a sum has on average.
-            fused.store(sums[i][j] + offset, 0.0005 * (1 + k / 16384.0) * sqrtf(squares[i][j] + offset * offset), r, c);
+        // The manifest's tolerance, of the size that such a sum has on average.
+        fused.store(sum + offset, 0.0005 * (1 + k / 16384.0) * sqrtf(squares + offset * offset), row, column);
 #else
-            y[r * n + c] = sums[i][j] + offset;
+        y[row * n + column] = sum + offset;
 #endif
-        }
+    });
 }
 
 // A block takes one column of W, which is a row of `matrix`.
