@@ -46,9 +46,9 @@ int main() {
                                           CU_TENSOR_MAP_INTERLEAVE_NONE, map.swizzle, map.promotion,
                                           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
         }
-        int batch = 1, m = M, n = N, k = K, splits = 1;
+        int batch = 1, m = M, n = N, k = K, pacing[] = {1, 2};
         bool across_m = true;
-        void* arguments[] = {&maps[0], &maps[1], &maps[2], &batch, &m, &n, &k, &splits, &across_m};
+        void* arguments[] = {&maps[0], &maps[1], &maps[2], &batch, &m, &n, &k, pacing, &across_m};
         CUlaunchAttribute attributes[2] = {};
         attributes[0].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
         attributes[0].value.programmaticStreamSerializationAllowed = 1;
