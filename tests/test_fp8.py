@@ -95,7 +95,7 @@ def test_the_tuner_rejects_a_slightly_wrong_fp8_gemm(old, new):
 @pytest.mark.gpu
 def test_the_tuner_rejects_a_2_percent_scale_error():
     folder = copy_kernel(KERNELS / "gemm_fp8")
-    edit(folder / "reference.cu", "d[at] = sums[i][j]", "d[at] = 1.02f * sums[i][j]")
+    edit(folder / "reference.cu", "d[at] = sum,", "d[at] = 1.02f * sum,")
     assert verdict_on(load_manifest(folder), {"m": 16, "n": 256, "k": 7168}, "wgmma").cause == "wrong_value"
 
 

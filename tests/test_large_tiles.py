@@ -13,13 +13,14 @@ GEMM, FP8, GROUPED = (load_manifest(name) for name in ("gemm", "gemm_fp8", "gemm
 SIZES = [{"m": 648, "n": 1192, "k": k} for k in (16, 144, 1680)]
 # These leave a last wave that is sliced, in one round or two, or whole.
 CAPS = [None, 4, 14, 22, 28]
-WIDE = {"TILE_M": 128, "TILE_N": 256, "STAGES": 3, "CLUSTER_M": 2, "CLUSTER_N": 1}
+WIDE = {"TILE_M": 128, "TILE_N": 256, "STAGES": 3, "CLUSTER_M": 2}
+DENSE = WIDE | {"CLUSTER_N": 1}
 
 
 @pytest.mark.parametrize(("choices", "changes"), [
     ({"layout": "contiguous", "groups": 3}, {}),
     ({"layout": "masked", "groups": 35, "m": 40}, {"CLUSTER_M": 1}),
-    ({"layout": "masked", "groups": 2}, {"TILE_N": 192, "CLUSTER_M": 1, "CLUSTER_N": 2}),
+    ({"layout": "masked", "groups": 2}, {"TILE_N": 192, "CLUSTER_M": 1}),
     ({"layout": "offsets", "groups": 3, "dtype": "bf16"}, {}),
     ({"layout": "contiguous", "groups": 2, "dtype": "bf16"}, {}),
 ], ids=str)  # fmt: skip
@@ -32,7 +33,7 @@ def test_a_sliced_last_wave_covers_its_tiles(choices, changes):
 )
 def test_rows_that_wait_for_the_next_tile_are_all_stored(changes):
     splits = "SPLIT_K" in changes
-    check_config(GEMM, WIDE | changes, SIZES[splits:], [None] if splits else [None, 4])
+    check_config(GEMM, DENSE | changes, SIZES[splits:], [None] if splits else [None, 4])
 
 
 @pytest.mark.parametrize(("base", "text", "changes"), [
@@ -43,4 +44,4 @@ def test_rows_that_wait_for_the_next_tile_are_all_stored(changes):
     (FP8, "silu_mul_add", {}),
 ], ids=lambda value: getattr(value, "name", str(value)))  # fmt: skip
 def test_staged_inputs_meet_their_own_sums(base, text, changes):
-    check_config(for_text(base, text), WIDE | changes, SIZES, [None, 4])
+    check_config(for_text(base, text), DENSE | changes, SIZES, [None, 4])

@@ -20,8 +20,10 @@ from kernelctl.spec.space import contenders
 from kernelctl.spec.table import load_table
 from kernelctl.spec.workload import landmarks, resolve_tasks
 from kernelctl.tune.budget import Budget
+from kernelctl.tune.field import Subset
 from kernelctl.tune.forecast import Forecast
 from kernelctl.tune.outcome import Outcome
+from kernelctl.tune.range_roster import Roster
 from kernelctl.tune.terrain import Terrain
 
 MANIFEST = load_manifest(TRANSPOSE)
@@ -242,3 +244,13 @@ def test_a_range_is_estimated_without_a_gpu_and_a_spent_budget_says_so(cli):
     assert (row["status"], row["checks"]) == ("estimated", [])
     assert all(each["estimated"] for each in row["entries"])
     assert "ran out" in cli(*TUNE, *problem, "--budget", "0.001s", status=1).stderr
+
+
+@pytest.mark.parametrize("kernel", ["gemm", "gemm_fp8", "gemm_quant"])
+@pytest.mark.parametrize("n", [1024, 4096, 10240, 28672])
+def test_the_rules_of_a_built_in_gemm_leave_hopper_configs_to_choose_from_at_every_m(kernel, n):
+    [task] = resolve_tasks([kernel], ["m=1..1024", f"n={n}", "k=4096"])
+    terrain = Terrain(task.manifest, task.problem, task.span, H100)
+    roster = Roster(terrain, Subset(variants=tuple(name for name in task.manifest.variants if "wgmma" in name)))
+    roster.admit_all()
+    assert terrain.sizes[sum(roster.allowed.values()) < 3].tolist() == []

@@ -79,18 +79,17 @@ variants:
     targets: sm90
     source: wgmma.cu
     entry: gemm_grouped_wgmma
-    defines: {PINGPONG: 0, SWAP: 0}
+    defines: {PINGPONG: 0, SWAP: 0, CLUSTER_N: 1}
     params:
       TILE_M: [64, 128]
-      TILE_N: [64, 96, 112, 128, 144, 160, 192, 256]
+      TILE_N: [64, 128, 192, 256]
       SLICED: [0, 1]
       STORE_BUFFERS: [1, 2, 4]
       STAGES: [3, 4, 5, 6, 8, 12]
       CLUSTER_M: [1, 2]
-      CLUSTER_N: [1, 2]
       RASTER: {values: [m, n], scope: runtime}
     default: {TILE_M: 128, TILE_N: 128, STORE_BUFFERS: 2, STAGES: 5}
-    fast: {TILE_M: 128, TILE_N: 128, SLICED: 0, STORE_BUFFERS: 2, STAGES: 5, CLUSTER_M: 1, CLUSTER_N: 1}
+    fast: {TILE_M: 128, TILE_N: 128, SLICED: 0, STORE_BUFFERS: 2, STAGES: 5, CLUSTER_M: 1}
     let:
       <<: &wgmma_let
         warps: 8 if tile_rows > 64 else 4
@@ -102,14 +101,13 @@ variants:
         shared_bytes: STAGES * stage_bytes + other_bytes
         # The next depth in the list would need more than this.
         deeper_bytes: (STAGES + (1 if STAGES < 6 else STAGES // 3)) * stage_bytes + other_bytes
-        multicast: CLUSTER_M * CLUSTER_N
         tiles_m: cdiv(rows, TILE_M * CLUSTER_M)
         # However the rows are spread.
-        most_tiles: (groups * tiles_m if layout == 'masked' else tiles_m + (groups if layout == 'offsets' else 0)) * cdiv(n, TILE_N * CLUSTER_N)
+        most_tiles: (groups * tiles_m if layout == 'masked' else tiles_m + (groups if layout == 'offsets' else 0)) * cdiv(n, TILE_N)
         # The cost model is gemm_fp8's, with each expert's rows padded to whole tiles and its weights read once.
-        waves: cdiv(groups * cdiv(m, TILE_M * CLUSTER_M) * cdiv(n, TILE_N * CLUSTER_N), resident_clusters(multicast))
+        waves: cdiv(groups * cdiv(m, TILE_M * CLUSTER_M) * cdiv(n, TILE_N), resident_clusters(CLUSTER_M))
         tensor_us: waves * k * 2 * tile_rows * (1.39 * columns + (103 if warps == 4 else 22)) / tensor_rate
-        feed_us: waves * k * sizeof(dtype) * (TILE_M / CLUSTER_N + TILE_N / CLUSTER_M) / 82000
+        feed_us: waves * k * sizeof(dtype) * (TILE_M + TILE_N / CLUSTER_M) / 82000
         latency_us: 0.94 * waves * k / (STAGES * box_k)
         memory_us: 1.09 * groups * ((m + n) * k * sizeof(dtype) + 2 * m * n) / bandwidth
       tile_rows: TILE_M
@@ -124,23 +122,22 @@ variants:
     consider:
       - deeper_bytes > max_shared or STAGES == 12: only the deepest ring that fits
       - STORE_BUFFERS == 2 or (accumulators >= 96 and chunk == 64): only large tiles trade stages for store buffers
-      - multicast <= 2: clusters of four leave SMs idle
       - TILE_M * CLUSTER_M < 2 * max(m, 33): half of the tile would be padding
       - TILE_M * TILE_N >= min(m, 128) * (96 if m < 2048 else 128) and (TILE_M > 64 or m < 512): the tile is too small
-      - m > 32 or (TILE_N % 64 == 0 and multicast == 1): swapped operands suit this M
+      - m > 32 or CLUSTER_M == 1: swapped operands suit this M
       - not SLICED or TILE_M == 128: a small tile leaves little to gain by slicing
       - RASTER == 'm' or m > 2048: the order cannot matter
     cost: sqrt(sqrt(tensor_us**4 + feed_us**4 + latency_us**4 + memory_us**4)) + 3.2 + 0.4 * waves * TILE_M * TILE_N / 16384
     tensor_maps:
       <<: &wgmma_operands
-        a_map: {tensor: a, shape: "1, rows, k", strides: "rows * stride(a, 0), stride(a, 0), 1", box: &a_box "1, TILE_M // CLUSTER_N, box_k", swizzle: 128}
+        a_map: {tensor: a, shape: "1, rows, k", strides: "rows * stride(a, 0), stride(a, 0), 1", box: &a_box "1, TILE_M, box_k", swizzle: 128}
         masked_a_map: {tensor: masked_a, box: *a_box, swizzle: 128}
         b_map: {tensor: b, box: "1, (64 if SLICED else TILE_N) // CLUSTER_M, box_k", swizzle: 128}
       d_map: {tensor: d, shape: "1, rows, n", strides: "rows * stride(d, 0), stride(d, 0), 1", box: "1, 16, chunk", swizzle: 2 * chunk}
       masked_d_map: {tensor: masked_d, box: "1, 16, chunk", swizzle: 2 * chunk}
-    grid: min(most_tiles * (TILE_N // 64 if SLICED else 1), resident_clusters(multicast)) * multicast
+    grid: min(most_tiles * (TILE_N // 64 if SLICED else 1), resident_clusters(CLUSTER_M)) * CLUSTER_M
     block: 32 * warps + 128
-    cluster: multicast
+    cluster: CLUSTER_M
     shared: shared_bytes
     pdl: true
     launches:
@@ -177,7 +174,6 @@ variants:
       SLICED: 0
       STORE_BUFFERS: 2
       CLUSTER_M: 1
-      CLUSTER_N: 1
     consider:
       - 60000 <= shared_bytes and (STAGES != 5 or deeper_bytes > max_shared): too little would be in flight
       - m <= 64 and m <= TILE_M <= max(2 * m, 16): the tile should cover most groups' rows

@@ -5,7 +5,7 @@ problem:
   m: int
   n: int
   k: int
-  dtype: [bf16, f16]
+  dtype: {type: [bf16, f16], borrows: true}
   packing_version: [1]
   # The rest describe the packed weight. Every cubin and every table entry serves all their values.
   rows: {type: int, default: "round_up(k, 128)", selects: false}
@@ -69,7 +69,7 @@ variants:
       SLABS: [1, 2]
       TEAMS: [1, 2, 3]
       RESIDENT: [1, 2]
-      STAGES: {values: [3, 4, 6, 12], scope: runtime}
+      STAGES: {values: [4, 6, 12], scope: runtime}
       SPLIT_K: {values: [1, 2, 3, 4, 6], scope: runtime}
       PREFETCH_MB: {values: [2, 4, 8], scope: runtime}
       HANDOFF: {values: [early, late], scope: runtime}
@@ -112,7 +112,7 @@ variants:
       - 2 * TEAMS * largest_stage <= room or depth >= 2: two stages do not fit shared memory
       - shares == 1 or (grid_blocks <= sms * RESIDENT and shares <= end2): sharing K is for one wave with K to share
     consider:
-      - TILE_M >= min(m, 64) and 3 * cdiv(m, TILE_M) * TILE_M < 4 * max(m, 16) + 12 and TILE_M < max(2 * m, 9):
+      - TILE_M >= min(m, 64) and 3 * cdiv(m, TILE_M) * TILE_M <= 4 * round_up(m, 16 if m <= 64 else 32) and TILE_M < max(2 * m, 9):
           the tile does not suit this M
       - m <= 512 or TILE_M * TILE_N >= min(128 * 192, m * n // (2 * sms)): the tile is too small to feed the tensor cores
       - 10 * grid_blocks >= 7 * min(sms, cdiv(m, 64) * cdiv(n, 64)): too many SMs would be idle

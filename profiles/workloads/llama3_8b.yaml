@@ -3,5 +3,5 @@
 - {kernel: gemm, m: &m 1..8192, n: [6144, 4096, 1024, 28672, 14336], k: 4096}
 - {kernel: gemm, m: *m, n: 4096, k: 14336}
 - {kernel: gemm, m: 1..256, n: 128256, k: 4096}
-- {kernel: gemm_quant, dtype: &both [bf16, f16], m: *m, n: [6144, 4096, 28672], k: 4096}
-- {kernel: gemm_quant, dtype: *both, m: *m, n: 4096, k: 14336}
+- {kernel: gemm_quant, m: *m, n: [6144, 4096, 28672], k: 4096}
+- {kernel: gemm_quant, m: *m, n: 4096, k: 14336}
