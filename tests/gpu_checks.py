@@ -64,7 +64,7 @@ def check_random_configs(manifest, variant, problems, rng, each=5):
 
 
 def check_config(manifest, config, problems, caps):
-    """One config of the first variant, on each problem under each cap on SMs."""
+    """One config, of the first variant unless it names another, on each problem under each cap on SMs."""
     with CompilerPool(1) as pool:
         for problem, sms in itertools.product(problems, caps):
             case = case_here(manifest, problem, sms=sms)

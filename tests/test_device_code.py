@@ -32,6 +32,7 @@ BUILDS = [
     ("gemm", "wgmma", "sm90", LARGEST | {"layout": "tn"}),
     ("gemm", "wgmma", "sm90", LARGEST | {"dtype": "tf32"}),
     ("gemm", "wgmma_swapped", "sm90", {"layout": "nn"}),
+    ("gemm", "wgmma_swapped", "sm90", {"TILE_M": 224, "TILE_N": 128, "STAGES": 4, "CLUSTER_M": 2}),
     ("gemm", "mma", "sm80", {"layout": "tn"}),
     ("gemm", "mma", "sm80", {"layout": "nn", "dtype": "tf32"}),
     ("gemm", "simt", "sm80", {"TILE_M": 128, "TILE_N": 128, "layout": "tt", "dtype": "f32"}),

@@ -254,3 +254,11 @@ def test_the_rules_of_a_built_in_gemm_leave_hopper_configs_to_choose_from_at_eve
     roster = Roster(terrain, Subset(variants=tuple(name for name in task.manifest.variants if "wgmma" in name)))
     roster.admit_all()
     assert terrain.sizes[sum(roster.allowed.values()) < 3].tolist() == []
+
+
+def test_the_gemm_has_a_tile_that_divides_any_middling_m_almost_evenly():
+    tasks = resolve_tasks(["gemm"], ["m=" + ",".join(map(str, range(65, 640, 7))), "n=8192", "k=8192"])
+    for task in tasks:
+        m, offered = task.problem["m"], contenders(Case.nominal(task.manifest, task.problem, H100))
+        heights = {c.config["TILE_M"] for c in offered if "wgmma" in c.variant.name and c.config["TILE_M"] > 64}
+        assert min(-m % height for height in heights) < 0.15 * m + 8, m

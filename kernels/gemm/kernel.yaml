@@ -136,8 +136,10 @@ variants:
           only the deepest ring that fits an SM, or half of one
       - not PINGPONG or (accumulators >= 96 and waves > 1): taking turns needs large tiles, and several of them
       - TILE_M < 2 * max(m, 33) and TILE_N < 2 * max(n, 9): half of the tile would be padding
-      - CLUSTER_M <= cdiv(m, TILE_M) and CLUSTER_N <= cdiv(n, TILE_N) and (multicast == 1 or m > 64): too little to share
-      - m <= 512 or TILE_M * TILE_N >= min(128 * 96, batch * m * n // (2 * sms)): the tile is too small to feed the tensor cores
+      - &shares
+        CLUSTER_M <= cdiv(m, TILE_M) and CLUSTER_N <= cdiv(n, TILE_N) and (multicast == 1 or m > 64): too little to share
+      - &feeds
+        m <= 512 or TILE_M * TILE_N >= min(128 * 96, batch * m * n // (2 * sms)): the tile is too small to feed the tensor cores
       - m <= 512 or shared_bytes > half_an_sm or waves == 1: a long kernel gains nothing by leaving room for the next
       - m > 64 or (m > 16 and TILE_M == 64) or TILE_N in (32, 64): swapped operands suit this M
       - grid_blocks * 10 >= min(sms, batch * cdiv(m, 64) * cdiv(n, 32)) * 7: too many SMs would be idle
@@ -168,27 +170,35 @@ variants:
 
   wgmma_swapped:
     <<: *wgmma
-    defines: {SWAP: 1, STORE_BUFFERS: 2, PINGPONG: 0, CLUSTER_M: 1, CLUSTER_N: 1}
+    defines: {SWAP: 1, STORE_BUFFERS: 2, PINGPONG: 0}
     params:
-      TILE_M: [8, 16, 32, 48, 64, 96]
+      TILE_M: [8, 16, 32, 48, 64, 80, 96, 112, 144, 160, 176, 192, 208, 224]
       TILE_N: [64, 128, 256]
       STAGES: [3, 4, 5, 6, 8, 12]
+      CLUSTER_M: [1, 2]
+      CLUSTER_N: [1, 2]
       SPLIT_K: {values: [1, 2, 3, 4, 6, 8], scope: runtime}
       LEAD: {values: [2, 6], scope: runtime}
-    default: {TILE_M: 16, TILE_N: 64, STAGES: 8, SPLIT_K: 1}
+    default: {TILE_M: 16, TILE_N: 64, STAGES: 8, CLUSTER_M: 1, CLUSTER_N: 1, SPLIT_K: 1}
     fast: {TILE_M: []}
     let:
       <<: *wgmma_let
       rows: TILE_N
       columns: TILE_M
       PINGPONG: 0
-      CLUSTER_M: 1
-      CLUSTER_N: 1
+      covers: m <= TILE_M < max(2 * m, 9) and TILE_M <= 96 and multicast == 1
+      # TMA takes longer over a row of padding than over a real one, so a last tile that is half empty holds up its wave.
+      stacked: tiles_m * CLUSTER_M
+      fits: >-
+        64 < m <= 2048 and TILE_M > 64 and multicast <= 2
+        and stacked * (TILE_M - 16) < m and stacked * TILE_M < round_up(m, 128)
     consider:
-      - deeper_bytes > max_shared or shared_bytes <= half_an_sm < deeper_bytes or STAGES == 12 or shared_bytes < 80000:
-          only the deepest ring that fits an SM or half of one, or a small one
-      - m <= 96 and m <= TILE_M < max(2 * m, 9): the tile should just cover a small M
-      - grid_blocks * 10 >= min(sms, batch * cdiv(n, 64)) * 7: too many SMs would be idle
+      - covers or fits: the tile should just cover a small M, or divide M more evenly than tiles of 128 rows do
+      - deeper_bytes > max_shared or STAGES == 12 or (covers and (shared_bytes <= half_an_sm < deeper_bytes or shared_bytes < 80000)):
+          only the deepest ring that fits an SM or, for a small M, one that fits half
+      - *shares
+      - *feeds
+      - grid_blocks * 10 >= min(sms, batch * cdiv(n, 64) * cdiv(m, 96)) * 7: too many SMs would be idle
       - *room
     tensor_maps:
       <<: *wgmma_operands
