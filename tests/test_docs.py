@@ -7,15 +7,13 @@ import sys
 import pytest
 from support import ROOT
 
-from kernelctl.bench.results import peer_times
+from kernelctl.bench.results import peer_times, score
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 GENERATED = re.compile(r"(<!-- results/(\w+)\.json -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
-def table_of(suite):
-    results = json.loads((ROOT / f"docs/results/{suite}.json").read_text())
-    rows = results["rows"]
+def table_of(rows):
     varying = [key for key in rows[0]["problem"] if len({row["problem"][key] for row in rows}) > 1]
     keys = [key for key in varying if key in "epilogue dtype layout groups batch length heads kv m n k".split()]  # noqa: SIM905
     lines = [[*keys, "µs", "Without PDL", "Default", "Best peer", "Peer's µs", "Speed-up"], ["---"] * (len(keys) + 6)]
@@ -25,16 +23,28 @@ def table_of(suite):
         peer = name if name in row["peers"] else f"{name} (recorded)"
         against = [peer, f"{us:.1f}", f"{us / row['us']:.2f}"] if name else ["-"] * 3
         lines.append([*(row["problem"][key] for key in keys), *times, *against])
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+
+
+def section_of(suite):
+    """The scores, and a table for each kernel. Fused GEMMs share one."""
+    results = json.loads((ROOT / f"docs/results/{suite}.json").read_text())
     summary = f"Score: **{results['score']:.3f}**."
     if results["score_no_pdl"]:
         summary += f" Without PDL: {results['score_no_pdl']:.3f}."
     for name, ratio in results["live_over_recorded"].items():
         summary += f" {name} took {ratio:.3f} of its recorded time."
-    return summary + "\n\n" + "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+    groups = {}
+    for row in results["rows"]:
+        groups.setdefault("With an epilogue" if "epilogue" in row["problem"] else f"`{row['kernel']}`", []).append(row)
+    if len(groups) == 1:
+        return f"{summary}\n\n{table_of(results['rows'])}"
+    tables = (f"\n{name}: **{score(rows, 'us'):.3f}**.\n\n{table_of(rows)}" for name, rows in groups.items())
+    return f"{summary}\n{''.join(tables)}"
 
 
 def regenerated(text):
-    return GENERATED.sub(lambda found: found[1] + table_of(found[2]) + found[3], text)
+    return GENERATED.sub(lambda found: found[1] + section_of(found[2]) + found[3], text)
 
 
 def test_the_tables_of_figures_are_those_of_the_results():

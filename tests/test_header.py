@@ -336,7 +336,9 @@ def test_a_manifests_text_stays_text(cli):
 
 
 def test_the_shipped_tables_are_current_and_their_header_compiles(cli):
-    report = cli("build", "--check", "--out", "bundle", "--json").json
+    promised = "gemm fp8 grouped attention quant epilogue llama3_8b deepseek_v3".split()  # noqa: SIM905
+    covered = ["--require-measured", *(f"--workload={name}" for name in promised)]
+    report = cli("build", "--check", *covered, "--out", "bundle", "--json").json
     assert report["measured"] > 0
     assert {"gemm", "gemm_fp8", "gemm_grouped", "quantize_fp8"} <= set(report["kernels"])
     compile_cpp("-c", implementation())

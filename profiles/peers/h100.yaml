@@ -1,5 +1,5 @@
 # Peers' microseconds per call, for `kernelctl bench --recorded`: the ones that cannot be timed in the same run, and
-# cuBLAS as a control. Measured by the method of docs/measuring.md, one run each, with driver 580 and CUDA 13.0.
+# cuBLAS as a control. Measured by the method of docs/tuning.md, one run each, with driver 580 and CUDA 13.0.
 # cuBLAS 13.1; DeepGEMM 54e2261; XQA of FlashInfer 0.6.6; Marlin's original release, less one L2 hint that faults here.
 format: 1
 gpu: h100-80gb-hbm3-132sm
