@@ -124,7 +124,6 @@ variants:
       - STORE_BUFFERS == 2 or (accumulators >= 96 and chunk == 64): only large tiles trade stages for store buffers
       - TILE_M * CLUSTER_M < 2 * max(m, 33): half of the tile would be padding
       - TILE_M * TILE_N >= min(m, 128) * (96 if m < 2048 else 128) and (TILE_M > 64 or m < 512): the tile is too small
-      - m > 32 or CLUSTER_M == 1: swapped operands suit this M
       - not SLICED or TILE_M == 128: a small tile leaves little to gain by slicing
       - RASTER == 'm' or m > 2048: the order cannot matter
     cost: sqrt(sqrt(tensor_us**4 + feed_us**4 + latency_us**4 + memory_us**4)) + 3.2 + 0.4 * waves * TILE_M * TILE_N / 16384
