@@ -37,6 +37,7 @@ BUILDS = [
     ("gemm", "mma", "sm80", {"layout": "nn", "dtype": "tf32"}),
     ("gemm", "simt", "sm80", {"TILE_M": 128, "TILE_N": 128, "layout": "tt", "dtype": "f32"}),
     ("gemm_fp8", "wgmma", "sm90", {"TILE_M": 128, "TILE_N": 192, "STAGES": 3}),
+    ("gemm_fp8", "wgmma_swapped", "sm90", {"TILE_M": 112, "TILE_N": 128, "STAGES": 6, "CLUSTER_M": 2}),
     ("gemm_grouped", "wgmma", "sm90", {"layout": "offsets", "dtype": "bf16"}),
     ("gemm_grouped", "wgmma_swapped", "sm90", {"layout": "masked"}),
 ]

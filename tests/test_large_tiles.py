@@ -36,15 +36,19 @@ def test_rows_that_wait_for_the_next_tile_are_all_stored(changes):
     check_config(GEMM, DENSE | changes, SIZES[splits:], [None] if splits else [None, 4])
 
 
-@pytest.mark.parametrize(("text", "config"), [
-    (None, {"TILE_M": 160, "TILE_N": 128, "CLUSTER_M": 2}),
-    (None, {"TILE_M": 112, "TILE_N": 256, "CLUSTER_N": 2}),
-    (None, {"TILE_M": 208, "TILE_N": 64, "CLUSTER_M": 2, "CLUSTER_N": 2}),
-    (None, {"TILE_M": 224, "TILE_N": 128, "SPLIT_K": 3}),
-    ("silu_mul_add", {"TILE_M": 144, "TILE_N": 128, "CLUSTER_N": 2}),
-], ids=str)  # fmt: skip
-def test_swapped_tiles_stack_along_m(text, config):
-    manifest, splits = for_text(GEMM, text) if text else GEMM, "SPLIT_K" in config
+@pytest.mark.parametrize(("base", "text", "config"), [
+    (GEMM, None, {"TILE_M": 160, "TILE_N": 128, "CLUSTER_M": 2}),
+    (GEMM, None, {"TILE_M": 112, "TILE_N": 256, "CLUSTER_N": 2}),
+    (GEMM, None, {"TILE_M": 208, "TILE_N": 64, "CLUSTER_M": 2, "CLUSTER_N": 2}),
+    (GEMM, None, {"TILE_M": 224, "TILE_N": 128, "SPLIT_K": 3}),
+    (GEMM, "silu_mul_add", {"TILE_M": 144, "TILE_N": 128, "CLUSTER_N": 2}),
+    (FP8, None, {"TILE_M": 112, "TILE_N": 128, "CLUSTER_M": 2}),
+    (FP8, None, {"TILE_M": 80, "TILE_N": 256, "CLUSTER_N": 2}),
+    (FP8, None, {"TILE_M": 144, "TILE_N": 128, "SPLIT_K": 2}),
+    (FP8, "silu_mul_add", {"TILE_M": 96, "TILE_N": 64, "CLUSTER_M": 2, "CLUSTER_N": 2}),
+], ids=lambda value: getattr(value, "name", str(value)))  # fmt: skip
+def test_swapped_tiles_stack_along_m(base, text, config):
+    manifest, splits = for_text(base, text) if text else base, "SPLIT_K" in config
     config = config | {"variant": "wgmma_swapped", "STAGES": 4}
     sizes = [size | {"m": 651} for size in SIZES[splits:]]
     check_config(manifest, config, sizes, [None] if splits else [None, 4])

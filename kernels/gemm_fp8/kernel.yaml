@@ -82,6 +82,7 @@ variants:
     require:
       - accumulators <= 128: the tile does not fit the consumers' registers
       - shared_bytes <= max_shared: the stages do not fit shared memory
+      - TILE_M // CLUSTER_N >= 8: a multicast slice is whole groups of 8 rows
       - SPLIT_K == 1 or multicast == 1: split-K has the cluster to itself
       - SPLIT_K == 1 or cdiv(warps, SPLIT_K) * (SPLIT_K - 1) * accumulators <= STAGES * (TILE_M + TILE_N):
           the partial sums do not fit the stages
@@ -92,7 +93,8 @@ variants:
       - STORE_BUFFERS == 2 or (accumulators >= 96 and chunk == 64 and m > 512): only large tiles trade stages for store buffers
       - multicast <= 2: clusters of four leave SMs idle
       - TILE_M < 2 * max(m, 33) and TILE_N < 2 * max(n, 9): half of the tile would be padding
-      - CLUSTER_M <= cdiv(m, TILE_M) and CLUSTER_N <= cdiv(n, TILE_N) and (multicast == 1 or m > 32): too little to share
+      - &shares
+        CLUSTER_M <= cdiv(m, TILE_M) and CLUSTER_N <= cdiv(n, TILE_N) and (multicast == 1 or m > 32): too little to share
       - m <= 512 or TILE_M * TILE_N >= min(128 * 128, m * n // (2 * sms)): the tile is too small to feed the tensor cores
       - m > 32 or TILE_N in (32, 64, 128): swapped operands suit this M
       - grid_blocks * 10 >= min(sms, cdiv(m, 64) * cdiv(n, 32)) * 7: too many SMs would be idle
@@ -117,11 +119,13 @@ variants:
 
   wgmma_swapped:
     <<: *wgmma
-    defines: {dtype: e4m3, PINGPONG: 0, SWAP: 1, STORE_BUFFERS: 2, CLUSTER_M: 1, CLUSTER_N: 1}
+    defines: {dtype: e4m3, PINGPONG: 0, SWAP: 1, STORE_BUFFERS: 2}
     params:
-      TILE_M: [8, 16, 32, 48, 64]
+      TILE_M: [8, 16, 32, 48, 64, 80, 96, 112, 144, 160]
       TILE_N: [64, 128, 256]
       STAGES: [3, 4, 5, 6, 8, 12, 16]
+      CLUSTER_M: [1, 2]
+      CLUSTER_N: [1, 2]
       SPLIT_K: {values: [1, 2, 3, 4, 6, 8], scope: runtime}
       LEAD: {values: [2, 6], scope: runtime}
     default: {TILE_M: 16, TILE_N: 64, STAGES: 8}
@@ -131,14 +135,20 @@ variants:
       rows: TILE_N
       columns: TILE_M
       STORE_BUFFERS: 2
-      CLUSTER_M: 1
-      CLUSTER_N: 1
       across_m: 1
+      covers: m <= TILE_M < max(2 * m, 9) and TILE_M <= 64 and multicast == 1
+      # TMA takes longer over a row of padding than over a real one, so a last tile that is half empty holds up its wave.
+      stacked: cdiv(m, TILE_M * CLUSTER_M) * CLUSTER_M
+      fits: >-
+        64 < m <= 1024 and TILE_M > 64 and multicast <= 2
+        and stacked * (TILE_M - 16) < m and stacked * TILE_M < round_up(m, 128)
     consider:
-      - deeper_bytes > max_shared or shared_bytes <= half_an_sm < deeper_bytes or STAGES >= 12 or shared_bytes < 80000:
-          only the deepest rings that fit an SM or half of one, or a small one
-      - m <= 64 and m <= TILE_M < max(2 * m, 9): the tile should just cover a small M
-      - grid_blocks * 10 >= min(sms, cdiv(n, 64)) * 7: too many SMs would be idle
+      - covers or fits: the tile should just cover a small M, or divide M more evenly than tiles of 128 rows do
+      - deeper_bytes > max_shared or (covers and (shared_bytes <= half_an_sm < deeper_bytes or STAGES >= 12 or shared_bytes < 80000)):
+          only the deepest ring that fits an SM or, for a small M, one that fits half
+      - *shares
+      - covers or TILE_N > 64 or waves == 1: one consumer cannot keep the tensor cores busy
+      - grid_blocks * 10 >= min(sms, cdiv(n, 64) * cdiv(m, 96)) * 7: too many SMs would be idle
       - *room
     tensor_maps:
       <<: *wgmma_operands

@@ -1,15 +1,16 @@
 # Shapes that played no part in writing device code or fitting the cost model: Qwen2.5 7B and Llama 3 70B layers at odd M.
-- {kernel: gemm, m: [5, 47, 333, 1500], n: 4608, k: 3584}
-- {kernel: gemm, m: [23, 200, 777], n: 3584, k: 18944}
-- {kernel: gemm, m: [3, 90, 600, 2500], n: 10240, k: 8192}
-- {kernel: gemm, epilogue: &both [bias_gelu, silu_mul_add], m: [37, 1111], n: 18944, k: 3584}
-- {kernel: gemm, epilogue: *both, m: 301, n: 8192, k: 8192}
+# An M that leads to a change in a manifest is replaced by a random odd one from the same doubling.
+- {kernel: gemm, m: [5, 47, 453, 1885], n: 4608, k: 3584}
+- {kernel: gemm, m: [23, 139, 655], n: 3584, k: 18944}
+- {kernel: gemm, m: [3, 127, 927, 3291], n: 10240, k: 8192}
+- {kernel: gemm, epilogue: &both [bias_gelu, silu_mul_add], m: [37, 2001], n: 18944, k: 3584}
+- {kernel: gemm, epilogue: *both, m: 439, n: 8192, k: 8192}
 - {kernel: gemm_fp8, m: [7, 99, 1999], n: 4608, k: 3584}
 - {kernel: gemm_fp8, m: [27, 411], n: 3584, k: 18944}
 - {kernel: gemm_fp8, m: [13, 155, 3001], n: 8192, k: 8192}
 - {kernel: gemm_quant, m: [3, 29, 171], n: 4608, k: 3584}
 - {kernel: gemm_quant, m: [7, 53], n: 3584, k: 18944}
-- {kernel: gemm_quant, m: [5, 21, 201], n: 10240, k: 8192}
+- {kernel: gemm_quant, m: [5, 23, 201], n: 10240, k: 8192}
 # Their attention, at uneven lengths: `max_pages` is four times what the mean needs, and `pages` is what the draw uses.
 - {kernel: attention_decode, batch: 3, length: 9001, heads: 28, kv_heads: 4, kv: bf16, max_pages: 564, pages: 423}
 - {kernel: attention_decode, batch: 13, length: 2777, heads: 28, kv_heads: 4, kv: fp8, max_pages: 176, pages: 570}
