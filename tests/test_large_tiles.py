@@ -43,9 +43,9 @@ def test_rows_that_wait_for_the_next_tile_are_all_stored(changes):
     (GEMM, None, {"TILE_M": 224, "TILE_N": 128, "SPLIT_K": 3}),
     (GEMM, "silu_mul_add", {"TILE_M": 144, "TILE_N": 128, "CLUSTER_N": 2}),
     (FP8, None, {"TILE_M": 112, "TILE_N": 128, "CLUSTER_M": 2}),
-    (FP8, None, {"TILE_M": 80, "TILE_N": 256, "CLUSTER_N": 2}),
+    (FP8, None, {"TILE_M": 80, "TILE_N": 256}),
     (FP8, None, {"TILE_M": 144, "TILE_N": 128, "SPLIT_K": 2}),
-    (FP8, "silu_mul_add", {"TILE_M": 96, "TILE_N": 64, "CLUSTER_M": 2, "CLUSTER_N": 2}),
+    (FP8, "silu_mul_add", {"TILE_M": 96, "TILE_N": 64, "CLUSTER_M": 2}),
 ], ids=lambda value: getattr(value, "name", str(value)))  # fmt: skip
 def test_swapped_tiles_stack_along_m(base, text, config):
     manifest, splits = for_text(base, text) if text else base, "SPLIT_K" in config

@@ -82,7 +82,6 @@ variants:
     require:
       - accumulators <= 128: the tile does not fit the consumers' registers
       - shared_bytes <= max_shared: the stages do not fit shared memory
-      - TILE_M // CLUSTER_N >= 8: a multicast slice is whole groups of 8 rows
       - SPLIT_K == 1 or multicast == 1: split-K has the cluster to itself
       - SPLIT_K == 1 or cdiv(warps, SPLIT_K) * (SPLIT_K - 1) * accumulators <= STAGES * (TILE_M + TILE_N):
           the partial sums do not fit the stages
@@ -119,13 +118,12 @@ variants:
 
   wgmma_swapped:
     <<: *wgmma
-    defines: {dtype: e4m3, PINGPONG: 0, SWAP: 1, STORE_BUFFERS: 2}
+    defines: {dtype: e4m3, PINGPONG: 0, SWAP: 1, STORE_BUFFERS: 2, CLUSTER_N: 1}
     params:
       TILE_M: [8, 16, 32, 48, 64, 80, 96, 112, 144, 160]
       TILE_N: [64, 128, 256]
       STAGES: [3, 4, 5, 6, 8, 12, 16]
       CLUSTER_M: [1, 2]
-      CLUSTER_N: [1, 2]
       SPLIT_K: {values: [1, 2, 3, 4, 6, 8], scope: runtime}
       LEAD: {values: [2, 6], scope: runtime}
     default: {TILE_M: 16, TILE_N: 64, STAGES: 8}
@@ -135,13 +133,11 @@ variants:
       rows: TILE_N
       columns: TILE_M
       STORE_BUFFERS: 2
+      CLUSTER_N: 1
       across_m: 1
       covers: m <= TILE_M < max(2 * m, 9) and TILE_M <= 64 and multicast == 1
-      # TMA takes longer over a row of padding than over a real one, so a last tile that is half empty holds up its wave.
       stacked: cdiv(m, TILE_M * CLUSTER_M) * CLUSTER_M
-      fits: >-
-        64 < m <= 1024 and TILE_M > 64 and multicast <= 2
-        and stacked * (TILE_M - 16) < m and stacked * TILE_M < round_up(m, 128)
+      fits: 64 < m <= 1024 and TILE_M > 64 and stacked * (TILE_M - 16) < m and stacked * TILE_M < round_up(m, 128)
     consider:
       - covers or fits: the tile should just cover a small M, or divide M more evenly than tiles of 128 rows do
       - deeper_bytes > max_shared or (covers and (shared_bytes <= half_an_sm < deeper_bytes or STAGES >= 12 or shared_bytes < 80000)):
