@@ -22,7 +22,8 @@ def workload(*rows):
 
 
 def tiles():
-    return [entry["config"]["TILE"] for entry in yaml.safe_load(TABLE.read_text())["entries"]]
+    (table,) = Path("tables").glob("*/transpose.yaml")
+    return [entry["config"]["TILE"] for entry in yaml.safe_load(table.read_text())["entries"]]
 
 
 def test_pick_finds_what_trying_every_subset_does():
