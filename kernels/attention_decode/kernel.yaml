@@ -205,12 +205,14 @@ variants:
     block: 128 * (1 + CONSUMERS)
     shared: shared_bytes
     pdl: true
-    args: &args_with_maps >-
-      struct(q, k_cache, v_cache, k_append, v_append, lengths, page_table, sinks, tree_mask, beam_sources,
-      k_new, v_new, rope_table, i64(stride(q, 0)), i64(stride(k_new, 0)), i64(stride(v_new, 0)), i64(stride(page_table, 0)),
-      i64(page_stride), i64(token_stride), i64(head_stride), i32(batch), i32(kv_heads), i32(heads // kv_heads), i32(q_tokens),
-      i32(pages), i32(page_size), i32(capacity), i32(window), i32(beams), f32(q_scale), f32(k_scale), f32(v_scale), f32(soft_cap)),
-      out, lse, parts, arrivals, k_map, v_map, u32(PREFETCH)
+    args: &args_with_maps
+      - &args >-
+        struct(q, k_cache, v_cache, k_append, v_append, lengths, page_table, sinks, tree_mask, beam_sources,
+        k_new, v_new, rope_table, i64(stride(q, 0)), i64(stride(k_new, 0)), i64(stride(v_new, 0)), i64(stride(page_table, 0)),
+        i64(page_stride), i64(token_stride), i64(head_stride), i32(batch), i32(kv_heads), i32(heads // kv_heads), i32(q_tokens),
+        i32(pages), i32(page_size), i32(capacity), i32(window), i32(beams), f32(q_scale), f32(k_scale), f32(v_scale), f32(soft_cap)),
+        out, lse, parts, arrivals
+      - k_map, v_map, u32(PREFETCH)
 
   tma:
     targets: sm90
@@ -279,9 +281,4 @@ variants:
     block: 32 * WARPS
     shared: shared_bytes
     pdl: true
-    args: >-
-      struct(q, k_cache, v_cache, k_append, v_append, lengths, page_table, sinks, tree_mask, beam_sources,
-      k_new, v_new, rope_table, i64(stride(q, 0)), i64(stride(k_new, 0)), i64(stride(v_new, 0)), i64(stride(page_table, 0)),
-      i64(page_stride), i64(token_stride), i64(head_stride), i32(batch), i32(kv_heads), i32(heads // kv_heads), i32(q_tokens),
-      i32(pages), i32(page_size), i32(capacity), i32(window), i32(beams), f32(q_scale), f32(k_scale), f32(v_scale), f32(soft_cap)),
-      out, lse, parts, arrivals
+    args: *args
