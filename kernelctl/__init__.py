@@ -13,12 +13,12 @@ if TYPE_CHECKING:
     from kernelctl import ops
     from kernelctl.runtime.kernel import Kernel
     from kernelctl.runtime.loading import load
-    from kernelctl.tune.waves import pick_by_waves
+    from kernelctl.tuner.cost.waves import pick_by_waves
 
 __all__ = ["DriverError", "InputError", "Kernel", "KernelctlError", "MachineError", "load", "ops", "pick_by_waves"]
 
 # Each compiler process imports this package, and needs none of these.
-_HOMES = {"Kernel": "runtime.kernel", "load": "runtime.loading", "pick_by_waves": "tune.waves"}
+_HOMES = {"Kernel": "runtime.kernel", "load": "runtime.loading", "pick_by_waves": "tuner.cost.waves"}
 
 
 def __getattr__(name: str) -> Any:

@@ -6,27 +6,27 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import TypeVar
 
-Item = TypeVar("Item")
-Made = TypeVar("Made")
+T = TypeVar("T")
+R = TypeVar("R")
 
 
-def side_by_side(work: Callable[[Item], Made], items: Iterable[Item], width: Callable[[], int]) -> Iterator[Made]:
+def parallel_map(work: Callable[[T], R], items: Iterable[T], width: Callable[[], int]) -> Iterator[R]:
     """Like `map`, with up to `width()` items under way. An item is not drawn until there is room for it.
 
     The first error is raised at once. The threads are daemons, so that neither it nor Ctrl-C waits for the others.
     """
-    finished: queue.SimpleQueue[Future[Made]] = queue.SimpleQueue()
-    unreported: list[Future[Made]] = []
+    finished: queue.SimpleQueue[Future[R]] = queue.SimpleQueue()
+    unreported: list[Future[R]] = []
     running = 0
 
-    def run(item: Item, future: Future[Made]) -> None:
+    def run(item: T, future: Future[R]) -> None:
         try:
             future.set_result(work(item))
         except BaseException as error:
             future.set_exception(error)
         finished.put(future)
 
-    def until(has_room: Callable[[], bool]) -> Iterator[Made]:
+    def until(has_room: Callable[[], bool]) -> Iterator[R]:
         nonlocal running
         while running and not (has_room() and finished.empty()):
             finished.get().result()
@@ -45,6 +45,6 @@ def side_by_side(work: Callable[[Item], Made], items: Iterable[Item], width: Cal
     yield from until(lambda: False)
 
 
-def all_at_once(work: Callable[[Item], Made], items: Iterable[Item]) -> list[Made]:
+def parallel_all(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
     listed = list(items)
-    return list(side_by_side(work, listed, listed.__len__))
+    return list(parallel_map(work, listed, listed.__len__))

@@ -21,7 +21,7 @@ class WorkerDied(KernelctlError):
     """The child crashed, or was killed from outside."""
 
 
-class WorkerLate(KernelctlError):
+class WorkerTimeout(KernelctlError):
     """The child was killed for missing a deadline."""
 
 
@@ -76,7 +76,7 @@ class Worker:
             connection.send(request)
             if not connection.poll(deadline):
                 self.stop()
-                raise WorkerLate(f"no result within {deadline:g} s")
+                raise WorkerTimeout(f"no result within {deadline:g} s")
             result, error = connection.recv()
         except (EOFError, OSError):
             self.stop()

@@ -1,21 +1,19 @@
 import gc
-import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import pytest
-from support import TESTS
+from support import ROOT, TESTS
+from support.cli import BACKENDS, FORK_SERVER, Cli
+from support.fork_server import forking_subprocess, start_server
 
+from kernelctl import worker
 from kernelctl.device.driver import api
 from kernelctl.runtime.loading import built_in
-
-BACKENDS = ["fake", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 
 @cache
@@ -29,65 +27,50 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--spaces", type=Path, metavar="DIR", help="also test the search on these public search spaces")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("spaces"):
+        items[:] = [item for item in items if not item.get_closest_marker("public_spaces")]
+
+
+@pytest.fixture
+def public_spaces(request):
+    return request.config.invocation_params.dir / request.config.getoption("spaces")
+
+
 @pytest.fixture(scope="session")
-def cubins(tmp_path_factory):
-    """One cubin cache for all tests and all xdist workers."""
-    base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cubins"
+def cubins():
+    """Return the cubin cache that all tests share. It is kept between runs, since its keys cover all inputs."""
+    folder = Path(os.environ.get("TESTS_CUBIN_CACHE") or ROOT / ".cubin_cache")
     folder.mkdir(exist_ok=True)
     return folder
 
 
+@pytest.fixture(scope="session")
+def fork_server():
+    """Return the address of a server that starts kernelctl's processes without their imports."""
+    with tempfile.TemporaryDirectory() as folder, start_server(f"{folder}/socket"):
+        yield f"{folder}/socket"
+
+
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch, cubins):
+def isolated(tmp_path, monkeypatch, cubins, fork_server, request):
     """An empty working directory, an empty journal, and no settings of the user's."""
     for name in [name for name in os.environ if name.startswith("KERNELCTL_")]:
         monkeypatch.delenv(name)
     cache_folder = tmp_path / "cache"
     cache_folder.mkdir()
-    (cache_folder / "cubins-1").symlink_to(cubins)
+    if not request.node.get_closest_marker("empty_cache"):
+        (cache_folder / "cubins-1").symlink_to(cubins)
+    monkeypatch.setenv(FORK_SERVER, fork_server)
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(worker, "subprocess", forking_subprocess(fork_server))
     monkeypatch.setenv("KERNELCTL_CACHE", str(cache_folder))
     monkeypatch.chdir(tmp_path)
     built_in.cache_clear()
-
-
-@dataclass
-class Finished:
-    status: int
-    stdout: str
-    stderr: str
-
-    @property
-    def json(self):
-        return json.loads(self.stdout)
-
-
-@dataclass
-class Cli:
-    """Runs the command line in a process of its own. `gpu` overrides the fake driver's settings."""
-
-    fake: bool
-    folder: Path
-
-    def environment(self, **gpu):
-        if not self.fake:
-            return dict(os.environ)
-        path = os.pathsep.join(filter(None, [str(TESTS / "fake"), os.environ.get("PYTHONPATH")]))
-        return os.environ | {"PYTHONPATH": path, "FAKE_GPU": json.dumps(gpu), "TMPDIR": str(self.folder)}
-
-    def start(self, *args, **gpu):
-        command = [sys.executable, "-m", "kernelctl", *map(str, args)]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        # A run in the background inherits an ignored SIGINT, which one at a terminal would not have.
-        hear_interrupts = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-        return subprocess.Popen(command, env=self.environment(**gpu), preexec_fn=hear_interrupts, **pipes)
-
-    def __call__(self, *args, status=0, **gpu):
-        process = self.start(*args, **gpu)
-        stdout, stderr = process.communicate()
-        assert "Traceback" not in stderr, stderr
-        assert process.returncode == status, stderr + stdout[-2000:]
-        return Finished(process.returncode, stdout, stderr)
 
 
 @pytest.fixture

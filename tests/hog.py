@@ -6,7 +6,7 @@ import time
 from kernelctl.device import memory
 from kernelctl.device.commands import enqueue
 from kernelctl.device.streams import synchronize
-from kernelctl.measure.harness import Harness
+from kernelctl.measure.worker.harness import Harness
 
 BYTES = 1 << 28
 

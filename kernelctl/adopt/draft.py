@@ -3,10 +3,10 @@
 import keyword
 from collections.abc import Sequence
 
-from kernelctl.adopt.signature import Declaration, Signature, Source
+from kernelctl.adopt.cuda_signature import CudaSignature, Declaration, Source
 from kernelctl.errors import InputError
 from kernelctl.spec import yaml_text
-from kernelctl.spec.contract import COST_NAMES, DEVICE_NAMES
+from kernelctl.spec.manifest.interface import COST_NAMES, DEVICE_NAMES
 
 GUESS = 16  # for a tunable with no default: a legal tile, block side or unroll count in most kernels
 _SPELLINGS = {
@@ -32,7 +32,7 @@ _MAX_NESTING = 8  # of structs
 
 
 class Draft:
-    def __init__(self, source: Source, kernel: Signature, undefined: Sequence[str] = ()) -> None:
+    def __init__(self, source: Source, kernel: CudaSignature, undefined: Sequence[str] = ()) -> None:
         """`undefined` are macros that the source leaves to its build."""
         self._source, self._kernel = source, kernel
         self._taken = {*RESERVED, *source.macros, *undefined, *(each.name for each in kernel.template)}

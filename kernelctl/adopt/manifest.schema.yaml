@@ -132,6 +132,7 @@ properties:
             fill: {type: string, description: "normal(mean, deviation), range(low, high), permutation or file.py:f."}
             when: {<<: *expression, description: The tensor exists only if this holds.}
             batched: {type: boolean, description: A Python call may leave out the first axis.}
+            may_alias: {<<: *texts, description: "The inputs that this output may be, element for element."}
   scalars:
     <<: *named
     description: Run-time floats that no config depends on.
@@ -142,6 +143,7 @@ properties:
           required: [type]
           properties: {type: {const: float}, default: {type: number}, test: {type: number}}
   require: {<<: *rules, description: Conditions on a call. One that breaks them is refused.}
+  data: {<<: *texts, description: "The files that the Python hooks read."}
   batch_sizes: {<<: *texts, description: "The sizes that count independent rows, for --batch-invariant."}
   work: {<<: *closed, properties: {flops: *expression, bytes: *expression}, description: "Of one call, for rates."}
   inputs: {<<: *hook, description: "file.py:function, for inputs that depend on each other."}

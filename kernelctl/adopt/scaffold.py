@@ -4,17 +4,17 @@ import os
 import re
 from pathlib import Path
 
+from kernelctl.adopt.cuda_signature import CudaSignature, Source
 from kernelctl.adopt.draft import Draft
 from kernelctl.adopt.schema import schema_text
-from kernelctl.adopt.signature import Signature, Source
 from kernelctl.errors import InputError, KernelctlError, unknown
-from kernelctl.runtime.catalog import SourceCatalog
+from kernelctl.runtime.kernel_store import JitStore
 from kernelctl.spec import yaml_text
 from kernelctl.spec.document import IDENTIFIER
-from kernelctl.spec.manifest import Problem
-from kernelctl.spec.manifest_reader import FILE_NAME, load_manifest
+from kernelctl.spec.manifest.model import Problem
+from kernelctl.spec.manifest.reader import FILE_NAME, load_manifest
 from kernelctl.spec.problem import Case
-from kernelctl.spec.target import Gpu
+from kernelctl.spec.target import GpuModel
 
 STARTER = Path(__file__).parent / "starter"
 WORKLOAD = "workload.yaml"
@@ -28,7 +28,7 @@ def write_starter(folder: Path) -> list[Path]:
     return create(folder, files)
 
 
-def write_draft(folder: Path, path: Path, entry: str | None, gpu: Gpu) -> tuple[list[Path], str | None]:
+def write_draft(folder: Path, path: Path, entry: str | None, gpu: GpuModel) -> tuple[list[Path], str | None]:
     """For a source that stays where it is. Returns the files, and why the draft does not build, if it does not."""
     try:
         source = Source(path.read_text(errors="replace"))
@@ -47,7 +47,7 @@ def write_draft(folder: Path, path: Path, entry: str | None, gpu: Gpu) -> tuple[
     return written, fault
 
 
-def _choose(path: Path, kernels: dict[str, Signature], entry: str | None) -> Signature:
+def _choose(path: Path, kernels: dict[str, CudaSignature], entry: str | None) -> CudaSignature:
     if not kernels:
         raise InputError(f"{path}: found no definition of a __global__ function")
     matches = [kernel for name, kernel in kernels.items() if entry in (None, name, name.rpartition("::")[2])]
@@ -58,12 +58,12 @@ def _choose(path: Path, kernels: dict[str, Signature], entry: str | None) -> Sig
     return kernels.get(entry or "", matches[0])
 
 
-def first_fault(folder: Path, gpu: Gpu, problem: Problem | None = None) -> str | None:
+def first_fault(folder: Path, gpu: GpuModel, problem: Problem | None = None) -> str | None:
     """Why the new kernel does not build, if it does not."""
     try:
         manifest = load_manifest(folder / FILE_NAME)
         case = Case.nominal(manifest, problem or dict.fromkeys(manifest.problem, 1), gpu)
-        SourceCatalog(manifest, []).choose(case, gpu, None)
+        JitStore(manifest, []).choose(case, gpu, None)
     except KernelctlError as error:
         return str(error).partition(": ")[2] or str(error)
     return None

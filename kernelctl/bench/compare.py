@@ -3,22 +3,22 @@
 from dataclasses import replace
 from typing import Any
 
+from kernelctl.measure.local_runner import LocalRunner
 from kernelctl.measure.results import Fault, Result, Timing
-from kernelctl.measure.rig import Rig
-from kernelctl.measure.ring import TooLarge
-from kernelctl.measure.session import Build, Contestant
-from kernelctl.measure.timing import BENCHMARK
-from kernelctl.runtime.catalog import Catalog, SourceCatalog
-from kernelctl.spec.manifest import Problem
+from kernelctl.measure.worker.gpu_worker import CompiledConfig, ConfigOrPeer
+from kernelctl.measure.worker.rotating_buffers import ProblemTooLarge
+from kernelctl.measure.worker.timer import BENCHMARK
+from kernelctl.runtime.kernel_store import JitStore, KernelStore
+from kernelctl.spec.manifest.model import Problem
 from kernelctl.spec.problem import Case
 
 ROUNDS = 2
 MAX_DRIFT, UNSTEADY_ROUNDS = 0.04, 6  # the power limit moves a time by a tenth, at a moment that differs between turns
 
 
-def compare(rig: Rig, catalog: Catalog, problem: Problem, sms: int | None, peers: bool) -> dict[str, Any]:
+def compare(runner: LocalRunner, store: KernelStore, problem: Problem, sms: int | None, peers: bool) -> dict[str, Any]:
     """One row. Its `us` is None, and `error` says why, if the kernel could not be timed."""
-    manifest, gpu = catalog.manifest, rig.card.gpu
+    manifest, gpu = store.manifest, runner.card.gpu
     case = Case.nominal(manifest, problem, gpu.capped(sms))
     case.check_contract()
     flops, nbytes = case.work()
@@ -27,20 +27,20 @@ def compare(rig: Rig, catalog: Catalog, problem: Problem, sms: int | None, peers
     if case.is_empty:
         return row | {"skipped": "its outputs are empty"}
 
-    choice, cubins = catalog.choose(case, gpu, sms)
-    default, default_cubins = SourceCatalog(manifest, []).choose(case, gpu, sms)
-    tuned = Build(choice.plan, cubins)
-    contestants: dict[str, Contestant] = {"us": tuned}
+    choice, cubins = store.choose(case, gpu, sms)
+    default, default_cubins = JitStore(manifest, []).choose(case, gpu, sms)
+    tuned = CompiledConfig(choice.plan, cubins)
+    configs_or_peers: dict[str, ConfigOrPeer] = {"us": tuned}
     if default.candidate != choice.candidate:
-        contestants["default_us"] = Build(default.plan, default_cubins)
+        configs_or_peers["default_us"] = CompiledConfig(default.plan, default_cubins)
     if any(step.pdl for step in choice.plan.steps):
-        contestants["no_pdl_us"] = replace(tuned, pdl=False)
+        configs_or_peers["no_pdl_us"] = replace(tuned, pdl=False)
     hooks = manifest.peers if peers else {}
-    contestants |= {f"peer {name}": hook for name, hook in hooks.items()}
+    configs_or_peers |= {f"peer {name}": hook for name, hook in hooks.items()}
     row |= {**choice.candidate.to_json(), "source": choice.source}
     try:
-        results = _time(rig, case, contestants)
-    except TooLarge as error:
+        results = _time(runner, case, configs_or_peers)
+    except ProblemTooLarge as error:
         return row | {"skipped": f"too large for the card: {error}"}
 
     results.setdefault("default_us", results["us"])
@@ -58,15 +58,15 @@ def compare(rig: Rig, catalog: Catalog, problem: Problem, sms: int | None, peers
     return row
 
 
-def _time(rig: Rig, case: Case, contestants: dict[str, Contestant]) -> dict[str, Result]:
+def _time(runner: LocalRunner, case: Case, configs_or_peers: dict[str, ConfigOrPeer]) -> dict[str, Result]:
     """If the time of any that counts for the score is unsteady, all of those are timed afresh, for longer.
 
     The first rounds are then thrown away, since whoever goes first on an idle card meets the power limit late.
     """
-    results = rig.heat(case, contestants, ROUNDS, BENCHMARK)
+    results = runner.heat(case, configs_or_peers, ROUNDS, BENCHMARK)
     scored = {key: result for key, result in results.items() if isinstance(result, Timing) and key != "default_us"}
     if any(timing.drift > MAX_DRIFT and not timing.disturbed for timing in scored.values()):
-        results |= rig.heat(case, {key: contestants[key] for key in scored}, UNSTEADY_ROUNDS, BENCHMARK)
+        results |= runner.heat(case, {key: configs_or_peers[key] for key in scored}, UNSTEADY_ROUNDS, BENCHMARK)
     return results
 
 

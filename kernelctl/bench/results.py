@@ -4,8 +4,8 @@ import statistics
 from collections import defaultdict
 from typing import Any
 
-from kernelctl.compiler import toolkit
-from kernelctl.device.context import Card
+from kernelctl.compiler.backends import nvrtc
+from kernelctl.device.context import DeviceInfo
 from kernelctl.measure.results import METHOD
 
 FORMAT = 1
@@ -13,12 +13,12 @@ FORMAT = 1
 Row = dict[str, Any]
 
 
-def machine_of(card: Card, sms: int | None) -> dict[str, Any]:
+def machine_of(card: DeviceInfo, sms: int | None) -> dict[str, Any]:
     cap = {"sms_cap": sms} if card.gpu.cap(sms) else {}
-    return {**card.to_json(), "compiler": toolkit.version(), "method": METHOD, **cap}
+    return {**card.to_json(), "compiler": nvrtc.version(), "method": METHOD, **cap}
 
 
-def results_of(card: Card, rows: list[Row], sms: int | None = None) -> dict[str, Any]:
+def results_of(card: DeviceInfo, rows: list[Row], sms: int | None = None) -> dict[str, Any]:
     drifts = defaultdict(list)
     for row in rows:
         for name in row["peers"].keys() & row.get("recorded_peers", {}).keys():

@@ -6,15 +6,15 @@ from typing import Any
 
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.errors import InputError, KernelctlError
-from kernelctl.runtime.audit import audit
-from kernelctl.spec.manifest import Manifest, Problem, describe
-from kernelctl.spec.span import Span, resized, spelled
-from kernelctl.spec.table import Entry, Table
+from kernelctl.runtime.entry_check import check_entries
+from kernelctl.spec.manifest.model import Manifest, Problem, describe
+from kernelctl.spec.size_range import SizeRange, as_written, resized
+from kernelctl.spec.tables.table import Entry, Table
 from kernelctl.spec.workload import Task
 
 
 @dataclass
-class Findings:
+class CheckReport:
     measured: int = 0
     estimated: int = 0
     stale: list[dict[str, Any]] = field(default_factory=list)
@@ -23,7 +23,7 @@ class Findings:
     def add_tables(self, manifest: Manifest, tables: Sequence[Table], pool: CompilerPool) -> None:
         """An entry that cannot run at all is an error, not a finding."""
         owners = [table for table in tables for _ in table.entries]
-        verdicts = audit(manifest, [entry for table in tables for entry in table.entries], pool)
+        verdicts = check_entries(manifest, [entry for table in tables for entry in table.entries], pool)
         for table, verdict in zip(owners, verdicts, strict=True):
             entry = verdict.entry
             place = f"{table.file}: the entry for {entry} ({entry.candidate})"
@@ -34,7 +34,7 @@ class Findings:
             self.estimated += entry.estimated
             self.measured += not entry.estimated
             if verdict.stale:
-                about = _about(manifest, table.gpu.name, spelled(entry.problem, entry.span), verdict.stale)
+                about = _about(manifest, table.gpu.name, as_written(entry.problem, entry.span), verdict.stale)
                 self.stale.append({**about, "table": table.file, "estimated": entry.estimated})
 
     def add_workload(
@@ -51,9 +51,12 @@ class Findings:
                 gaps = [task.span] if task.span or not good else []
                 for entry in good if task.span else ():
                     gaps = [
-                        part for gap in gaps if gap for part in gap.without(Span(gap.axis, *entry.bounds(gap.axis)))
+                        part
+                        for gap in gaps
+                        if gap
+                        for part in gap.without(SizeRange(gap.axis, *entry.bounds(gap.axis)))
                     ]
-                self.unmeasured += [_about(manifest, place, spelled(task.problem, gap), reason) for gap in gaps]
+                self.unmeasured += [_about(manifest, place, as_written(task.problem, gap), reason) for gap in gaps]
 
 
 def _overlaps(entry: Entry, task: Task) -> bool:

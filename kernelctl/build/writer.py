@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kernelctl.build.contents import Contents
-from kernelctl.build.header import BANNER, render_header
-from kernelctl.compiler.job import compiler_for
+from kernelctl.build.bundled_kernel import BundledKernel
+from kernelctl.build.cpp.header import BANNER, render_header
+from kernelctl.compiler.request import compiler_for
 from kernelctl.errors import InputError
 from kernelctl.files import digest, locked, write_atomically
 from kernelctl.runtime.bundle import FORMAT, INDEX, contents_hash
@@ -18,7 +18,7 @@ HEADER = "kernelctl.h"
 _CUBIN = re.compile(r"cubins/[0-9a-f]{16}\.cubin")
 
 
-def write_bundle(folder: Path, kernels: Sequence[Contents], namespace: str, fast: bool) -> None:
+def write_bundle(folder: Path, kernels: Sequence[BundledKernel], namespace: str, fast: bool) -> None:
     """Cubins are named by their contents, so the new ones sit beside the old until the index is swapped."""
     cubins = {f"cubins/{cubin.hash}.cubin": cubin.image for kernel in kernels for cubin in kernel.cubins.values()}
     for_cuda = [part for kernel in kernels if (part := kernel.for_cuda()).coverage]
@@ -51,7 +51,7 @@ def _about(target: str) -> dict[str, str]:
     return {"compiler": compiler_for(target), **({} if target in targets() else {"status": "compiled, never run"})}
 
 
-def _describe(kernel: Contents) -> dict[str, Any]:
+def _describe(kernel: BundledKernel) -> dict[str, Any]:
     units = {
         unit.label: {"file": f"cubins/{cubin.hash}.cubin", "resources": cubin.resources.to_json()}
         for unit, cubin in kernel.cubins.items()

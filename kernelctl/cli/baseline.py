@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from kernelctl.bench.gate import THRESHOLD_PERCENT, Gate
-from kernelctl.bench.saved import load_run
+from kernelctl.bench.regression_gate import THRESHOLD_PERCENT, RegressionGate
+from kernelctl.bench.results_reader import load_run
 from kernelctl.errors import InputError
 
 _OPTIONS = [
@@ -34,7 +34,7 @@ def gate_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return command
 
 
-def open_gate(baseline: Path | None, threshold: float | None, allow_different: bool) -> Gate | None:
+def open_gate(baseline: Path | None, threshold: float | None, allow_different: bool) -> RegressionGate | None:
     if baseline is None:
         if threshold is not None or allow_different:
             raise InputError("--threshold and --allow-different need --baseline")
@@ -42,4 +42,4 @@ def open_gate(baseline: Path | None, threshold: float | None, allow_different: b
     percent = THRESHOLD_PERCENT if threshold is None else threshold
     if not math.isfinite(percent):
         raise InputError(f"--threshold: expected a percentage, found {percent}")
-    return Gate(load_run(baseline), percent / 100, allow_different)
+    return RegressionGate(load_run(baseline), percent / 100, allow_different)

@@ -5,20 +5,20 @@ from typing import Any
 import click
 
 from kernelctl.bench.compare import compare
-from kernelctl.bench.recorded import Recorded
+from kernelctl.bench.recorded_peers import RecordedPeers
 from kernelctl.bench.results import machine_of, peer_times, results_of
-from kernelctl.bench.saved import read_machine, read_run
+from kernelctl.bench.results_reader import read_machine, read_run
 from kernelctl.cli import options
 from kernelctl.cli.baseline import gate_options, open_gate
 from kernelctl.cli.output import microseconds, note, print_json, print_table, rate, say, speed_up
 from kernelctl.cli.report_sections import gate_section, show
 from kernelctl.errors import KernelctlError
-from kernelctl.measure.rig import Rig
-from kernelctl.runtime.catalog import SourceCatalog
-from kernelctl.spec.document import Item
-from kernelctl.spec.manifest import Manifest, describe
-from kernelctl.spec.table_folders import find_tables
-from kernelctl.spec.workload import landmarks, resolve_tasks
+from kernelctl.measure.local_runner import LocalRunner
+from kernelctl.runtime.kernel_store import JitStore
+from kernelctl.spec.document import DocValue
+from kernelctl.spec.manifest.model import Manifest, describe
+from kernelctl.spec.tables.folders import find_tables
+from kernelctl.spec.workload import benchmark_sizes, resolve_tasks
 
 
 @click.command("bench")
@@ -48,32 +48,32 @@ def command(
     as_json: bool,
 ) -> None:
     """Time the config that lookup chooses against the default and the kernel's peers, interleaved."""
-    tasks = [each for task in resolve_tasks(subjects, values) for each in landmarks(task)]
+    tasks = [each for task in resolve_tasks(subjects, values) for each in benchmark_sizes(task)]
     folders = options.tables_to_read(tables)
 
     @cache
-    def catalog(manifest: Manifest) -> SourceCatalog:
-        return SourceCatalog(manifest, find_tables(manifest, folders))
+    def store(manifest: Manifest) -> JitStore:
+        return JitStore(manifest, find_tables(manifest, folders))
 
-    catalogs = [catalog(task.manifest) for task in tasks]
-    records = Recorded(recorded) if recorded else None
+    stores = [store(task.manifest) for task in tasks]
+    records = RecordedPeers(recorded) if recorded else None
     gate = open_gate(baseline, threshold, allow_different)
     rows = []
-    with Rig(on_wait=lambda: note("waiting for another kernelctl run on this GPU"), benchmark=True) as rig:
+    with LocalRunner(on_wait=lambda: note("waiting for another kernelctl run on this GPU"), benchmark=True) as runner:
         if records:
-            records.check_is_for(rig.card.gpu)
+            records.check_is_for(runner.card.gpu)
         if gate:
-            gate.check_comparable(read_machine(Item(machine_of(rig.card, sms), "this run")))
-        for task, its_catalog in zip(tasks, catalogs, strict=True):
-            rows.append(row := compare(rig, its_catalog, task.problem, task.sms or sms, peers))
+            gate.check_comparable(read_machine(DocValue(machine_of(runner.card, sms), "this run")))
+        for task, its_store in zip(tasks, stores, strict=True):
+            rows.append(row := compare(runner, its_store, task.problem, task.sms or sms, peers))
             if task.sms:  # so that reports and the gate tell it from the same problem under another cap
                 row["problem"]["sms"] = task.sms
             if records:
                 row["recorded_peers"] = records.times(task)
             result = row.get("error") or row.get("skipped") or f"{microseconds(row['us'])} µs"
             note(f"[{len(rows)}/{len(tasks)}] {_label(row)}: {result}")
-    results = results_of(rig.card, rows, sms)
-    changes = gate.changes(read_run(Item(results, "this run"))) if gate else []
+    results = results_of(runner.card, rows, sms)
+    changes = gate.changes(read_run(DocValue(results, "this run"))) if gate else []
     if as_json:
         print_json(results | ({"comparison": [change.to_json() for change in changes]} if gate else {}))
     else:

@@ -3,15 +3,15 @@ from pathlib import Path
 
 import click
 
-from kernelctl.build.check import Findings, line_for, places_to_cover
-from kernelctl.build.contents import compile_all, gather, select_tables
-from kernelctl.build.header import check_namespace
+from kernelctl.build.bundled_kernel import compile_all, gather, select_tables
+from kernelctl.build.check import CheckReport, line_for, places_to_cover
+from kernelctl.build.cpp.header import check_namespace
 from kernelctl.build.writer import write_bundle
 from kernelctl.cli import options
 from kernelctl.cli.output import note, print_json, say
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.errors import InputError, KernelctlError
-from kernelctl.spec.table_folders import SHIPPED, find_gpu, find_tables
+from kernelctl.spec.tables.folders import SHIPPED, find_gpu, find_tables
 from kernelctl.spec.target import find_target
 from kernelctl.spec.workload import resolve_kernels, resolve_tasks
 
@@ -70,7 +70,7 @@ def command(
     named_targets = [target.name for target in wanted] or [model.target for model in models]
     model_names = [model.name for model in models]
 
-    findings, bundle = Findings(), []
+    findings, bundle = CheckReport(), []
     with CompilerPool(jobs) as pool:
         for manifest in manifests:
             all_tables = find_tables(manifest, folders)

@@ -8,11 +8,11 @@ from kernelctl.cli import options
 from kernelctl.cli.output import print_json, print_table, say
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.errors import InputError
-from kernelctl.spec.manifest import describe
-from kernelctl.spec.manifest_reader import load_manifest
+from kernelctl.spec.manifest.model import describe
+from kernelctl.spec.manifest.reader import load_manifest
 from kernelctl.spec.problem import Case
-from kernelctl.tune.field import Subset, survey
-from kernelctl.tune.residency import ask_driver
+from kernelctl.tuner.candidates import SpaceFilter, describe_candidates
+from kernelctl.tuner.driver_occupancy import use_driver_occupancy
 
 MAX_LISTED = 100  # a space with more combinations has its rejections summed up by reason
 _USAGE = {"registers": "registers", "shared_bytes": "shared", "spill_bytes": "spills", "occupancy": "blocks/SM"}
@@ -50,18 +50,18 @@ def command(
     gpu = options.named_or_local_gpu(target, gpu_name, options.tables_to_read([]))
     case = Case.nominal(task.manifest, task.problem, gpu.capped(sms))
     case.check_contract()
-    subset = Subset(fast, variants)
+    subset = SpaceFilter(fast, variants)
     with CompilerPool(jobs, debug) if compile_them else nullcontext() as pool:
-        rows = list(survey(case, subset, pool))
+        rows = list(describe_candidates(case, subset, pool))
         if pool and not target and not gpu_name:
-            ask_driver(case, rows, pool)
+            use_driver_occupancy(case, rows, pool)
     if as_json:
         print_json(rows)
     else:
         _show(case, rows, compile_them, list_all or len(rows) <= MAX_LISTED)
     if case.is_empty:
         raise InputError(f"{case}: its outputs are empty, so nothing is ever launched")
-    subset.field(case)  # an empty space is an error, once its reasons have been shown
+    subset.plans(case)  # an empty space is an error, once its reasons have been shown
 
 
 def _show(case: Case, rows: list[dict[str, Any]], with_usage: bool, with_rejected: bool) -> None:

@@ -5,8 +5,8 @@ import click
 from kernelctl.cli import destination, options
 from kernelctl.errors import InputError
 from kernelctl.report.export import trials_csv, trials_t4
-from kernelctl.report.history import read_trials
-from kernelctl.spec.manifest_reader import load_manifest
+from kernelctl.report.journal_summary import read_trials
+from kernelctl.spec.manifest.reader import load_manifest
 from kernelctl.spec.workload import parse_options
 
 SUFFIXES = {".csv": "csv", ".json": "t4"}

@@ -3,12 +3,12 @@ from pathlib import Path
 
 import click
 
-from kernelctl.adopt.importing import import_t1
 from kernelctl.adopt.scaffold import WORKLOAD
+from kernelctl.adopt.t1.importer import import_t1
 from kernelctl.cli import options
 from kernelctl.cli.output import note, print_json, say
 from kernelctl.errors import InputError
-from kernelctl.spec.document import Item
+from kernelctl.spec.document import DocValue
 from kernelctl.spec.target import find_target
 
 _NO_REFERENCE = """
@@ -56,9 +56,9 @@ def command(file: Path, out: Path, trust: str | None, unverified: bool, target: 
     say(f"  kernelctl tune {shlex.quote(str(out / WORKLOAD))}{budget}", "bold")
 
 
-def _config(text: str) -> Item:
+def _config(text: str) -> DocValue:
     pairs = [] if text.strip().lower() == "default" else [part.partition("=") for part in text.split(",")]
     config = {name.strip(): value.strip() for name, equals, value in pairs if equals}
     if len(config) < len(pairs):
         raise InputError(f"--trust {text}: expected `default`, or NAME=VALUE,NAME=VALUE with each name once")
-    return Item(config, "--trust")
+    return DocValue(config, "--trust")

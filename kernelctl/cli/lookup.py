@@ -5,8 +5,8 @@ import click
 from kernelctl.cli import options
 from kernelctl.cli.output import print_json, say
 from kernelctl.files import folders_in
-from kernelctl.runtime.loading import open_catalog
-from kernelctl.spec.manifest import describe
+from kernelctl.runtime.loading import open_store
+from kernelctl.spec.manifest.model import describe
 
 
 @click.command("lookup")
@@ -31,13 +31,13 @@ def command(
     """Say which config of KERNEL a call would run, and why. Needs no GPU."""
     folders = options.tables_to_read(tables)
     named = tables if bundle or folders_in("KERNELCTL_BUNDLE") else folders
-    catalog = open_catalog(kernel, named, bundle)
-    task = options.one_task(catalog.manifest, values)
-    if task.manifest.specializes and task.manifest is not catalog.manifest:
-        catalog = open_catalog(kernel, named, bundle, task.manifest.specializes[1])
-    known = {table.gpu.name: table.gpu for table in catalog.tables}
+    store = open_store(kernel, named, bundle)
+    task = options.one_task(store.manifest, values)
+    if task.manifest.specializes and task.manifest is not store.manifest:
+        store = open_store(kernel, named, bundle, task.manifest.specializes[1])
+    known = {table.gpu.name: table.gpu for table in store.tables}
     gpu = known.get(gpu_name or "") or options.named_or_local_gpu(target, gpu_name, folders)
-    answer = catalog.explain(task.problem, gpu, sms)
+    answer = store.explain(task.problem, gpu, sms)
     if as_json:
         print_json(answer)
         return

@@ -8,9 +8,9 @@ import click
 from kernelctl.device.context import context_for
 from kernelctl.errors import InputError, MachineError
 from kernelctl.files import folders_in
-from kernelctl.spec.manifest import Manifest
-from kernelctl.spec.table_folders import SHIPPED, find_gpu, table_folders
-from kernelctl.spec.target import Gpu, find_target
+from kernelctl.spec.manifest.model import Manifest
+from kernelctl.spec.tables.folders import SHIPPED, find_gpu, table_folders
+from kernelctl.spec.target import GpuModel, find_target
 from kernelctl.spec.workload import Task, expand, parse_options
 
 PROJECT_TABLES = Path("profiles/tables")
@@ -64,7 +64,7 @@ def one_task(manifest: Manifest, values: Sequence[str]) -> Task:
     return tasks[0]
 
 
-def named_gpu(target_name: str | None, gpu_name: str | None, folders: Sequence[Path]) -> Gpu | None:
+def named_gpu(target_name: str | None, gpu_name: str | None, folders: Sequence[Path]) -> GpuModel | None:
     """The GPU that --gpu names, or the card that stands for --target."""
     wanted = find_target(target_name) if target_name else None
     if gpu_name:
@@ -72,7 +72,7 @@ def named_gpu(target_name: str | None, gpu_name: str | None, folders: Sequence[P
     return wanted.card if wanted else None
 
 
-def named_or_local_gpu(target_name: str | None, gpu_name: str | None, folders: Sequence[Path]) -> Gpu:
+def named_or_local_gpu(target_name: str | None, gpu_name: str | None, folders: Sequence[Path]) -> GpuModel:
     try:
         return named_gpu(target_name, gpu_name, folders) or context_for().card.gpu
     except MachineError:

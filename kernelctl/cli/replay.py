@@ -6,9 +6,9 @@ import click
 
 from kernelctl.cli import options
 from kernelctl.cli.output import print_json, print_table, say
-from kernelctl.tune.recorded_space import read_recording
-from kernelctl.tune.replay import replay
-from kernelctl.tune.search import BATCH
+from kernelctl.tuner.search.bayesian import BATCH
+from kernelctl.tuner.search.recorded_space import read_recorded_space
+from kernelctl.tuner.search.replay import replay
 
 _COUNT = click.IntRange(min=1)
 
@@ -26,7 +26,7 @@ def command(space: Path, budget: int, count: int, seed: int, batch: int, as_json
     SPACE is T4 results, a Kernel Tuner cache file, or CSV with a column for each tunable and time_ms, which is empty
     for a config that fails. It may be gzipped. A run's score is the optimum's time over the best time that it found.
     """
-    recording = read_recording(space)
+    recording = read_recorded_space(space)
     started = time.perf_counter()
     runs = [replay(recording, budget, seed + index, batch) for index in range(count)]
     cost_ms = (time.perf_counter() - started) * 1e3 / sum(map(len, runs))

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from kernelctl.bench.saved import Run, load_run, mean_speed_up
+from kernelctl.bench.results_reader import Run, load_run, mean_speed_up
 from kernelctl.cli import destination, options
 from kernelctl.cli.baseline import gate_options, open_gate
 from kernelctl.cli.output import print_json

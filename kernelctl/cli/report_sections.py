@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from kernelctl.bench.gate import Change, Gate
-from kernelctl.bench.saved import Measurement, Run, mean_speed_up
+from kernelctl.bench.regression_gate import Change, RegressionGate
+from kernelctl.bench.results_reader import Measurement, Run, mean_speed_up
 from kernelctl.cli.output import microseconds, print_table, rate, say, speed_up
-from kernelctl.report.history import Trial, effects, failures, read_trials
+from kernelctl.report.journal_summary import Trial, failures, param_sensitivities, read_trials
 from kernelctl.report.labels import Labels, by_kernel
 from kernelctl.report.page import Chart, Section, Table, one_line
-from kernelctl.spec.manifest import describe
+from kernelctl.spec.manifest.model import describe
 
 METHODS = {
     "cold-1": "Each time is the median per call over replays of a CUDA graph, with L2 cold and contestants interleaved."
@@ -93,7 +93,7 @@ def _trials_of(run: Run, rows: Sequence[Measurement]) -> list[Trial]:
 
 
 def _tunables(trials: Sequence[Trial], drawn: bool) -> list[Section]:
-    if not (found := effects(trials)):
+    if not (found := param_sensitivities(trials)):
         return []
     lines = [
         [each.variant, each.param, ", ".join(f"{value}: {ratio - 1:+.0%}" for value, ratio in each.ratios.items())]
@@ -119,7 +119,7 @@ def _failures(trials: Sequence[Trial]) -> list[Section]:
     return [Section("Configs that failed", table=table, is_part=True)] if lines else []
 
 
-def gate_section(gate: Gate, changes: Sequence[Change]) -> Section:
+def gate_section(gate: RegressionGate, changes: Sequence[Change]) -> Section:
     counts = Counter({"slower": 0})
     counts.update(change.verdict for change in changes)
     labels = {k: Labels([row.problem for row in rows]) for k, rows in by_kernel([c.case for c in changes]).items()}

@@ -7,38 +7,47 @@ from typing import NamedTuple
 
 import click
 
+from kernelctl.api.gpus import open_runner_pools, parse_devices
 from kernelctl.cli import options
-from kernelctl.cli.gpus import open_fleets, parse_devices
 from kernelctl.cli.output import note, print_json
 from kernelctl.cli.tune_display import Display, failures_by_cause, summarise
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.errors import InputError, KernelctlError
-from kernelctl.measure.devices import Wanted
-from kernelctl.measure.fleet import Fleet
-from kernelctl.measure.rig import DEADLINE
-from kernelctl.spec.target import Gpu
+from kernelctl.measure.devices import GpuFilter
+from kernelctl.measure.local_runner import DEADLINE
+from kernelctl.measure.runner_pool import RunnerPool
+from kernelctl.spec.target import GpuModel
 from kernelctl.spec.workload import resolve_kernels, resolve_tasks
-from kernelctl.threads import all_at_once
-from kernelctl.tune.budget import Budget
-from kernelctl.tune.field import Subset
-from kernelctl.tune.job import OUT_OF_TIME, Settings
-from kernelctl.tune.journal import Journal
-from kernelctl.tune.outcome import Outcome, costs
-from kernelctl.tune.stale import stale_tasks
-from kernelctl.tune.tuner import Tuner
+from kernelctl.threads import parallel_all
+from kernelctl.tuner.candidates import SpaceFilter
+from kernelctl.tuner.job import OUT_OF_TIME, TuneOptions
+from kernelctl.tuner.journal import Journal
+from kernelctl.tuner.result import TuneResult, costs
+from kernelctl.tuner.search.budget import Budget
+from kernelctl.tuner.stale import stale_tasks
+from kernelctl.tuner.tuner import Tuner
 
 
 class _Run(NamedTuple):
     """For one model of GPU. Only a cluster has several."""
 
-    gpu: Gpu
-    fleet: Fleet | None
-    outcomes: list[Outcome]
+    gpu: GpuModel
+    runner_pool: RunnerPool | None
+    outcomes: list[TuneResult]
 
     def to_json(self, pool: CompilerPool, seconds: float, is_capped: bool) -> dict[str, object]:
-        gpu, fleet, outcomes = self
-        run = {"gpu": gpu.name, "target": gpu.target, "timing": "gpu" if fleet else "model", "compiled": pool.compiled}
-        effort = {"cubins": pool.distinct(), "seconds": round(seconds, 2), "workers": fleet.to_json() if fleet else []}
+        gpu, runner_pool, outcomes = self
+        run = {
+            "gpu": gpu.name,
+            "target": gpu.target,
+            "timing": "gpu" if runner_pool else "model",
+            "compiled": pool.compiled,
+        }
+        effort = {
+            "cubins": pool.distinct(),
+            "seconds": round(seconds, 2),
+            "workers": runner_pool.to_json() if runner_pool else [],
+        }
         capped = {"cap": costs(outcomes)} if is_capped else {}
         if invariant := [outcome for outcome in outcomes if outcome.batch_invariant]:
             capped["batch_invariant"] = costs(invariant)
@@ -150,26 +159,28 @@ def command(
 
     with ExitStack() as stack:
         display = stack.enter_context(Display())
-        fleets = open_fleets(timing, Wanted(named, bool(gpu_name)), cluster, chosen, deadline, display.line, stack)
-        journal = stack.enter_context(Journal(fresh)) if fleets else None
+        runner_pools = open_runner_pools(
+            timing, GpuFilter(named, bool(gpu_name)), cluster, chosen, deadline, display.line, stack
+        )
+        journal = stack.enter_context(Journal(fresh)) if runner_pools else None
         pool = stack.enter_context(CompilerPool(jobs, debug))
-        settings = Settings(
-            folder, Subset(fast, variants), sms, thorough, budget, folders, max_kernels, batch_invariant
+        settings = TuneOptions(
+            folder, SpaceFilter(fast, variants), sms, thorough, budget, folders, max_kernels, batch_invariant
         )
 
-        def tune_on(fleet: Fleet | None) -> _Run:
-            gpu = fleet.card.gpu if fleet else named or options.named_or_local_gpu(None, None, folders)
-            run = _Run(gpu if fleet or gpu_name else replace(gpu, name=gpu.target), fleet, [])
-            its_tasks = stale_tasks(manifests, folder, run.gpu, pool, measured=bool(fleet)) if stale else tasks
+        def tune_on(runner_pool: RunnerPool | None) -> _Run:
+            gpu = runner_pool.card.gpu if runner_pool else named or options.named_or_local_gpu(None, None, folders)
+            run = _Run(gpu if runner_pool or gpu_name else replace(gpu, name=gpu.target), runner_pool, [])
+            its_tasks = stale_tasks(manifests, folder, run.gpu, pool, measured=bool(runner_pool)) if stale else tasks
             if stale:
                 display.line(f"{len(its_tasks)} stale entries for {run.gpu.name}")
-            gear = (fleet, journal) if fleet and journal else None
+            gear = (runner_pool, journal) if runner_pool and journal else None
             for outcome in Tuner(run.gpu, settings, pool, display, gear).run(its_tasks):
                 display.finished(outcome)
                 run.outcomes.append(outcome)
             return run
 
-        runs = all_at_once(tune_on, fleets or [None])
+        runs = parallel_all(tune_on, runner_pools or [None])
 
     if as_json:
         first, *others = (run.to_json(pool, time.monotonic() - started, bool(max_kernels)) for run in runs)

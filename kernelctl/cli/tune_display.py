@@ -8,7 +8,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 
 from kernelctl.cli.output import console, microseconds, print_table, rate, say, speed_up
 from kernelctl.spec.problem import Case
-from kernelctl.tune.outcome import Outcome, costs
+from kernelctl.tuner.result import TuneResult, costs
 
 MAX_EXAMPLES = 3  # of each cause of failure
 
@@ -43,15 +43,15 @@ class Display:
         best = f": best so far {microseconds(best_us)} µs" if best_us else ""
         self._bar.update(self._task, advance=configs, description=f"{case}{best}")
 
-    def finished(self, outcome: Outcome) -> None:
+    def finished(self, outcome: TuneResult) -> None:
         entry = outcome.entry
         result = f"{microseconds(entry.us)} µs" if entry and entry.us else outcome.status
-        if outcome.pieces:
-            result = f"{len(outcome.pieces)} {'estimated ' * (outcome.status == 'estimated')}entries"
+        if outcome.segments:
+            result = f"{len(outcome.segments)} {'estimated ' * (outcome.status == 'estimated')}entries"
         self.line(f"{outcome}: {result}" + (f" ({outcome.reason})" if outcome.reason else ""))
 
 
-def summarise(outcomes: Sequence[Outcome], is_capped: bool) -> None:
+def summarise(outcomes: Sequence[TuneResult], is_capped: bool) -> None:
     rows = []
     for outcome in outcomes:
         if entry := outcome.entry:
@@ -61,7 +61,7 @@ def summarise(outcomes: Sequence[Outcome], is_capped: bool) -> None:
     if rows:
         print_table(["problem", "winner", "µs", "rate", "vs default", "blocks/SM", "tried", "failed"], rows, 2)
     for outcome in outcomes:
-        if outcome.pieces:
+        if outcome.segments:
             _summarise_range(outcome)
     for kernel, cost in costs(outcomes).items():
         mean, worst = cost["slowdown"] - 1, cost["worst"] - 1
@@ -76,10 +76,10 @@ def summarise(outcomes: Sequence[Outcome], is_capped: bool) -> None:
         say(f"{'Wrote' if changed else 'No change to'} {table}")
 
 
-def _summarise_range(outcome: Outcome) -> None:
+def _summarise_range(outcome: TuneResult) -> None:
     assert outcome.span
     axis, usage = outcome.span.axis, outcome.usage
-    rows = [[e.span, e.candidate, microseconds(e.us) or "estimated", e.problem[axis]] for e in outcome.pieces]
+    rows = [[e.span, e.candidate, microseconds(e.us) or "estimated", e.problem[axis]] for e in outcome.segments]
     say(str(outcome), "bold")
     print_table([axis, "winner", "µs", f"at {axis}"], rows, 2)
     say(f"{len(rows)} entries, from {usage['tried']} configs and {len(usage['sizes'])} sizes")
@@ -91,7 +91,7 @@ def _summarise_range(outcome: Outcome) -> None:
         say("No untuned size was checked")
 
 
-def failures_by_cause(outcomes: Sequence[Outcome]) -> list[str]:
+def failures_by_cause(outcomes: Sequence[TuneResult]) -> list[str]:
     groups: dict[str, dict[str, str]] = defaultdict(dict)
     for outcome in outcomes:
         for candidate, fault in outcome.faults.items():

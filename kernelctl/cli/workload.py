@@ -4,14 +4,14 @@ from typing import Any
 
 import click
 
-from kernelctl.adopt.model_workload import ModelWorkload, Serving
+from kernelctl.adopt.models.workload import ModelWorkload, ServingConfig
 from kernelctl.cli import destination, options
 from kernelctl.cli.output import note, print_json
-from kernelctl.spec.document import Item
+from kernelctl.spec.document import DocValue
 
 
 def _sizes(_: click.Context, option: click.Parameter, text: str) -> list[int]:
-    return sorted({Item(part, option.opts[0]).integer(1) for part in text.split(",")})
+    return sorted({DocValue(part, option.opts[0]).integer(1) for part in text.split(",")})
 
 
 def _sizes_option(name: str, default: str, text: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -50,7 +50,7 @@ def command(
     as_json: bool,
 ) -> None:
     """Derive the GEMM, expert and attention problems of a model, and list what is not covered. Needs no GPU."""
-    workload = ModelWorkload(model, Serving(tp, expert_parallel, tokens, batch, context, kv, expert_layout))
+    workload = ModelWorkload(model, ServingConfig(tp, expert_parallel, tokens, batch, context, kv, expert_layout))
     if out or not as_json:
         destination.deliver(workload.text(), out)
     if as_json:

@@ -10,7 +10,7 @@ from kernelctl.files import cache_folder, digest, write_atomically
 
 
 @dataclass(frozen=True)
-class Failure:
+class CompileFailure:
     """A source that did not compile."""
 
     reason: str  # one line
@@ -21,7 +21,7 @@ def _path(key: str) -> Path:
     return cache_folder() / "cubins-1" / key[:2] / key
 
 
-def fetch(key: str) -> Cubin | Failure | None:
+def fetch(key: str) -> Cubin | CompileFailure | None:
     """A file is a checksum line, a JSON line and the image. A damaged one is a miss."""
     try:
         checksum, _, body = _path(key).read_bytes().partition(b"\n")
@@ -30,10 +30,10 @@ def fetch(key: str) -> Cubin | Failure | None:
     if checksum != digest(body).encode():
         return None
     header, _, image = body.partition(b"\n")
-    return Cubin(image, Resources.from_json(json.loads(header))) if image else Failure(*json.loads(header))
+    return Cubin(image, Resources.from_json(json.loads(header))) if image else CompileFailure(*json.loads(header))
 
 
-def store(key: str, result: Cubin | Failure) -> None:
+def store(key: str, result: Cubin | CompileFailure) -> None:
     if isinstance(result, Cubin):
         body = json.dumps(result.resources.to_json()).encode() + b"\n" + result.image
     else:

@@ -11,6 +11,7 @@ from kernelctl.files import digest
 
 # Attributes of a cubin's .nv.info sections.
 _MAX_THREADS, _PARAM, _CLUSTER, _LARGE_PARAM = 0x05, 0x17, 0x3D, 0x45
+_IS_ENTRY = 0x10  # a bit of a symbol's st_other
 _NOTE = re.compile(r"\((C75[0-9][0-9])\) *(.*?)(?: in (?:the )?function '.*)?$", re.MULTILINE)
 
 
@@ -44,6 +45,12 @@ class Cubin:
     @cached_property
     def hash(self) -> str:
         return digest(self.image)[:16]
+
+    @cached_property
+    def kernel_count(self) -> int:
+        """The number of `__global__` functions in the cubin. An AMD code object counts as having one."""
+        symbols = struct.iter_unpack("<IBBHQQ", section(self.image, ".symtab"))
+        return max(sum(bool(other & _IS_ENTRY) for _, _, other, *_ in symbols), 1)
 
 
 def read_resources(image: bytes, symbol: str, log: str) -> Resources:

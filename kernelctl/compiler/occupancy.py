@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kernelctl.compiler.cubin import Cubin, Resources
-from kernelctl.spec.abi import extent
-from kernelctl.spec.expr import cdiv, round_up
-from kernelctl.spec.plan import MAX_THREADS, Plan, Step
-from kernelctl.spec.target import Gpu, Target, all_targets
+from kernelctl.spec.abi import size_align
+from kernelctl.spec.expr.tree import cdiv, round_up
+from kernelctl.spec.plan import MAX_THREADS, Plan, PlannedLaunch
+from kernelctl.spec.target import GpuModel, Target, all_targets
 
 WARP = 32
 SCHEDULERS = 4  # each has its own quarter of the registers
@@ -41,7 +41,7 @@ def blocks_per_sm(target: Target, threads: int, registers: int, shared: int, bar
     return min(limits)
 
 
-def occupancy(step: Step, resources: Resources) -> int:
+def occupancy(step: PlannedLaunch, resources: Resources) -> int:
     shared = step.shared + resources.static_shared
     return blocks_per_sm(all_targets()[step.unit.target], step.threads, resources.registers, shared, resources.barriers)
 
@@ -52,11 +52,11 @@ def most_threads(target: Target, resources: Resources) -> int:
     return min(fitting[-1], resources.max_threads or MAX_THREADS)
 
 
-def misfit(plan: Plan, cubins: Sequence[Cubin], gpu: Gpu) -> str | None:
+def launch_obstacle(plan: Plan, cubins: Sequence[Cubin], gpu: GpuModel) -> str | None:
     """Why the plan cannot be launched, as far as only compilation reveals it."""
     for step, cubin in zip(plan.steps, cubins, strict=True):
         used = cubin.resources
-        sizes = tuple(extent(arg).size for arg in step.args)
+        sizes = tuple(size_align(arg).size for arg in step.args)
         if sizes != used.param_sizes:
             return f"{step.unit.entry} takes arguments of {list(used.param_sizes)} bytes, but args gives {list(sizes)}"
         if step.shared + used.static_shared > gpu.max_shared:

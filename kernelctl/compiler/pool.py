@@ -7,17 +7,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
 from kernelctl.compiler import cache
-from kernelctl.compiler.cache import Failure
+from kernelctl.compiler.cache import CompileFailure
 from kernelctl.compiler.cubin import Cubin
-from kernelctl.compiler.job import Job, Jobs
-from kernelctl.spec.plan import Plan, Unit
-from kernelctl.worker import Worker, WorkerDied, WorkerLate
+from kernelctl.compiler.request import CompileRequest, RequestBuilder
+from kernelctl.spec.plan import CompileUnit, Plan
+from kernelctl.worker import Worker, WorkerDied, WorkerTimeout
 
 DEADLINE = 600.0  # seconds for one compilation
 
 
 class _Compiler:
-    def run(self, job: Job) -> Cubin | Failure:
+    def run(self, job: CompileRequest) -> Cubin | CompileFailure:
         os.setpriority(os.PRIO_PROCESS, 0, 19)  # the process that feeds the GPU comes first
         return job.run()
 
@@ -28,13 +28,13 @@ class CompilerPool:
     def __init__(self, jobs: int | None = None, debug: bool = False) -> None:
         self.debug = debug
         self.compiled = 0  # units that were not in the cache
-        self._jobs = Jobs(debug)
+        self._jobs = RequestBuilder(debug)
         self._workers = [Worker(_Compiler) for _ in range(jobs or len(os.sched_getaffinity(0)))]
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
         for worker in self._workers:
             self._idle.put(worker)
         self._threads = ThreadPoolExecutor(len(self._workers))
-        self._results: dict[Unit, Future[Cubin | Failure]] = {}
+        self._results: dict[CompileUnit, Future[Cubin | CompileFailure]] = {}
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -45,7 +45,7 @@ class CompilerPool:
         for worker in self._workers:
             worker.stop()
 
-    def submit(self, unit: Unit) -> Future[Cubin | Failure]:
+    def submit(self, unit: CompileUnit) -> Future[Cubin | CompileFailure]:
         with self._lock:
             if unit not in self._results:
                 job = self._jobs(unit)
@@ -57,7 +57,7 @@ class CompilerPool:
                     self._results[unit] = self._threads.submit(self._compile, job)
             return self._results[unit]
 
-    def build(self, unit: Unit) -> Cubin | Failure:
+    def build(self, unit: CompileUnit) -> Cubin | CompileFailure:
         return self.submit(unit).result()
 
     def distinct(self) -> int:
@@ -69,23 +69,23 @@ class CompilerPool:
         for step in plan.steps:
             self.submit(step.unit)
 
-    def cubins(self, plan: Plan) -> list[Cubin] | Failure:
+    def cubins(self, plan: Plan) -> list[Cubin] | CompileFailure:
         """A cubin for each step, waiting for them if need be."""
         self.start(plan)
         cubins = []
         for step in plan.steps:
             result = self.build(step.unit)
-            if isinstance(result, Failure):
+            if isinstance(result, CompileFailure):
                 return result
             cubins.append(result)
         return cubins
 
-    def _compile(self, job: Job) -> Cubin | Failure:
+    def _compile(self, job: CompileRequest) -> Cubin | CompileFailure:
         worker = self._idle.get()
         try:
-            result: Cubin | Failure = worker.call("run", job, deadline=DEADLINE)
-        except (WorkerDied, WorkerLate) as error:
-            result = Failure(f"the compiler crashed: {error}")
+            result: Cubin | CompileFailure = worker.call("run", job, deadline=DEADLINE)
+        except (WorkerDied, WorkerTimeout) as error:
+            result = CompileFailure(f"the compiler crashed: {error}")
         finally:
             self._idle.put(worker)
         return result

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from kernelctl.compiler import toolkit
+from kernelctl.compiler.backends import nvrtc
 from kernelctl.compiler.standard_headers import NEEDED_BY, STAND_INS
 from kernelctl.errors import InputError
 from kernelctl.files import KERNELS, digest
@@ -52,7 +52,7 @@ def take_snapshot(source: Path, include: Sequence[Path], generated: Mapping[str,
         spelled = os.fsdecode(found[3])
         if path := _locate(spelled, [beside, *roots] if found[2] == b'"' else roots):
             return found[1] + b'"' + name_of(path).encode() + b'"'
-        if path := _locate(spelled, toolkit.include_folders()):
+        if path := _locate(spelled, nvrtc.include_folders()):
             toolkit_headers.add(path)
             files.update({name: STAND_INS[name].encode() for name in NEEDED_BY.get(spelled, ())})
         elif (supplied := generated.get(spelled, STAND_INS.get(spelled))) is not None:
@@ -93,7 +93,7 @@ def _locate(name: str, folders: Sequence[Path]) -> Path | None:
 @cache
 def _toolkit_header(path: Path) -> tuple[str, list[Path]]:
     text = _read(path)
-    folders = [path.parent, *toolkit.include_folders()]
+    folders = [path.parent, *nvrtc.include_folders()]
     return digest(text), [found for _, _, name in _INCLUDE.findall(text) if (found := _locate(name.decode(), folders))]
 
 

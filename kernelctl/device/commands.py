@@ -9,7 +9,7 @@ from kernelctl.device.driver import api, call
 from kernelctl.errors import DriverError
 from kernelctl.spec.abi import TENSOR_MAP_BYTES, leaves, offsets
 from kernelctl.spec.dtypes import DTYPES
-from kernelctl.spec.manifest import PROMOTIONS, SCALAR_FORMATS
+from kernelctl.spec.manifest.model import PROMOTIONS, SCALAR_FORMATS
 from kernelctl.spec.plan import Number, Operand, Pointer, TensorMap
 
 

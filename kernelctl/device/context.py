@@ -11,17 +11,17 @@ from kernelctl.device import driver
 from kernelctl.device.driver import api, call
 from kernelctl.device.module import Function
 from kernelctl.errors import DriverError
-from kernelctl.spec.target import MAX_CLUSTER, Gpu, gpu_name, target_of
+from kernelctl.spec.target import MAX_CLUSTER, GpuModel, gpu_name, target_of
 
 # The driver counts resident clusters only for a given function, and this one needs no compiler of ours.
 EMPTY_KERNEL = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n\0"
 
 
 @dataclass(frozen=True)
-class Card:
+class DeviceInfo:
     """One physical GPU."""
 
-    gpu: Gpu
+    gpu: GpuModel
     name: str
     uuid: str
     driver: str
@@ -59,7 +59,7 @@ class Context:
             return self._functions[key]
 
     @cached_property
-    def card(self) -> Card:
+    def card(self) -> DeviceInfo:
         def attribute(name: str) -> int:
             which = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
             return int(call("cuDeviceGetAttribute", which, self.ordinal))
@@ -73,8 +73,8 @@ class Context:
                 empty = Function(EMPTY_KERNEL, "empty", max_shared)
                 clusters += [empty.resident_clusters((n, 1, 1), 32, max_shared) for n in range(2, MAX_CLUSTER + 1)]
         name = call("cuDeviceGetName", 256, self.ordinal).partition(b"\0")[0].decode()
-        return Card(
-            gpu=Gpu(gpu_name(name, sms), target.name, sms, max_shared, tuple(clusters)),
+        return DeviceInfo(
+            gpu=GpuModel(gpu_name(name, sms), target.name, sms, max_shared, tuple(clusters)),
             name=name,
             uuid=bytes(call("cuDeviceGetUuid", self.ordinal).bytes).hex(),
             driver=driver.version(),

@@ -5,35 +5,35 @@ from dataclasses import dataclass
 from kernelctl.device import driver
 from kernelctl.device.context import context_for
 from kernelctl.errors import DriverError, MachineError
-from kernelctl.measure.session import Session
-from kernelctl.spec.target import Gpu
+from kernelctl.measure.worker.gpu_worker import GpuWorker
+from kernelctl.spec.target import GpuModel
 
 
 @dataclass(frozen=True)
-class Wanted:
+class GpuFilter:
     """What --target or --gpu asks for."""
 
-    gpu: Gpu | None
+    gpu: GpuModel | None
     by_name: bool
 
-    def fits(self, gpu: Gpu) -> bool:
+    def fits(self, gpu: GpuModel) -> bool:
         return not self.gpu or (gpu.name == self.gpu.name if self.by_name else gpu.target == self.gpu.target)
 
     def __str__(self) -> str:
         return "any GPU" if not self.gpu else self.gpu.name if self.by_name else self.gpu.target
 
 
-class Census:
+class DeviceCounter:
     """Counts the GPUs without making a context on any."""
 
     count = staticmethod(driver.device_count)
 
 
-def session_on(device: int, benchmark: bool) -> Session:
+def open_gpu_worker(device: int, benchmark: bool) -> GpuWorker:
     if device >= (count := driver.device_count()):
         raise MachineError(f"there is no GPU {device}: this machine has {count}, numbered from 0")
     try:
         context_for(device).make_current()
-        return Session(benchmark)
+        return GpuWorker(benchmark)
     except DriverError as error:
         raise MachineError(f"GPU {device} cannot be used: {error}") from None

@@ -72,7 +72,7 @@ Result = Timing | Fault
 
 
 @dataclass(frozen=True)
-class Conditions:
+class GpuState:
     """The state of the card."""
 
     control: tuple[float, ...]  # microseconds for each of several equal parts of a fixed piece of work

@@ -11,7 +11,7 @@ from kernelctl.kernels.gemm_quant.weight import QuantizedWeight, read_quantized
 from kernelctl.kernels.quantize_fp8 import op as _quantize
 from kernelctl.ops.routing import routed as _routed
 from kernelctl.runtime.loading import built_in as _built_in
-from kernelctl.spec.manifest_reader import built_in_kernels as _built_in_kernels
+from kernelctl.spec.manifest.reader import built_in_kernels as _built_in_kernels
 
 __all__ = [
     "QuantizedWeight",

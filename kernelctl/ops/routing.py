@@ -2,8 +2,10 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, ParamSpec
+
+from kernelctl.pytorch.gradients import requires_grad
 
 P = ParamSpec("P")
 
@@ -27,14 +29,3 @@ def routed(direct: Callable[P, Any]) -> Callable[P, Any]:
 
     operator.__module__ = "kernelctl.ops"  # where pickle finds it
     return operator
-
-
-def requires_grad(values: Iterable[Any], tensor: Any) -> bool:
-    """`tensor` is torch's class."""
-    for value in values:
-        if isinstance(value, tensor):
-            if value.requires_grad:
-                return True
-        elif isinstance(value, (tuple, list)) and requires_grad(value, tensor):
-            return True
-    return False

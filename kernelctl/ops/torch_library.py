@@ -20,7 +20,7 @@ from kernelctl.kernels.gemm_grouped import op as grouped
 from kernelctl.kernels.gemm_quant import op as quant
 from kernelctl.kernels.gemm_quant.weight import QuantizedWeight
 from kernelctl.kernels.quantize_fp8 import op as quantize
-from kernelctl.ops.custom_op import CustomOp
+from kernelctl.pytorch.custom_op import CustomOp
 
 _TYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 

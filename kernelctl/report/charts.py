@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator
 
-from kernelctl.bench.saved import Machine, Measurement, mean_speed_up
-from kernelctl.report.history import Effect
+from kernelctl.bench.results_reader import Machine, Measurement, mean_speed_up
+from kernelctl.report.journal_summary import ParamSensitivity
 from kernelctl.report.labels import Labels
 from kernelctl.report.page import Chart, one_line
 from kernelctl.spec.target import targets
@@ -160,7 +160,7 @@ def _lines_along(key: str, rows: Sequence[Measurement]) -> list[list[Measurement
 
 
 @_chart
-def tunables(effects: Sequence[Effect]) -> tuple[Figure, str] | None:
+def tunables(effects: Sequence[ParamSensitivity]) -> tuple[Figure, str] | None:
     if not effects:
         return None
     columns = min(len(effects), 5)

@@ -6,9 +6,9 @@ from typing import Any
 
 from kernelctl.errors import InputError
 from kernelctl.measure.results import Fault
-from kernelctl.report.history import Trial
+from kernelctl.report.journal_summary import Trial
 from kernelctl.report.text import csv_of, prefixed
-from kernelctl.spec.manifest import describe
+from kernelctl.spec.manifest.model import describe
 
 # Every other cause is a matter of correctness.
 _INVALIDITY = {"compile_error": "compile", "timeout": "timeout"}

@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from kernelctl.bench.saved import Measurement
-from kernelctl.spec.manifest import Problem, describe
+from kernelctl.bench.results_reader import Measurement
+from kernelctl.spec.manifest.model import Problem, describe
 
 MAX_KEYS = 4  # that vary; past that, a key is named only where it leaves its usual value
 

@@ -5,8 +5,8 @@ import io
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from kernelctl.bench.gate import Change
-from kernelctl.bench.saved import Run
+from kernelctl.bench.regression_gate import Change
+from kernelctl.bench.results_reader import Run
 from kernelctl.report.page import Section, Table, one_line
 
 # An underscore inside a word is not markup, and names are full of them.

@@ -5,17 +5,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kernelctl.compiler.cache import Failure
+from kernelctl.compiler.cache import CompileFailure
 from kernelctl.compiler.cubin import Cubin, Resources
 from kernelctl.errors import InputError, MachineError, unknown
 from kernelctl.files import digest, locked
-from kernelctl.runtime.catalog import Catalog
-from kernelctl.spec.document import Item
-from kernelctl.spec.manifest import Candidate, Problem, describe
-from kernelctl.spec.manifest_reader import FILE_NAME, load_manifest, read_manifest
-from kernelctl.spec.plan import Unit
-from kernelctl.spec.table import read_table
-from kernelctl.spec.target import Gpu
+from kernelctl.runtime.kernel_store import KernelStore
+from kernelctl.spec.document import DocValue
+from kernelctl.spec.manifest.model import Candidate, Problem, describe
+from kernelctl.spec.manifest.reader import FILE_NAME, load_manifest, read_manifest
+from kernelctl.spec.plan import CompileUnit
+from kernelctl.spec.tables.table import read_table
+from kernelctl.spec.target import GpuModel
 
 FORMAT = 1
 INDEX = "kernelctl-bundle.json"
@@ -46,10 +46,10 @@ class Bundle:
             return load_manifest(kernel).name
         return Path(kernel).name
 
-    def catalog(self, kernel: str | Path) -> "BundleCatalog":
+    def store(self, kernel: str | Path) -> "BundleStore":
         if (name := self.name_of(kernel)) not in self.kernels:
             raise InputError(f"{self.folder}: {unknown('kernel', name, self.kernels)}")
-        return BundleCatalog(self, self.kernels[name])
+        return BundleStore(self, self.kernels[name])
 
 
 def _read_index(path: Path) -> dict[str, Any]:
@@ -57,17 +57,17 @@ def _read_index(path: Path) -> dict[str, Any]:
         index: dict[str, Any] = json.loads(path.read_bytes())
     except (ValueError, RecursionError):
         raise InputError(f"{path}: truncated or damaged; build the bundle again") from None
-    Item(index, str(path)).check_format(FORMAT)
+    DocValue(index, str(path)).check_format(FORMAT)
     if not index or index.get("sha256") != contents_hash(index):
         raise InputError(f"{path}: does not match its hash; build the bundle again")
     return index
 
 
-class BundleCatalog(Catalog):
+class BundleStore(KernelStore):
     def __init__(self, bundle: Bundle, kernel: Mapping[str, Any]) -> None:
         file = str(bundle.folder / INDEX)
-        manifest = read_manifest(Item(kernel["manifest"], file), None)
-        super().__init__(manifest, [read_table(manifest, Item(table, file)) for table in kernel["tables"]])
+        manifest = read_manifest(DocValue(kernel["manifest"], file), None)
+        super().__init__(manifest, [read_table(manifest, DocValue(table, file)) for table in kernel["tables"]])
         self._bundle, self._coverage = bundle, kernel["coverage"]
         self._cubins = {
             label: Cubin(bundle.files[unit["file"]], Resources.from_json(unit["resources"]))
@@ -79,13 +79,13 @@ class BundleCatalog(Catalog):
     def compiler(self, target: str) -> str:
         return str(self._bundle.index["targets"][target]["compiler"])
 
-    def cubin(self, unit: Unit) -> Cubin | Failure:
-        return self._cubins.get(unit.label) or Failure("the bundle has no cubin for it")
+    def cubin(self, unit: CompileUnit) -> Cubin | CompileFailure:
+        return self._cubins.get(unit.label) or CompileFailure("the bundle has no cubin for it")
 
-    def choices(self, gpu: Gpu, given: Problem) -> list[Problem]:
+    def choices(self, gpu: GpuModel, given: Problem) -> list[Problem]:
         return [covered["choices"] for covered in self._covered(gpu) if given.items() <= covered["choices"].items()]
 
-    def fallbacks(self, problem: Problem, gpu: Gpu) -> list[Candidate]:
+    def fallbacks(self, problem: Problem, gpu: GpuModel) -> list[Candidate]:
         choices = self.manifest.choices_of(problem)
         for covered in self._covered(gpu):
             if covered["choices"] == choices:
@@ -96,7 +96,7 @@ class BundleCatalog(Catalog):
             f"`- {{{row}}}` in a workload and run `kernelctl build --workload WORKLOAD --target {gpu.target}`"
         )
 
-    def _covered(self, gpu: Gpu) -> list[Any]:
+    def _covered(self, gpu: GpuModel) -> list[Any]:
         found = [covered for covered in self._coverage if covered["target"] == gpu.target]
         if not found:
             built = ", ".join(dict.fromkeys(covered["target"] for covered in self._coverage))

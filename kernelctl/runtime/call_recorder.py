@@ -14,10 +14,10 @@ from typing import Any
 
 from kernelctl.errors import InputError
 from kernelctl.files import KERNELS
-from kernelctl.runtime.call import Call
+from kernelctl.runtime.prepared_call import PreparedCall
 from kernelctl.spec import yaml_text
 from kernelctl.spec.document import match
-from kernelctl.spec.manifest_reader import FILE_NAME, built_in_kernels
+from kernelctl.spec.manifest.reader import FILE_NAME, built_in_kernels
 from kernelctl.spec.problem import Case
 from kernelctl.spec.workload import FORMAT, MAX_PROBLEMS
 
@@ -36,15 +36,15 @@ class Recorder:
         is_users = (folder / FILE_NAME).is_file() and folder.parent != KERNELS
         self._kernel = str(folder) if is_users else match(folder.name, built_in_kernels()) or str(kernel)
 
-    def counting(self, call: Call, case: Case, sms: int | None) -> Call:
+    def counting(self, call: PreparedCall, case: Case, sms: int | None) -> PreparedCall:
         """The same call, but counted. `sms` is its cap, if that is below the GPU's own number."""
         row: dict[str, Any] = {"kernel": self._kernel, **case.problem}
         if case.manifest.specializes:
             row[next(iter(case.problem))] = case.manifest.specializes[1]  # the text, in place of its short name
-        return _CountedCall(call, _Tally(self._path, row | ({"sms": sms} if sms else {})))
+        return _CountedCall(call, _CallCount(self._path, row | ({"sms": sms} if sms else {})))
 
 
-class _Tally:
+class _CallCount:
     """One row of the file."""
 
     def __init__(self, path: Path, row: Mapping[str, Any]) -> None:
@@ -107,8 +107,8 @@ def _write(descriptor: int, data: bytes, offset: int) -> None:
         raise InputError("there is no room for more")
 
 
-class _CountedCall(Call):
-    def __init__(self, call: Call, tally: _Tally) -> None:
+class _CountedCall(PreparedCall):
+    def __init__(self, call: PreparedCall, tally: _CallCount) -> None:
         super().__init__(call.label, call.context, call.executable, call.allocators, call.outputs, call.current_stream)
         self._tally = tally
 

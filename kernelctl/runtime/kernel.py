@@ -11,17 +11,17 @@ from kernelctl.device.context import context_for, current_id
 from kernelctl.device.streams import LEGACY_STREAM, order_after
 from kernelctl.errors import DriverError, InputError, during, unknown
 from kernelctl.runtime import batching, signature
-from kernelctl.runtime.call import Call
 from kernelctl.runtime.call_recorder import Recorder
-from kernelctl.runtime.catalog import Catalog
 from kernelctl.runtime.executable import Executable
-from kernelctl.runtime.lookup import Choice
-from kernelctl.runtime.views import READERS, Form, allocator, read_torch, stream_handle, torch_stream_getter
-from kernelctl.spec.document import Item, match
-from kernelctl.spec.manifest import Problem
+from kernelctl.runtime.interop import READERS, TensorInfo, allocator, read_torch, stream_handle, torch_stream_getter
+from kernelctl.runtime.kernel_store import KernelStore
+from kernelctl.runtime.prepared_call import PreparedCall
+from kernelctl.runtime.select.lookup import Selection
+from kernelctl.spec.document import DocValue, match
+from kernelctl.spec.manifest.model import Problem
 from kernelctl.spec.plan import units_of
 from kernelctl.spec.problem import FULL_ALIGNMENT, Case, read_problem
-from kernelctl.spec.target import Gpu
+from kernelctl.spec.target import GpuModel
 
 MAX_SHAPES = 16384  # remembered for one kernel
 
@@ -29,11 +29,11 @@ MAX_SHAPES = 16384  # remembered for one kernel
 class Kernel:
     """Call it with its tensors by name. Get one from `kernelctl.load`."""
 
-    def __init__(self, catalog: Catalog, recorder: Recorder | None = None) -> None:
-        self._catalog = catalog
+    def __init__(self, store: KernelStore, recorder: Recorder | None = None) -> None:
+        self._store = store
         self._recorder = recorder
-        self._manifest = catalog.manifest
-        self._calls: dict[tuple[Any, ...], Call] = {}
+        self._manifest = store.manifest
+        self._calls: dict[tuple[Any, ...], PreparedCall] = {}
         self._lock = threading.RLock()
 
     def __repr__(self) -> str:
@@ -101,24 +101,24 @@ class Kernel:
         if there are more than eight, the default and the tuned ones.
         """
         context = context_for(device)
-        gpu, manifest, catalog = context.card.gpu, self._manifest, self._catalog
-        given = Item(self._spelled(choices), manifest.name).fields(
+        gpu, manifest, store = context.card.gpu, self._manifest, self._store
+        given = DocValue(self._spelled(choices), manifest.name).fields(
             optional=manifest.choices, what="compile-time choice"
         )
         wanted = {name: item.choice(manifest.problem[name].choices) for name, item in given.items()}
         with self._lock:
-            for problem in catalog.choices(gpu, wanted):
-                tuned = catalog.lookup.tuned(problem, gpu)
-                for candidate in dict.fromkeys(itertools.chain(tuned, catalog.fallbacks(problem, gpu))):
+            for problem in store.choices(gpu, wanted):
+                tuned = store.lookup.tuned(problem, gpu)
+                for candidate in dict.fromkeys(itertools.chain(tuned, store.fallbacks(problem, gpu))):
                     for unit in units_of(manifest, candidate, problem, gpu.target):
-                        if isinstance(cubin := catalog.cubin(unit), Cubin):
+                        if isinstance(cubin := store.cubin(unit), Cubin):
                             context.function(cubin.image, cubin.hash, cubin.resources.symbol)
 
     def explain(self, *, device: int | None = None, sms: int | None = None, **problem: Any) -> dict[str, Any]:
         """What a call would run, as `kernelctl lookup --json` gives it."""
         gpu = context_for(device).card.gpu
         with self._lock:
-            return self._catalog.explain(self._problem(problem), gpu, sms)
+            return self._store.explain(self._problem(problem), gpu, sms)
 
     def workspace_size(self, *, device: int | None = None, sms: int | None = None, **problem: Any) -> int:
         """The bytes that `workspace=` must have for this problem, with contiguous tensors."""
@@ -128,7 +128,7 @@ class Kernel:
         return chosen[0].plan.workspace_bytes if chosen else 0
 
     def _problem(self, values: Mapping[str, Any]) -> Problem:
-        return read_problem(self._manifest, Item(self._spelled(values), self._manifest.name))
+        return read_problem(self._manifest, DocValue(self._spelled(values), self._manifest.name))
 
     @staticmethod
     def _spelled(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -142,20 +142,20 @@ class Kernel:
             scalars[name] = value
         return scalars
 
-    def _choose(self, case: Case, gpu: Gpu, sms: int | None) -> tuple[Choice, list[Cubin]] | None:
+    def _choose(self, case: Case, gpu: GpuModel, sms: int | None) -> tuple[Selection, list[Cubin]] | None:
         case.check_contract()
         with self._lock:
-            return None if case.is_empty else self._catalog.choose(case, gpu, sms)
+            return None if case.is_empty else self._store.choose(case, gpu, sms)
 
     def _prepare(
         self, key: tuple[Any, ...], arguments: dict[str, Any], addresses: dict[str, int], stream: Any, sms: int | None
-    ) -> Call:
+    ) -> PreparedCall:
         manifest = self._manifest
         known = [*manifest.tensors, *manifest.scalars, *manifest.problem]
         for name in arguments.keys() - known:
             raise InputError(f"{manifest.name}: {unknown('argument', name, known)}")
         tensors = {name: arguments[name] for name in addresses}
-        given: dict[str, Form] = {name: READERS[type(value)](value, stream)[1] for name, value in tensors.items()}
+        given: dict[str, TensorInfo] = {name: READERS[type(value)](value, stream)[1] for name, value in tensors.items()}
         forms = batching.with_batch_axes(manifest, given)
         device = signature.common_device(manifest.name, forms)
         stated = {name: arguments[name] for name in manifest.problem if arguments.get(name) is not None}
@@ -180,7 +180,9 @@ class Kernel:
             for name in case.outputs
             if name not in tensors
         }
-        call = Call(label, context, executable, allocators, case.outputs, torch_stream_getter() if from_torch else None)
+        call = PreparedCall(
+            label, context, executable, allocators, case.outputs, torch_stream_getter() if from_torch else None
+        )
         if self._recorder and executable:
             call = self._recorder.counting(call, case, gpu.cap(sms))
         if len(self._calls) >= MAX_SHAPES:

@@ -9,11 +9,11 @@ from kernelctl.errors import InputError
 from kernelctl.files import KERNELS, folders_in
 from kernelctl.runtime.bundle import Bundle
 from kernelctl.runtime.call_recorder import Recorder
-from kernelctl.runtime.catalog import Catalog, SourceCatalog
 from kernelctl.runtime.kernel import Kernel
-from kernelctl.spec.manifest_reader import load_manifest
-from kernelctl.spec.specialize import for_text
-from kernelctl.spec.table_folders import find_tables, table_folders
+from kernelctl.runtime.kernel_store import JitStore, KernelStore
+from kernelctl.spec.manifest.reader import load_manifest
+from kernelctl.spec.manifest.specialize import for_text
+from kernelctl.spec.tables.folders import find_tables, table_folders
 
 Folder = str | Path
 
@@ -33,9 +33,9 @@ def load(
 
     `text` specialises a kernel that takes any, as an epilogue does a GEMM.
     """
-    catalog = open_catalog(kernel, [tables] if isinstance(tables, str | Path) else tables or [], bundle, text)
+    store = open_store(kernel, [tables] if isinstance(tables, str | Path) else tables or [], bundle, text)
     recording = os.environ.get("KERNELCTL_RECORD")
-    return Kernel(catalog, Recorder(recording, kernel) if recording else None)
+    return Kernel(store, Recorder(recording, kernel) if recording else None)
 
 
 @cache
@@ -44,22 +44,22 @@ def built_in(name: str, text: str | None = None) -> Kernel:
     return load(KERNELS / name, text=text)
 
 
-def open_catalog(kernel: Folder, tables: Sequence[Folder], bundle: Folder | None, text: str | None = None) -> Catalog:
+def open_store(kernel: Folder, tables: Sequence[Folder], bundle: Folder | None, text: str | None = None) -> KernelStore:
     plain = None if text is None else load_manifest(kernel)
     special = for_text(plain, text) if plain else None
     name = special.name if special else kernel
     if bundle is not None:
         if tables:
             raise InputError("give tables or a bundle, not both: a bundle holds its own tables")
-        return Bundle(Path(bundle)).catalog(name)
+        return Bundle(Path(bundle)).store(name)
     if not tables:
         for folder in folders_in("KERNELCTL_BUNDLE"):
             if (opened := Bundle(folder)).name_of(name) in opened.kernels:
-                return opened.catalog(name)
+                return opened.store(name)
     folders = table_folders(tables)
     manifest = special or load_manifest(kernel)
-    catalog = SourceCatalog(manifest, find_tables(manifest, folders))
-    catalog.lookup.lenders.append(catalog.lookup)
+    store = JitStore(manifest, find_tables(manifest, folders))
+    store.lookup.donors.append(store.lookup)
     if plain:
-        catalog.lookup.lenders.append(SourceCatalog(plain, find_tables(plain, folders)).lookup)
-    return catalog
+        store.lookup.donors.append(JitStore(plain, find_tables(plain, folders)).lookup)
+    return store

@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from kernelctl.errors import InputError
-from kernelctl.runtime.views import Form, strides_of
-from kernelctl.spec.document import Item
+from kernelctl.runtime.interop import TensorInfo, strides_of
+from kernelctl.spec.document import DocValue
 from kernelctl.spec.dtypes import DTYPES
-from kernelctl.spec.expr import Undefined
-from kernelctl.spec.expr_parser import stride_variable
-from kernelctl.spec.manifest import Manifest, Problem, Stride, Tensor
+from kernelctl.spec.expr.parser import stride_variable
+from kernelctl.spec.expr.tree import Undefined
+from kernelctl.spec.manifest.model import Manifest, Problem, Stride, Tensor
 from kernelctl.spec.problem import FULL_ALIGNMENT, Layout, nominal_layouts, read_problem
 
 _BY_COMMON_NAME = {dtype.common_name: dtype.name for dtype in DTYPES.values()}
@@ -22,7 +22,7 @@ def dtype_name(library_type: object) -> str:
     return _BY_COMMON_NAME.get(name, name)
 
 
-def common_device(kernel: str, forms: Mapping[str, Form]) -> int | None:
+def common_device(kernel: str, forms: Mapping[str, TensorInfo]) -> int | None:
     devices = {name: form[3] for name, form in forms.items() if form[3] is not None}
     for name, device in devices.items():
         if device < 0:
@@ -33,7 +33,7 @@ def common_device(kernel: str, forms: Mapping[str, Form]) -> int | None:
     return next(iter(devices.values()), None)
 
 
-def infer_problem(manifest: Manifest, forms: Mapping[str, Form], stated: Mapping[str, Any]) -> Problem:
+def infer_problem(manifest: Manifest, forms: Mapping[str, TensorInfo], stated: Mapping[str, Any]) -> Problem:
     """A problem value that stands alone as an extent or an element type is read off the first tensor that has it."""
     values = dict(stated)
     for name, tensor in manifest.tensors.items():
@@ -52,10 +52,10 @@ def infer_problem(manifest: Manifest, forms: Mapping[str, Form], stated: Mapping
                 allowed = " or ".join(map(str, choices))
                 raise InputError(f"{manifest.name}: {name} must be {allowed}, not {dtype_name(library_type)}")
             values.setdefault(tensor.dtype.text, fitting[0])
-    return read_problem(manifest, Item(_shown_by_strides(manifest, forms) | values, manifest.name))
+    return read_problem(manifest, DocValue(_shown_by_strides(manifest, forms) | values, manifest.name))
 
 
-def _shown_by_strides(manifest: Manifest, forms: Mapping[str, Form]) -> dict[str, Any]:
+def _shown_by_strides(manifest: Manifest, forms: Mapping[str, TensorInfo]) -> dict[str, Any]:
     scope = {
         stride_variable(name, axis): stride
         for name, tensor in manifest.tensors.items()
@@ -68,7 +68,7 @@ def _shown_by_strides(manifest: Manifest, forms: Mapping[str, Form]) -> dict[str
 
 
 def check_tensors(
-    manifest: Manifest, problem: Problem, forms: Mapping[str, Form], addresses: Mapping[str, int]
+    manifest: Manifest, problem: Problem, forms: Mapping[str, TensorInfo], addresses: Mapping[str, int]
 ) -> dict[str, Layout]:
     """The layouts of all the problem's tensors. Outputs that were left out get the layout to allocate."""
     layouts = nominal_layouts(manifest, problem)
@@ -85,7 +85,7 @@ def check_tensors(
     return layouts
 
 
-def actual_layout(tensor: Tensor, nominal: Layout, form: Form, address: int) -> Layout:
+def actual_layout(tensor: Tensor, nominal: Layout, form: TensorInfo, address: int) -> Layout:
     shape, given, library_type = form[0], strides_of(form), form[2]
     if dtype_name(library_type) != nominal.dtype.name:
         raise InputError(f"must be {nominal.dtype.name}, not {dtype_name(library_type)}")

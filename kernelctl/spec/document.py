@@ -24,14 +24,14 @@ def match(typed: object, options: Iterable[T]) -> T | None:
 
 
 @dataclass(frozen=True)
-class Item:
+class DocValue:
     value: Any
     file: str
     path: str = ""
 
     @staticmethod
-    def read(path: Path) -> "Item":
-        return Item(yaml_text.load(path), str(path))
+    def read(path: Path) -> "DocValue":
+        return DocValue(yaml_text.load(path), str(path))
 
     @property
     def place(self) -> str:
@@ -40,11 +40,11 @@ class Item:
     def error(self, message: str) -> InputError:
         return InputError(f"{self.place}: {message}")
 
-    def holding(self, value: Any) -> "Item":
-        return Item(value, self.file, self.path)
+    def holding(self, value: Any) -> "DocValue":
+        return DocValue(value, self.file, self.path)
 
-    def child(self, key: object, value: Any) -> "Item":
-        return Item(value, self.file, f"{self.path}.{key}" if self.path else str(key))
+    def child(self, key: object, value: Any) -> "DocValue":
+        return DocValue(value, self.file, f"{self.path}.{key}" if self.path else str(key))
 
     def expected(self, what: str) -> InputError:
         found = "nothing" if self.value is None else repr(self.value)
@@ -56,13 +56,13 @@ class Item:
             raise self.expected("a mapping")
         return self.value or {}
 
-    def named(self) -> dict[str, "Item"]:
+    def named(self) -> dict[str, "DocValue"]:
         """A mapping whose keys the author chooses."""
         return {self.holding(key).identifier(): self.child(key, value) for key, value in self.pairs().items()}
 
-    def fields(self, required: Collection[str] = (), optional: Collection[str] = (), what: str = "key") -> "Fields":
+    def fields(self, required: Collection[str] = (), optional: Collection[str] = (), what: str = "key") -> "DocMapping":
         """A mapping with known keys."""
-        found = Fields(self)
+        found = DocMapping(self)
         known = [*required, *optional]
         for typed, value in self.pairs().items():
             key = typed if typed in known else match(typed, known)
@@ -75,11 +75,11 @@ class Item:
             raise self.error(f"missing {what} {missing[0]!r}")
         return found
 
-    def elements(self) -> list["Item"]:
+    def elements(self) -> list["DocValue"]:
         """A list; a lone value counts as a list of one, and nothing as an empty one."""
         if not isinstance(self.value, list):
             return [] if self.value is None else [self]
-        return [Item(value, self.file, f"{self.path}[{index}]") for index, value in enumerate(self.value)]
+        return [DocValue(value, self.file, f"{self.path}[{index}]") for index, value in enumerate(self.value)]
 
     def text(self) -> str:
         if not isinstance(self.value, str) or not self.value.strip():
@@ -125,12 +125,12 @@ class Item:
             raise self.error(f"format {found} is newer than this kernelctl reads (format {newest}); upgrade kernelctl")
 
 
-class Fields(dict[str, Item]):
+class DocMapping(dict[str, DocValue]):
     """The keys of one mapping. An absent key reads as an empty item in the right place."""
 
-    def __init__(self, parent: Item) -> None:
+    def __init__(self, parent: DocValue) -> None:
         super().__init__()
         self.parent = parent
 
-    def __missing__(self, key: str) -> Item:
+    def __missing__(self, key: str) -> DocValue:
         return self.parent.child(key, None)

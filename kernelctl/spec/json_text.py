@@ -6,20 +6,20 @@ from typing import Any
 
 from kernelctl.errors import InputError
 from kernelctl.files import read_input
-from kernelctl.spec.document import Item
+from kernelctl.spec.document import DocValue
 
 MAX_BYTES = 64 << 20
 
 
-def read_json(path: Path) -> Item:
+def read_json(path: Path) -> DocValue:
     return parse_json(read_input(path, MAX_BYTES), path)
 
 
-def parse_json(data: bytes, path: Path) -> Item:
+def parse_json(data: bytes, path: Path) -> DocValue:
     try:
         value = json.loads(data, object_pairs_hook=_mapping)
         json.dumps(value, ensure_ascii=False).encode()  # JSON can escape half a character, which nothing can print
-        return Item(value, str(path))
+        return DocValue(value, str(path))
     except json.JSONDecodeError as error:
         raise InputError(f"{path}: line {error.lineno}: not JSON: {error.msg}") from None
     except (ValueError, RecursionError) as error:

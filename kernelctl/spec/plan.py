@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from kernelctl.files import digest
 from kernelctl.spec.dtypes import DTYPES
-from kernelctl.spec.expr import Scope, Undefined, Value, integers, round_up
-from kernelctl.spec.manifest import (
+from kernelctl.spec.expr.tree import Scope, Undefined, Value, integers, round_up
+from kernelctl.spec.manifest.model import (
     PLACEHOLDER,
     PROMOTIONS,
     Arg,
@@ -41,12 +41,12 @@ _MAP_TYPES = {dtype: name for name, dtype in reversed(DTYPES.items())}  # each b
 CONSTEXPR = "constexpr auto "  # begins those of a unit's defines that are constants, and not macros
 
 
-class Illegal(Exception):
+class IllegalConfig(Exception):
     """This config cannot run this case."""
 
 
 @dataclass(frozen=True)
-class Unit:
+class CompileUnit:
     """One run of the compiler."""
 
     folder: Path
@@ -101,8 +101,8 @@ class Region(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Step:
-    unit: Unit
+class PlannedLaunch:
+    unit: CompileUnit
     grid: tuple[int, ...]
     block: tuple[int, ...]
     cluster: tuple[int, ...]
@@ -118,7 +118,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Plan:
-    steps: tuple[Step, ...]
+    steps: tuple[PlannedLaunch, ...]
     regions: tuple[Region, ...]
 
     @cached_property
@@ -145,10 +145,12 @@ def _hashed(args: tuple[Operand, ...]) -> list[Any]:
 def make_plan(case: Case, candidate: Candidate) -> Plan:
     variant = candidate.variant
     if case.gpu.target not in variant.targets:
-        raise Illegal(f"the variant {variant.name} builds for {', '.join(variant.targets)}, not {case.gpu.target}")
+        raise IllegalConfig(
+            f"the variant {variant.name} builds for {', '.join(variant.targets)}, not {case.gpu.target}"
+        )
     scope = {**case.scope, **candidate.config}
     if reason := broken_rule(variant.require, scope):
-        raise Illegal(reason)
+        raise IllegalConfig(reason)
     try:
         units = units_of(case.manifest, candidate, case.problem, case.gpu.target)
         steps = tuple(
@@ -157,13 +159,13 @@ def make_plan(case: Case, candidate: Candidate) -> Plan:
             if launch.when is None or launch.when(scope)
         )
         if not steps:
-            raise Illegal("no launch's condition holds")
+            raise IllegalConfig("no launch's condition holds")
         return Plan(steps, _regions(candidate, scope))
     except Undefined as error:
-        raise Illegal(str(error)) from None
+        raise IllegalConfig(str(error)) from None
 
 
-def units_of(manifest: Manifest, candidate: Candidate, problem: Problem, target: str) -> list[Unit]:
+def units_of(manifest: Manifest, candidate: Candidate, problem: Problem, target: str) -> list[CompileUnit]:
     """One unit for each of the variant's launches. Only the problem's compile-time choices matter."""
     variant = candidate.variant
     choices = manifest.choices_of(problem)
@@ -174,7 +176,7 @@ def units_of(manifest: Manifest, candidate: Candidate, problem: Problem, target:
     build = (target, defines, variant.flags, variant.include, manifest.headers)
     entries = [PLACEHOLDER.sub(lambda found: str(values[found[1]]), launch.entry) for launch in variant.launches]
     return [
-        Unit(manifest.folder, launch.source, entry, *build, launch.named_structs)
+        CompileUnit(manifest.folder, launch.source, entry, *build, launch.named_structs)
         for launch, entry in zip(variant.launches, entries, strict=True)
     ]
 
@@ -193,25 +195,27 @@ def _macros(values: Mapping[str, Value]) -> list[str]:
     return [f"{name}={value}" for name, value in values.items()] + flags
 
 
-def _step(launch: Launch, unit: Unit, case: Case, scope: Scope) -> Step:
+def _step(launch: Launch, unit: CompileUnit, case: Case, scope: Scope) -> PlannedLaunch:
     grid, block, cluster = (integers(extents, scope) for extents in (launch.grid, launch.block, launch.cluster))
     shared = int(launch.shared(scope))
     if not all(1 <= n <= limit for n, limit in zip(block, MAX_BLOCK, strict=True)) or math.prod(block) > MAX_THREADS:
-        raise Illegal(f"a block of {_by(block)} threads is outside the limits ({MAX_THREADS} threads, 64 in z)")
+        raise IllegalConfig(f"a block of {_by(block)} threads is outside the limits ({MAX_THREADS} threads, 64 in z)")
     if not 0 <= shared <= case.gpu.max_shared:
-        raise Illegal(f"{shared} bytes of shared memory are outside the limit of {case.gpu.max_shared}")
+        raise IllegalConfig(f"{shared} bytes of shared memory are outside the limit of {case.gpu.max_shared}")
     size = math.prod(cluster)
     if min(cluster) < 1 or size > min(MAX_CLUSTER, len(case.gpu.clusters)) or not case.gpu.clusters[size - 1]:
-        raise Illegal(f"a cluster of {_by(cluster)} blocks does not fit this GPU")
+        raise IllegalConfig(f"a cluster of {_by(cluster)} blocks does not fit this GPU")
     if not all(1 <= n <= limit for n, limit in zip(grid, MAX_GRID, strict=True)):
-        raise Illegal(f"a grid of {_by(grid)} blocks is outside the limits ({_by(MAX_GRID)})")
+        raise IllegalConfig(f"a grid of {_by(grid)} blocks is outside the limits ({_by(MAX_GRID)})")
     if any(n % extent for n, extent in zip(grid, cluster, strict=True)):
-        raise Illegal(f"a grid of {_by(grid)} blocks is not made of whole {_by(cluster)} clusters")
+        raise IllegalConfig(f"a grid of {_by(grid)} blocks is not made of whole {_by(cluster)} clusters")
     args = tuple([_operand(arg, case, scope) for arg in launch.args])
     constants = tuple(
         (symbol, t, case.layouts[t].nbytes) for symbol, t in launch.constants.items() if t in case.layouts
     )
-    return Step(unit, grid, block, cluster, shared, args, constants, launch.pdl and all_targets()[unit.target].pdl)
+    return PlannedLaunch(
+        unit, grid, block, cluster, shared, args, constants, launch.pdl and all_targets()[unit.target].pdl
+    )
 
 
 def _operand(arg: Arg, case: Case, scope: Scope) -> Operand:
@@ -227,7 +231,7 @@ def _operand(arg: Arg, case: Case, scope: Scope) -> Operand:
     if arg.type in ("f32", "f64"):
         return Number(arg.type, float(value))
     if arg.type in INTEGER_RANGES and int(value) not in INTEGER_RANGES[arg.type]:
-        raise Illegal(f"{arg.value.text} = {value} does not fit {arg.type}")
+        raise IllegalConfig(f"{arg.value.text} = {value} does not fit {arg.type}")
     return Number(arg.type, int(bool(value) if arg.type == "bool" else value))
 
 
@@ -239,9 +243,9 @@ def _tensor_map(arg: MapArg, case: Case, scope: Scope) -> TensorMap:
     dtype = _MAP_TYPES[DTYPES[arg.dtype(scope)]]
     tensor_map = TensorMap(arg.tensor, dtype, shape, strides, box, int(arg.swizzle(scope)), arg.promotion)
     if layout and layout.align < 16:
-        raise Illegal(f"TMA needs {arg.tensor} to be 16-byte aligned")
+        raise IllegalConfig(f"TMA needs {arg.tensor} to be 16-byte aligned")
     if fault := _map_fault(tensor_map):
-        raise Illegal(f"TMA needs {fault} ({arg.tensor} is {_by(shape)} with strides {strides}, box {_by(box)})")
+        raise IllegalConfig(f"TMA needs {fault} ({arg.tensor} is {_by(shape)} with strides {strides}, box {_by(box)})")
     return tensor_map
 
 
@@ -266,13 +270,13 @@ def _regions(candidate: Candidate, scope: Scope) -> tuple[Region, ...]:
     for name, workspace in candidate.variant.workspaces.items():
         size = int(workspace.size(scope))
         if not 0 <= size < 1 << 48:
-            raise Illegal(f"the workspace {name} cannot have {size} bytes")
+            raise IllegalConfig(f"the workspace {name} cannot have {size} bytes")
         if size:
             resets = workspace.kind == "self_resetting"
             regions.append(Region(name, workspace.kind, ends[resets], size))
             ends[resets] += round_up(size, FULL_ALIGNMENT)
     if ends[True] > COUNTER_BYTES:
-        raise Illegal(f"self-resetting workspaces of {ends[True]} bytes are over the limit of {COUNTER_BYTES}")
+        raise IllegalConfig(f"self-resetting workspaces of {ends[True]} bytes are over the limit of {COUNTER_BYTES}")
     return tuple(regions)
 
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kernelctl.errors import InputError
-from kernelctl.spec.document import Item
+from kernelctl.spec.document import DocValue
 from kernelctl.spec.dtypes import DTYPES, DType
-from kernelctl.spec.expr import Scope, Undefined, integers
-from kernelctl.spec.expr_parser import align_variable, stride_variable
-from kernelctl.spec.manifest import Manifest, Problem, Rule, Tensor, describe
-from kernelctl.spec.target import Gpu
+from kernelctl.spec.expr.parser import align_variable, stride_variable
+from kernelctl.spec.expr.tree import Scope, Undefined, integers
+from kernelctl.spec.manifest.model import Manifest, Problem, Rule, Tensor, describe
+from kernelctl.spec.target import GpuModel
 
 FULL_ALIGNMENT = 256  # what allocators give, and the most that align() reports
 MAX_KEYS_SHOWN = 7
@@ -46,10 +46,10 @@ class Case:
     manifest: Manifest
     problem: Problem
     layouts: Mapping[str, Layout]
-    gpu: Gpu
+    gpu: GpuModel
 
     @staticmethod
-    def nominal(manifest: Manifest, problem: Problem, gpu: Gpu) -> "Case":
+    def nominal(manifest: Manifest, problem: Problem, gpu: GpuModel) -> "Case":
         """With tensors laid out as the tuner lays them out."""
         return Case(manifest, problem, nominal_layouts(manifest, problem), gpu)
 
@@ -105,7 +105,7 @@ def broken_rule(rules: tuple[Rule, ...], scope: Scope) -> str | None:
     return None
 
 
-def read_problem(manifest: Manifest, item: Item) -> dict[str, int | str]:
+def read_problem(manifest: Manifest, item: DocValue) -> dict[str, int | str]:
     """Every key of the manifest, in its order, with defaults filled in."""
     required = [name for name, key in manifest.problem.items() if key.default is None]
     given = item.fields(required, [name for name in manifest.problem if name not in required], "problem key")

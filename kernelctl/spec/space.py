@@ -8,12 +8,12 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelctl.spec.expr import TARGET, Node, Value
-from kernelctl.spec.manifest import Candidate, Manifest, Problem, Rule, Variant
-from kernelctl.spec.plan import Illegal, Plan, make_plan
+from kernelctl.spec.expr.tree import TARGET, Node, Value
+from kernelctl.spec.expr.vector_eval import passing_combinations
+from kernelctl.spec.manifest.model import Candidate, Manifest, Problem, Rule, Variant
+from kernelctl.spec.plan import IllegalConfig, Plan, make_plan
 from kernelctl.spec.problem import Case, broken_rule
-from kernelctl.spec.sieve import sieve
-from kernelctl.spec.target import Gpu
+from kernelctl.spec.target import GpuModel
 
 Axes = Mapping[str, Sequence[Value]]  # the values that each param may take
 
@@ -30,7 +30,7 @@ def is_fast(candidate: Candidate) -> bool:
     return all(candidate.config[name] in values for name, values in fast.items())
 
 
-def stand_in(candidate: Candidate, fast: bool) -> Candidate:
+def fast_substitute(candidate: Candidate, fast: bool) -> Candidate:
     """Under --fast, the config with each value that the fast subset forbids replaced by the first that it allows."""
     allowed = {name: values for name, values in (candidate.variant.fast or {}).items() if fast and values}
     replaced = {name: values[0] for name, values in allowed.items() if candidate.config[name] not in values}
@@ -54,7 +54,7 @@ def combinations(variant: Variant, fast: bool = False, limit: int | None = None)
     return _candidates(variant, axes_of(variant, fast), _sample(np.arange(count), limit or count))
 
 
-def judge(case: Case, candidate: Candidate, fast: bool = False) -> Plan | str:
+def plan_or_rejection(case: Case, candidate: Candidate, fast: bool = False) -> Plan | str:
     """The plan of a config that is worth measuring, or the reason why it is not.
 
     A default is worth it wherever it is legal. Under --fast, so is the config that stands in for the default.
@@ -63,18 +63,18 @@ def judge(case: Case, candidate: Candidate, fast: bool = False) -> Plan | str:
     if case.gpu.target in variant.targets:
         if reason := broken_rule(variant.require, scope):
             return reason
-        if candidate != stand_in(Candidate(variant, variant.default), fast) and (
+        if candidate != fast_substitute(Candidate(variant, variant.default), fast) and (
             reason := broken_rule(variant.consider, scope)
         ):
             return f"not worth measuring: {reason}"
     try:
         return make_plan(case, candidate)
-    except Illegal as illegal:
+    except IllegalConfig as illegal:
         return str(illegal)
 
 
 class Space:
-    """What `judge` accepts for one case. Until their plans are asked for, configs are held as numbers."""
+    """What `plan_or_rejection` accepts for one case. Until their plans are asked for, configs are held as numbers."""
 
     def __init__(self, case: Case, fast: bool = False, variants: Iterable[Variant] | None = None) -> None:
         self._case, self._fast = case, fast
@@ -84,7 +84,9 @@ class Space:
             if case.gpu.target in variant.targets
         }
         self._places = {
-            variant: sieve(axes, [rule.condition.node for rule in (*variant.consider, *variant.require)], case.scope)
+            variant: passing_combinations(
+                axes, [rule.condition.node for rule in (*variant.consider, *variant.require)], case.scope
+            )
             for variant, axes in self._axes.items()
         }
         # The launch's own limits have still to be applied to these, and the defaults come on top.
@@ -100,7 +102,7 @@ class Space:
             shares[variant] = min(len(self._places[variant]), left // (len(self._places) - rank))
             left -= shares[variant]
         for variant, places in self._places.items():
-            default = stand_in(Candidate(variant, variant.default), self._fast)
+            default = fast_substitute(Candidate(variant, variant.default), self._fast)
             others = _candidates(variant, self._axes[variant], _sample(places, shares[variant]))
             yield from itertools.chain([default], filter(default.__ne__, others))
 
@@ -111,12 +113,12 @@ class Space:
             if variant not in self._axes or (self._fast and not is_fast(candidate)):
                 continue
             worthy = not broken_rule(variant.consider, {**self._case.scope, **candidate.config})
-            if worthy or candidate == stand_in(Candidate(variant, variant.default), self._fast):
-                with suppress(Illegal):
+            if worthy or candidate == fast_substitute(Candidate(variant, variant.default), self._fast):
+                with suppress(IllegalConfig):
                     yield candidate, make_plan(self._case, candidate)
 
 
-def contenders(case: Case, fast: bool = False) -> dict[Candidate, Plan]:
+def candidate_plans(case: Case, fast: bool = False) -> dict[Candidate, Plan]:
     return dict(Space(case, fast).draw())
 
 
@@ -128,13 +130,13 @@ def neighbours(candidate: Candidate) -> Iterator[Candidate]:
                 yield Candidate(candidate.variant, {**candidate.config, name: value})
 
 
-def legal_for_some_size(manifest: Manifest, problem: Problem, gpu: Gpu) -> Iterator[Candidate]:
+def legal_for_some_size(manifest: Manifest, problem: Problem, gpu: GpuModel) -> Iterator[Candidate]:
     """Each variant's configs that no rule forbids outright, those most like the default first."""
     facts = {**manifest.choices_of(problem), **gpu.scope()}
     for variant in manifest.variants_for(gpu.target):
         axes = axes_of(variant)
         rules = tuple(rule for rule in variant.require if rule.condition.node.variables <= {*facts, *axes})
-        places = sieve(axes, [rule.condition.node for rule in rules], facts)
+        places = passing_combinations(axes, [rule.condition.node for rule in rules], facts)
         changes: NDArray[np.int8] = np.zeros(1, np.int8)
         for name, values in axes.items():
             changes = np.add.outer(changes, [value != variant.default[name] for value in values]).ravel()
@@ -144,7 +146,9 @@ def legal_for_some_size(manifest: Manifest, problem: Problem, gpu: Gpu) -> Itera
             yield from (candidate for candidate in alike if not broken_rule(rules, {**facts, **candidate.config}))
 
 
-def demands(manifest: Manifest, candidate: Candidate, problem: Problem, gpu: Gpu) -> frozenset[Node] | None:
+def open_requirements(
+    manifest: Manifest, candidate: Candidate, problem: Problem, gpu: GpuModel
+) -> frozenset[Node] | None:
     """The `require` conditions that still depend on the call, or None if one can never hold."""
     known = {**manifest.choices_of(problem), **candidate.config, "max_shared": gpu.max_shared, TARGET: gpu.target}
     return undecided(candidate.variant.require, known)

@@ -8,15 +8,15 @@ from typing import Any
 
 from kernelctl.errors import InputError, MachineError, unknown
 from kernelctl.files import PROFILES
-from kernelctl.spec.document import Item
-from kernelctl.spec.expr import CLUSTERS, TARGET, Scope
+from kernelctl.spec.document import DocValue
+from kernelctl.spec.expr.tree import CLUSTERS, TARGET, Scope
 
 FORMAT = 1
 MAX_CLUSTER = 8  # larger clusters are not portable
 
 
 @dataclass(frozen=True)
-class Gpu:
+class GpuModel:
     """A GPU model, with all that expressions can ask about it."""
 
     name: str
@@ -29,7 +29,7 @@ class Gpu:
         """A caller's limit on SMs as tables record it: None if it leaves the whole GPU."""
         return sms if sms and sms < self.sms else None
 
-    def capped(self, sms: int | None) -> "Gpu":
+    def capped(self, sms: int | None) -> "GpuModel":
         """The part of this GPU that a caller allows a kernel to use."""
         if sms is None or sms >= self.sms:
             return self
@@ -44,10 +44,10 @@ class Gpu:
         return {"sms": self.sms, "max_shared": self.max_shared, "resident_clusters": list(self.clusters)}
 
     @staticmethod
-    def from_item(name: str, target: str, item: Item) -> "Gpu":
+    def from_item(name: str, target: str, item: DocValue) -> "GpuModel":
         fields = item.fields(["sms", "max_shared", "resident_clusters"])
         clusters = tuple(count.integer() for count in fields["resident_clusters"].elements())
-        return Gpu(name, target, fields["sms"].integer(1), fields["max_shared"].integer(1), clusters)
+        return GpuModel(name, target, fields["sms"].integer(1), fields["max_shared"].integer(1), clusters)
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Target:
     shared_per_sm: int
     pdl: bool  # has programmatic dependent launch
     flops_per_clock: Mapping[str, int]  # dense peak of one SM, by element size in bits
-    card: Gpu  # the model that stands for the target when no other is named
+    card: GpuModel  # the model that stands for the target when no other is named
     clock_mhz: int  # of that card
     bandwidth_gbs: int  # of that card
 
@@ -76,7 +76,7 @@ def gpu_name(card: str, sms: int) -> str:
 
 @cache
 def all_targets() -> dict[str, Target]:
-    found = [_read(Item.read(path), path.stem) for path in (PROFILES / "targets").glob("*.yaml")]
+    found = [_read(DocValue.read(path), path.stem) for path in (PROFILES / "targets").glob("*.yaml")]
     return {target.name: target for target in sorted(found, key=lambda t: (t.vendor == "amd", len(t.name), t.name))}
 
 
@@ -103,14 +103,14 @@ def target_of(major: int, minor: int) -> Target:
     raise MachineError(f"this GPU is sm{major}{minor}, and kernelctl builds for {', '.join(targets())}")
 
 
-def _read(document: Item, name: str) -> Target:
+def _read(document: DocValue, name: str) -> Target:
     document.check_format(FORMAT)
     limits = ["threads_per_sm", "blocks_per_sm", "barriers_per_sm", "shared_per_sm"]
     fields = document.fields(
         ["format", "arch", "capabilities", "aliases", "pdl", "flops_per_clock", "card", *limits], ["vendor"]
     )
     card = fields["card"].fields(["name", "clock_mhz", "bandwidth_gbs", "device"])
-    gpu = Gpu.from_item("", name, card["device"])
+    gpu = GpuModel.from_item("", name, card["device"])
     return Target(
         name=name,
         vendor=fields["vendor"].choice(["nvidia", "amd"]) if "vendor" in fields else "nvidia",

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from kernelctl.errors import InputError, unknown
 from kernelctl.files import PROFILES
-from kernelctl.spec.document import Item, match
-from kernelctl.spec.manifest import Manifest, Problem
-from kernelctl.spec.manifest_reader import FILE_NAME, built_in_kernels, find_manifest, load_manifest, read_origin
-from kernelctl.spec.span import Span, read_spanned, resized
-from kernelctl.spec.specialize import for_text, specialized
+from kernelctl.spec.document import DocValue, match
+from kernelctl.spec.manifest.model import Manifest, Problem
+from kernelctl.spec.manifest.reader import FILE_NAME, built_in_kernels, find_manifest, load_manifest, read_origin
+from kernelctl.spec.manifest.specialize import for_text, specialized
+from kernelctl.spec.size_range import SizeRange, read_problem_or_range, resized
 
 FORMAT = 1
 MAX_PROBLEMS = 10_000
@@ -28,10 +28,10 @@ class Task:
     problem: Problem
     sms: int | None = None
     weight: float = 1.0  # how much the problem counts, where several share a config
-    span: Span | None = None  # a range of one size, of which `problem` has the last
+    span: SizeRange | None = None  # a range of one size, of which `problem` has the last
 
 
-def landmarks(task: Task) -> list[Task]:
+def benchmark_sizes(task: Task) -> list[Task]:
     """In place of a range: its ends, and the powers of two between."""
     if (span := task.span) is None:
         return [task]
@@ -86,7 +86,7 @@ def resolve_kernels(
         by_name = {manifest.name: manifest for manifest in manifests}
         if table.stem in by_name or (subjects and not table.stem.startswith(tuple(f"{name}_" for name in by_name))):
             continue
-        document = Item.read(table)
+        document = DocValue.read(table)
         origin = read_origin(document.child("specializes", document.pairs().get("specializes")))
         name = origin[0] if origin else table.stem
         if subjects and name not in by_name:
@@ -111,7 +111,7 @@ def _check_names(manifests: Iterable[Manifest]) -> None:
             raise InputError(f"{other} and {manifest.folder} are both named {manifest.name}")
 
 
-def parse_options(options: Sequence[str]) -> Item:
+def parse_options(options: Sequence[str]) -> DocValue:
     """`-p m=1,16 -p n=4096` as the mapping that a workload would hold."""
     values: dict[str, list[str]] = {}
     for option in options:
@@ -119,7 +119,7 @@ def parse_options(options: Sequence[str]) -> Item:
         if not equals:
             raise InputError(f"-p {option}: expected NAME=VALUE, or NAME=VALUE,VALUE")
         values.setdefault(key.strip(), []).extend(part.strip() for part in _split(text))
-    return Item({key: parts[0] if len(parts) == 1 else parts for key, parts in values.items()}, "-p")
+    return DocValue({key: parts[0] if len(parts) == 1 else parts for key, parts in values.items()}, "-p")
 
 
 def _split(text: str) -> list[str]:
@@ -134,7 +134,7 @@ def _split(text: str) -> list[str]:
     return parts
 
 
-def expand(manifest: Manifest, item: Item, so_far: int = 0) -> list[Task]:
+def expand(manifest: Manifest, item: DocValue, so_far: int = 0) -> list[Task]:
     """List values multiply out."""
     lists = {key: value if isinstance(value, list) else [value] for key, value in item.pairs().items()}
     for key, values in lists.items():
@@ -144,7 +144,7 @@ def expand(manifest: Manifest, item: Item, so_far: int = 0) -> list[Task]:
         raise item.error(f"more than the limit of {MAX_PROBLEMS:,} problems")
     rows = (dict(zip(lists, row, strict=True)) for row in itertools.product(*lists.values()))
     pairs = (specialized(manifest, item.holding(row)) for row in rows)
-    read = ((its_own, *read_spanned(its_own, values)) for its_own, values in pairs)
+    read = ((its_own, *read_problem_or_range(its_own, values)) for its_own, values in pairs)
     return [Task(its_own, problem, span=span) for its_own, problem, span in read]
 
 
@@ -163,7 +163,7 @@ def _find_workload(subject: str) -> Path | None:
 
 def _read_workload(path: Path, load: Loader) -> list[Task]:
     """A list of rows, which is format 1, or `format` and `problems`."""
-    rows = Item.read(path)
+    rows = DocValue.read(path)
     if isinstance(rows.value, dict) and not match("kernel", rows.value):
         rows.check_format(FORMAT)
         rows = rows.fields(["format", "problems"])["problems"]
@@ -192,7 +192,7 @@ def _read_workload(path: Path, load: Loader) -> list[Task]:
     return tasks
 
 
-def _weight(item: Item) -> float:
+def _weight(item: DocValue) -> float:
     if not 0 < (weight := item.number()) <= MAX_WEIGHT:
         raise item.expected(f"a weight above 0 and at most {MAX_WEIGHT:g}")
     return weight

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelctl.spec.expr import cdiv
+from kernelctl.spec.expr.tree import cdiv
 
 SIGMA = 0.7  # of the logarithm of uneven lengths
 

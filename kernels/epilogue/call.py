@@ -7,17 +7,17 @@ from kernelctl.errors import InputError
 from kernelctl.files import KERNELS
 from kernelctl.kernels.epilogue.language import TYPES, Input, parse
 from kernelctl.kernels.epilogue.specialize import spelled_out, standard_form, tensor_names
+from kernelctl.runtime.interop import tensor_info
 from kernelctl.runtime.loading import built_in
 from kernelctl.runtime.signature import dtype_name
-from kernelctl.runtime.views import form_of
-from kernelctl.spec.manifest_reader import load_manifest
+from kernelctl.spec.manifest.reader import load_manifest
 
 
 def run_fused(
     kernel: str, operands: dict[str, Any], text: str | None, inputs: dict[str, Any], out: Any, *options: Any
 ) -> Any:
     """For a GEMM of the operands `a` and `b`. `options` are the stream, the workspace and the cap on SMs."""
-    a, b = form_of(operands["a"]), form_of(operands["b"])
+    a, b = tensor_info(operands["a"]), tensor_info(operands["b"])
     product = ((*a[0][-2:-1], *b[0][-2:-1]), dtype if (dtype := dtype_name(a[2])) in TYPES else "bf16")
     return run_product(kernel, operands, product, text, inputs, out, *options)
 
@@ -45,7 +45,7 @@ def run_product(
 
 
 def shape_of(tensor: Any) -> tuple[int, ...]:
-    return tuple(form_of(tensor)[0])
+    return tuple(tensor_info(tensor)[0])
 
 
 def uses(text: object, name: str) -> bool:
@@ -61,7 +61,7 @@ def _inputs_of(text: str) -> frozenset[str]:
 def _describe(name: str, value: Any, size: tuple[int, ...], own_type: str) -> tuple[Input, Any]:
     if isinstance(value, int | float):
         return Input("scalar"), value
-    shape, _, library_type, _ = form_of(value)
+    shape, _, library_type, _ = tensor_info(value)
     if (dtype := dtype_name(library_type)) not in TYPES:
         raise InputError(f"epilogue: »{name}« must be a number, or a GPU tensor of {', '.join(TYPES)}")
     forms = {(*size[:1], 1): "column", size[1:]: "row", size: "matrix"}

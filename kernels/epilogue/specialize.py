@@ -105,7 +105,10 @@ def _tensors(plain: dict[str, Any], inputs: Inputs, outputs: Outputs, batched: b
     own = _own_output(plain)
     tensors = plain | ({} if own in outputs else {own: plain[own] | {"when": 0}})
     tensors |= {name: tensor("in", dtype, form) for name, (form, dtype) in inputs.items() if form != "scalar"}
-    return tensors | {name: tensor("out", dtype, "matrix") for name, dtype in outputs.items() if name != own}
+    tensors |= {name: tensor("out", dtype, "matrix") for name, dtype in outputs.items() if name != own}
+    # Each element of a matrix input is read before the same element of any output is written.
+    matrices = [name for name, (form, _) in inputs.items() if form == "matrix"]
+    return tensors | {name: tensors[name] | {"may_alias": matrices} for name in outputs}
 
 
 def _variant(name: str, fused: dict[str, Any], own: str, vectors: dict[str, tuple[str, str]]) -> dict[str, Any]:

@@ -2,9 +2,9 @@ from typing import Any
 
 from kernelctl.errors import InputError
 from kernelctl.kernels.epilogue.call import run_fused
+from kernelctl.runtime.interop import strides_of, tensor_info
 from kernelctl.runtime.loading import built_in
 from kernelctl.runtime.signature import dtype_name
-from kernelctl.runtime.views import form_of, strides_of
 
 
 def gemm(
@@ -30,8 +30,8 @@ def gemm(
         return _as_batch(result, out, a.shape[:2])
     operands = {"a": a, "b": b}
     if tf32:
-        if dtype_name(form_of(a)[2]) != "f32":
-            raise InputError(f"gemm: tf32 is for fp32 inputs, and a is {dtype_name(form_of(a)[2])}")
+        if dtype_name(tensor_info(a)[2]) != "f32":
+            raise InputError(f"gemm: tf32 is for fp32 inputs, and a is {dtype_name(tensor_info(a)[2])}")
         operands["dtype"] = "tf32"
     if epilogue is not None or inputs:
         return run_fused("gemm", operands, epilogue, inputs, out, stream, workspace, sms)
@@ -43,7 +43,7 @@ def _as_rows(a: Any, out: Any, inputs: dict[str, Any]) -> dict[str, Any] | None:
     """A batch that shares B is one tall product, with full tiles and its own tuning, if its rows are evenly spaced."""
 
     def folds(value: Any) -> bool:
-        shape, strides = (form := form_of(value))[0], strides_of(form)
+        shape, strides = (form := tensor_info(value))[0], strides_of(form)
         is_batch = hasattr(value, "reshape") and len(shape) == 3 and shape[:2] == a.shape[:2] and 0 not in shape
         return is_batch and (1 in shape[:2] or strides[0] == shape[1] * strides[1])
 

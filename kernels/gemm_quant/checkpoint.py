@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from kernelctl.device.host_arrays import Array, decode
 from kernelctl.errors import InputError, MachineError, unknown
-from kernelctl.measure.host_arrays import Array, decode
 from kernelctl.spec.dtypes import DTYPES
 
 FLOATS = ("F16", "BF16", "F32")

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from kernelctl.device.host_arrays import Array
 from kernelctl.kernels.gemm_quant.checkpoint import FLOATS, Checkpoint
 from kernelctl.kernels.gemm_quant.packing import WIDTHS, Layer
-from kernelctl.measure.host_arrays import Array
-from kernelctl.spec.expr import cdiv
+from kernelctl.spec.expr.tree import cdiv
 
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of a word's eight columns lies
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from kernelctl.device.host_arrays import Array, encode
 from kernelctl.kernels.gemm_quant.packing import PANEL_COLUMNS, Geometry
-from kernelctl.measure.host_arrays import Array, encode
 from kernelctl.spec.dtypes import DTYPES
-from kernelctl.spec.expr import cdiv
+from kernelctl.spec.expr.tree import cdiv
 
 
 def random_weight(

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from kernelctl.measure.host_arrays import Array, encode
+from kernelctl.device.host_arrays import Array, encode
 from kernelctl.spec.dtypes import DTYPES
-from kernelctl.spec.expr import cdiv, round_up
+from kernelctl.spec.expr.tree import cdiv, round_up
 
 VERSION = 1
 WIDTHS = (8, 6, 5, 4, 3, 2)  # in the order that they are stored

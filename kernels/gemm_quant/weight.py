@@ -10,14 +10,14 @@ import numpy as np
 
 from kernelctl.device import memory
 from kernelctl.device.context import Context, context_for
+from kernelctl.device.host_arrays import Array, encode
 from kernelctl.errors import InputError, unknown
 from kernelctl.kernels.gemm_quant.checkpoint import Checkpoint
 from kernelctl.kernels.gemm_quant.formats import read_layer
 from kernelctl.kernels.gemm_quant.packing import Layer, pack
-from kernelctl.measure.host_arrays import Array, encode
 from kernelctl.runtime.array import DeviceArray
+from kernelctl.runtime.interop import READERS, View
 from kernelctl.runtime.signature import dtype_name
-from kernelctl.runtime.views import READERS, View
 from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.problem import Layout
 

@@ -8,11 +8,11 @@ import statistics
 
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.measure.results import Timing
-from kernelctl.measure.session import Build, Session
-from kernelctl.measure.timing import FINAL
-from kernelctl.runtime.catalog import SourceCatalog
+from kernelctl.measure.worker.gpu_worker import CompiledConfig, GpuWorker
+from kernelctl.measure.worker.timer import FINAL
+from kernelctl.runtime.kernel_store import JitStore
 from kernelctl.spec.problem import Case
-from kernelctl.spec.space import contenders
+from kernelctl.spec.space import candidate_plans
 from kernelctl.spec.workload import resolve_tasks
 
 SIZES = [(8, 8192, 128, 4), (8, 8192, 128, 8), (8, 8192, 128, 16), (8, 4096, 256, 8), (1, 2048, 128, 16)]
@@ -40,24 +40,26 @@ def fastest(session, builds):
 
 def compare(session, pool, case):
     session.load(case)
-    field = contenders(case)
+    field = candidate_plans(case)
     finalists = {
-        name: fastest(session, (Build(plan, pool.cubins(plan)) for c, plan in field.items() if c.variant.name == name))
+        name: fastest(
+            session, (CompiledConfig(plan, pool.cubins(plan)) for c, plan in field.items() if c.variant.name == name)
+        )
         for name in ("tma", "wgmma")
     }
-    default = next(SourceCatalog(case.manifest, []).lookup.choices(case, case.gpu, None)).plan
-    finalists["default"] = Build(default, pool.cubins(default))
+    default = next(JitStore(case.manifest, []).lookup.choices(case, case.gpu, None)).plan
+    finalists["default"] = CompiledConfig(default, pool.cubins(default))
     numbers = {name: session.enter(build, FINAL) for name, build in finalists.items()}
     rounds = [{name: session.lap(number, FINAL).us for name, number in numbers.items()} for _ in range(ROUNDS)]
     return {name: statistics.median(times[name] for times in rounds) for name in numbers}
 
 
 if __name__ == "__main__":
-    session = Session(benchmark=True)
+    session = GpuWorker(benchmark=True)
     with CompilerPool() as pool:
         problems = list(cases(session.card().gpu))
         for case in problems:
-            for plan in contenders(case).values():
+            for plan in candidate_plans(case).values():
                 pool.start(plan)
         for case in problems:
             sizes = ", ".join(

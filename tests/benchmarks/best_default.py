@@ -12,26 +12,26 @@ import sys
 from contextlib import suppress
 
 from kernelctl.compiler.pool import CompilerPool
+from kernelctl.measure.local_runner import LocalRunner
 from kernelctl.measure.results import Timing
-from kernelctl.measure.rig import Rig
-from kernelctl.measure.session import Build
-from kernelctl.spec.manifest import Candidate
-from kernelctl.spec.plan import Illegal, Plan, make_plan
+from kernelctl.measure.worker.gpu_worker import CompiledConfig
+from kernelctl.spec.manifest.model import Candidate
+from kernelctl.spec.plan import IllegalConfig, Plan, make_plan
 from kernelctl.spec.problem import Case
-from kernelctl.spec.space import contenders
+from kernelctl.spec.space import candidate_plans
 from kernelctl.spec.workload import resolve_tasks
-from kernelctl.tune.field import compiled
+from kernelctl.tuner.candidates import compiled
 
 PROBES, FINALISTS = 3, 10
 
 
 def main(workload: str, variant: str) -> None:
-    with Rig() as rig, CompilerPool() as pool:
-        cases = [Case.nominal(task.manifest, task.problem, rig.card.gpu) for task in resolve_tasks([workload])]
+    with LocalRunner() as runner, CompilerPool() as pool:
+        cases = [Case.nominal(task.manifest, task.problem, runner.card.gpu) for task in resolve_tasks([workload])]
         cases.sort(key=lambda case: case.work()[0] or 0)
         plans: dict[Candidate, list[Plan]] = {}
-        for candidate in dict.fromkeys(c for case in cases for c in contenders(case) if c.variant.name == variant):
-            with suppress(Illegal):
+        for candidate in dict.fromkeys(c for case in cases for c in candidate_plans(case) if c.variant.name == variant):
+            with suppress(IllegalConfig):
                 plans[candidate] = [make_plan(case, candidate) for case in cases]
                 pool.start(plans[candidate][0])
 
@@ -40,7 +40,9 @@ def main(workload: str, variant: str) -> None:
             for index in indices:
                 for candidate in candidates:
                     build = compiled(pool, cases[index], plans[candidate][index])
-                    result = rig.screen(cases[index], build, cutoff=0) if isinstance(build, Build) else build
+                    result = (
+                        runner.screen(cases[index], build, cutoff=0) if isinstance(build, CompiledConfig) else build
+                    )
                     times[candidate].append(result.us if isinstance(result, Timing) else math.inf)
             means = {candidate: statistics.geometric_mean(each) for candidate, each in times.items()}
             return dict(sorted(means.items(), key=lambda pair: pair[1]))

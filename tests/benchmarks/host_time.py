@@ -16,13 +16,13 @@ def main() -> None:
         return [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for _ in range(SETS)]
 
     a, b, d = matrices(16, 256), matrices(256, 256), matrices(16, 256)
-    contestants = {
+    configs_or_peers = {
         "ops.gemm": (ops.gemm, list(zip(a, b, d, strict=True))),
         "torch.mm": (torch.mm, list(zip(a, [each.t() for each in b], d, strict=True))),
     }
-    samples: dict[str, list[float]] = {name: [] for name in contestants}
+    samples: dict[str, list[float]] = {name: [] for name in configs_or_peers}
     for _ in range(ROUNDS):
-        for name, (function, sets) in contestants.items():
+        for name, (function, sets) in configs_or_peers.items():
             torch.cuda.synchronize()
             start = time.perf_counter()
             for x, w, out in sets:

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import yaml
 
-from kernelctl.spec.manifest_reader import load_manifest
+from kernelctl.spec.manifest.reader import load_manifest
 from kernelctl.spec.problem import Case
 from kernelctl.spec.space import Space
 from kernelctl.spec.target import find_target
-from kernelctl.tune.explore import SAMPLE
+from kernelctl.tuner.search.loop import SAMPLE
 
 NAMES = "ABCDEFG"
 RULES = {

@@ -15,23 +15,23 @@ from pathlib import Path
 from kernelctl import pick_by_waves
 from kernelctl.compiler.occupancy import occupancy
 from kernelctl.compiler.pool import CompilerPool
+from kernelctl.measure.local_runner import LocalRunner
 from kernelctl.measure.results import Timing
-from kernelctl.measure.rig import Rig
-from kernelctl.measure.session import Build
-from kernelctl.measure.timing import FINAL
-from kernelctl.runtime.loading import open_catalog
-from kernelctl.spec.manifest import Candidate
-from kernelctl.spec.plan import Illegal, make_plan
+from kernelctl.measure.worker.gpu_worker import CompiledConfig
+from kernelctl.measure.worker.timer import FINAL
+from kernelctl.runtime.loading import open_store
+from kernelctl.spec.manifest.model import Candidate
+from kernelctl.spec.plan import IllegalConfig, make_plan
 from kernelctl.spec.problem import Case
-from kernelctl.spec.space import contenders
+from kernelctl.spec.space import candidate_plans
 from kernelctl.spec.workload import resolve_tasks
-from kernelctl.tune.estimate import rank
-from kernelctl.tune.field import compiled
+from kernelctl.tuner.candidates import compiled
+from kernelctl.tuner.cost.estimate import rank
 
 ROUNDS = 2
 
 
-def by_waves(case: Case, builds: dict[Candidate, Build]) -> Build:
+def by_waves(case: Case, builds: dict[Candidate, CompiledConfig]) -> CompiledConfig:
     """Among the wgmma configs with no cluster, which the rule knows nothing of."""
     plain = {
         c: b for c, b in builds.items() if c.variant.name.startswith("wgmma") and b.plan.steps[0].cluster == (1, 1, 1)
@@ -43,29 +43,29 @@ def by_waves(case: Case, builds: dict[Candidate, Build]) -> Build:
     index, split = pick_by_waves(tiles, resident, **sizes, experts=1, weight_only=False, **limits)
     candidate, build = list(plain.items())[index]
     try:
-        return Build(
+        return CompiledConfig(
             make_plan(case, Candidate(candidate.variant, {**candidate.config, "SPLIT_K": split})), build.cubins
         )
-    except Illegal:  # the kernel splits K only within one wave
+    except IllegalConfig:  # the kernel splits K only within one wave
         return build
 
 
 def main(workload: str, tables: str, other_tables: str | None = None) -> None:
     ratios = defaultdict(list)
-    catalogs = {folder: open_catalog("gemm", [Path(folder)], None) for folder in (tables, other_tables) if folder}
-    with Rig() as rig, CompilerPool() as pool:
+    stores = {folder: open_store("gemm", [Path(folder)], None) for folder in (tables, other_tables) if folder}
+    with LocalRunner() as runner, CompilerPool() as pool:
         for task in resolve_tasks([workload]):
             if task.manifest.name != "gemm":
                 continue
-            case = Case.nominal(task.manifest, task.problem, rig.card.gpu)
-            chosen = {folder: catalog.choose(case, case.gpu, None) for folder, catalog in catalogs.items()}
-            picks = {folder: Build(choice.plan, cubins) for folder, (choice, cubins) in chosen.items()}
+            case = Case.nominal(task.manifest, task.problem, runner.card.gpu)
+            chosen = {folder: store.choose(case, case.gpu, None) for folder, store in stores.items()}
+            picks = {folder: CompiledConfig(choice.plan, cubins) for folder, (choice, cubins) in chosen.items()}
             if not other_tables:
-                built = {candidate: compiled(pool, case, plan) for candidate, plan in contenders(case).items()}
-                builds = {candidate: build for candidate, build in built.items() if isinstance(build, Build)}
+                built = {candidate: compiled(pool, case, plan) for candidate, plan in candidate_plans(case).items()}
+                builds = {candidate: build for candidate, build in built.items() if isinstance(build, CompiledConfig)}
                 picks["model"] = builds[min(builds, key=lambda c: rank(case, c, builds[c]))]
                 picks["waves"] = by_waves(case, builds)
-            times = {name: r.us for name, r in rig.heat(case, picks, ROUNDS, FINAL).items() if isinstance(r, Timing)}
+            times = {name: r.us for name, r in runner.heat(case, picks, ROUNDS, FINAL).items() if isinstance(r, Timing)}
             row = {name: times[name] / times[tables] for name in picks if name != tables}
             print(json.dumps({**case.problem, **{name: round(ratio, 3) for name, ratio in row.items()}}))
             for name, ratio in row.items():

@@ -15,17 +15,17 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from kernelctl.compiler.pool import CompilerPool
-from kernelctl.measure.fleet import Fleet
-from kernelctl.measure.rig import Rig
-from kernelctl.measure.session import Build
-from kernelctl.measure.timing import FINAL
-from kernelctl.runtime.loading import open_catalog
+from kernelctl.measure.local_runner import LocalRunner
+from kernelctl.measure.runner_pool import RunnerPool
+from kernelctl.measure.worker.gpu_worker import CompiledConfig
+from kernelctl.measure.worker.timer import FINAL
+from kernelctl.runtime.loading import open_store
 from kernelctl.spec.plan import make_plan
 from kernelctl.spec.workload import resolve_tasks
-from kernelctl.tune.field import Subset, compiled
-from kernelctl.tune.job import Settings
-from kernelctl.tune.journal import Journal
-from kernelctl.tune.tuner import Tuner
+from kernelctl.tuner.candidates import SpaceFilter, compiled
+from kernelctl.tuner.job import TuneOptions
+from kernelctl.tuner.journal import Journal
+from kernelctl.tuner.tuner import Tuner
 
 SILENT = SimpleNamespace(begin=lambda *_: None, advance=lambda *_: None)
 ROUNDS = 3
@@ -51,19 +51,22 @@ if __name__ == "__main__":
     parser.add_argument("--uniform", action="store_true", help="instead of uniform on a log scale")
     args = parser.parse_args()
     (row,) = json.loads(args.results.read_text())["rows"]
-    span, catalog = task_for(row).span, open_catalog(row["kernel"], [Path(row["table"]).parents[1]], None)
+    span, store = task_for(row).span, open_store(row["kernel"], [Path(row["table"]).parents[1]], None)
     sizes, losses = untuned_sizes(row, span, args.sizes, args.seed, args.uniform), []
-    with Fleet([Rig()], print) as fleet, CompilerPool() as pool, Journal(fresh=True) as journal:
-        gpu, scratch = fleet.card.gpu, tempfile.TemporaryDirectory()
-        tuner = Tuner(gpu, Settings(Path(scratch.name), Subset()), pool, SILENT, (fleet, journal))
+    with RunnerPool([LocalRunner()], print) as runner_pool, CompilerPool() as pool, Journal(fresh=True) as journal:
+        gpu, scratch = runner_pool.card.gpu, tempfile.TemporaryDirectory()
+        tuner = Tuner(gpu, TuneOptions(Path(scratch.name), SpaceFilter()), pool, SILENT, (runner_pool, journal))
         for size, outcome in zip(sizes, tuner.run([task_for(row, **{span.axis: n}) for n in sizes]), strict=True):
             case, best = outcome.case, outcome.entry.candidate
-            choice, cubins = catalog.choose(case, gpu, None)
+            choice, cubins = store.choose(case, gpu, None)
             assert choice.source == "exact", choice.reason
             losses.append(1.0)
             if choice.candidate != best:
-                pair = {"range": Build(choice.plan, cubins), "best": compiled(pool, case, make_plan(case, best))}
-                times = fleet.heat(case, pair, ROUNDS, FINAL)
+                pair = {
+                    "range": CompiledConfig(choice.plan, cubins),
+                    "best": compiled(pool, case, make_plan(case, best)),
+                }
+                times = runner_pool.heat(case, pair, ROUNDS, FINAL)
                 losses[-1] = times["range"].us / times["best"].us
             print(size, outcome.entry.tried, f"{losses[-1]:.3f}", choice.candidate, best, sep=" | ", flush=True)
     print(f"geometric mean {statistics.geometric_mean(losses):.4f}, worst {max(losses):.4f}")

@@ -14,38 +14,40 @@ import sys
 import time
 
 from kernelctl.compiler.pool import CompilerPool
+from kernelctl.measure.local_runner import LocalRunner
 from kernelctl.measure.results import Timing
-from kernelctl.measure.rig import Rig
-from kernelctl.measure.session import Build
-from kernelctl.spec.plan import Illegal, make_plan
+from kernelctl.measure.worker.gpu_worker import CompiledConfig
+from kernelctl.spec.plan import IllegalConfig, make_plan
 from kernelctl.spec.problem import Case
+from kernelctl.spec.size_range import SizeRange
 from kernelctl.spec.space import combinations
-from kernelctl.spec.span import Span
 from kernelctl.spec.workload import resolve_tasks
-from kernelctl.tune.field import Subset, compiled
-from kernelctl.tune.range_roster import Roster
-from kernelctl.tune.terrain import Terrain
+from kernelctl.tuner.candidates import SpaceFilter, compiled
+from kernelctl.tuner.ranges.candidates import RangeCandidates
+from kernelctl.tuner.ranges.size_grid import SizeGrid
 
 
 def space(case, variant):
     def compile_time_part(config):
         return [value for name, value in config.config.items() if variant.params[name].scope != "runtime"]
 
-    roster = Roster(Terrain(case.manifest, case.problem, Span("m", 1, 16384), case.gpu), Subset(False, (variant.name,)))
-    roster.admit_all()
-    wanted = {tuple(compile_time_part(config)) for config in roster.tops(())}
+    candidates = RangeCandidates(
+        SizeGrid(case.manifest, case.problem, SizeRange("m", 1, 16384), case.gpu), SpaceFilter(False, (variant.name,))
+    )
+    candidates.admit_all()
+    wanted = {tuple(compile_time_part(config)) for config in candidates.tops(())}
     for config in combinations(variant):
         try:
             if tuple(compile_time_part(config)) in wanted:
                 yield config, make_plan(case, config)
-        except Illegal:
+        except IllegalConfig:
             continue
 
 
 def main(out, kernel, variant, *values):
     (task,) = resolve_tasks([kernel], values)
-    with Rig() as rig, CompilerPool() as pool, gzip.open(out, "wt", newline="") as file:
-        case, rows, walls = Case.nominal(task.manifest, task.problem, rig.card.gpu), csv.writer(file), []
+    with LocalRunner() as runner, CompilerPool() as pool, gzip.open(out, "wt", newline="") as file:
+        case, rows, walls = Case.nominal(task.manifest, task.problem, runner.card.gpu), csv.writer(file), []
         plans = dict(space(case, task.manifest.variants[variant]))
         for plan in plans.values():
             pool.start(plan)
@@ -53,7 +55,7 @@ def main(out, kernel, variant, *values):
         rows.writerow([*task.manifest.variants[variant].params, "time_ms"])
         for config, build in builds.items():
             started = time.perf_counter()
-            result = rig.screen(case, build, math.inf) if isinstance(build, Build) else build
+            result = runner.screen(case, build, math.inf) if isinstance(build, CompiledConfig) else build
             if isinstance(result, Timing) and result.us < 200:
                 walls.append((time.perf_counter() - started) * 1e3)
             rows.writerow([*config.config.values(), f"{result.us / 1e3:.6f}" if isinstance(result, Timing) else ""])

@@ -13,15 +13,15 @@ from unittest.mock import patch
 
 import numpy as np
 
-from kernelctl.tune import search, surrogate
-from kernelctl.tune.recorded_space import read_recording
-from kernelctl.tune.replay import replay
-from kernelctl.tune.search import BATCH
+from kernelctl.tuner.search import bayesian, gaussian_process
+from kernelctl.tuner.search.bayesian import BATCH
+from kernelctl.tuner.search.recorded_space import read_recorded_space
+from kernelctl.tuner.search.replay import replay
 
 STOPS = (50, 200)
 CONSTANTS = {
-    search: ("OPENING", "SETTLED", "BOLDNESS", "SHORTLIST", "STEPS_FROM", "STEP_EVERY"),
-    surrogate: ("PRIOR_WEIGHT", "PRIOR_WIDTH", "NOISE", "MIN_NOISE", "FIT_STEPS", "FIT_RATE"),
+    bayesian: ("OPENING", "SETTLED", "BOLDNESS", "SHORTLIST", "STEPS_FROM", "STEP_EVERY"),
+    gaussian_process: ("PRIOR_WEIGHT", "PRIOR_WIDTH", "NOISE", "MIN_NOISE", "FIT_STEPS", "FIT_RATE"),
 }
 
 
@@ -46,7 +46,7 @@ if __name__ == "__main__":
     print("space | configs | after 50 | after 200 | random 50 | random 200 | ms of CPU an evaluation")
     table = []
     for path in args.spaces:
-        space = read_recording(path)
+        space = read_recorded_space(path)
         started = time.process_time()
         runs = [(shaken if args.shake else replay)(space, STOPS[-1], seed, args.batch) for seed in range(args.runs)]
         cost = (time.process_time() - started) * 1e3 / sum(map(len, runs))

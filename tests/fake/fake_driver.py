@@ -4,6 +4,7 @@ FAKE_GPU holds JSON that overrides `SETTINGS`. Everything above these functions 
 """
 
 import ctypes
+import importlib
 import itertools
 import json
 import mmap
@@ -19,6 +20,9 @@ import fake_kernels
 import pynvml
 
 from kernelctl.compiler.cubin import read_resources
+
+for _path in Path(__file__).parent.glob("fake_kernels_*.py"):  # each registers more kernels
+    importlib.import_module(_path.stem)
 
 SETTINGS = {
     "present": True,

@@ -8,7 +8,7 @@ import threading
 
 import numpy as np
 
-from kernelctl.measure.host_arrays import decode, encode
+from kernelctl.device.host_arrays import decode, encode
 from kernelctl.spec.dtypes import DTYPES
 
 TENSOR_MAP = "<QBBB5Q5Q5I"  # address, type, rank, swizzle and promotion, extents, strides, box

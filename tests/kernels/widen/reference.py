@@ -1,6 +1,6 @@
 import numpy as np
 
-from kernelctl.measure.host_arrays import decode
+from kernelctl.device.host_arrays import decode
 from kernelctl.spec.dtypes import DTYPES
 
 

@@ -1,0 +1,1 @@
+"""This package derives a workload from a Hugging Face model's config."""

@@ -1,0 +1,154 @@
+"""A model's layers as problems of the built-in kernels, and a list of what those cannot run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from kernelctl.adopt.models.config import Attention, Config, Linear, Model
+from kernelctl.errors import InputError
+from kernelctl.files import KERNELS
+from kernelctl.spec import yaml_text
+from kernelctl.spec.document import DocValue
+from kernelctl.spec.json_text import read_json
+from kernelctl.spec.manifest.reader import load_manifest
+from kernelctl.spec.problem import Case, broken_rule
+from kernelctl.spec.target import find_target
+from kernelctl.spec.workload import expand
+
+BLOCK = 128  # of FP8 scales, and of packed rows
+_DTYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "bf16"}
+_NEVER_QUANTIZED = ("lm_head", "gate", "norm", "embed_tokens")
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ServingConfig:
+    tp: int
+    expert_parallel: bool
+    tokens: Sequence[int]
+    batches: Sequence[int]
+    contexts: Sequence[int]
+    kv: str | None
+    expert_layout: str
+
+
+class UnsupportedLayer(Exception):
+    """Why no built-in kernel runs a layer."""
+
+
+class ModelWorkload:
+    def __init__(self, path: Path, serving: ServingConfig) -> None:
+        path = path / "config.json" if path.is_dir() else path
+        outer = Config(read_json(path))
+        config = Config(outer["text_config"]) if "text_config" in outer else outer
+        self._serving, self._model = serving, Model(config, serving.tp, serving.expert_parallel)
+        self._load = cache(load_manifest)
+        self.problems: list[Row] = []
+        self._rows: dict[str, list[str]] = {}  # each line, and the layers that it stands for
+        self.uncovered = ["prefill attention, norms, activations, embeddings and communication: no built-in kernel"]
+        if config is not outer:
+            self.uncovered.append("all that is outside text_config: only the language model is read")
+
+        stated = [each[key] for each in (config, outer) for key in ("dtype", "torch_dtype") if key in each]
+        dtype = stated[0].choice(_DTYPES, "type") if stated else "bfloat16"
+        self._dtype = _DTYPES[dtype]
+        if dtype == "float32":
+            self.uncovered.append("float32: the problems are for the model cast to bf16")
+        self._quantization = Config((config if "quantization_config" in config else outer)["quantization_config"])
+        self._note_exceptions(path.parent)
+
+        layers: list[Linear | Attention] = [*self._model.linears, *self._model.attention]
+        for layer in layers:
+            name = layer.name if isinstance(layer, Linear) else "decode attention"
+            try:
+                rows = self._linear(layer) if isinstance(layer, Linear) else [self._attention(layer)]
+                for row, line in [(row, self._checked(row)) for row in rows]:
+                    self.problems += [] if line in self._rows else [row]
+                    self._rows.setdefault(line, []).append(name)
+            except UnsupportedLayer as why:
+                self.uncovered.append(f"{name}: {why}")
+        if self._model.has_latent_attention:
+            self.uncovered.append("decode attention: no built-in kernel for multi-head latent attention")
+
+    def text(self) -> str:
+        lines = [f"# One rank of {self._serving.tp} of a {self._model.family} model."]
+        lines += [f"- {line}  # {', '.join(names)}" for line, names in self._rows.items()]
+        return "\n".join([*lines, *(f"# Not covered: {reason}" for reason in self.uncovered), ""])
+
+    def _note_exceptions(self, folder: Path) -> None:
+        for name in ("quantize_config.json", "quant_config.json", "hf_quant_config.json"):
+            if not self._quantization.item.value and (folder / name).is_file():
+                self.uncovered.append(f"the quantisation in {name}: only the config's quantization_config is read")
+        if self._quantization.flag("lm_head", False) or "head_bits" in self._quantization:
+            self.uncovered.append("the quantisation of lm_head: it is taken to be 16-bit")
+        for key in ("modules_to_not_convert", "ignored_layers", "dynamic"):
+            item = self._quantization[key]
+            names = item.value if isinstance(item.value, dict) else [each.text() for each in item.elements()]
+            if not all(name.endswith(_NEVER_QUANTIZED) for name in names):
+                self.uncovered.append(f"the exceptions in {key}: those layers are taken to be quantised like the rest")
+
+    def _linear(self, layer: Linear) -> list[Row]:
+        chosen, among = layer.share
+        tokens = self._serving.batches if layer.per_request else self._serving.tokens
+        shape = {"m": sorted({-(-count * chosen // among) for count in tokens}), "n": layer.n, "k": layer.k}
+        grouped = {"kernel": "gemm_grouped", "layout": self._serving.expert_layout, "groups": layer.experts, **shape}
+        if not layer.quantizable or not self._quantization.item.value:
+            return [(grouped if layer.experts else {"kernel": "gemm", **shape}) | {"dtype": self._dtype}]
+        method = self._quantization["quant_method"].text().lower()
+        if method == "fp8":
+            if [each.integer() for each in self._quantization["weight_block_size"].elements()] != [BLOCK, BLOCK]:
+                raise UnsupportedLayer("FP8 weights need a scale for each 128 x 128 block")
+            if self._serving.tp > 1 and layer.shard and layer.shard % BLOCK:
+                raise UnsupportedLayer(f"a rank's share of {layer.shard} cuts through the 128 x 128 blocks of scales")
+            rows = sorted({count * chosen * max(layer.experts, 1) // among or 1 for count in tokens})
+            cast = {"kernel": "quantize_fp8", "block_rows": 1, "m": rows, "k": layer.k}
+            return [grouped | {"dtype": "e4m3"} if layer.experts else {"kernel": "gemm_fp8", **shape}, cast]
+        if method not in ("gptq", "awq", "exl2"):
+            raise UnsupportedLayer(f"no built-in kernel reads the quantisation {method!r}")
+        if layer.experts:
+            raise UnsupportedLayer(f"no built-in kernel runs experts in {method}")
+        return [{"kernel": "gemm_quant", **shape, "dtype": self._dtype, **self._packing(method, layer.k)}]
+
+    def _packing(self, method: str, k: int) -> Row:
+        settings = self._quantization
+        if method == "exl2":  # its widths are only in the tensors, and one table entry serves them all
+            return {"group": 32, "permuted": 1}
+        if method == "awq" and "version" in settings and settings["version"].text().lower() != "gemm":
+            raise UnsupportedLayer("only AWQ's gemm layout can be read")
+        width = settings["bits"]
+        bits = width.holding(width.integer()).choice((2, 3, 4, 8) if method == "gptq" else (4,), "width")
+        size = BLOCK if settings["group_size"].value in (-1, "-1") else settings.size("group_size", BLOCK)
+        zeros = settings.flag("zero_point", True) if method == "awq" else not settings.flag("sym", True)
+        return {
+            f"rows{bits}": k + -k % BLOCK,
+            "group": next((group for group in (128, 64) if size % group == 0), 32),
+            "zeros": int(zeros),
+            "permuted": int(settings.flag("desc_act", False)),
+        }
+
+    def _attention(self, layer: Attention) -> Row:
+        serving = self._serving
+        row = {"kernel": "attention_decode", "batch": list(serving.batches), "length": list(serving.contexts)}
+        shape = {"heads": layer.heads, "kv_heads": layer.kv_heads, "head_size": layer.head_size}
+        window = {"windowed": 1, "window": layer.window} if layer.window else {}
+        return {**row, **shape, "dtype": self._dtype, "kv": serving.kv or self._dtype, **window}
+
+    def _checked(self, row: Row) -> str:
+        """The row as a line, once the kernel's own manifest has accepted it."""
+        values = {key: value[0] if isinstance(value, list) and len(value) == 1 else value for key, value in row.items()}
+        line, kernel = yaml_text.line(values), values.pop("kernel")
+        manifest = self._load(KERNELS / kernel)
+        for key, value in values.items():
+            if (choices := manifest.problem[key].choices) and value not in choices:
+                raise UnsupportedLayer(f"{kernel} has no {key}={value}")
+        for problem in (task.problem for task in expand(manifest, DocValue(values, kernel))):
+            try:
+                reason = broken_rule(manifest.require, Case.nominal(manifest, problem, find_target("sm90").card).scope)
+            except InputError as error:
+                reason = str(error)
+            if reason:
+                raise UnsupportedLayer(f"{kernel}: {reason}")
+        return line

@@ -1,0 +1,231 @@
+"""A T1 file's arguments and their expected contents, as a manifest's tensors, `args` and reference."""
+
+import hashlib
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kernelctl.adopt.t1.expressions import Translator
+from kernelctl.errors import unknown
+from kernelctl.spec.document import DocMapping, DocValue, match
+from kernelctl.spec.dtypes import DTYPES
+from kernelctl.spec.manifest.model import SCALAR_FORMATS
+
+MODULE = "reference.py"
+
+_ELEMENTS = {"half": "f16", "float": "f32", "double": "f64", "bool": "u8", "custom": "u8", "int": "i32"}
+_ELEMENTS |= {f"{sign}int{bits}": f"{sign or 'i'}{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+_VECTORS = {f"{name}{lanes}": (name, lanes) for name in ("half", "float", "double") for lanes in (2, 4, 8, 16)}
+_FILLS = ["Constant", "Random", "Generator", "Script", "BinaryRaw", "BinaryHDF"]
+_CONTENTS = ["FillType", "FillValue", "DataSource", "RandomSeed"]
+_METHODS = ["AbsoluteDifference", "SideBySideComparison", "SideBySideRelativeComparison"]
+_THRESHOLD = 1e-6  # Kernel Tuner's, for a file that states none
+_ROUNDING = {"f16": 1e-2, "f32": 1e-4, "f64": 1e-10}  # between configs that sum in different orders
+
+# The journal knows a reference by its text, so the text names the hash of each file that it reads.
+_PREAMBLE = """import hashlib
+from pathlib import Path
+
+import numpy as np
+"""
+_HELPERS = {
+    "read_raw": """def read_raw(name, dtype, shape, sha256):
+    data = Path(__file__).with_name(name).read_bytes()
+    if hashlib.sha256(data).hexdigest() != sha256:
+        raise ValueError(f"{name} has changed; put its new hash here")
+    return np.frombuffer(data, dtype).reshape(shape)
+""",
+    "to_write": """def to_write(what):
+    raise NotImplementedError(f"write {what}, as a NumPy array")
+""",
+}
+RESERVED = {"np", *_HELPERS}
+
+Reader = Callable[[DocValue, Collection[str], Collection[str]], DocMapping]
+
+
+@dataclass
+class _Buffer:
+    key: str
+    dtype: str
+    shape: list[str]
+    role: str
+    fill: str | None
+
+
+class Arguments:
+    def __init__(self, translator: Translator, claim: Callable[[str], str], read: Reader, notes: list[str]) -> None:
+        self._translator, self._claim, self._read, self._notes = translator, claim, read, notes
+        self._buffers: dict[str, _Buffer] = {}
+        self._names: set[str] = set()
+        self.problem: dict[str, Any] = {}
+        self.scalars: dict[str, Any] = {}
+        self.args: list[str] = []
+        self.constants: dict[str, str] = {}
+        self.shared: list[str] = []
+        self._functions: list[str] = []  # of the module
+        self.data: dict[str, Path] = {}  # files for the kernel's folder, and where each is now
+
+    @property
+    def tensors(self) -> dict[str, Any]:
+        types = {b.key: (f"{b.role} {b.dtype}[{', '.join(b.shape)}]", b.fill) for b in self._buffers.values()}
+        return {key: {"type": text, "fill": fill} if fill else text for key, (text, fill) in types.items()}
+
+    @property
+    def outputs(self) -> list[_Buffer]:
+        return [buffer for buffer in self._buffers.values() if buffer.role != "in"]
+
+    def module(self) -> str | None:
+        text = "\n\n".join(self._functions)
+        helpers = [helper for name, helper in _HELPERS.items() if f"{name}(" in text]
+        return "\n\n".join([*[_PREAMBLE] * ("np." in text or bool(helpers)), *helpers, text]) if text else None
+
+    def add(self, item: DocValue) -> None:
+        optional = ["Name", "Size", "TypeSize", "AccessType", "MemType", "Output", *_CONTENTS]
+        fields = self._read(item, ["Type", "MemoryType"], optional)
+        name = fields["Name"].identifier() if "Name" in fields else f"argument{len(self._names)}"
+        if name in self._names:
+            raise item.error(f"a second argument named {name}")
+        self._names.add(name)
+        spelled = fields["Type"].choice([*_ELEMENTS, *_VECTORS], "type")
+        element, lanes = _VECTORS.get(spelled) or (spelled, fields["TypeSize"].integer(1) if spelled == "custom" else 1)
+        memory = fields["MemoryType"].choice(["Scalar", "Vector", "Local", "Symbol"], "memory type")
+        if memory == "Scalar":
+            self._add_scalar(name, "bool" if spelled == "bool" else _ELEMENTS.get(spelled, ""), fields)
+        elif memory == "Local":
+            self.shared.append(
+                f"{DTYPES[_ELEMENTS[element]].size * lanes} * ({self._translator.extent(fields['Size'])})"
+            )
+        else:
+            size = "1" if memory == "Symbol" and "Size" not in fields else self._translator.size(fields["Size"])
+            in_constant = memory == "Symbol" or match(fields["MemType"].value, ("Constant",)) is not None
+            shape, role = [size, str(lanes)] if lanes > 1 else [size], "in" if in_constant else _role(fields)
+            buffer = _Buffer(self._claim(name), _ELEMENTS[element], shape, role, None)
+            buffer.fill = self._fill(buffer, fields, spelled == "bool")
+            self._buffers[name] = buffer
+            self.args += [buffer.key] * (memory == "Vector")
+            self.constants |= {name: buffer.key} if in_constant else {}
+
+    def rounding(self) -> dict[str, Any]:
+        """The tolerance of each output, where the file states none."""
+        return {
+            output.key: dict.fromkeys(["relative", "of_scale"], _ROUNDING[output.dtype])
+            if output.dtype in _ROUNDING
+            else "exact"
+            for output in self.outputs
+        }
+
+    def add_reference(self, items: list[DocValue]) -> dict[str, Any]:
+        """Returns the tolerance of each output."""
+        tolerance: dict[str, Any] = {}
+        results = {}
+        for buffer in self.outputs:
+            buffer.role = "inout"  # so that the reference is given it, and knows its shape
+        for item in items:
+            optional = ["Name", "ValidationMethod", "ValidationThreshold", *_CONTENTS]
+            fields = self._read(item, ["TargetName", "FillType"], optional)
+            name = match(fields["TargetName"].value, self._buffers)
+            if name is None:
+                raise fields["TargetName"].error(unknown("vector", fields["TargetName"].value, self._buffers))
+            buffer = self._buffers[name]
+            if buffer.role == "in" or buffer.key in tolerance:
+                raise item.error(f"{name} is read-only" if buffer.role == "in" else f"a second reference for {name}")
+            results[buffer.key] = self._contents(buffer, f"{buffer.key}.expected", fields, _shape(buffer))
+            method = _METHODS[1]
+            if "ValidationMethod" in fields:
+                method = fields["ValidationMethod"].choice(_METHODS, "method")
+            threshold = _number(fields["ValidationThreshold"]) if "ValidationThreshold" in fields else _THRESHOLD
+            if method == "SideBySideRelativeComparison":
+                tolerance[buffer.key] = {"relative": threshold, "of_scale": 0}
+            else:
+                tolerance[buffer.key] = {"relative": 0, "of_scale": threshold}
+                results[f"scale({buffer.key})"] = f"np.ones({_shape(buffer)})"
+            if method == "AbsoluteDifference":
+                self._notes.append(f"{item.place}: the threshold is applied to each element, not to their sum")
+        for buffer in self.outputs:
+            if buffer.key not in tolerance:
+                self._notes.append(f"{buffer.key} has no reference, so its values are not checked")
+                tolerance[buffer.key] = "exact"
+                results |= dict.fromkeys([buffer.key, f"marks({buffer.key})"], f"np.ones({_shape(buffer)})")
+        lines = "".join(f'        "{key}": {value},\n' for key, value in results.items())
+        self._functions.append(f"def reference({', '.join(self._inputs())}):\n    return {{\n{lines}    }}\n")
+        return tolerance
+
+    def add_missing_reference(self) -> None:
+        outputs = ", ".join(f'"{buffer.key}": ...' for buffer in self.outputs)
+        self._functions.append(
+            f"def reference({', '.join(self._inputs())}):\n"
+            f'    """Tensors arrive as NumPy arrays. Return {{{outputs}}}."""\n'
+            "    raise NotImplementedError(\n"
+            '        "the T1 file gives no reference: write one here, or in kernel.yaml name a config to trust "\n'
+            '        "(`reference: {trust: {NAME: VALUE}}`) or ask for no check (`reference: unverified`)"\n'
+            "    )\n"
+        )
+
+    def _inputs(self) -> list[str]:
+        return [buffer.key for buffer in self._buffers.values() if buffer.role != "out"]
+
+    def _add_scalar(self, name: str, c_type: str, fields: DocMapping) -> None:
+        if c_type not in SCALAR_FORMATS:
+            raise fields["Type"].expected("a scalar of 32 or 64 bits, or a bool")
+        value = _number(fields["FillValue"])
+        if c_type in ("f32", "f64"):
+            self.scalars[key := self._claim(name)] = {"type": "float", "default": value, "test": value}
+        elif value != int(value):
+            raise fields["FillValue"].expected("a whole number")
+        elif value < 0:
+            key = str(int(value))
+        else:
+            self.problem[key := self._claim(name)] = {"type": "int", "default": int(value)}
+        self.args.append(f"{c_type}({key})")
+
+    def _fill(self, buffer: _Buffer, fields: DocMapping, is_bool: bool) -> str | None:
+        kind = _fill_type(fields)
+        if kind == "Random":
+            return "range(0, 2)" if is_bool else None
+        if kind == "Constant" and abs(value := _number(fields["FillValue"])) < 1 << 53:
+            return f"range({value}, {value})"
+        contents = self._contents(buffer, buffer.key, fields, "shape")
+        self._functions.append(f"def fill_{buffer.key}(shape):\n    return {contents}\n")
+        return f"{MODULE}:fill_{buffer.key}"
+
+    def _contents(self, buffer: _Buffer, stem: str, fields: DocMapping, shape: str) -> str:
+        """As Python, made only of numbers and of names that have been checked."""
+        kind, storage = _fill_type(fields), DTYPES[buffer.dtype].storage
+        if kind == "Constant":
+            return f"np.full({shape}, {_number(fields['FillValue'])})"
+        if kind != "BinaryRaw":
+            self._notes.append(f"{fields['FillType'].place}: {kind} is not imported; write that part of {MODULE}")
+            return f'to_write("the contents of {stem}")'
+        path = Path(fields.parent.file).parent / fields["DataSource"].text().replace("\\", "/")
+        if not path.is_file():
+            raise fields["DataSource"].error(f"no such file: {path}")
+        self.data[f"{stem}.bin"] = path
+        with path.open("rb") as file:
+            sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+        return f'read_raw("{stem}.bin", "{storage}", {shape}, sha256="{sha256}")'
+
+
+def _shape(buffer: _Buffer) -> str:
+    return f"{buffer.key}.shape"
+
+
+def _role(fields: DocMapping) -> str:
+    """An output that the file fills is `inout`, since the kernel may add to that fill, or leave some of it."""
+    if "AccessType" not in fields:
+        return "inout" if "Output" not in fields or fields["Output"].value else "in"
+    access = fields["AccessType"].choice(["ReadOnly", "WriteOnly", "ReadWrite"], "access type")
+    if access == "WriteOnly" and not fields.keys() & {"FillType", "FillValue"}:
+        return "out"
+    return "in" if access == "ReadOnly" and not fields["Output"].value else "inout"
+
+
+def _fill_type(fields: DocMapping) -> str:
+    if "FillType" in fields:
+        return fields["FillType"].choice(_FILLS, "fill type")
+    return "Constant" if "FillValue" in fields else "Random"
+
+
+def _number(item: DocValue) -> int | float:
+    return int(item.value) if isinstance(item.value, int) and abs(item.value) < 1 << 64 else item.number()

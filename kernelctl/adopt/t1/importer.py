@@ -1,0 +1,106 @@
+"""A kernel folder from a T1 file."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kernelctl.adopt.scaffold import WORKLOAD, create, first_fault
+from kernelctl.adopt.t1.arguments import MODULE
+from kernelctl.adopt.t1.manifest import T1
+from kernelctl.errors import InputError
+from kernelctl.spec import yaml_text
+from kernelctl.spec.document import DocValue
+from kernelctl.spec.manifest.model import Candidate
+from kernelctl.spec.manifest.reader import FILE_NAME, read_manifest
+from kernelctl.spec.plan import IllegalConfig, make_plan
+from kernelctl.spec.problem import Case, read_problem
+from kernelctl.spec.space import Space
+from kernelctl.spec.target import GpuModel
+
+MAX_COUNTED = 100_000  # past this many configs, the launch's own limits are not applied to the count
+_NO_SOURCE = '#error "copy the source of the kernel over this file"\n'
+
+
+@dataclass(frozen=True)
+class Imported:
+    kernel: str
+    files: list[Path]
+    configs: int
+    checked: str | None  # what the table will say; None until there is a reference
+    budget: str | None
+    notes: list[str]
+
+
+def import_t1(path: Path, folder: Path, gpu: GpuModel, trust: DocValue | None, unverified: bool) -> Imported:
+    """`trust` has the values in which the trusted config differs from the default. Bad input writes nothing."""
+    t1 = T1(path, folder)
+    arguments, variant = t1.arguments, t1.variant()
+    if t1.references and (trust or unverified):
+        raise InputError(f"{path} has ReferenceArguments, so --trust and --unverified do not apply")
+    tolerance = arguments.add_reference(t1.references) if t1.references else arguments.rounding()
+    if not (t1.references or trust or unverified):
+        arguments.add_missing_reference()
+    document = {
+        "name": t1.name,
+        "problem": t1.problem(),
+        "tensors": arguments.tensors,
+        **({"scalars": arguments.scalars} if arguments.scalars else {}),
+        "reference": "unverified" if unverified else f"{MODULE}:reference",
+        "tolerance": tolerance,
+        "variants": {"main": variant},
+    }
+    manifest = read_manifest(DocValue(document, f"{path}, as a manifest"), None)
+    case = Case.nominal(manifest, read_problem(manifest, DocValue({}, str(path))), gpu)
+    if case.is_empty:
+        raise InputError(f"{path}: every output has a Size of 0")
+    space = Space(case)
+    configs = space.size if space.size > MAX_COUNTED else sum(1 for _ in space.draw())
+    if not configs:
+        raise InputError(f"{path}: no config is legal; the default {_why_illegal(case, {})}")
+    if trust:
+        params, given = manifest.variants["main"].params, trust.fields((), variant.get("params", ()), "parameter")
+        config = {**manifest.variants["main"].default, **{k: v.choice(params[k].values) for k, v in given.items()}}
+        if reason := _why_illegal(case, config):
+            raise trust.error(f"that config {reason}")
+        document["reference"] = {"trust": config}
+
+    texts = {FILE_NAME: _manifest_text(document), WORKLOAD: f"- {yaml_text.line({'kernel': '.', **case.problem})}\n"}
+    texts |= {MODULE: module} if (module := arguments.module()) else {}
+    texts |= {} if t1.has_source else {t1.source.name: _NO_SOURCE}
+    budget = t1.budget(configs)
+    files = create(folder, texts | dict.fromkeys(arguments.data, ""))
+    for name, source in arguments.data.items():
+        shutil.copyfile(source, folder / name)
+    if t1.has_source and (fault := first_fault(folder, gpu, case.problem)):
+        t1.notes.append(f"it does not build yet: {fault}")
+    checked = "reference" if t1.references else "trusted" if trust else "unverified" if unverified else None
+    return Imported(t1.name, files, configs, checked, budget, t1.notes)
+
+
+def _why_illegal(case: Case, config: dict[str, Any]) -> str | None:
+    variant = case.manifest.variants["main"]
+    try:
+        make_plan(case, Candidate(variant, {**variant.default, **config}))
+    except IllegalConfig as illegal:
+        return f"is illegal: {illegal}"
+    return None
+
+
+def _manifest_text(document: dict[str, Any]) -> str:
+    """A line for each tensor, param and condition, as one would write it by hand."""
+
+    def lines(mapping: dict[str, Any], indent: str) -> list[str]:
+        found = []
+        for key, value in mapping.items():
+            if value and key in ("problem", "tensors", "scalars", "params", "defines"):
+                found += [f"{indent}{key}:", *(f"{indent}  {yaml_text.pair(*pair)}" for pair in value.items())]
+            elif key in ("variants", "main"):
+                found += [f"{indent}{key}:", *lines(value, indent + "  ")]
+            elif key == "require":
+                found += [f"{indent}{key}:", *(f"{indent}  - {yaml_text.scalar(rule)}" for rule in value)]
+            else:
+                found.append(indent + yaml_text.pair(key, value))
+        return found
+
+    return "\n".join(["# yaml-language-server: $schema=kernel.schema.json", *lines(document, ""), ""])

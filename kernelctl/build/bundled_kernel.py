@@ -1,0 +1,106 @@
+"""What goes into a bundle: exactly the configs that the tables name, and the fallbacks that lookup needs."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from kernelctl.compiler.cache import CompileFailure
+from kernelctl.compiler.cubin import Cubin
+from kernelctl.compiler.pool import CompilerPool
+from kernelctl.errors import InputError, KernelctlError
+from kernelctl.runtime.kernel_store import JitStore
+from kernelctl.spec.manifest.model import Candidate, Manifest, Problem
+from kernelctl.spec.plan import CompileUnit, IllegalConfig, make_plan, units_of
+from kernelctl.spec.space import fast_substitute, is_fast, open_requirements
+from kernelctl.spec.tables.table import Entry, Table
+from kernelctl.spec.target import all_targets, targets
+
+
+@dataclass(frozen=True)
+class TargetConfigs:
+    """One target and one set of compile-time choices, for which every legal size has a config."""
+
+    target: str
+    choices: Problem
+    fallbacks: list[Candidate]
+
+
+@dataclass
+class BundledKernel:
+    """One kernel's part of a bundle."""
+
+    manifest: Manifest
+    tables: list[Table]
+    coverage: list[TargetConfigs]
+    cubins: dict[CompileUnit, Cubin] = field(default_factory=dict)
+
+    def for_cuda(self) -> "BundledKernel":
+        """Without the AMD targets, which the C++ header cannot launch."""
+        tables = [table for table in self.tables if table.gpu.target in targets()]
+        return replace(self, tables=tables, coverage=[each for each in self.coverage if each.target in targets()])
+
+    def uses(self) -> Iterator[tuple[Candidate, CompileUnit]]:
+        tuned = [(e.candidate, e.problem, table.gpu.target) for table in self.tables for e in table.entries]
+        fallbacks = [(c, covered.choices, covered.target) for covered in self.coverage for c in covered.fallbacks]
+        for candidate, problem, target in tuned + fallbacks:
+            for unit in units_of(self.manifest, candidate, problem, target):
+                yield candidate, unit
+
+
+def select_tables(tables: Sequence[Table], target_names: Sequence[str], gpus: Sequence[str]) -> list[Table]:
+    """With GPU models named, the estimates for their targets stay too."""
+    kept = [table for table in tables if not target_names or table.gpu.target in target_names]
+    return [table for table in kept if not gpus or table.gpu.name in (*gpus, table.gpu.target)]
+
+
+def gather(
+    manifest: Manifest, tables: list[Table], target_names: Sequence[str], problems: Sequence[Problem], fast: bool
+) -> BundledKernel:
+    """`problems` add their compile-time choices to those of the tables. With neither, the default choices are built."""
+    wanted = [*(entry.problem for table in tables for entry in table.entries), *problems]
+    wanted = wanted or [{name: manifest.problem[name].choices[0] for name in manifest.choices}]
+    distinct = {tuple(choices.values()): choices for choices in map(manifest.choices_of, wanted)}
+    store = JitStore(manifest, tables)
+    coverage = []
+    for target in all_targets().values():
+        if target.name not in target_names or not manifest.variants_for(target.name):
+            continue
+        gpus = [target.card, *(table.gpu for table in tables if table.gpu.target == target.name)]
+        for _, choices in sorted(distinct.items()):
+            fallbacks = []
+            for gpu in {gpu.max_shared: gpu for gpu in gpus}.values():
+                for candidate in store.fallbacks(choices, gpu):
+                    quick = fast_substitute(candidate, fast)
+                    covers_as_much = open_requirements(manifest, quick, choices, gpu) == open_requirements(
+                        manifest, candidate, choices, gpu
+                    )
+                    fallbacks.append(quick if covers_as_much else candidate)
+            coverage.append(TargetConfigs(target.name, choices, list(dict.fromkeys(fallbacks))))
+    if not coverage:
+        raise InputError(f"{manifest.name} has no variant for {', '.join(target_names)}")
+    return BundledKernel(manifest, [_substituted(manifest, table) if fast else table for table in tables], coverage)
+
+
+def compile_all(kernels: Sequence[BundledKernel], pool: CompilerPool) -> None:
+    for contents in kernels:
+        for _, unit in contents.uses():
+            pool.submit(unit)
+    for contents in kernels:
+        for candidate, unit in contents.uses():
+            if isinstance(result := pool.build(unit), CompileFailure):
+                raise KernelctlError(f"{contents.manifest.name} {candidate} for {unit.target}: {result.reason}")
+            contents.cubins[unit] = result
+
+
+def _substituted(manifest: Manifest, table: Table) -> Table:
+    """Each entry outside the fast subset becomes an estimate within it, or gives way to the fallbacks."""
+    entries = []
+    for entry in table.entries:
+        quick = fast_substitute(entry.candidate, fast=True)
+        try:
+            make_plan(entry.case(manifest), quick)
+        except IllegalConfig:
+            continue
+        if is_fast(quick):
+            estimate = Entry(entry.problem, quick, entry.gpu, entry.sms, span=entry.span)
+            entries.append(entry if quick == entry.candidate else estimate)
+    return replace(table, entries=tuple(entries))

@@ -1,0 +1,71 @@
+"""Assertions that a kernel's structs lie in memory as the manifest says. They follow the source, and add no code."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from kernelctl.spec.abi import offsets, size_align
+from kernelctl.spec.manifest.model import Arg, PointerArg, ScalarArg, StructArg
+
+# Any short name may be one of the source's macros. NVRTC has no offsetof.
+_TRAITS = """
+#line 1 "args"
+#ifdef __clang__
+#define KC_OFFSET(type, member) __builtin_offsetof(type, member)
+#else
+#define KC_OFFSET(type, member) __INTADDR__(&((type*)0)->member)
+#endif
+template <int KC_N, class KC_F> struct kc_parameter { using kc_type = void; };
+template <int KC_N, class KC_A, class... KC_R>
+struct kc_parameter<KC_N, void (*)(KC_A, KC_R...)> : kc_parameter<KC_N - 1, void (*)(KC_R...)> {};
+template <class KC_A, class... KC_R> struct kc_parameter<0, void (*)(KC_A, KC_R...)> { using kc_type = KC_A; };
+template <char KC_C> struct kc_is { enum { kc_kind = KC_C }; };
+template <class KC_T> kc_is<'p'> kc_kind_of(KC_T* const volatile __restrict__*);
+kc_is<'f'> kc_kind_of(const volatile float*);
+kc_is<'f'> kc_kind_of(const volatile double*);
+kc_is<'o'> kc_kind_of(...);
+"""
+_OWN = re.compile(r"args[(:][0-9]")  # begins a line of the log about them
+_KINDS = {"p": "a pointer", "f": "a float", "o": "neither a pointer nor a float"}
+
+
+def layout_checks(entry: str, structs: Sequence[tuple[int, StructArg]]) -> str:
+    """For the structs with named members, each with its place among the entry's parameters."""
+    lines = []
+    for index, struct in structs:
+        alias = f"kc_struct{index}"
+        lines.append(f"using {alias} = kc_parameter<{index}, decltype(&{entry})>::kc_type;")
+        lines += _checks(alias, struct, f"argument {index + 1}")
+    return _TRAITS + "\n".join(lines) + "\n" if lines else ""
+
+
+def without_echoes(log: str) -> str:
+    """An error in the source, or a missing member, makes later checks fail too. Only the first error is then true."""
+    errors = re.findall(r"^.*\berror\b.*", log, re.MULTILINE)
+    first = errors[:1] if all(map(_OWN.match, errors)) else []
+    return "\n".join(line for line in log.splitlines() if line in first or not _OWN.match(line))
+
+
+def _checks(alias: str, struct: StructArg, place: str) -> Iterator[str]:
+    for name, member, offset in zip(struct.names, struct.fields, offsets(struct.fields), strict=False):
+        size, kind, value = size_align(member).size, _kind(member), f"(({alias}*)0)->{name}"
+        claims = {
+            f"KC_OFFSET({alias}, {name}) == {offset}": f"the offset {offset}",
+            f"sizeof({value}) == {size}": f"{size} bytes",
+            f"decltype(kc_kind_of(&{value}))::kc_kind == '{kind}'": f"as {_KINDS[kind]}",
+        }
+        for condition, claim in claims.items():
+            yield f'static_assert({condition}, "{place}: args gives {name} {claim}, and the source does not");'
+        if isinstance(member, StructArg) and member.names:
+            yield f"using {alias}_{name} = decltype({value});"
+            yield from _checks(f"{alias}_{name}", member, f"{place}.{name}")
+    # A member that args leaves out may hide in padding. If so, the struct takes one more initialiser.
+    one_more = ", ".join(["{}"] * (len(struct.names) + 1))
+    yield f"template <class KC_T> char (&{alias}_rest(decltype(KC_T{{{one_more}}})*))[2];"
+    yield f"template <class KC_T> char {alias}_rest(...);"
+    yield f'static_assert(sizeof({alias}_rest<{alias}>(0)) == 1, "{place}: the source has members that args lacks");'
+
+
+def _kind(arg: Arg) -> str:
+    if isinstance(arg, PointerArg):
+        return "p"
+    return "f" if isinstance(arg, ScalarArg) and arg.type in ("f32", "f64") else "o"

@@ -1,0 +1,153 @@
+"""A GPU of a cluster, as a fleet sees it.
+
+Every task is pinned to the one worker, so Dask never repeats one elsewhere. That is left to the fleet.
+"""
+
+import pickle
+import pkgutil
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from distributed import Client, Future
+
+from kernelctl.device.context import DeviceInfo
+from kernelctl.errors import KernelctlError, MachineError
+from kernelctl.files import write_atomically
+from kernelctl.measure.cluster import service, transfer
+from kernelctl.measure.interference import InterferenceLog
+from kernelctl.measure.local_runner import DeviceLost
+from kernelctl.measure.results import Result
+from kernelctl.measure.worker.gpu_worker import CompiledConfig, ConfigOrPeer
+from kernelctl.measure.worker.timer import SamplingPlan
+from kernelctl.spec.problem import Case
+from kernelctl.version import __version__
+
+RESOURCE = "GPU"
+CLAIM_INTERVAL = 0.5  # seconds between asking for a GPU that another run has
+
+
+class VersionMismatch(MachineError):
+    """A machine's software differs from this one's."""
+
+
+def check_installed(name: str, run: Callable[..., object]) -> None:
+    """By a function of the standard library, which works whatever is or is not installed there."""
+    try:
+        theirs = f"kernelctl {run(pkgutil.resolve_name, 'kernelctl.version:__version__')}"
+    except ImportError:
+        theirs = "no kernelctl"
+    _check_same(name, theirs, f"kernelctl {__version__}")
+
+
+def _check_same(name: str, theirs: str, ours: str) -> None:
+    if theirs != ours:
+        raise VersionMismatch(f"{name} has {theirs}, and this machine has {ours}; install the same on both")
+
+
+@contextmanager
+def _through_dask() -> Iterator[None]:
+    """Whatever Dask itself raises, the worker is of no more use."""
+    try:
+        yield
+    except KernelctlError:
+        raise
+    except CancelledError:
+        raise DeviceLost("it is no longer in the cluster") from None
+    except Exception as error:
+        raise DeviceLost(f"{type(error).__name__}: {' '.join(str(error).split())[:300]}") from None
+
+
+class DaskRunner:
+    card: DeviceInfo  # once it is open
+
+    def __init__(self, client: Client, address: str, deadline: float, report: Callable[[str], None]) -> None:
+        self.name, self.deadline, self.log = f"worker {address}", deadline, InterferenceLog()
+        self._client, self._address, self._report = client, address, report
+        self._lease_name = f"kernelctl-{uuid.uuid4().hex}"
+        self._futures: set[Future] = set()  # the lease, and the task under way
+        self._closed, self._lock = threading.Event(), threading.Lock()
+        self._case: Case | None = None
+        self._sent: set[Path] = set()
+
+    @property
+    def is_closed(self) -> bool:
+        return self._closed.is_set()
+
+    def open(self) -> None:
+        with _through_dask():
+            check_installed(self.name, self._run)
+            try:
+                versions = self._run(service.versions)
+            except (ImportError, AttributeError) as error:
+                raise VersionMismatch(f"{self.name} has another kernelctl than this machine ({error})") from None
+            for theirs, ours in zip(versions, service.versions(), strict=True):
+                _check_same(self.name, theirs, ours)
+            self._submit(service.Lease, self._lease_name).exception()  # waits, and leaves the lease there
+        self.card = self._call("open", self.deadline)
+
+    def claim(self) -> None:
+        """Wait until no other run has the GPU."""
+        if not self._call("claim"):
+            self._report(f"waiting for another kernelctl run on {self.name}")
+            while not self._call("claim"):
+                self._closed.wait(CLAIM_INTERVAL)
+
+    def close(self) -> None:
+        """A call that is under way raises Lost."""
+        with self._lock:
+            self._closed.set()
+            futures, self._futures = list(self._futures), set()
+        with suppress(Exception):  # the scheduler may be gone, and then so are the futures
+            self._client.cancel(futures)
+
+    def screen(self, case: Case, build: CompiledConfig, cutoff: float, dump: Path | None = None) -> Result:
+        self._load(case)
+        answer: tuple[Result, bytes | None] = self._call("screen", build, cutoff, dump)
+        if dump and answer[1]:
+            write_atomically(dump, answer[1])
+        return answer[0]
+
+    def heat(
+        self, case: Case, configs_or_peers: Mapping[int, ConfigOrPeer], rounds: int, sampling: SamplingPlan
+    ) -> dict[int, Result]:
+        self._load(case)
+        return dict(self._call("heat", configs_or_peers, rounds, sampling))
+
+    def _load(self, case: Case) -> None:
+        if case is not self._case:
+            folders = transfer.hook_folders(case.manifest) - self._sent
+            files = {path: data for folder in folders for path, data in transfer.files_under(folder).items()}
+            self._call("load", case, files, transfer.compiled_reference(case))
+            self._case, self._sent = case, self._sent | folders
+
+    def _call(self, method: str, *args: object) -> Any:
+        arguments = transfer.pack(args)
+        with _through_dask():
+            future = self._submit(service.serve, self._lease_name, method, arguments)
+            result, error, log = pickle.loads(future.result())
+        with self._lock:
+            self._futures.discard(future)
+        if log:
+            for warning in log.warnings[len(self.log.warnings) :]:
+                self._report(f"warning: {self.name}: {warning}")
+            self.log = log
+        if error:
+            raise error
+        return result
+
+    def _run(self, function: Callable[..., object], *args: object) -> Any:
+        """At once, even if the worker is busy with tasks."""
+        return self._client.run(function, *args, workers=[self._address])[self._address]
+
+    def _submit(self, function: Callable[..., object], *args: object) -> Future:
+        with self._lock:
+            if self.is_closed:
+                raise CancelledError
+            future = self._client.submit(function, *args, workers=[self._address], resources={RESOURCE: 1}, pure=False)
+            self._futures.add(future)
+        return future

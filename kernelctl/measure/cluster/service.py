@@ -1,0 +1,98 @@
+"""What runs on a Dask worker: a rig, which is lent to one run for as long as that run holds its lease."""
+
+import pickle
+import tempfile
+import weakref
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from kernelctl.compiler.backends import nvrtc
+from kernelctl.device.context import DeviceInfo
+from kernelctl.files import digest
+from kernelctl.measure.cluster import transfer
+from kernelctl.measure.local_runner import DeviceLost, LocalRunner
+from kernelctl.measure.results import Fault, Result
+from kernelctl.measure.worker.gpu_worker import CompiledConfig, ConfigOrPeer, Precompiled
+from kernelctl.measure.worker.timer import SamplingPlan
+from kernelctl.spec.problem import Case
+from kernelctl.version import __version__
+
+_services: dict[str, "RunnerService"] = {}
+
+
+class Lease:
+    """Dask keeps it while the run holds its future, and drops it however the run ends."""
+
+    def __init__(self, name: str) -> None:
+        _services[name] = RunnerService()
+        weakref.finalize(self, lambda: _services.pop(name).close())
+
+
+class RunnerService:
+    def __init__(self) -> None:
+        self._owned = ExitStack()
+        self.root = Path(self._owned.enter_context(tempfile.TemporaryDirectory(prefix="kernelctl-")))
+        self.runner: LocalRunner | None = None
+
+    def close(self) -> None:
+        self._owned.close()
+
+    def open(self, deadline: float) -> DeviceInfo:
+        self.runner = self._owned.enter_context(LocalRunner(deadline, warn=lambda _: None))
+        return self.runner.card
+
+    def claim(self) -> bool:
+        """Waiting here would hold Dask's GPU resource, which the run that has the card needs in order to finish."""
+        assert self.runner
+        return self.runner.try_claim()
+
+    def load(self, case: Case, files: Mapping[Path, bytes], reference: Precompiled) -> None:
+        assert self.runner
+        transfer.place(files)
+        self._case, self.runner.precompiled = case, reference
+
+    def screen(self, build: CompiledConfig, cutoff: float, dump: Path | None) -> tuple[Result, bytes | None]:
+        """With the contents of the dump, if one was made."""
+        assert self.runner
+        result = self.runner.screen(self._case, build, cutoff, dump)
+        if not isinstance(result, Fault) or not dump or not dump.exists():
+            return result, None
+        dumped = dump.read_bytes()
+        dump.unlink()
+        return replace(result, detail=self.at_home(result.detail)), dumped
+
+    def heat(
+        self, configs_or_peers: Mapping[int, ConfigOrPeer], rounds: int, sampling: SamplingPlan
+    ) -> dict[int, Result]:
+        assert self.runner
+        return self.runner.heat(self._case, configs_or_peers, rounds, sampling)
+
+    def at_home(self, message: Any) -> Any:
+        """With the paths as the user knows them."""
+        return message.replace(str(self.root), "") if isinstance(message, str) else message
+
+
+def serve(name: str, method: str, arguments: bytes) -> bytes:
+    """The result, the error and the rig's log. Errors are returned, so that any that Dask raises is Dask's own."""
+    service = _services.get(name)
+    if not service or not (service.runner or method == "open"):
+        return pickle.dumps((None, DeviceLost("it was restarted"), None))
+    answer: tuple[object, Exception | None]
+    try:
+        answer = getattr(service, method)(*transfer.unpack(arguments, service.root)), None
+    except Exception as error:
+        error.args = tuple(map(service.at_home, error.args))
+        answer = None, error
+    return pickle.dumps((*answer, service.runner and service.runner.log))
+
+
+def versions() -> tuple[str, str]:
+    """Of kernelctl and NVRTC. Two checkouts can share a version number, so the code that measures is hashed too."""
+    package = Path(__file__).parents[2]
+    folders = [package / name for name in ("measure", "runtime", "compiler", "device", "spec")]
+    files = sorted(path for folder in folders for path in folder.rglob("*") if path.suffix in (".py", ".cu"))
+    code = digest(b"".join(path.read_bytes() for path in files))[:8]
+    return f"kernelctl {__version__} (code {code})", nvrtc.version()

@@ -1,0 +1,1 @@
+"""This package runs in the child process that owns the GPU: it makes inputs, verifies and times."""

@@ -1,0 +1,225 @@
+"""What runs inside the GPU worker: one case at a time, and the contestants that are checked and timed on it."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from kernelctl.compiler.cache import CompileFailure
+from kernelctl.compiler.cubin import Cubin
+from kernelctl.compiler.request import RequestBuilder
+from kernelctl.device.commands import copy_bytes, enqueue
+from kernelctl.device.context import DeviceInfo
+from kernelctl.device.nvml import NvmlReader
+from kernelctl.device.streams import synchronize
+from kernelctl.measure.results import Fault, GpuState, Result, Timing
+from kernelctl.measure.worker.harness import Harness
+from kernelctl.measure.worker.inputs import fill_inputs, other_draws
+from kernelctl.measure.worker.reference import ReferenceOutputs, expected_layout, trial_scalars
+from kernelctl.measure.worker.rotating_buffers import RotatingBuffers
+from kernelctl.measure.worker.timer import (
+    FIRST_LOOK,
+    MIN_LAUNCHES,
+    SECOND_LOOK,
+    GraphTimer,
+    SamplingPlan,
+    TimedGraph,
+    floor_us,
+    implausible,
+)
+from kernelctl.measure.worker.verify import GuardedWorkspace, Verifier
+from kernelctl.runtime.array import DeviceArray
+from kernelctl.runtime.executable import Executable
+from kernelctl.runtime.interop import READERS
+from kernelctl.runtime.signature import actual_layout
+from kernelctl.spec.expr.tree import round_up
+from kernelctl.spec.manifest.hooks import call_hook, constants
+from kernelctl.spec.manifest.model import Hook, Variant
+from kernelctl.spec.plan import CompileUnit, Plan
+from kernelctl.spec.problem import Case
+
+PEER_SLACK = 8  # libraries round partial sums to the output's type, which a kernel's own tolerance need not allow
+
+
+@dataclass(frozen=True)
+class CompiledConfig:
+    """A compiled config."""
+
+    plan: Plan
+    cubins: Sequence[Cubin]
+    pdl: bool = True
+
+
+ConfigOrPeer = CompiledConfig | Hook  # a hook is a peer
+Precompiled = Mapping[CompileUnit, Cubin | CompileFailure]  # a reference whose sources are on another machine
+
+
+@dataclass
+class _BoundCalls:
+    calls: list[Callable[[], object]]  # for whole rounds of the ring
+    facts: Timing
+    workspace: GuardedWorkspace | None = None
+    is_peer: bool = False
+
+
+class GpuWorker:
+    def __init__(self, benchmark: bool = False) -> None:
+        self._harness, self._benchmark = Harness(), benchmark
+        self._timer: GraphTimer | None = None
+        self._monitor = NvmlReader(self._harness.card.uuid)
+        self._owned = ExitStack()  # all that belongs to the case
+        self._heat = ExitStack()  # all that belongs to the contestants that were entered
+        self._entered: list[tuple[_BoundCalls, TimedGraph]] = []
+
+    def card(self) -> DeviceInfo:
+        return self._harness.card
+
+    def load(self, case: Case, precompiled: Precompiled | None = None) -> None:
+        """Make the case's inputs, and work out what the outputs should be."""
+        self.clear_heat()
+        self._owned.close()
+        harness = self._harness
+        self._timer = self._timer or GraphTimer(harness)
+        self._case, self._floor = case, floor_us(case, harness)
+        self._precompiled = precompiled or {}
+        self._pace: float | None = None  # the best time so far, which says how many launches a graph needs
+        self._buffers = RotatingBuffers(harness, case, sum(expected_layout(case, name).nbytes for name in case.outputs))
+        self._owned.callback(self._buffers.free)
+        fill_inputs(harness, case, self._buffers.pristine, self._benchmark)
+        self._turns = self._addresses_of_turns()
+        self._verifier = self._verifier_for()
+        self._peer_verifier: Verifier | None = None
+        self._verifier.poison_outputs()
+        self._buffers.restore_all()
+        synchronize(harness.stream)
+
+    def check(self, build: CompiledConfig) -> Fault | None:
+        """Verify, without timing."""
+        with ExitStack() as owned:
+            return self._verify(self._bound(build, owned, self._turns[:1]))
+
+    def screen(self, build: CompiledConfig, cutoff: float, dump: Path | None) -> Result:
+        """Verify, then time briefly: two samples, and three more only if those are under `cutoff`."""
+        with ExitStack() as owned:
+            bound = self._bound(build, owned, self._turns)
+            if fault := self._verify(bound):
+                if dump:
+                    self._verifier.dump(dump)
+                return replace(fault, detail=f"{fault.detail}; see {dump}") if dump else fault
+            lap = self._lap(bound, owned, FIRST_LOOK)
+            samples = self._sample(lap, FIRST_LOOK)
+            if min(samples) < cutoff:
+                samples += self._sample(lap, SECOND_LOOK)
+            if not implausible(samples, self._floor):
+                self._pace = min(self._pace or math.inf, *samples)
+            # A workspace carries state from launch to launch, so what was right the first time need not stay right.
+            fault = self._verify(bound) if bound.workspace else None
+            return fault or implausible(samples, self._floor) or replace(bound.facts, samples=tuple(samples))
+
+    def enter(self, config_or_peer: ConfigOrPeer, sampling: SamplingPlan) -> int | Fault:
+        """Verify a contestant and keep it for `lap`. Returns its number."""
+        bound = self._bound(config_or_peer, self._heat, self._turns)
+        if fault := self._verify(bound):
+            return fault
+        self._entered.append((bound, self._lap(bound, self._heat, sampling)))
+        return len(self._entered) - 1
+
+    def lap(self, number: int, sampling: SamplingPlan) -> Result:
+        """One turn of an entered contestant."""
+        bound, lap = self._entered[number]
+        samples = self._sample(lap, sampling)
+        return implausible(samples, self._floor) or replace(bound.facts, samples=tuple(samples))
+
+    def recheck(self, number: int) -> Fault | None:
+        return self._verify(self._entered[number][0])
+
+    def conditions(self) -> GpuState:
+        assert self._timer
+        return GpuState(self._timer.control(), self._monitor.other_processes(), self._monitor.throttles())
+
+    def clear_heat(self) -> None:
+        self._entered.clear()
+        self._heat.close()
+
+    def _addresses_of_turns(self) -> list[dict[str, int]]:
+        """The tensors of each call of a graph: a set of the ring, and a draw of its own if the inputs have draws."""
+        buffers = self._buffers
+        count = round_up(MIN_LAUNCHES, buffers.sets)
+        draws = [] if self._benchmark else other_draws(self._case, count, self._owned)
+        if not draws:
+            return [buffers.addresses(index) for index in range(buffers.sets)]
+        return [buffers.addresses(index % buffers.sets) | own for index, own in enumerate([{}, *draws])]
+
+    def _verifier_for(self, reference: Hook | Variant | None = None) -> Verifier:
+        """By the manifest's own reference, unless another is given."""
+        reference_outputs = ReferenceOutputs(self._harness, self._case, self._build)
+        self._owned.callback(reference_outputs.free)
+        reference_outputs.compute(self._buffers.pristine, reference)
+        verifier = Verifier(self._harness, self._case, self._buffers, reference_outputs)
+        self._owned.callback(verifier.free)
+        return verifier
+
+    def _build(self, unit: CompileUnit) -> Cubin | CompileFailure:
+        return self._precompiled.get(unit) or RequestBuilder().build(unit)
+
+    def _verify(self, bound: _BoundCalls) -> Fault | None:
+        launch = partial(self._run_first, bound)
+        if bound.is_peer and (reference := self._case.manifest.peer_reference):
+            self._peer_verifier = self._peer_verifier or self._verifier_for(reference)
+            return self._peer_verifier.verify(launch)
+        return self._verifier.verify(launch, bound.workspace, PEER_SLACK if bound.is_peer else 1)
+
+    def _run_first(self, bound: _BoundCalls) -> None:
+        """A peer that cannot write in place returns its output, which is copied there for the check only."""
+        returned = bound.calls[0]()
+        if returned is not None:
+            name, stream = self._case.outputs[0], self._harness.stream
+            layout = self._case.layouts[name]
+            address, form, _ = READERS[type(returned)](returned, stream)
+            actual_layout(self._case.manifest.tensors[name], layout, form, address)
+            enqueue([copy_bytes(self._buffers.addresses(0)[name], address, layout.nbytes, stream)])
+            synchronize(stream)
+
+    def _sample(self, lap: TimedGraph, sampling: SamplingPlan) -> list[float]:
+        """Where the manifest states no `work`, the rest goes by the kernel's own time."""
+        assert self._timer
+        return self._timer.sample(lap, self._buffers, sampling, self._floor or (self._pace or 0) / 2)
+
+    def _lap(self, bound: _BoundCalls, owned: ExitStack, sampling: SamplingPlan) -> TimedGraph:
+        """All contestants of a heat get the same number of launches."""
+        if self._pace is None and math.isfinite(sampling.replay_us):
+            single = TimedGraph(self._harness.stream, bound.calls, 1)
+            owned.callback(single.graph.destroy)
+            self._pace = max(1, min(self._sample(single, FIRST_LOOK)))
+        lap = TimedGraph(self._harness.stream, bound.calls, sampling.launches(self._buffers.sets, self._pace or 1))
+        owned.callback(lap.graph.destroy)
+        return lap
+
+    def _bound(self, config_or_peer: ConfigOrPeer, owned: ExitStack, turns: Sequence[dict[str, int]]) -> _BoundCalls:
+        harness, case = self._harness, self._case
+        if isinstance(config_or_peer, Hook):
+            return _BoundCalls(
+                [self._peer_call(config_or_peer, addresses) for addresses in turns], Timing(()), is_peer=True
+            )
+        plan = config_or_peer.plan
+        executable = Executable(harness.context, plan, config_or_peer.cubins, config_or_peer.pdl)
+        workspace = GuardedWorkspace(harness, plan) if plan.regions else None
+        if workspace:
+            owned.callback(workspace.free)
+        bind = partial(executable.bind, scalars=trial_scalars(case), stream=harness.stream)
+        calls = [
+            partial(enqueue, bind(addresses, workspace=workspace.address if workspace else 0)) for addresses in turns
+        ]
+        return _BoundCalls(list(calls), Timing((), *executable.residency()), workspace)
+
+    def _peer_call(self, hook: Hook, addresses: dict[str, int]) -> Callable[[], object]:
+        harness, case = self._harness, self._case
+        tensors = {
+            name: DeviceArray(harness.context, layout, harness.stream, addresses[name])
+            for name, layout in case.layouts.items()
+        }
+        values = {**dict.fromkeys(case.manifest.tensors), **tensors, **case.problem, **trial_scalars(case)}
+        call: Callable[[], object] = call_hook(hook, constants({**values, "stream": harness.stream}))
+        return call

@@ -1,0 +1,76 @@
+"""A case's tensors on the device: a pristine set, and a ring of copies large enough to keep L2 cold."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernelctl.device import memory
+from kernelctl.device.commands import Command, copy_bytes, enqueue
+from kernelctl.errors import KernelctlError
+from kernelctl.measure.worker.harness import Harness
+from kernelctl.spec.expr.tree import cdiv, round_up
+from kernelctl.spec.problem import Case
+
+COLD_BYTES = 160 << 20
+MIN_SETS, MAX_SETS = 2, 64
+GUARD_BYTES = 64 << 10
+# NaNs in every float type of 16 bits or more, so that a read past the end spoils the result. They differ, so that a
+# copy that runs past the end of both an input and an output shows too.
+_INPUT_GUARD, _OUTPUT_GUARD = 0xFFFA, 0xFFF5
+
+
+class ProblemTooLarge(KernelctlError):
+    """The problem does not fit the card."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where a tensor lies in a set: guard band, tensor, guard band."""
+
+    start: int
+    body: int
+    body_end: int
+    end: int
+
+
+class RotatingBuffers:
+    def __init__(self, harness: Harness, case: Case, extra_bytes: int) -> None:
+        """`extra_bytes` must fit the card as well."""
+        self._harness = harness
+        self.slots: dict[str, Slot] = {}
+        size = 0
+        for name, layout in case.layouts.items():
+            body = size + GUARD_BYTES
+            self.slots[name] = Slot(
+                size, body, body + layout.nbytes, round_up(body + layout.nbytes + GUARD_BYTES, 1024)
+            )
+            size = self.slots[name].end
+        self._set_bytes = size
+        payload = max(sum(layout.nbytes for layout in case.layouts.values()), 1)
+        self.sets = min(max(cdiv(COLD_BYTES, payload), MIN_SETS), MAX_SETS)
+        self.is_cold = self.sets * payload >= COLD_BYTES
+        needed, available = (self.sets + 1) * size + extra_bytes, memory.free_bytes()
+        if needed > available:
+            raise ProblemTooLarge(
+                f"measuring it takes {needed / 2**30:.1f} GiB, and the card has {available / 2**30:.1f} free"
+            )
+        self._base = memory.allocate((self.sets + 1) * size)
+        self.pristine = self.addresses(-1)
+        for name, slot in self.slots.items():
+            pattern = _INPUT_GUARD if case.manifest.tensors[name].role == "in" else _OUTPUT_GUARD
+            memory.upload(self._base + slot.start, np.full(GUARD_BYTES // 2, pattern, np.uint16))
+            tail = slot.body_end // 2 * 2
+            memory.upload(self._base + tail, np.full((slot.end - tail) // 2, pattern, np.uint16))
+
+    def addresses(self, index: int) -> dict[str, int]:
+        start = self._base + (index + 1) * self._set_bytes
+        return {name: start + slot.body for name, slot in self.slots.items()}
+
+    def restore(self, index: int) -> Command:
+        return copy_bytes(self._base + (index + 1) * self._set_bytes, self._base, self._set_bytes, self._harness.stream)
+
+    def restore_all(self) -> None:
+        enqueue([self.restore(index) for index in range(self.sets)])
+
+    def free(self) -> None:
+        memory.free(self._base)

@@ -1,0 +1,127 @@
+"""Cold timing: replays of one CUDA graph over the ring, between events."""
+
+import ctypes
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from kernelctl.device import memory
+from kernelctl.device.commands import enqueue
+from kernelctl.device.streams import Event, Graph, synchronize
+from kernelctl.measure.results import Fault
+from kernelctl.measure.worker.harness import Harness
+from kernelctl.measure.worker.rotating_buffers import COLD_BYTES, RotatingBuffers
+from kernelctl.spec.expr.tree import round_up
+from kernelctl.spec.problem import Case
+from kernelctl.spec.target import targets
+
+MIN_LAUNCHES = 8  # in a graph that is timed in full
+REST = 0.15  # seconds; after it, every contestant meets the power limit alike
+CONTROL_PARTS, CONTROL_SWEEPS = 8, 8
+_GATE_PATIENCE_NS = 50_000_000
+
+
+class SamplingPlan(NamedTuple):
+    """One turn on the GPU."""
+
+    warm_ups: int
+    replays: int
+    rest_ratio: float  # the rest before it, as a multiple of the least time that its work can take, up to REST
+    replay_us: float = math.inf  # a graph gets no more launches than fit this time
+
+    def launches(self, sets: int, us: float) -> int:
+        """In a graph of calls that take `us`: whole rounds of the ring, or a part of one."""
+        wanted = max(int(min(self.replay_us / us, round_up(MIN_LAUNCHES, sets))), 1)
+        return wanted - wanted % sets if wanted > sets else wanted
+
+
+BENCHMARK = SamplingPlan(2, 9, math.inf)
+FINAL = SamplingPlan(2, 9, 3)  # the same, except that work too short to heat the card gets a shorter rest
+# These only rank. They are cheap, and too short for the power limit to blur the ranking.
+SEMIFINAL = SamplingPlan(1, 3, 1.5, 1500)
+FIRST_LOOK = SamplingPlan(1, 2, 1, 600)
+SECOND_LOOK = SamplingPlan(0, 3, 1, 600)
+
+
+class TimedGraph:
+    """A graph that goes round the ring, with one call per set."""
+
+    def __init__(self, stream: int, calls: Sequence[Callable[[], object]], launches: int) -> None:
+        self.launches = launches
+        self.graph = Graph(stream, lambda: [call() for call in itertools.islice(itertools.cycle(calls), launches)])
+
+
+class GraphTimer:
+    def __init__(self, harness: Harness) -> None:
+        self._harness = harness
+        self._events = [(Event(), Event()) for _ in range(BENCHMARK.warm_ups + BENCHMARK.replays)]
+        self._opened = memory.host_word()
+        self._opened.value = 0
+        self._tickets = itertools.count(1)
+        ballast = memory.allocate(COLD_BYTES)
+        self._sweep = harness.command("sweep", ballast, COLD_BYTES // 16, ballast, threads=COLD_BYTES // 16)
+
+    def sample(self, lap: TimedGraph, buffers: RotatingBuffers, sampling: SamplingPlan, floor: float) -> list[float]:
+        """Microseconds per call, for each replay. A lap too small to be cold has L2 swept before each."""
+        stream = self._harness.stream
+        events = self._events[: sampling.warm_ups + sampling.replays]
+        synchronize(stream)
+        time.sleep(min(REST, sampling.rest_ratio * max(floor, 1) * 1e-6 * lap.launches * len(events)))
+        with self._gated():
+            for start, end in events:
+                if not buffers.is_cold or lap.launches < buffers.sets:
+                    enqueue([self._sweep])
+                start.record(stream)
+                lap.graph.launch(stream)
+                end.record(stream)
+        return [end.microseconds_since(start) / lap.launches for start, end in events[sampling.warm_ups :]]
+
+    def control(self) -> tuple[float, ...]:
+        """Times of equal runs of sweeps, which go at the speed of memory whatever the SMs' clock.
+
+        Processes take turns on a card every 2 ms or so. Each run is shorter than that, and the whole is longer.
+        """
+        marks = [start for start, _ in self._events[: CONTROL_PARTS + 1]]
+        with self._gated():
+            enqueue([self._sweep] * 2)  # these write back what the last kernel left in L2
+            marks[0].record(self._harness.stream)
+            for mark in marks[1:]:
+                enqueue([self._sweep] * CONTROL_SWEEPS)
+                mark.record(self._harness.stream)
+        return tuple(end.microseconds_since(start) for start, end in itertools.pairwise(marks))
+
+    @contextmanager
+    def _gated(self) -> Iterator[None]:
+        """All that is queued meanwhile starts only at the end, and is then waited for."""
+        ticket = next(self._tickets)
+        self._harness.run("gate", ctypes.addressof(self._opened), ticket, _GATE_PATIENCE_NS, threads=1)
+        try:
+            yield
+        finally:
+            self._opened.value = ticket
+        synchronize(self._harness.stream)
+
+
+def floor_us(case: Case, harness: Harness) -> float:
+    """No kernel is faster than the card's datasheet: its bandwidth, and its rate for the narrowest input."""
+    card = harness.card
+    flops, nbytes = case.work()
+    bits = 8 * min(layout.dtype.size for layout in case.layouts.values())
+    per_clock = max(
+        rate for width, rate in targets()[card.gpu.target].flops_per_clock.items() if int(width[4:]) >= bits
+    )
+    by_bytes = (nbytes or 0) / (card.bandwidth_gbs * 1e3) if card.bandwidth_gbs else 0
+    return max(by_bytes, (flops or 0) / (per_clock * card.gpu.sms * card.clock_mhz))
+
+
+def implausible(samples: Sequence[float], floor: float) -> Fault | None:
+    if bad := [sample for sample in samples if not 0 < sample < math.inf]:
+        return Fault("impossible_time", f"the clock gave a time of {bad[0]} µs")
+    if min(samples) < floor:
+        return Fault(
+            "impossible_time", f"{min(samples):.2f} µs beats the card's limit of {floor:.2f} µs for this `work`"
+        )
+    return None

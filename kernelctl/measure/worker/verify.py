@@ -1,0 +1,188 @@
+"""The check that a launch wrote what it should, all of it, and nothing else."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kernelctl.device import host_arrays, memory
+from kernelctl.device.commands import Command, enqueue, set_bytes
+from kernelctl.measure.results import Fault
+from kernelctl.measure.worker.harness import Harness
+from kernelctl.measure.worker.reference import ReferenceOutputs
+from kernelctl.measure.worker.rotating_buffers import GUARD_BYTES, RotatingBuffers
+from kernelctl.spec.plan import COUNTER_BYTES, Plan
+from kernelctl.spec.problem import Case
+
+_FINDING_BYTES = 16
+_MAX_FINDINGS = 1024
+_POISON = 0xFF
+
+Verdict = Callable[[int, int], Fault]  # from the number of elements at fault, and the first one's index
+
+
+class GuardedWorkspace:
+    """A plan's workspace between guard bands, with all but its self-resetting regions poisoned."""
+
+    def __init__(self, harness: Harness, plan: Plan) -> None:
+        self.plan, self._stream = plan, harness.stream
+        self._size = plan.workspace_bytes + 2 * GUARD_BYTES
+        self._base = memory.allocate(self._size)
+        self.address = self._base + GUARD_BYTES
+        enqueue([set_bytes(self._base, _POISON, self._size, self._stream)])
+        enqueue([set_bytes(self.address, 0, COUNTER_BYTES, self._stream)])
+
+    def poison_scratch(self) -> None:
+        scratch = [region for region in self.plan.regions if region.kind != "self_resetting"]
+        enqueue([set_bytes(self.address + r.offset, _POISON, r.size, self._stream) for r in scratch])
+
+    def free(self) -> None:
+        memory.free(self._base)
+
+
+class Verifier:
+    """Checks set 0 of a ring."""
+
+    def __init__(
+        self, harness: Harness, case: Case, buffers: RotatingBuffers, reference_outputs: ReferenceOutputs
+    ) -> None:
+        self._harness, self._case, self._buffers, self._expected = harness, case, buffers, reference_outputs.outputs
+        self._addresses = buffers.addresses(0)
+        self._findings = memory.allocate(_MAX_FINDINGS * _FINDING_BYTES)
+        self._checks: dict[float, tuple[list[Command], list[Verdict]]] = {}
+
+    def poison_outputs(self) -> None:
+        """In the pristine set, so that restoring a set poisons its outputs."""
+        for name, expected in self._expected.items():
+            if self._case.manifest.tensors[name].role == "out":
+                layout = self._case.layouts[name]
+                arguments = (
+                    self._buffers.pristine[name],
+                    layout.span,
+                    layout.dtype,
+                    expected.values,
+                    expected.layout.dtype,
+                )
+                self._harness.run("poison", *arguments, threads=layout.span)
+
+    def verify(
+        self, launch: Callable[[], object], workspace: GuardedWorkspace | None = None, slack: float = 1
+    ) -> Fault | None:
+        """Run `launch` on pristine data. `slack` multiplies the tolerance."""
+        if slack not in self._checks:
+            self._checks[slack] = self._tensor_checks(slack)
+        commands, verdicts = self._checks[slack][0].copy(), self._checks[slack][1].copy()
+        if workspace:
+            workspace.poison_scratch()
+            self._add_workspace_checks(workspace, commands, verdicts)
+        clear = set_bytes(self._findings, 0, len(verdicts) * _FINDING_BYTES, self._harness.stream)
+        enqueue([self._buffers.restore(0), clear])
+        launch()
+        enqueue(commands)
+        findings = memory.download(self._findings, 2 * len(verdicts), "<u8").reshape(-1, 2)
+        for verdict, (count, not_first) in zip(verdicts, findings, strict=True):
+            if count:
+                fault: Fault = verdict(int(count), int(~not_first))
+                return fault
+        return None
+
+    def dump(self, path: Path) -> None:
+        """Every tensor of the last launch, and beside each output what was expected."""
+        arrays = {
+            name: host_arrays.download(self._addresses[name], layout) for name, layout in self._case.layouts.items()
+        }
+        arrays |= {f"{name}_expected": host_arrays.download(e.values, e.layout) for name, e in self._expected.items()}
+        path.parent.mkdir(parents=True, exist_ok=True)
+        np.savez(path, allow_pickle=False, **arrays)
+
+    def free(self) -> None:
+        memory.free(self._findings)
+
+    def _next_finding(self, verdicts: list[Verdict]) -> int:
+        return self._findings + len(verdicts) * _FINDING_BYTES
+
+    def _differ(self, address: int, original: int, size: int, value: int, verdicts: list[Verdict]) -> Command:
+        return self._harness.command(
+            "differ", address, original, size, value, self._next_finding(verdicts), threads=size // 16
+        )
+
+    def _tensor_checks(self, slack: float) -> tuple[list[Command], list[Verdict]]:
+        """Stray writes come first: they are the likelier cause of whatever else is wrong."""
+        commands: list[Command] = []
+        verdicts: list[Verdict] = []
+        case, buffers = self._case, self._buffers
+        for name, slot in buffers.slots.items():
+            size = slot.body_end - slot.body
+            parts = [
+                (-GUARD_BYTES, GUARD_BYTES, partial(_stray, "write_before", f"before the start of {name}")),
+                (size, slot.end - slot.body_end, partial(_stray, "write_after", f"past the end of {name}")),
+            ]
+            if case.manifest.tensors[name].role == "in":
+                parts.append((0, size, partial(_stray, "input_changed", f"of the input {name}")))
+            for offset, length, verdict in parts:
+                commands.append(
+                    self._differ(self._addresses[name] + offset, buffers.pristine[name] + offset, length, 0, verdicts)
+                )
+                verdicts.append(verdict)
+        for name, expected in self._expected.items():
+            layout = case.layouts[name]
+            got = (
+                self._addresses[name],
+                buffers.pristine[name],
+                layout.span,
+                layout.dtype,
+                case.manifest.tensors[name].role == "out",
+            )
+            want = (expected.values, expected.layout.dtype, expected.marks, expected.scale)
+            bounds = (expected.relative * slack, expected.of_scale * slack)
+            commands.append(
+                self._harness.command(
+                    "compare", *got, *want, *bounds, self._next_finding(verdicts), threads=layout.span
+                )
+            )
+            verdicts += [partial(self._unwritten, name), partial(self._wrong, name)]
+        return commands, verdicts
+
+    def _add_workspace_checks(
+        self, workspace: GuardedWorkspace, commands: list[Command], verdicts: list[Verdict]
+    ) -> None:
+        parts = [
+            (-GUARD_BYTES, GUARD_BYTES, _POISON, "write_before", "before the start of the workspace"),
+            (workspace.plan.workspace_bytes, GUARD_BYTES, _POISON, "write_after", "past the end of the workspace"),
+            (0, COUNTER_BYTES, 0, "workspace_dirty", "of the self-resetting workspace, and did not reset them"),
+        ]
+        for offset, length, value, cause, place in parts:
+            commands.append(self._differ(workspace.address + offset, 0, length, value, verdicts))
+            verdicts.append(partial(_stray, cause, place))
+
+    def _element(self, name: str, offset: int) -> str:
+        layout = self._case.layouts[name]
+        index = [0] * len(layout.shape)
+        for axis in sorted(range(len(index)), key=lambda axis: -layout.strides[axis]):
+            if layout.shape[axis] > 1:
+                index[axis], offset = divmod(offset, layout.strides[axis])
+        return f"{name}{index}"
+
+    def _unwritten(self, name: str, count: int, first: int) -> Fault:
+        total = self._case.layouts[name].count
+        return Fault(
+            "unwritten", f"{count} of {total} elements were not written, the first at {self._element(name, first)}"
+        )
+
+    def _wrong(self, name: str, count: int, first: int) -> Fault:
+        expected, layout = self._expected[name], self._case.layouts[name]
+        got, want = (
+            host_arrays.download(address + first * of.dtype.size, replace(of, shape=(1,), strides=(1,)))[0]
+            for address, of in ((self._addresses[name], layout), (expected.values, expected.layout))
+        )
+        return Fault(
+            "wrong_value",
+            f"{count} of {layout.count} elements are wrong: {self._element(name, first)} is {got}, not {want}",
+        )
+
+
+def _stray(cause: Any, place: str, count: int, first: int) -> Fault:
+    return Fault(cause, f"changed {count} byte(s) {place}")

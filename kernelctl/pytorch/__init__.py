@@ -1,0 +1,1 @@
+"""This package makes kernels visible to PyTorch's compiler and autograd, as custom ops."""

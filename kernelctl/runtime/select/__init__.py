@@ -1,0 +1,1 @@
+"""This package chooses which config runs a call."""

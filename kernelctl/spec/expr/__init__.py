@@ -1,0 +1,1 @@
+"""This package parses and evaluates the expressions of manifests."""

@@ -1,0 +1,1 @@
+"""This package reads kernel.yaml into a `Manifest`."""

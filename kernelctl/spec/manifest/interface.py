@@ -1,0 +1,90 @@
+"""What the readers of a manifest share: its contract, the names that are taken, and values, types and rules."""
+
+import keyword
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelctl.spec.document import DocValue
+from kernelctl.spec.dtypes import DTYPES
+from kernelctl.spec.expr.parser import SymbolTable
+from kernelctl.spec.expr.tree import Expr, Value, constant, kind_of
+from kernelctl.spec.manifest.model import Param, ProblemKey, Rule, Scalar, Tensor
+
+DEVICE_NAMES = ("sms", "max_shared")
+COST_NAMES = ("occupancy", "blocks", "bandwidth", "tensor_rate")
+
+_RESERVED = {*DEVICE_NAMES, *COST_NAMES, "resident_clusters"}
+_WORD = re.compile(r"[A-Za-z_][\w:]*( [A-Za-z_]\w*)*", re.ASCII)  # `fast`, `ns::tag`, `unsigned int`
+
+
+@dataclass(frozen=True)
+class KernelInterface:
+    """The part of a manifest that its variants refer to."""
+
+    folder: Path | None
+    names: SymbolTable
+    problem: Mapping[str, ProblemKey]
+    tensors: Mapping[str, Tensor]
+    scalars: Mapping[str, Scalar]
+    taken: frozenset[str]
+
+    def path(self, item: DocValue, folder: bool = False) -> str:
+        if self.folder is not None:
+            path = self.folder / item.text()
+            if not (path.is_dir() if folder else path.is_file()):
+                raise item.error(f"no such {'folder' if folder else 'file'}: {path}")
+        return item.text()
+
+    def compile_time(self, params: Mapping[str, Param]) -> list[str]:
+        """The names whose values are fixed when a variant with these params is compiled."""
+        fixed = [name for name, param in params.items() if param.scope != "runtime"]
+        return fixed + [name for name, key in self.problem.items() if key.choices]
+
+
+def claim(name: str, item: DocValue, taken: set[str]) -> str:
+    if name in taken or name in _RESERVED or keyword.iskeyword(name):
+        raise item.error(f"the name {name!r} is already in use")
+    taken.add(name)
+    return name
+
+
+def read_values(item: DocValue) -> tuple[Value, ...]:
+    values: list[Value] = []
+    for element in item.elements():
+        if isinstance(element.value, str) and _WORD.fullmatch(element.value):
+            values.append(element.value)
+        elif isinstance(element.value, int) and abs(element.value) < 1 << 63:
+            values.append(int(element.value))
+        elif isinstance(element.value, float):
+            values.append(element.number())
+        else:
+            raise element.expected("a number or a name")
+    if not values:
+        raise item.error("there must be at least one value")
+    if len({kind_of(value) == "name" for value in values}) > 1:
+        raise item.error("values must be all numbers or all names")
+    if len(set(values)) < len(values):
+        raise item.error("a value is listed twice")
+    return tuple(values)
+
+
+def read_dtype(item: DocValue, names: SymbolTable, problem: Mapping[str, ProblemKey]) -> Expr:
+    selectors = [name for name, key in problem.items() if key.choices and set(key.choices) <= DTYPES.keys()]
+    name = item.choice([*DTYPES, *selectors], "element type")
+    return Expr(name, constant(name) if name in DTYPES else names.resolve(name))
+
+
+def read_rules(item: DocValue, names: SymbolTable) -> tuple[Rule, ...]:
+    """Conditions, each alone or as `condition: message`."""
+    rules = []
+    for element in item.elements():
+        if isinstance(element.value, dict) and len(element.value) == 1:
+            [(text, message)] = element.value.items()
+            condition = names.parse(element.holding(text))
+            rules.append(Rule(condition, f"{element.holding(message).text()} (needs {condition.text})"))
+        else:
+            condition = names.parse(element)
+            rules.append(Rule(condition, f"needs {condition.text}"))
+    return tuple(rules)

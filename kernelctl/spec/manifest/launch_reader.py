@@ -1,0 +1,141 @@
+"""A variant's launches: their geometry, their arguments and the tensor maps among those."""
+
+import ast
+import keyword
+from collections.abc import Collection, Mapping
+
+from kernelctl.errors import unknown
+from kernelctl.spec.document import DocMapping, DocValue
+from kernelctl.spec.expr.parser import SymbolTable, stride_variable, syntax_list
+from kernelctl.spec.expr.tree import Expr, constant
+from kernelctl.spec.manifest.interface import KernelInterface, claim, read_dtype
+from kernelctl.spec.manifest.model import (
+    PLACEHOLDER,
+    PROMOTIONS,
+    SCALAR_FORMATS,
+    Arg,
+    Launch,
+    MapArg,
+    Param,
+    PointerArg,
+    ScalarArg,
+    StructArg,
+)
+
+LAUNCH_KEYS = ["source", "entry", "grid", "block", "cluster", "shared", "args", "constants", "pdl"]
+
+
+class LaunchReader:
+    def __init__(
+        self,
+        fields: DocMapping,
+        contract: KernelInterface,
+        names: SymbolTable,
+        params: Mapping[str, Param],
+        buffers: Collection[str],
+        workspaces: Collection[str],
+        taken: set[str],
+    ) -> None:
+        """`fields`, `names` and `taken` are the variant's. An argument may point to a buffer or to a workspace."""
+        self.fields, self.contract, self.names, self.params = fields, contract, names, params
+        self.buffers, self.workspaces = [*buffers, *workspaces], workspaces
+        self.maps = {claim(name, item, taken): self._map(item) for name, item in fields["tensor_maps"].named().items()}
+
+    def launches(self) -> tuple[Launch, ...]:
+        if "launches" not in self.fields:
+            return (self._launch(self.fields),)
+        launches = []
+        for item in self.fields["launches"].elements():
+            fields = item.fields(optional=[*LAUNCH_KEYS, "when"])
+            fields.update({key: self.fields[key] for key in LAUNCH_KEYS if key in self.fields and key not in fields})
+            launches.append(self._launch(fields))
+        if not launches:
+            raise self.fields["launches"].error("there must be at least one launch")
+        return tuple(launches)
+
+    def _map(self, item: DocValue) -> MapArg:
+        fields = item.fields(["tensor", "box"], ["swizzle", "shape", "strides", "type", "promotion"])
+        tensor = fields["tensor"].choice([*self.contract.tensors, *self.workspaces], "tensor")
+        if tensor in self.workspaces and not fields.keys() >= {"type", "shape"}:
+            raise item.error("a map over a workspace needs `type`, `shape` and `strides`")
+        if "type" in fields:
+            dtype = read_dtype(fields["type"], self.names, self.contract.problem)
+        else:
+            dtype = self.contract.tensors[tensor].dtype
+        if ("shape" in fields) != ("strides" in fields):
+            raise item.error("give both `shape` and `strides`, or neither")
+        shape = self.names.parse_list(fields["shape"]) or self.contract.tensors[tensor].shape
+        own_strides = (stride_variable(tensor, axis) for axis in range(len(shape)))
+        strides = self.names.parse_list(fields.get("strides", item.holding(", ".join(own_strides))))
+        box = self.names.parse_list(fields["box"])
+        if not 1 <= len(shape) <= 5 or not len(box) == len(shape) == len(strides):
+            raise item.error("box, shape and strides must have the same number of dimensions, from 1 to 5")
+        promotion = fields["promotion"].choice(PROMOTIONS) if "promotion" in fields else PROMOTIONS[-1]
+        return MapArg(tensor, dtype, box, self._integer(fields, "swizzle"), shape, strides, promotion)
+
+    def _integer(self, fields: DocMapping, key: str) -> Expr:
+        return self.names.parse(fields[key]) if key in fields else Expr("0", constant(0))
+
+    def _launch(self, fields: DocMapping) -> Launch:
+        for key in ("source", "entry", "grid", "block", "args"):
+            if key not in fields:
+                raise fields.parent.error(f"missing key {key!r}")
+        return Launch(
+            source=self.contract.path(fields["source"]),
+            entry=self._entry(fields["entry"]),
+            grid=self._extents(fields["grid"]),
+            block=self._extents(fields["block"]),
+            cluster=self._extents(fields["cluster"]),
+            shared=self._integer(fields, "shared"),
+            args=tuple(self._arg(item, tree) for item, tree in syntax_list(fields["args"])),
+            constants={k: v.choice(self.contract.tensors, "tensor") for k, v in fields["constants"].named().items()},
+            pdl="pdl" in fields and fields["pdl"].flag(),
+            when=self.names.parse(fields["when"]) if "when" in fields else None,
+        )
+
+    def _entry(self, item: DocValue) -> str:
+        fixed = self.contract.compile_time(self.params)
+        for name in PLACEHOLDER.findall(item.text()):
+            if name not in fixed:
+                raise item.error(unknown("compile-time value", name, fixed))
+        return item.text()
+
+    def _extents(self, item: DocValue) -> tuple[Expr, ...]:
+        extents = self.names.parse_list(item)
+        if len(extents) > 3:
+            raise item.error(f"expected at most 3 extents, found {len(extents)}")
+        return extents + (Expr("1", constant(1)),) * (3 - len(extents))
+
+    def _arg(self, item: DocValue, tree: ast.expr) -> Arg:
+        text = ast.unparse(tree)
+        if text in self.buffers:
+            return PointerArg(text)
+        if text in self.maps:
+            return self.maps[text]
+        match tree:
+            case ast.Call(func=ast.Name(id="struct"), args=[_, *_] as members, keywords=[]):
+                return StructArg(tuple(self._arg(item, member) for member in members))
+            case ast.Call(func=ast.Name(id="struct"), args=[], keywords=[_, *_] as named):
+                names = tuple(_member_name(item, member.arg) for member in named)
+                if len(set(names)) < len(names):
+                    raise item.error("a struct names a member twice")
+                return StructArg(tuple(self._arg(item, member.value) for member in named), names)
+            case ast.Call(func=ast.Name(id="struct")):
+                raise item.error("a struct needs members, and names for all of them or for none")
+            case ast.Call(func=ast.Name(id="f32" | "f64" as c_type), args=[value], keywords=[]):
+                if isinstance(value, ast.Name) and value.id in self.contract.scalars:
+                    return ScalarArg(c_type, value.id)
+                return ScalarArg(c_type, self.names.convert(item, value, "int", "real"))
+            case ast.Call(func=ast.Name(id=c_type), args=[value], keywords=[]) if c_type in SCALAR_FORMATS:
+                return ScalarArg(c_type, self.names.convert(item, value))
+            case ast.Call(func=ast.Name(id=c_type)):
+                raise item.error(unknown("argument type", c_type, [*SCALAR_FORMATS, "struct"]))
+            case ast.Name(id=name) if name not in self.names and name not in self.contract.scalars:
+                raise item.error(unknown("argument", name, [*self.buffers, *self.maps]))
+        raise item.error(f"a scalar argument needs its C type, as in i32({text}) or f32({text})")
+
+
+def _member_name(item: DocValue, written: str | None) -> str:
+    """`in_` stands for `in`, which an expression cannot hold."""
+    name = item.holding(written).identifier()
+    return name[:-1] if name.endswith("_") and keyword.iskeyword(name[:-1]) else name

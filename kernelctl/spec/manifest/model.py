@@ -1,0 +1,285 @@
+"""A kernel as its manifest describes it: the one description that the tuner, Python and C++ all evaluate."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from kernelctl.spec.expr.tree import Expr, Undefined, Value
+
+Problem = Mapping[str, int | str]
+Config = Mapping[str, Value]
+Order = tuple[Value, ...]  # of summation: configs with the same one give a row the same bits
+
+Role = Literal["in", "out", "inout"]
+ParamScope = Literal["macro", "constexpr", "template", "runtime"]
+WorkspaceKind = Literal["scratch", "zeroed", "self_resetting"]
+
+# The C types of scalar arguments, as `struct` format characters.
+SCALAR_FORMATS = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q", "f32": "f", "f64": "d", "bool": "?"}
+# Bytes that L2 fetches at a time for TMA, in the driver's order. The last is the default.
+PROMOTIONS = (0, 64, 128, 256)
+PLACEHOLDER = re.compile(r"\{(\w*)\}")  # in a launch's entry
+UNVERIFIED = "unverified"
+
+
+def describe(values: Mapping[str, Value]) -> str:
+    return " ".join(f"{key}={value}" for key, value in values.items())
+
+
+@dataclass(frozen=True)
+class ProblemKey:
+    """A run-time size, or a compile-time choice when it has `choices`."""
+
+    choices: tuple[int | str, ...] = ()
+    default: Expr | None = None  # over the keys before it
+    selects: bool = True  # whether lookup tells problems apart by it
+    from_strides: Expr | None = None  # how a Python call's tensors show the choice
+    borrows: bool = False  # the first choice's configs suit the others too
+
+
+@dataclass(frozen=True)
+class Hook:
+    """A Python function beside the manifest."""
+
+    file: Path
+    function: str
+
+
+@dataclass(frozen=True)
+class Specializer:
+    """A problem value that is text, and the function that turns it into another manifest."""
+
+    key: str
+    hook: Hook
+
+
+@dataclass(frozen=True)
+class Fill:
+    """How the tuner makes a tensor's contents: `normal` (mean, deviation), `range` (low, high) or `permutation`."""
+
+    kind: str
+    args: tuple[Expr, ...] = ()
+
+
+@dataclass(frozen=True)
+class Stride:
+    """In elements."""
+
+    nominal: Expr | None = None  # None just clears the next axis
+    is_free: bool = False  # callers may pass another
+
+
+@dataclass(frozen=True)
+class Tensor:
+    role: Role
+    dtype: Expr
+    shape: tuple[Expr, ...]
+    strides: tuple[Stride, ...]
+    align: int  # bytes; 0 is the element's size
+    fill: Fill | Hook | None
+    when: Expr | None
+    batched: bool = False  # a Python call may leave out the first axis
+    may_alias: tuple[str, ...] = ()  # the inputs that this output may be, element for element
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A run-time number that no config depends on."""
+
+    default: float | None
+    test: float  # the value that outputs are checked with
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """An element passes if |got - want| <= relative * |want| + of_scale * scale.
+
+    The scale is the root mean square of the whole output, unless the reference gives one per element.
+    """
+
+    relative: Expr
+    of_scale: Expr
+
+
+@dataclass(frozen=True)
+class Rule:
+    condition: Expr
+    message: str  # why a config that breaks it is rejected
+
+
+@dataclass(frozen=True)
+class Param:
+    values: tuple[Value, ...]
+    scope: ParamScope
+
+
+@dataclass(frozen=True)
+class Workspace:
+    kind: WorkspaceKind
+    size: Expr
+
+
+@dataclass(frozen=True)
+class PointerArg:
+    buffer: str  # a tensor or a workspace
+
+
+@dataclass(frozen=True)
+class ScalarArg:
+    type: str
+    value: Expr | str  # an expression, or the name of a run-time scalar
+
+
+@dataclass(frozen=True)
+class MapArg:
+    """A TMA descriptor. Dimensions run outermost first, like a tensor's."""
+
+    tensor: str  # or a workspace
+    dtype: Expr
+    box: tuple[Expr, ...]
+    swizzle: Expr
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+    promotion: int
+
+
+@dataclass(frozen=True)
+class StructArg:
+    fields: tuple["Arg", ...]
+    names: tuple[str, ...] = ()  # of the members in the source; with them, the compiler checks the layout
+
+
+Arg = PointerArg | ScalarArg | MapArg | StructArg
+
+
+@dataclass(frozen=True)
+class Launch:
+    source: str  # relative to the kernel's folder
+    entry: str  # with {NAME} for template arguments
+    grid: tuple[Expr, ...]
+    block: tuple[Expr, ...]
+    cluster: tuple[Expr, ...]
+    shared: Expr
+    args: tuple[Arg, ...]
+    constants: Mapping[str, str]  # __constant__ symbol to tensor
+    pdl: bool
+    when: Expr | None
+
+    @cached_property
+    def named_structs(self) -> tuple[tuple[int, StructArg], ...]:
+        """Each with its place in `args`."""
+        return tuple((index, arg) for index, arg in enumerate(self.args) if isinstance(arg, StructArg) and arg.names)
+
+
+@dataclass(frozen=True)
+class Summation:
+    """What decides the order in which a variant adds."""
+
+    family: str  # shared by the variants that add alike
+    params: tuple[str, ...]
+    when: Expr | None  # over params; where it fails, the order depends on the batch too
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    name: str
+    targets: tuple[str, ...]
+    launches: tuple[Launch, ...]
+    include: tuple[str, ...] = ()
+    flags: tuple[str, ...] = ()
+    defines: Mapping[str, str | Expr] = field(default_factory=dict)
+    params: Mapping[str, Param] = field(default_factory=dict)
+    default: Config = field(default_factory=dict)
+    fast: Mapping[str, tuple[Value, ...]] | None = None
+    require: tuple[Rule, ...] = ()  # what is legal
+    consider: tuple[Rule, ...] = ()  # what, of that, is worth measuring
+    workspaces: Mapping[str, Workspace] = field(default_factory=dict)
+    cost: Expr | None = None  # estimated microseconds
+    summation: Summation | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Manifest:
+    name: str
+    folder: Path
+    problem: Mapping[str, ProblemKey]
+    tensors: Mapping[str, Tensor]
+    scalars: Mapping[str, Scalar]
+    require: tuple[Rule, ...]  # what callers must keep to
+    flops: Expr | None
+    bytes: Expr | None
+    inputs: Hook | None
+    reference: "Hook | Variant | Candidate | None"  # a candidate is trusted; with None, no values are checked
+    tolerance: Mapping[str, Tolerance | None]  # per output; None is exact
+    peers: Mapping[str, Hook]
+    variants: Mapping[str, Variant]
+    document: Any  # as read, for bundles to store
+    text: Specializer | None = None
+    specializes: tuple[str, str] | None = None  # the kernel and the text that this manifest was made from
+    headers: tuple[tuple[str, str], ...] = ()  # generated ones: name and contents
+    peer_reference: Hook | Variant | None = None  # for peers that round where the kernel does not
+    batch_sizes: tuple[str, ...] = ()  # the sizes that count independent rows
+    data: tuple[Path, ...] = ()  # the files that its Python hooks read
+
+    @cached_property
+    def sizes(self) -> tuple[str, ...]:
+        return tuple(name for name, key in self.problem.items() if not key.choices)
+
+    @cached_property
+    def selectors(self) -> tuple[str, ...]:
+        """The sizes that lookup goes by."""
+        return tuple(name for name in self.sizes if self.problem[name].selects)
+
+    @cached_property
+    def choices(self) -> tuple[str, ...]:
+        return tuple(name for name, key in self.problem.items() if key.choices)
+
+    @property
+    def checked(self) -> str:
+        """What its outputs are compared with, as a table records it."""
+        if isinstance(self.reference, Candidate):
+            return f"trusted {self.reference}"
+        return "reference" if self.reference else UNVERIFIED
+
+    def choices_of(self, problem: Problem) -> dict[str, int | str]:
+        return {name: problem[name] for name in self.choices}
+
+    def variants_for(self, target: str) -> list[Variant]:
+        return [variant for variant in self.variants.values() if target in variant.targets]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to run a kernel."""
+
+    variant: Variant
+    config: Config
+
+    @cached_property
+    def key(self) -> tuple[str, tuple[Value, ...]]:
+        return self.variant.name, tuple(self.config.values())
+
+    @cached_property
+    def order(self) -> Order | None:
+        """None unless it is known to be the same for every row of every batch."""
+        summation = self.variant.summation
+        with suppress(Undefined):
+            if summation and (summation.when is None or summation.when(dict(self.config))):
+                return summation.family, *(self.config[name] for name in summation.params)
+        return None
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Candidate) and self.key == other.key
+
+    def __str__(self) -> str:
+        return f"{self.variant.name} {describe(self.config)}".strip()
+
+    def to_json(self) -> dict[str, Any]:
+        return {"variant": self.variant.name, "config": dict(self.config)}

@@ -1,0 +1,42 @@
+"""Kernels that take text, such as an epilogue. Each text gives a manifest of its own, with its own name and tables."""
+
+import copy
+from functools import lru_cache
+
+from kernelctl.errors import InputError
+from kernelctl.spec.document import DocValue, match
+from kernelctl.spec.manifest.hooks import call_hook, constants
+from kernelctl.spec.manifest.model import Manifest
+from kernelctl.spec.manifest.reader import read_manifest
+
+
+def specialized(manifest: Manifest, values: DocValue) -> tuple[Manifest, DocValue]:
+    """The manifest for a problem's text, if it has any, and the rest of the problem."""
+    key = manifest.text and match(manifest.text.key, values.pairs())
+    if not key:
+        return manifest, values
+    rest = values.holding({name: value for name, value in values.value.items() if name != key})
+    text = values.child(key, values.value[key])
+    spelled = text.text()
+    try:
+        return for_text(manifest, spelled), rest
+    except InputError as error:
+        raise text.error(str(error)) from None
+
+
+@lru_cache(maxsize=1024)
+def for_text(manifest: Manifest, text: str) -> Manifest:
+    """The hook returns a manifest in which `name` is a short word for the text, and `key` its canonical spelling."""
+    if manifest.text is None:
+        raise InputError(f"{manifest.name} takes no text")
+    plain = {key: value for key, value in copy.deepcopy(manifest.document).items() if key != "specialize"}
+    if not manifest.text.hook.file.is_file():  # as in a bundle
+        raise InputError(f"the sources of {manifest.name} are not here, so ask for its specialisation by name")
+    document = dict(call_hook(manifest.text.hook, constants({"text": text, "manifest": plain})))
+    word, key = document["name"], document.pop("key")
+    if key != text:
+        return for_text(manifest, key)  # so that all spellings get the same object
+    document["name"] = f"{manifest.name}_{word}"
+    document["problem"] = {manifest.text.key: [word], **document["problem"]}
+    document["specializes"] = {"kernel": manifest.name, "text": key}
+    return read_manifest(DocValue(document, f"{manifest.text.hook.file}"), manifest.folder)

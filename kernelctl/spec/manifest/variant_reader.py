@@ -1,0 +1,181 @@
+"""The `variants` of a manifest: tunables, legality and workspaces here, their launches in `launch_reader`."""
+
+import math
+from collections.abc import Collection
+from functools import partial
+
+from kernelctl.errors import InputError
+from kernelctl.spec.document import DocMapping, DocValue
+from kernelctl.spec.expr.parser import SymbolTable
+from kernelctl.spec.expr.tree import CLUSTERS, TARGET, Expr, Node, Value
+from kernelctl.spec.manifest.interface import COST_NAMES, DEVICE_NAMES, KernelInterface, claim, read_rules, read_values
+from kernelctl.spec.manifest.launch_reader import LAUNCH_KEYS, LaunchReader
+from kernelctl.spec.manifest.model import (
+    Arg,
+    MapArg,
+    Param,
+    ParamScope,
+    ScalarArg,
+    StructArg,
+    Summation,
+    Variant,
+    Workspace,
+    WorkspaceKind,
+)
+from kernelctl.spec.target import all_targets, find_target, targets
+
+MAX_COMBINATIONS = 20_000_000  # of one variant's params
+
+_SCOPES: tuple[ParamScope, ...] = ("macro", "constexpr", "template", "runtime")
+_WORKSPACE_KINDS: tuple[WorkspaceKind, ...] = ("scratch", "zeroed", "self_resetting")
+_BUILD_KEYS = ["include", "flags", "defines"]
+_VARIANT_KEYS = [
+    *["targets", "params", "default", "fast", "let", "require", "consider", "cost", "tensor_maps", "workspaces"],
+    *["summation", "launches", *LAUNCH_KEYS, *_BUILD_KEYS],
+]
+
+
+def read_variant(name: str, item: DocValue, contract: KernelInterface) -> Variant:
+    return _VariantReader(item.fields(optional=_VARIANT_KEYS), contract, contract.tensors).variant(name)
+
+
+def read_reference(item: DocValue, contract: KernelInterface) -> Variant:
+    """A CUDA reference. Beside each output it may take `marks(output)` and `scale(output)` to fill."""
+    outputs = [name for name, tensor in contract.tensors.items() if tensor.role != "in"]
+    buffers = [*contract.tensors, *(f"{part}({name})" for name in outputs for part in ("marks", "scale", "before"))]
+    fields = item.fields(optional=["let", "launches", "workspaces", *LAUNCH_KEYS, *_BUILD_KEYS])
+    return _VariantReader(fields, contract, buffers).variant("reference")
+
+
+class _VariantReader:
+    def __init__(self, fields: DocMapping, contract: KernelInterface, buffers: Collection[str]) -> None:
+        self.fields, self.contract = fields, contract
+        self.names = names = SymbolTable(contract.names)
+        taken = set(contract.taken)
+        self.params = {claim(name, item, taken): _param(item) for name, item in fields["params"].named().items()}
+        if (size := math.prod(len(param.values) for param in self.params.values())) > MAX_COMBINATIONS:
+            raise fields["params"].error(f"{size:,} combinations are more than the limit of {MAX_COMBINATIONS:,}")
+        for name, param in self.params.items():
+            names.declare(name, param.values)
+        for name in (*DEVICE_NAMES, CLUSTERS):
+            names.declare(name)
+        if "target" not in names:  # a kernel's own use of the name comes first
+            names.declare("target", list(all_targets()), variable=TARGET)
+        if "launches" not in fields:
+            names.define("resident_clusters", self._resident_clusters)
+        lets = {claim(name, item, taken): item for name, item in fields["let"].named().items()}
+        for name, item in lets.items():
+            names.define(name, partial(self._let, item))
+        for name in COST_NAMES:
+            names.declare(name, [0] if name in ("occupancy", "blocks") else [0.0])
+        for name in lets:
+            names.resolve(name)
+        self.workspaces = {
+            claim(name, item, taken): self._workspace(item) for name, item in fields["workspaces"].named().items()
+        }
+        self.launch_reader = LaunchReader(fields, contract, names, self.params, buffers, self.workspaces, taken)
+
+    def variant(self, name: str) -> Variant:
+        fields = self.fields
+        variant = Variant(
+            name=name,
+            targets=tuple(name for item in fields["targets"].elements() for name in _targets(item)) or tuple(targets()),
+            launches=self.launch_reader.launches(),
+            include=tuple(self.contract.path(item, folder=True) for item in fields["include"].elements()),
+            flags=tuple(item.text() for item in fields["flags"].elements()),
+            defines={name: self._define(item) for name, item in fields["defines"].named().items()},
+            params=self.params,
+            default=self._default(),
+            fast=self._fast() if "fast" in fields else None,
+            require=read_rules(fields["require"], self.names),
+            consider=read_rules(fields["consider"], self.names),
+            workspaces=self.workspaces,
+            cost=self.names.parse(fields["cost"], "int", "real") if "cost" in fields else None,
+            summation=self._summation(name) if "summation" in fields else None,
+        )
+        for expr in _launch_expressions(variant):
+            if used := expr.node.variables.intersection(COST_NAMES):
+                raise fields.parent.error(f"in `{expr.text}`: only `cost` can use {min(used)}")
+        return variant
+
+    def _let(self, item: DocValue) -> Node:
+        return self.names.parse(item, "int", "real", "name").node
+
+    def _resident_clusters(self) -> Node:
+        size = " * ".join(f"({extent.text})" for extent in self.names.parse_list(self.fields["cluster"])) or "1"
+        return self.names.parse(self.fields["cluster"].holding(f"resident_clusters({size})")).node
+
+    def _default(self) -> dict[str, Value]:
+        """A param that `default` leaves out takes its first value."""
+        given = self.fields["default"].fields(optional=self.params, what="parameter")
+        return {
+            name: given[name].choice(param.values) if name in given else param.values[0]
+            for name, param in self.params.items()
+        }
+
+    def _fast(self) -> dict[str, tuple[Value, ...]]:
+        given = self.fields["fast"].fields(optional=self.params, what="parameter")
+        return {
+            name: tuple(v.choice(self.params[name].values) for v in item.elements()) for name, item in given.items()
+        }
+
+    def _summation(self, variant: str) -> Summation:
+        fields = self.fields["summation"].fields(optional=["family", "params", "when"])
+        when = self.names.parse(fields["when"]) if "when" in fields else None
+        if when and (others := when.node.variables - self.params.keys()):
+            raise fields["when"].error(f"it can use only params, and {min(others)} is none")
+        params = tuple(item.choice(self.params, "parameter") for item in fields["params"].elements())
+        return Summation(fields["family"].identifier() if "family" in fields else variant, params, when)
+
+    def _workspace(self, item: DocValue) -> Workspace:
+        fields = item.fields(["kind", "bytes"])
+        return Workspace(fields["kind"].choice(_WORKSPACE_KINDS, "kind"), self.names.parse(fields["bytes"]))
+
+    def _define(self, item: DocValue) -> str | Expr:
+        if isinstance(item.value, dict):
+            value = self.names.parse(item.fields(["value"])["value"], "int", "real", "name")
+            if late := value.node.variables.difference(self.contract.compile_time(self.params)):
+                raise item.error(f"a macro can use only compile-time values, and {min(late)} is not one")
+            return value
+        if isinstance(item.value, list):
+            raise item.expected("a number, text or {value: EXPRESSION}")
+        return "1" if item.value is None else str(int(item.value) if isinstance(item.value, bool) else item.value)
+
+
+def _arg_expressions(args: tuple[Arg, ...]) -> list[Expr]:
+    found: list[Expr] = []
+    for arg in args:
+        if isinstance(arg, StructArg):
+            found += _arg_expressions(arg.fields)
+        elif isinstance(arg, MapArg):
+            found += [*arg.box, arg.swizzle, *arg.shape, *arg.strides]
+        elif isinstance(arg, ScalarArg) and isinstance(arg.value, Expr):
+            found.append(arg.value)
+    return found
+
+
+def _launch_expressions(variant: Variant) -> list[Expr]:
+    found = [rule.condition for rule in (*variant.require, *variant.consider)]
+    found += [workspace.size for workspace in variant.workspaces.values()]
+    for launch in variant.launches:
+        found += [*launch.grid, *launch.block, *launch.cluster, launch.shared, *_arg_expressions(launch.args)]
+        found += [launch.when] if launch.when else []
+    return found
+
+
+def _param(item: DocValue) -> Param:
+    if not isinstance(item.value, dict):
+        return Param(read_values(item), "macro")
+    fields = item.fields(["values"], ["scope"])
+    return Param(
+        read_values(fields["values"]), fields["scope"].choice(_SCOPES, "scope") if "scope" in fields else "macro"
+    )
+
+
+def _targets(item: DocValue) -> list[str]:
+    """A target, or a vendor for all of its targets."""
+    of_vendor = [name for name, target in all_targets().items() if target.vendor == str(item.value).lower()]
+    try:
+        return of_vendor or [find_target(str(item.value)).name]
+    except InputError as error:
+        raise item.error(str(error)) from None

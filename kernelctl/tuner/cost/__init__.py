@@ -1,0 +1,1 @@
+"""This package ranks configs without running them."""

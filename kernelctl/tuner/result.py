@@ -1,0 +1,103 @@
+"""What tuning one problem came to."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from kernelctl.measure.results import Fault, Result, Timing
+from kernelctl.spec.manifest.model import Candidate
+from kernelctl.spec.problem import Case
+from kernelctl.spec.size_range import SizeRange, as_written
+from kernelctl.spec.tables.table import Entry
+
+Status = Literal["measured", "estimated", "skipped", "failed"]
+
+
+class ValidationPoint(NamedTuple):
+    """A range's config against the best of those that were tried, at a size that was not tuned."""
+
+    size: int
+    us: float
+    best_us: float
+    tried: int
+
+
+@dataclass
+class TuneResult:
+    case: Case
+    status: Status
+    reason: str | None = None
+    entry: Entry | None = None
+    usage: Mapping[str, Any] = field(default_factory=dict)  # the winner's registers, occupancy and so on
+    results: Mapping[Candidate, Result] = field(default_factory=dict)
+    notes: Mapping[Candidate, list[str]] = field(default_factory=dict)  # from the compiler
+    measured: int = 0  # configs that the journal did not have
+    table: Path | None = None
+    changed: bool = False
+    weight: float = 1.0
+    slowdown: float | None = None  # under a cap or batch invariance: the time over that of the problem's own winner
+    batch_invariant: bool = False
+    span: SizeRange | None = None  # a range has pieces in place of an entry, and only failures among its results
+    segments: Sequence[Entry] = ()
+    checks: Sequence[ValidationPoint] = ()
+
+    def __str__(self) -> str:
+        return str(replace(self.case, problem=as_written(self.case.problem, self.span)))
+
+    @property
+    def entries(self) -> Sequence[Entry]:
+        return [self.entry] if self.entry else self.segments
+
+    @property
+    def loss(self) -> float | None:
+        """The geometric mean of the checks' slowdowns."""
+        return statistics.geometric_mean(check.us / check.best_us for check in self.checks) if self.checks else None
+
+    @property
+    def worst(self) -> float | None:
+        return max((check.us / check.best_us for check in self.checks), default=self.slowdown)
+
+    @property
+    def faults(self) -> dict[Candidate, Fault]:
+        return {candidate: result for candidate, result in self.results.items() if isinstance(result, Fault)}
+
+    def to_json(self) -> dict[str, Any]:
+        entry = self.entry
+        row: dict[str, Any] = {"kernel": self.case.manifest.name, "problem": as_written(self.case.problem, self.span)}
+        row |= {"status": self.status, "reason": self.reason}
+        if entry:
+            row |= {**entry.candidate.to_json(), "us": entry.us, "noise": entry.noise, "default_us": entry.default_us}
+            row |= {"tried": entry.tried, **self.usage} | ({"sms": entry.sms} if entry.sms else {})
+        if self.span:
+            row |= {**self.usage, "entries": [segment.to_json(segment.gpu) for segment in self.segments]}
+            row["checks"] = [{key: round(value, 3) for key, value in each._asdict().items()} for each in self.checks]
+            row |= {"loss": self.loss and round(self.loss, 4), "worst": self.worst and round(self.worst, 4)}
+        row |= {"measured": self.measured, "table": self.table and str(self.table), "changed": self.changed}
+        if self.slowdown is not None:
+            row |= {"weight": self.weight, "slowdown": round(self.slowdown, 4)}
+        row["failures"] = dict(Counter(fault.cause for fault in self.faults.values()))
+        row["candidates"] = [{**candidate.to_json(), **_describe(result)} for candidate, result in self.results.items()]
+        return row
+
+
+def costs(outcomes: Sequence[TuneResult]) -> dict[str, dict[str, Any]]:
+    """For each restrained kernel: how many configs it has, and its slowdowns' weighted geometric mean and worst."""
+    found = {}
+    for kernel in dict.fromkeys(outcome.case.manifest.name for outcome in outcomes if outcome.slowdown):
+        own = [each for each in outcomes if each.case.manifest.name == kernel]
+        configs = {entry.candidate for each in own for entry in each.entries}
+        slowdowns, worst, weights = zip(*((e.slowdown, e.worst, e.weight) for e in own if e.slowdown), strict=True)
+        mean = math.exp(statistics.fmean(map(math.log, slowdowns), weights))
+        found[kernel] = {"configs": len(configs), "slowdown": round(mean, 4), "worst": round(max(worst), 4)}
+    return found
+
+
+def _describe(result: Result) -> dict[str, Any]:
+    if isinstance(result, Timing):
+        marks = {"disturbed": result.disturbed} if result.disturbed else {}
+        return {"status": "ok", "us": round(result.us, 3), "samples": len(result.samples), **marks}
+    return {"status": "failed", "cause": result.cause, "reason": result.detail}

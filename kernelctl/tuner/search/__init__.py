@@ -1,0 +1,1 @@
+"""This package chooses which configs to try when there is a budget."""

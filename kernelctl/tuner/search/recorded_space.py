@@ -1,0 +1,168 @@
+"""Recorded spaces: CSV, T4 results and Kernel Tuner's cache files, gzipped or not."""
+
+import codecs
+import csv
+import gzip
+import io
+import json
+import math
+import statistics
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelctl.errors import InputError
+from kernelctl.files import read_input
+from kernelctl.spec.document import DocValue, match
+from kernelctl.spec.expr.tree import Value
+from kernelctl.spec.json_text import parse_json
+from kernelctl.tuner.search.gaussian_process import Column
+
+TIME = "time_ms"
+MAX_ROWS = 200_000
+MAX_BYTES = 512 << 20
+
+# Real T4 files spell it with one l.
+_IN_MS = {"miliseconds": 1, "milliseconds": 1, "ms": 1, "seconds": 1e3, "microseconds": 1e-3, "nanoseconds": 1e-6}
+_INVALIDITY = ["correct", "compile", "runtime", "timeout", "correctness", "constraints"]
+_ERRORS = ["InvalidConfig", "CompilationFailedConfig", "RuntimeFailedConfig"]
+
+
+@dataclass(frozen=True)
+class RecordedSpace:
+    columns: Sequence[Column]
+    times: Sequence[float | None]  # None for a config that fails
+    illegal: frozenset[int] = frozenset()  # rows that break a restriction, and so are no part of the space
+
+    @property
+    def legal(self) -> list[int]:
+        return [row for row in range(len(self.times)) if row not in self.illegal]
+
+    def best(self, rows: Sequence[int] | None = None) -> float:
+        """Infinite if every one fails."""
+        return min(time or math.inf for time in (self.times if rows is None else [self.times[row] for row in rows]))
+
+
+class _Row(NamedTuple):
+    config: Mapping[str, Value]
+    time: float | None
+    is_legal: bool = True
+
+
+def read_recorded_space(path: Path) -> RecordedSpace:
+    data = read_input(path, MAX_BYTES)
+    rows: list[_Row] = []
+    try:
+        if data.startswith(b"\x1f\x8b"):
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise InputError(f"{path}: unpacks to more than the limit of {MAX_BYTES >> 20} MiB")
+        data = data.removeprefix(codecs.BOM_UTF8).rstrip()
+        is_json = data.lstrip().startswith(b"{") or ".json" in path.name.lower()
+        for row in _json_rows(data, path) if is_json else _csv_rows(data.decode(), path):
+            if len(rows) == MAX_ROWS:
+                raise InputError(f"{path}: more than the limit of {MAX_ROWS:,} configs")
+            rows.append(row)
+    except (OSError, EOFError, UnicodeDecodeError, zlib.error, csv.Error) as error:
+        raise InputError(f"{path}: {error}") from None
+    if not any(row.time for row in rows):
+        raise InputError(f"{path}: no config has a time")
+    if not (names := dict.fromkeys(name for row in rows for name in row.config)):
+        raise InputError(f"{path}: no config has a tunable")
+    illegal = frozenset(index for index, row in enumerate(rows) if not row.is_legal)
+    return RecordedSpace(
+        [[row.config.get(name) for row in rows] for name in names], [row.time for row in rows], illegal
+    )
+
+
+def _csv_rows(text: str, path: Path) -> Iterator[_Row]:
+    """A column for each tunable, and `time_ms`, which is empty where the config fails."""
+    reader = csv.reader(io.StringIO(text, newline=""))
+    lines = (cells for line in reader if any(cells := [cell.strip() for cell in line]))
+    header = [TIME if match(name, [TIME]) else name for name in next(lines, [])]
+    if header.count(TIME) != 1 or sum(map(bool, header)) < 2:
+        raise InputError(f"{path}: the header must name the tunables and one column {TIME}, separated by commas")
+    for cells in lines:
+        where = f"{path}: line {reader.line_num}"
+        if len(cells) != len(header):
+            raise InputError(f"{where}: expected {len(header)} values, found {len(cells)}")
+        config = {str(column): _value(cell) for column, cell in enumerate(cells) if header[column] not in ("", TIME)}
+        yield _Row(config, _time(cells[header.index(TIME)], where))
+
+
+def _json_rows(data: bytes, path: Path) -> Iterator[_Row]:
+    # Kernel Tuner appends each entry with a comma, and closes the file only when it finishes.
+    document = parse_json(data[:-1] + b"}}" if data.endswith(b",") else data, path)
+    if "tune_params_keys" in document.pairs():
+        return _cache_rows(document)
+    if "results" in document.pairs():
+        return _t4_rows(document)
+    raise document.error("neither T4, which has `results`, nor a Kernel Tuner cache, which has `tune_params_keys`")
+
+
+def _t4_rows(document: DocValue) -> Iterator[_Row]:
+    unit = _at(_at(document, "metadata"), "timeunit")
+    scale = _IN_MS[unit.choice(_IN_MS, "unit")] if unit.value else 1
+    for result in _at(document, "results").elements():
+        given = _at(result, "configuration")
+        if not given.pairs():
+            raise given.expected("the tunables' values")
+        config = {name: _tunable(_at(given, name)) for name in given.pairs()}
+        invalidity = _at(result, "invalidity").choice(_INVALIDITY)
+        if invalidity != "correct" or _at(result, "correctness").value == 0:
+            yield _Row(config, None, invalidity != "constraints")
+            continue
+        timed = [each for each in _at(result, "measurements").elements() if match(_at(each, "name").value, ["time"])]
+        samples = [_at(timed[0], "value")] if timed else _at(_at(result, "times"), "runtimes").elements()
+        if not samples:
+            raise result.error("a correct result needs a measurement named time, or times.runtimes")
+        yield _Row(config, scale * statistics.fmean(map(_positive, samples)))
+
+
+def _cache_rows(document: DocValue) -> Iterator[_Row]:
+    names = [item.text() for item in _at(document, "tune_params_keys").elements()]
+    cache = _at(document, "cache")
+    for key in cache.pairs():
+        entry = _at(cache, key)
+        config = {name: _tunable(_at(entry, name)) for name in names}
+        time = _at(entry, "time")
+        if error := _at(entry, "__error__").value or match(time.value, _ERRORS):
+            yield _Row(config, None, error != "InvalidConfig")
+        else:
+            yield _Row(config, _positive(time))
+
+
+def _at(item: DocValue, key: str) -> DocValue:
+    return item.child(key, item.pairs().get(key))
+
+
+def _tunable(item: DocValue) -> Value:
+    if item.value is None:
+        raise item.expected("a value")
+    return _value(item.value.strip() if isinstance(item.value, str) else json.dumps(item.value))
+
+
+def _positive(item: DocValue) -> float:
+    if not 0 < (time := item.number()) < 1e300:
+        raise item.expected("a positive time")
+    return time
+
+
+def _value(cell: str) -> Value:
+    for kind in (int, float):
+        try:
+            return kind(cell) if math.isfinite(kind(cell)) else cell
+        except (ValueError, OverflowError):
+            continue
+    return cell
+
+
+def _time(cell: str, where: str) -> float | None:
+    time = _value(cell)
+    if time == "":
+        return None
+    if isinstance(time, str) or time <= 0:
+        raise InputError(f"{where}: {TIME} must be a positive number, or empty for a failure, not {cell!r}")
+    return float(time)

@@ -1,0 +1,99 @@
+"""`kernelctl bench`."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from support import H100, ROOT, edit, sizes, small_transpose
+
+from kernelctl.bench import compare
+from kernelctl.measure.results import Timing
+from kernelctl.measure.worker.timer import BENCHMARK
+
+SMALL = sizes(m=70, n=50)
+PEERS = """
+import kernelctl
+
+def right(x, y, stream):
+    transpose = kernelctl.load("kernel")
+    return lambda: transpose(x=x, y=y, stream=stream) and None
+
+def lazy(x, y):
+    return lambda: None
+
+def absent():
+    import no_such_library
+"""
+
+
+@pytest.fixture
+def kernel():
+    folder = small_transpose(top={"peers": {name: f"peers.py:{name}" for name in ("right", "lazy", "absent")}})
+    (folder / "peers.py").write_text(PEERS)
+    return folder
+
+
+def test_tuned_default_and_peers_are_timed_and_a_wrong_or_missing_peer_is_left_out(any_cli, kernel):
+    [tuned] = any_cli("tune", kernel, *SMALL, "--tables", "tables", "--json").json["rows"]
+    results = any_cli("bench", kernel, *SMALL, "--tables", "tables", "--json").json
+    [row] = results["rows"]
+    assert (row["kernel"], row["problem"], row["config"]) == ("transpose", {"m": 70, "n": 50}, tuned["config"])
+    assert min(row["us"], row["default_us"], row["peers"]["right"]) > 0 <= row["noise"]
+    assert row["peers"].keys() == {"right"}
+    assert "not written" in row["peer_errors"]["lazy"]
+    assert row["peer_errors"]["absent"].startswith("peers.py:absent raised ModuleNotFoundError")
+    assert results["score"] == pytest.approx(row["peers"]["right"] / row["us"], abs=1e-3)
+    assert {"card", "driver", "compiler", "method"} <= results["machine"].keys()
+
+
+def test_a_peer_reference_judges_the_peers_and_nothing_else(cli, kernel):
+    (kernel / "negated.py").write_text("def transpose(x):\n    return -x.T\n")
+    edit(kernel / "kernel.yaml", "peers:", "peer_reference: negated.py:transpose\npeers:")
+    [row] = cli("bench", kernel, *SMALL, "--json").json["rows"]
+    assert row["us"] > 0
+    assert "elements are wrong" in row["peer_errors"]["right"]
+
+
+def test_a_recorded_time_counts_only_where_the_peer_was_not_timed(cli, kernel):
+    rows = "- {kernel: transpose, problem: {m: 70}, us: {right: 1, elsewhere: 50}}"
+    Path("recorded.yaml").write_text(f"format: 1\ngpu: {H100.name}\nrows:\n{rows}")
+    options = ["bench", kernel, *SMALL, "--recorded", "recorded.yaml"]
+    results = cli(*options, "--json").json
+    [row] = results["rows"]
+    assert results["score"] == pytest.approx(50 / row["us"], abs=1e-3)
+    assert results["live_over_recorded"] == {"right": pytest.approx(row["peers"]["right"])}
+    assert "elsewhere µs (recorded)" in cli(*options).stdout
+    assert f"are from {H100.name}, and this GPU is h200-132sm" in cli(*options, status=2, name="NVIDIA H200").stderr
+
+
+def test_a_wrong_kernel_is_not_timed(cli):
+    edit(small_transpose() / "reference.py", "x.T", "-x.T")
+    [row] = cli("bench", "kernel", *SMALL, "--json", status=1).json["rows"]
+    assert (row["us"], row["error"].partition(":")[0]) == (None, "wrong_value")
+
+
+def test_bench_needs_a_gpu(cli):
+    assert (
+        "no usable GPU"
+        in cli("bench", "gemm", "--recorded", ROOT / "profiles/peers/h100.yaml", status=3, present=False).stderr
+    )
+
+
+def test_where_one_time_is_unsteady_the_kernel_and_its_peers_all_get_more_turns():
+    def rounds_given(of_peer, of_default=(100,) * 9):
+        def heat(case, configs_or_peers, rounds, sampling):
+            assert sampling == BENCHMARK
+            turns = {"us": (100,) * 9, "default_us": of_default, "peer p": of_peer}
+            return {key: Timing(turns[key] * rounds, turns=rounds) for key in configs_or_peers}
+
+        results = compare._time(SimpleNamespace(heat=heat), None, dict.fromkeys(["us", "default_us", "peer p"]))
+        return [timing.turns for timing in results.values()]
+
+    slowed = (100,) * 5 + (112,) * 4
+    assert rounds_given(slowed) == [6, 2, 6]
+    assert rounds_given((100,) * 8 + (150,), slowed) == [2, 2, 2]
+
+
+def test_the_power_limit_is_noticed(cli):
+    command = ["bench", small_transpose(), *SMALL, "--json"]
+    assert [cli(*command, power_limit_us=limit).json["rows"][0]["turns"] for limit in (None, 50_000)] == [2, 6]

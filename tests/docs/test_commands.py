@@ -1,0 +1,49 @@
+"""The commands in the docs. Those that need no GPU are run, in order; the options of the others are parsed."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import click
+import pytest
+from click.testing import CliRunner
+from support import ROOT
+from support.docs import PAGES
+
+from kernelctl.cli import main
+
+
+def commands(page, kind):
+    """The arguments of each `kernelctl` command in the page's blocks of one kind."""
+    text = "".join(re.findall(rf"^```{kind}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+    for line in re.findall(r"^(?:\$ )?kernelctl (.*)", text.replace("\\\n", ""), re.MULTILINE):
+        words = shlex.split(line, comments=True)
+        yield words[: words.index(">")] if ">" in words else words
+
+
+def needs_gpu(args):
+    """Parses them, which fails on an option that the command does not have."""
+    options = main.commands[args[0]].make_context(args[0], args[1:], click.Context(main)).params
+    return args[0] == "bench" or options.get("timing") == "gpu"
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if any(commands(page, "(?:sh|console)"))], ids=lambda p: p.name
+)
+def test_the_commands_work(page):
+    """A `console` block is a session on a GPU, or one with the reader's own files."""
+    for folder in ("docs/examples", "docs/results", "tests/kernels", "tests/models"):
+        shutil.copytree(ROOT / folder, folder)
+    # What `tune` would have left, kept small.
+    [shipped] = ROOT.glob("profiles/tables/*/gemm.yaml")
+    table = Path("tables", shipped.parent.name, shipped.name)
+    table.parent.mkdir(parents=True)
+    table.write_text(re.sub(r"^- (?!.*m: 16, n: 4096, k: 4096).*\n", "", shipped.read_text(), flags=re.MULTILINE))
+
+    for args in commands(page, "console"):
+        needs_gpu(args)
+    for args in commands(page, "sh"):
+        if not needs_gpu(args):
+            result = CliRunner().invoke(main, args, catch_exceptions=False)
+            assert result.exit_code == 0, (args, result.output)
