@@ -1,11 +1,13 @@
-"""Every failure that kernelctl reports, each with the exit status that the command line gives it."""
+"""These are the errors that kernelctl raises, each with the exit status that the command line gives it."""
 
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
 class KernelctlError(Exception):
-    """The job ran and the answer is no. The base of all other errors."""
+    """This is the base of all kernelctl's errors. Raised itself, it means that the job ran and the answer is no."""
 
     exit_status = 1
 
@@ -17,9 +19,39 @@ class InputError(KernelctlError, ValueError):
 
 
 class MachineError(KernelctlError):
-    """The machine lacks something: a GPU, a driver, the compiler."""
+    """The machine lacks something, such as a GPU, a driver, the compiler or disk space."""
 
     exit_status = 3
+
+
+class StorageError(MachineError, OSError):
+    """A file cannot be written or read back. The message names the file and says what to do."""
+
+    def __str__(self) -> str:
+        remedy = _REMEDIES.get(self.errno or 0, "check the path and its disk, then run the command again")
+        return f"{self.filename}: {self.strerror}; {remedy}" if self.filename else f"{self.strerror}; {remedy}"
+
+
+_REMEDIES = {
+    errno.ENOSPC: "free some space on that disk, or write to another, then run the command again",
+    errno.EDQUOT: "free some of your quota on that disk, or write to another, then run the command again",
+    errno.EFBIG: "raise the limit on file size (ulimit -f), or write to another disk, then run the command again",
+    errno.EROFS: "choose a folder on a writable file system",
+    errno.EACCES: "change the permissions of the file or its folder, or choose another folder",
+    errno.EPERM: "change the permissions of the file or its folder, or choose another folder",
+    errno.EMFILE: "raise the limit on open files (ulimit -n)",
+}
+
+
+@contextmanager
+def naming_file(name: object) -> Iterator[None]:
+    """Turn an OSError into a StorageError that names this file. A closed pipe is no fault, so it passes through."""
+    try:
+        yield
+    except (StorageError, BrokenPipeError):
+        raise
+    except OSError as error:
+        raise StorageError(error.errno, error.strerror or str(error), str(name)) from None
 
 
 class DriverError(KernelctlError):
@@ -34,12 +66,12 @@ class DriverError(KernelctlError):
 
 
 def during(doing: str, error: DriverError) -> DriverError:
-    """The same failure, saying what was under way."""
+    """Return the same driver error, with a note of what was being done."""
     return DriverError(error.call, error.code, doing)
 
 
 def unknown(what: str, name: object, valid: Iterable[object]) -> str:
-    """The message for a name that is not among the valid ones, pointing to the nearest."""
+    """Return the message for a name that is not among the valid ones, suggesting the nearest."""
     names = {str(option).casefold(): str(option) for option in valid}
     message = f"unknown {what} {name!r}"
     nearest = get_close_matches(str(name).casefold()[:100], names, n=1, cutoff=0.5)

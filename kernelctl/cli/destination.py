@@ -1,4 +1,4 @@
-"""`-o FILE`, for commands whose result is a document."""
+"""This module provides `-o FILE` to the commands whose result is a document."""
 
 import json
 from collections.abc import Mapping
@@ -6,8 +6,9 @@ from pathlib import Path
 
 import click
 
-from kernelctl.cli.output import note, print_json
+from kernelctl.cli.output import note, print_json, writing_stdout
 from kernelctl.errors import InputError
+from kernelctl.files import write_atomically
 
 out = click.option(
     "-o", "--out", type=click.Path(path_type=Path, dir_okay=False), metavar="FILE", help="Write here, not to stdout."
@@ -15,22 +16,24 @@ out = click.option(
 
 
 def format_of(path: Path, by_suffix: Mapping[str, str]) -> str:
+    """Return the output format that a file's suffix stands for."""
     if path.suffix.lower() not in by_suffix:
         raise InputError(f"{path}: name a --format, or end the name with one of {', '.join(by_suffix)}")
     return by_suffix[path.suffix.lower()]
 
 
 def deliver(text: str, path: Path | None) -> None:
+    """Print a document, or replace the file at `path` with it, whole or not at all."""
     if path is None:
-        click.echo(text, nl=False)
+        with writing_stdout():
+            click.echo(text, nl=False)
         return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text, encoding="utf-8")
+    write_atomically(path, text.encode(errors="backslashreplace"))
     note(f"wrote {path}")
 
 
 def deliver_json(text: str, path: Path | None) -> None:
-    """Under --json: a document that is JSON itself, or where the document went."""
+    """Deliver a JSON document under --json: print the document itself, or write it and print where it went."""
     if path:
         deliver(text, path)
     print_json({"file": str(path)} if path else json.loads(text))
