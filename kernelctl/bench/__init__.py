@@ -1,1 +1,1 @@
-"""Tuned against default against peers."""
+"""This package times the chosen config against the default and the peers, and reads the results back."""

@@ -1,4 +1,4 @@
-"""Timing what an application would run, the default config and the peers, interleaved."""
+"""This module times the config that an application would run, the default config and the peers, interleaved."""
 
 from dataclasses import replace
 from typing import Any
@@ -13,11 +13,16 @@ from kernelctl.spec.manifest.model import Problem
 from kernelctl.spec.problem import Case
 
 ROUNDS = 2
-MAX_DRIFT, UNSTEADY_ROUNDS = 0.04, 6  # the power limit moves a time by a tenth, at a moment that differs between turns
+# The power limit slows a kernel by about a tenth, from a moment that differs between rounds. If a time drifts by more
+# than MAX_DRIFT, it is measured again for UNSTEADY_ROUNDS.
+MAX_DRIFT, UNSTEADY_ROUNDS = 0.04, 6
 
 
 def compare(runner: LocalRunner, store: KernelStore, problem: Problem, sms: int | None, peers: bool) -> dict[str, Any]:
-    """One row. Its `us` is None, and `error` says why, if the kernel could not be timed."""
+    """Return one problem's row of the results.
+
+    If the kernel could not be timed, the row's `us` is None, and its `error` or `skipped` says why.
+    """
     manifest, gpu = store.manifest, runner.card.gpu
     case = Case.nominal(manifest, problem, gpu.capped(sms))
     case.check_contract()
@@ -39,29 +44,30 @@ def compare(runner: LocalRunner, store: KernelStore, problem: Problem, sms: int 
     configs_or_peers |= {f"peer {name}": hook for name, hook in hooks.items()}
     row |= {**choice.candidate.to_json(), "source": choice.source}
     try:
-        results = _time(runner, case, configs_or_peers)
+        results = _time_interleaved(runner, case, configs_or_peers)
     except ProblemTooLarge as error:
         return row | {"skipped": f"too large for the card: {error}"}
 
     results.setdefault("default_us", results["us"])
     row |= {key: _us(results[key]) for key in ("us", "default_us", "no_pdl_us") if key in results}
-    own = results["us"]
-    if isinstance(own, Timing):
-        row |= {"noise": round(own.noise, 4), "turns": own.turns}
+    chosen = results["us"]
+    if isinstance(chosen, Timing):
+        row |= {"noise": round(chosen.noise, 4), "turns": chosen.turns}
     else:
-        row["error"] = f"{own.cause}: {own.detail}"
-    if troubles := [each.disturbed for each in results.values() if isinstance(each, Timing) and each.disturbed]:
-        row["disturbed"] = troubles[0]
-    of_peers = {name: results[f"peer {name}"] for name in hooks}
-    row["peers"] = {name: _us(result) for name, result in of_peers.items() if isinstance(result, Timing)}
-    row["peer_errors"] = {name: result.detail for name, result in of_peers.items() if isinstance(result, Fault)}
+        row["error"] = f"{chosen.cause}: {chosen.detail}"
+    if disturbances := [each.disturbed for each in results.values() if isinstance(each, Timing) and each.disturbed]:
+        row["disturbed"] = disturbances[0]
+    peer_results = {name: results[f"peer {name}"] for name in hooks}
+    row["peers"] = {name: _us(result) for name, result in peer_results.items() if isinstance(result, Timing)}
+    row["peer_errors"] = {name: result.detail for name, result in peer_results.items() if isinstance(result, Fault)}
     return row
 
 
-def _time(runner: LocalRunner, case: Case, configs_or_peers: dict[str, ConfigOrPeer]) -> dict[str, Result]:
-    """If the time of any that counts for the score is unsteady, all of those are timed afresh, for longer.
+def _time_interleaved(runner: LocalRunner, case: Case, configs_or_peers: dict[str, ConfigOrPeer]) -> dict[str, Result]:
+    """Return the result of each config and peer.
 
-    The first rounds are then thrown away, since whoever goes first on an idle card meets the power limit late.
+    If the chosen config's time or a peer's drifts, all but the default config are timed again, for more rounds. The
+    first rounds are then discarded, because whatever runs first on an idle GPU meets the power limit late.
     """
     results = runner.heat(case, configs_or_peers, ROUNDS, BENCHMARK)
     scored = {key: result for key, result in results.items() if isinstance(result, Timing) and key != "default_us"}

@@ -1,4 +1,4 @@
-"""Peers' times from an earlier run, for peers that cannot be installed beside kernelctl."""
+"""This module reads peers' times from an earlier run, for peers that cannot be installed beside kernelctl."""
 
 from pathlib import Path
 
@@ -11,6 +11,8 @@ FORMAT = 1
 
 
 class RecordedPeers:
+    """This is a file of peers' times on one GPU model, as `bench --recorded` takes it."""
+
     def __init__(self, path: Path) -> None:
         document = DocValue.read(path)
         document.check_format(FORMAT)
@@ -25,11 +27,12 @@ class RecordedPeers:
             self._rows.append((parts["kernel"].text(), parts["problem"].named(), times))
 
     def check_is_for(self, gpu: GpuModel) -> None:
+        """Raise InputError unless the times were recorded on this GPU model."""
         if gpu.name != self._gpu:
             raise InputError(f"{self._path}: these times are from {self._gpu}, and this GPU is {gpu.name}")
 
     def times(self, task: Task) -> dict[str, float]:
-        """From the first row whose problem values the task's problem includes."""
+        """Return each peer's microseconds for the task, from the first row whose values all match its problem."""
         for kernel, values, times in self._rows:
             same = (
                 match(item.value, [task.problem.get(match(name, task.problem) or "")]) is not None

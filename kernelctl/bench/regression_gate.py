@@ -1,4 +1,4 @@
-"""The regression gate: one run against an earlier one."""
+"""This module compares a run of `bench` with an earlier one, and fails if a case has become slower."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,8 @@ from kernelctl.bench.results_reader import Machine, Measurement, Run
 from kernelctl.errors import InputError, KernelctlError
 
 THRESHOLD_PERCENT = 5.0
-# Of single samples, not of their median: samples of one run drift together, so more of them do not narrow it.
+# A change within this many standard deviations counts as noise. They are those of single samples, not of the median,
+# because the samples of one run drift together, so taking more of them does not make the median more certain.
 DEVIATIONS = 2
 
 Verdict = Literal["slower", "within noise", "same", "faster", "added", "missing", "not timed"]
@@ -17,6 +18,8 @@ Verdict = Literal["slower", "within noise", "same", "faster", "added", "missing"
 
 @dataclass(frozen=True)
 class Change:
+    """This is how one case's time differs between the baseline and the new run."""
+
     case: Measurement
     verdict: Verdict
     old_us: float | None = None
@@ -25,6 +28,7 @@ class Change:
 
     @property
     def slowdown(self) -> float | None:
+        """Return the fraction by which the time grew, or None unless both runs have a time."""
         return self.new_us / self.old_us - 1 if self.old_us and self.new_us else None
 
     def to_json(self) -> dict[str, Any]:
@@ -35,11 +39,14 @@ class Change:
 
 @dataclass(frozen=True)
 class RegressionGate:
+    """This compares runs with a baseline, as `--baseline` asks."""
+
     baseline: Run
     threshold: float  # as a fraction
     allow_different: bool = False
 
     def check_comparable(self, machine: Machine) -> None:
+        """Raise InputError if the baseline's GPU model, timing method or SM count differs, unless that is allowed."""
         old = self.baseline.machine
         facts = {
             "GPU": (old.gpu, machine.gpu),
@@ -54,12 +61,14 @@ class RegressionGate:
                 )
 
     def changes(self, run: Run) -> list[Change]:
+        """Return a verdict for each case of the run, and then for each case that only the baseline has."""
         self.check_comparable(run.machine)
         old = {row.key: row for row in self.baseline.rows}
         changes = [self._change(old.pop(row.key, None), row) for row in run.rows]
         return changes + [Change(row, "missing", old_us=row.us) for row in old.values()]
 
     def enforce(self, changes: Sequence[Change]) -> None:
+        """Raise an error if any case is slower, or if no case could be compared."""
         if all(change.slowdown is None for change in changes):
             raise InputError(f"{self.baseline.file}: no case has a time in both runs, so nothing was compared")
         if slower := [f"{c.case} ({c.slowdown:+.1%})" for c in changes if c.verdict == "slower"]:

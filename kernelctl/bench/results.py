@@ -1,4 +1,4 @@
-"""The results of one `bench` run, as its JSON has them."""
+"""This module assembles the JSON that `bench --json` prints."""
 
 import statistics
 from collections import defaultdict
@@ -14,11 +14,13 @@ Row = dict[str, Any]
 
 
 def machine_of(card: DeviceInfo, sms: int | None) -> dict[str, Any]:
+    """Return the description of the GPU, the compiler and the timing method that the results carry."""
     cap = {"sms_cap": sms} if card.gpu.cap(sms) else {}
     return {**card.to_json(), "compiler": nvrtc.version(), "method": METHOD, **cap}
 
 
 def results_of(card: DeviceInfo, rows: list[Row], sms: int | None = None) -> dict[str, Any]:
+    """Return the whole JSON document for these rows, with their scores."""
     drifts = defaultdict(list)
     for row in rows:
         for name in row["peers"].keys() & row.get("recorded_peers", {}).keys():
@@ -34,12 +36,15 @@ def results_of(card: DeviceInfo, rows: list[Row], sms: int | None = None) -> dic
 
 
 def peer_times(row: Row) -> dict[str, float]:
-    """A time from the same run goes before a recorded one."""
+    """Return each peer's microseconds. A time from the same run takes the place of a recorded one."""
     return {**row.get("recorded_peers", {}), **row["peers"]}
 
 
-def score(rows: list[Row], *keys: str) -> float | None:
-    """The geometric mean of the best peer's time over ours, from the first key that a row has. Above 1 is faster."""
-    ours = [next(row[key] for key in keys if key in row) for row in rows]
+def score(rows: list[Row], *time_keys: str) -> float | None:
+    """Return the geometric mean of the best peer's time over ours, so that above 1 is faster.
+
+    Our time in a row is that under the first of `time_keys` that the row has.
+    """
+    ours = [next(row[key] for key in time_keys if key in row) for row in rows]
     ratios = [min(peer_times(row).values()) / us for row, us in zip(rows, ours, strict=True) if us and peer_times(row)]
     return round(statistics.geometric_mean(ratios), 4) if ratios else None

@@ -1,4 +1,4 @@
-"""The JSON of a `bench` run, read back and checked."""
+"""This module reads and checks the JSON that `bench --json` printed."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -10,11 +10,13 @@ from kernelctl.spec.document import DocMapping, DocValue
 from kernelctl.spec.json_text import read_json
 from kernelctl.spec.manifest.model import Problem, describe
 
-_LEAST, _MOST = 1e-6, 1e24  # of a time or a count, so that every ratio of two is finite
+_MIN_NUMBER, _MAX_NUMBER = 1e-6, 1e24  # bounds on times and counts, which keep every ratio of two finite
 
 
 @dataclass(frozen=True)
 class Machine:
+    """This is the GPU, the driver, the compiler and the timing method of a run."""
+
     card: str
     gpu: str
     target: str
@@ -36,6 +38,8 @@ class Machine:
 
 @dataclass(frozen=True)
 class Measurement:
+    """This is one row of a run: the times of the chosen config, the default and the peers on one problem."""
+
     kernel: str
     problem: Problem
     config: str | None  # the variant and its params
@@ -48,11 +52,15 @@ class Measurement:
     bytes: float | None
     peers: Mapping[str, float]
     recorded: frozenset[str]  # the peers whose times come from another run
-    trouble: str | None  # why it has no time
+    recorded_us: Mapping[str, float]  # every recorded time, even of a peer that was also timed in this run
+    turns: int | None
+    disturbed: str | None  # why the GPU may have been busy or throttled
+    why_not_timed: str | None
     peer_errors: Mapping[str, str]
 
     @property
     def key(self) -> tuple[str, frozenset[tuple[str, int | str]]]:
+        """Return what identifies the same case in another run."""
         return self.kernel, frozenset(self.problem.items())
 
     @property
@@ -64,6 +72,7 @@ class Measurement:
         return min(self.peers.values(), default=None)
 
     def peer_label(self, name: str) -> str:
+        """Return the peer's name, with a mark if its time is a recorded one."""
         return f"{name} (recorded)" if name in self.recorded else name
 
     def __str__(self) -> str:
@@ -72,23 +81,27 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Run:
+    """This is one run of `bench`: the machine, and a row for each problem."""
+
     file: str
     machine: Machine
     rows: Sequence[Measurement]
 
 
 def load_run(path: Path) -> Run:
+    """Return the run that a file holds."""
     return read_run(read_json(path))
 
 
 def read_run(document: DocValue) -> Run:
+    """Return the run that a parsed document holds, or raise InputError with the place of its first mistake."""
     if not isinstance(document.value, dict) or not {"machine", "rows"} <= document.value.keys():
         raise document.error("not the output of `kernelctl bench --json`")
     document.check_format(FORMAT)
-    fields = _given(document)
+    fields = _non_null_fields(document)
     rows: dict[object, Measurement] = {}
     for item in fields["rows"].elements():
-        row = _measurement(item)
+        row = _read_measurement(item)
         if rows.setdefault(row.key, row) is not row:
             raise item.error(f"a second row for {row}")
     if not rows:
@@ -97,7 +110,7 @@ def read_run(document: DocValue) -> Run:
 
 
 def read_machine(item: DocValue) -> Machine:
-    fields = _given(item)
+    fields = _non_null_fields(item)
     card, gpu, target, driver, compiler, method = (
         fields[key].text() for key in ("card", "gpu", "target", "driver", "compiler", "method")
     )
@@ -107,31 +120,42 @@ def read_machine(item: DocValue) -> Machine:
 
 
 def mean_speed_up(pairs: Sequence[tuple[float | None, float | None]]) -> float | None:
-    """The geometric mean of their time over ours, where there are both."""
+    """Return the geometric mean of the first time over the second, for the pairs that have both."""
     ratios = [theirs / ours for theirs, ours in pairs if theirs and ours]
     return statistics.geometric_mean(ratios) if ratios else None
 
 
-def _given(item: DocValue) -> DocMapping:
-    """Null is the same as absent, and keys that a report has no use for are let be."""
+def live_over_recorded(rows: Sequence[Measurement]) -> dict[str, float]:
+    """Return the geometric mean of each peer's time in this run over its recorded time, where it has both."""
+    means = {
+        name: mean_speed_up(
+            [(row.peers.get(name), row.recorded_us.get(name)) for row in rows if name not in row.recorded]
+        )
+        for name in sorted({name for row in rows for name in row.recorded_us})
+    }
+    return {name: mean for name, mean in means.items() if mean}
+
+
+def _non_null_fields(item: DocValue) -> DocMapping:
+    """Return a mapping's fields without those that are null. Unknown keys are allowed."""
     fields = DocMapping(item)
     fields.update({key: item.child(key, value) for key, value in item.pairs().items() if value is not None})
     return fields
 
 
-def _amount(item: DocValue) -> float:
-    if type(item.value) not in (int, float) or not _LEAST <= item.value <= _MOST:
+def _positive_number(item: DocValue) -> float:
+    if type(item.value) not in (int, float) or not _MIN_NUMBER <= item.value <= _MAX_NUMBER:
         raise item.expected("a positive number")
     return float(item.value)
 
 
-def _measurement(item: DocValue) -> Measurement:
-    fields = _given(item)
+def _read_measurement(item: DocValue) -> Measurement:
+    fields = _non_null_fields(item)
     if "us" not in item.pairs():
         raise item.error("missing key 'us'")
 
     def time(key: str) -> float | None:
-        return _amount(fields[key]) if key in fields else None
+        return _positive_number(fields[key]) if key in fields else None
 
     def count(key: str) -> float | None:
         return None if fields[key].value == 0 else time(key)
@@ -139,7 +163,10 @@ def _measurement(item: DocValue) -> Measurement:
     def text(key: str) -> str | None:
         return fields[key].text() if key in fields else None
 
-    live, recorded = ({k: _amount(v) for k, v in _given(fields[key]).items()} for key in ("peers", "recorded_peers"))
+    live, recorded = (
+        {k: _positive_number(v) for k, v in _non_null_fields(fields[key]).items()}
+        for key in ("peers", "recorded_peers")
+    )
     problem = {k: v.text() if isinstance(v.value, str) else v.integer() for k, v in fields["problem"].named().items()}
     return Measurement(
         kernel=fields["kernel"].text(),
@@ -154,6 +181,9 @@ def _measurement(item: DocValue) -> Measurement:
         bytes=count("bytes"),
         peers=recorded | live,
         recorded=frozenset(recorded.keys() - live.keys()),
-        trouble=text("error") or text("skipped"),
-        peer_errors={name: str(error.value) for name, error in _given(fields["peer_errors"]).items()},
+        recorded_us=recorded,
+        turns=fields["turns"].integer() if "turns" in fields else None,
+        disturbed=text("disturbed"),
+        why_not_timed=text("error") or text("skipped"),
+        peer_errors={name: str(error.value) for name, error in _non_null_fields(fields["peer_errors"]).items()},
     )

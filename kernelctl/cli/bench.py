@@ -1,3 +1,5 @@
+"""This is the `bench` command, which times the chosen configs against the default and the peers."""
+
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -56,20 +58,20 @@ def command(
         return JitStore(manifest, find_tables(manifest, folders))
 
     stores = [store(task.manifest) for task in tasks]
-    records = RecordedPeers(recorded) if recorded else None
+    recorded_peers = RecordedPeers(recorded) if recorded else None
     gate = open_gate(baseline, threshold, allow_different)
     rows = []
     with LocalRunner(on_wait=lambda: note("waiting for another kernelctl run on this GPU"), benchmark=True) as runner:
-        if records:
-            records.check_is_for(runner.card.gpu)
+        if recorded_peers:
+            recorded_peers.check_is_for(runner.card.gpu)
         if gate:
             gate.check_comparable(read_machine(DocValue(machine_of(runner.card, sms), "this run")))
-        for task, its_store in zip(tasks, stores, strict=True):
-            rows.append(row := compare(runner, its_store, task.problem, task.sms or sms, peers))
+        for task, task_store in zip(tasks, stores, strict=True):
+            rows.append(row := compare(runner, task_store, task.problem, task.sms or sms, peers))
             if task.sms:  # so that reports and the gate tell it from the same problem under another cap
                 row["problem"]["sms"] = task.sms
-            if records:
-                row["recorded_peers"] = records.times(task)
+            if recorded_peers:
+                row["recorded_peers"] = recorded_peers.times(task)
             result = row.get("error") or row.get("skipped") or f"{microseconds(row['us'])} µs"
             note(f"[{len(rows)}/{len(tasks)}] {_label(row)}: {result}")
     results = results_of(runner.card, rows, sms)
@@ -94,6 +96,7 @@ def _label(row: dict[str, Any]) -> str:
 
 
 def _show(results: dict[str, Any]) -> None:
+    """Print the results as a table, followed by the machine and the score."""
     live = dict.fromkeys(name for row in results["rows"] for name in row["peers"])
     peers = list(dict.fromkeys(name for row in results["rows"] for name in peer_times(row)))
     lines = []

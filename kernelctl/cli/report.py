@@ -1,3 +1,5 @@
+"""This is the `report` command, which shows saved benchmark results."""
+
 from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -62,7 +64,7 @@ def command(
         destination.deliver(_speed_up_chart(runs), out)
     else:
         sections = [gate_section(gate, changes)] if gate else []
-        sections += [section for run in runs for section in run_sections(run, journal, drawn=form == "html")]
+        sections += [section for run in runs for section in run_sections(run, journal, with_charts=form == "html")]
         if form == "html":
             from kernelctl.report.html import html
 
@@ -79,6 +81,7 @@ def command(
 
 
 def _summary(run: Run) -> dict[str, Any]:
+    """Return what `--json` prints for one run."""
     kernels = {
         kernel: {
             "cases": len(rows),
@@ -91,6 +94,7 @@ def _summary(run: Run) -> dict[str, Any]:
 
 
 def _speed_up_chart(runs: Sequence[Run]) -> str:
+    """Return the SVG of the speed-ups, for a single run of a single kernel."""
     from kernelctl.report.charts import speed_ups
 
     run = runs[0]

@@ -1,25 +1,27 @@
-"""What a report says, and how it looks in a terminal."""
+"""This module builds the sections of a report, and prints them in a terminal."""
 
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 from kernelctl.bench.regression_gate import Change, RegressionGate
-from kernelctl.bench.results_reader import Measurement, Run, mean_speed_up
+from kernelctl.bench.results_reader import Measurement, Run, live_over_recorded, mean_speed_up
 from kernelctl.cli.output import microseconds, print_table, rate, say, speed_up
 from kernelctl.report.journal_summary import Trial, failures, param_sensitivities, read_trials
-from kernelctl.report.labels import Labels, by_kernel
+from kernelctl.report.labels import ProblemLabels, by_kernel
 from kernelctl.report.page import Chart, Section, Table, one_line
 from kernelctl.spec.manifest.model import describe
 
 METHODS = {
-    "cold-1": "Each time is the median per call over replays of a CUDA graph, with L2 cold and contestants interleaved."
+    "cold-1": "Each time is the median per call over replays of a CUDA graph, with L2 cold, and with the configs and "
+    "peers interleaved."
 }
 
 
 def show(sections: Sequence[Section]) -> None:
+    """Print the sections in the terminal, without their charts."""
     for section in sections:
-        say(one_line(section.title), "bold" if section.is_part else "bold underline")
+        say(one_line(section.title), "bold" if section.is_subsection else "bold underline")
         for text in section.notes:
             say(one_line(text))
         if table := section.table:
@@ -28,21 +30,29 @@ def show(sections: Sequence[Section]) -> None:
         say("")
 
 
-def run_sections(run: Run, journal: bool, drawn: bool) -> list[Section]:
+def run_sections(run: Run, journal: bool, with_charts: bool) -> list[Section]:
+    """Return the sections for one run. With `journal`, they include what the journal has on the same problems."""
+    kernels = by_kernel(run.rows)
     sections = []
-    for rows in by_kernel(run.rows).values():
-        sections.append(_results(run, rows, drawn))
-        if trouble := _trouble(rows):
-            sections.append(Section("Not timed", table=Table(["what", "why"], trouble, 2), is_part=True))
-        if drawn:
+    if len(kernels) > 1 and (summary := _summary(run.rows)):
+        sections.append(Section(f"All kernels ({Path(run.file).name})", [summary, *_recorded_notes(run.rows)]))
+    for rows in kernels.values():
+        sections += [_results(run, rows, with_charts), _times(rows)]
+        if not_timed := _not_timed(rows):
+            sections.append(Section("Not timed", table=Table(["what", "why"], not_timed, 2), is_subsection=True))
+        if disturbed := [[describe(row.problem), row.disturbed] for row in rows if row.disturbed]:
+            table = Table(["problem", "why"], disturbed, 2)
+            sections.append(Section("Timed on a busy GPU", table=table, is_subsection=True))
+        if with_charts:
             sections.append(_configs(rows))
         trials = _trials_of(run, rows) if journal else []
-        sections += [*_tunables(trials, drawn), *_failures(trials)]
+        sections += [*_tunables(trials, with_charts), *_failures(trials)]
     return sections
 
 
-def _results(run: Run, rows: Sequence[Measurement], drawn: bool) -> Section:
-    labels = Labels([row.problem for row in rows])
+def _results(run: Run, rows: Sequence[Measurement], with_charts: bool) -> Section:
+    """Return one kernel's main section: its speed-ups, the machine and the method."""
+    labels = ProblemLabels([row.problem for row in rows])
     peers = list(dict.fromkeys(row.peer_label(name) for row in rows for name in row.peers))
     lines = []
     for row in rows:
@@ -54,7 +64,29 @@ def _results(run: Run, rows: Sequence[Measurement], drawn: bool) -> Section:
     notes = [_summary(rows), f"{run.machine}.", METHODS.get(run.machine.method)]
     notes.append(f"Unless a row says otherwise: {describe(labels.usual)}." if labels.usual else None)
     title = f"{rows[0].kernel} ({Path(run.file).name})"
-    return Section(title, list(filter(None, notes)), Table(headings, lines, 2), _charts(run, rows) if drawn else ())
+    return Section(
+        title, list(filter(None, notes)), Table(headings, lines, 2), _charts(run, rows) if with_charts else ()
+    )
+
+
+def _times(rows: Sequence[Measurement]) -> Section:
+    """Return the table of the times behind the speed-ups, which also names each problem's best peer."""
+    labels = ProblemLabels([row.problem for row in rows])
+    lines = [
+        [
+            labels(row.problem),
+            row.best_peer and row.peer_label(row.best_peer),
+            *map(microseconds, (row.us, row.no_pdl_us or row.us, row.default_us, row.best_peer_us)),
+            speed_up(row.best_peer_us, row.us),
+        ]
+        for row in rows
+    ]
+    headings = ["problem", "best peer", "µs", "µs without PDL", "default µs", "peer µs", "vs best peer"]
+    return Section("Times", _recorded_notes(rows), Table(headings, lines, 2), is_subsection=True)
+
+
+def _recorded_notes(rows: Sequence[Measurement]) -> list[str]:
+    return [f"{name} took {ratio:.3f} times its recorded time." for name, ratio in live_over_recorded(rows).items()]
 
 
 def _charts(run: Run, rows: Sequence[Measurement]) -> list[Chart]:
@@ -64,6 +96,7 @@ def _charts(run: Run, rows: Sequence[Measurement]) -> list[Chart]:
 
 
 def _summary(rows: Sequence[Measurement]) -> str | None:
+    """Return a sentence with the mean speed-ups, or None if there is nothing to compare with."""
     parts = []
     if mean := mean_speed_up([(row.default_us, row.us) for row in rows]):
         parts.append(f"{mean:.3f}x over the default config")
@@ -75,24 +108,28 @@ def _summary(rows: Sequence[Measurement]) -> str | None:
     return f"Geometric mean speed-up: {', '.join(parts)}." if parts else None
 
 
-def _trouble(rows: Sequence[Measurement]) -> list[list[str]]:
+def _not_timed(rows: Sequence[Measurement]) -> list[list[str]]:
+    """Return each problem and each peer that has no time, with the reason."""
+    problems = [[describe(row.problem), row.why_not_timed] for row in rows if row.why_not_timed]
     peers = {f"peer {name}": error for row in rows for name, error in row.peer_errors.items()}
-    return [[describe(row.problem), row.trouble] for row in rows if row.trouble] + [[*pair] for pair in peers.items()]
+    return problems + [[*pair] for pair in peers.items()]
 
 
 def _configs(rows: Sequence[Measurement]) -> Section:
-    labels = Labels([row.problem for row in rows])
+    labels = ProblemLabels([row.problem for row in rows])
     table = Table(["problem", "config"], [[labels(row.problem), row.config] for row in rows], 2)
-    return Section("Chosen configs", table=table, is_part=True)
+    return Section("Chosen configs", table=table, is_subsection=True)
 
 
 def _trials_of(run: Run, rows: Sequence[Measurement]) -> list[Trial]:
+    """Return the journal's results for these rows' kernel and problems on the run's GPU model."""
     problems = {frozenset(row.problem.items()) for row in rows}
     trials = read_trials(rows[0].kernel)
     return [trial for trial in trials if trial.gpu == run.machine.gpu and frozenset(trial.problem.items()) in problems]
 
 
-def _tunables(trials: Sequence[Trial], drawn: bool) -> list[Section]:
+def _tunables(trials: Sequence[Trial], with_charts: bool) -> list[Section]:
+    """Return the section on how each tunable affects time, or no section if the journal does not show that."""
     if not (found := param_sensitivities(trials)):
         return []
     lines = [
@@ -103,26 +140,32 @@ def _tunables(trials: Sequence[Trial], drawn: bool) -> list[Section]:
         f"From {len(trials):,} results in this machine's journal: how much slower the best config with each value is "
         "than its variant's best, as a geometric mean over the problems where it was tried."
     ]
-    if drawn:
+    if with_charts:
         from kernelctl.report import charts
 
-        return [Section("Tunables", notes, charts=list(filter(None, [charts.tunables(found)])), is_part=True)]
-    return [Section("Tunables", notes, Table(["variant", "tunable", "cost of each value"], lines, 3), is_part=True)]
+        return [Section("Tunables", notes, charts=list(filter(None, [charts.tunables(found)])), is_subsection=True)]
+    return [
+        Section("Tunables", notes, Table(["variant", "tunable", "cost of each value"], lines, 3), is_subsection=True)
+    ]
 
 
 def _failures(trials: Sequence[Trial]) -> list[Section]:
+    """Return the section on the configs that failed, or no section if none did."""
     lines = [
         [fault.cause, f"{trial.variant} {describe(trial.config)}", fault.detail, str(count)]
         for trial, fault, count in failures(trials)
     ]
     table = Table(["cause", "first config", "detail", "count"], lines, 3)
-    return [Section("Configs that failed", table=table, is_part=True)] if lines else []
+    return [Section("Configs that failed", table=table, is_subsection=True)] if lines else []
 
 
 def gate_section(gate: RegressionGate, changes: Sequence[Change]) -> Section:
+    """Return the section with the regression gate's verdicts, the slower cases first."""
     counts = Counter({"slower": 0})
     counts.update(change.verdict for change in changes)
-    labels = {k: Labels([row.problem for row in rows]) for k, rows in by_kernel([c.case for c in changes]).items()}
+    labels = {
+        k: ProblemLabels([row.problem for row in rows]) for k, rows in by_kernel([c.case for c in changes]).items()
+    }
     lines = [
         [
             f"{change.case.kernel} {labels[change.case.kernel](change.case.problem)}",
@@ -134,7 +177,7 @@ def gate_section(gate: RegressionGate, changes: Sequence[Change]) -> Section:
         ]
         for change in sorted(changes, key=lambda change: change.verdict != "slower")
     ]
-    tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
-    notes = [f"{tally}, at a threshold of {100 * gate.threshold:g}%.", f"Baseline: {gate.baseline.machine}."]
+    totals = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+    notes = [f"{totals}, at a threshold of {100 * gate.threshold:g}%.", f"Baseline: {gate.baseline.machine}."]
     table = Table(["problem", "verdict", "baseline µs", "µs", "change", "noise"], lines, 2)
     return Section(f"Against {Path(gate.baseline.file).name}", notes, table)

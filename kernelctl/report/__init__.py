@@ -1,1 +1,1 @@
-"""Results and the journal, for people and for other tools."""
+"""This package renders benchmark results and the journal, for people and for other tools."""

@@ -1,4 +1,4 @@
-"""The charts, as SVG. The same results give the same bytes."""
+"""This module draws a report's charts as SVG. The same results always give the same bytes."""
 
 import io
 import math
@@ -14,13 +14,13 @@ from matplotlib.ticker import FuncFormatter, NullLocator
 
 from kernelctl.bench.results_reader import Machine, Measurement, mean_speed_up
 from kernelctl.report.journal_summary import ParamSensitivity
-from kernelctl.report.labels import Labels
+from kernelctl.report.labels import ProblemLabels
 from kernelctl.report.page import Chart, one_line
 from kernelctl.spec.target import targets
 
 P = ParamSpec("P")
 BLUE, ORANGE, GREY = "#1f6feb", "#d9730d", "#7b8794"
-WIDTH, HALF = 11.0, (5.5, 3.8)  # inches
+WIDTH, HALF_SIZE = 11.0, (5.5, 3.8)  # inches
 MAX_BARS, MAX_LINES, MAX_TICKS = 60, 10, 6
 _STYLE = {
     "svg.fonttype": "none",
@@ -41,7 +41,7 @@ _STYLE = {
 
 
 def _chart(draw: Callable[P, tuple[Figure, str] | None]) -> Callable[P, Chart | None]:
-    """`draw` gives a figure and its caption, or None where the results hold nothing for it."""
+    """Turn a function that returns a figure and its caption, or None, into one that returns a Chart, or None."""
 
     @wraps(draw)
     def render(*args: P.args, **kwargs: P.kwargs) -> Chart | None:
@@ -57,22 +57,23 @@ def _chart(draw: Callable[P, tuple[Figure, str] | None]) -> Callable[P, Chart | 
 
 @_chart
 def speed_ups(rows: Sequence[Measurement], title: str = "") -> tuple[Figure, str] | None:
+    """Draw each problem's speed-up over the best peer and over the default config, as bars."""
     timed = [row for row in rows if row.us]
     peers = sorted({row.peer_label(row.best_peer) for row in timed if row.best_peer})
-    rivals = {
+    comparisons = {
         peers[0] if len(peers) == 1 else "the best peer": [(row.best_peer_us, row.us) for row in timed],
         "the default config": [(row.default_us, row.us) for row in timed],
     }
-    rivals = {name: pairs for name, pairs in rivals.items() if mean_speed_up(pairs)}
-    if not rivals:
+    comparisons = {name: pairs for name, pairs in comparisons.items() if mean_speed_up(pairs)}
+    if not comparisons:
         return None
     shown = timed[:MAX_BARS]
     figure = Figure((WIDTH, 0.9 + 0.21 * len(shown)))
-    panels = figure.subplots(1, len(rivals), sharex=True, sharey=True, squeeze=False)[0]
-    for axes, (name, pairs) in zip(panels, rivals.items(), strict=True):
+    panels = figure.subplots(1, len(comparisons), sharex=True, sharey=True, squeeze=False)[0]
+    for axes, (name, pairs) in zip(panels, comparisons.items(), strict=True):
         _bars(axes, [theirs / ours if theirs and ours else None for theirs, ours in pairs[:MAX_BARS]])
         axes.set_title(one_line(f"Speed-up over {name}: {mean_speed_up(pairs):.2f}x (geometric mean)"))
-    labels = Labels([row.problem for row in rows])
+    labels = ProblemLabels([row.problem for row in rows])
     panels[0].set_yticks(range(len(shown)), [one_line(labels(row.problem))[:70] for row in shown])
     panels[0].set_ylim(len(shown) - 0.4, -0.6)
     if title:
@@ -82,6 +83,7 @@ def speed_ups(rows: Sequence[Measurement], title: str = "") -> tuple[Figure, str
 
 
 def _bars(axes: Axes, ratios: Sequence[float | None]) -> None:
+    """Draw a labelled bar for each ratio, on a log scale."""
     logs = {place: math.log(ratio) for place, ratio in enumerate(ratios) if ratio}
     bars = axes.barh(list(logs), list(logs.values()), 0.7, color=[BLUE if x >= 0 else ORANGE for x in logs.values()])
     axes.bar_label(bars, [f"{math.exp(x):.2f}x" for x in logs.values()], padding=3, fontsize=8)
@@ -96,6 +98,8 @@ def _bars(axes: Axes, ratios: Sequence[float | None]) -> None:
 
 @_chart
 def roofline(rows: Sequence[Measurement], machine: Machine) -> tuple[Figure, str] | None:
+    """Draw each problem's TFLOPS against its flops per byte, under the GPU's limits."""
+
     def points(time: Callable[[Measurement], float | None]) -> list[tuple[float, float]]:
         return [(r.flops / r.bytes, r.flops / us / 1e6) for r in rows if r.flops and r.bytes and (us := time(r))]
 
@@ -104,8 +108,8 @@ def roofline(rows: Sequence[Measurement], machine: Machine) -> tuple[Figure, str
         return None
     figure, axes = _log_axes("Roofline", "flops per byte", "TFLOPS")
     slope, rates = machine.bandwidth_gbs / 1e3, targets()[machine.target].flops_per_clock
-    per_flop = (machine.sms_cap or machine.sms) * machine.clock_mhz / 1e6
-    peaks = {bits: rates[f"bits{bits}"] * per_flop for bits in (8, 16)}
+    to_tflops = (machine.sms_cap or machine.sms) * machine.clock_mhz / 1e6
+    peaks = {bits: rates[f"bits{bits}"] * to_tflops for bits in (8, 16)}
     left = min(*(x for x, _ in ours), peaks[16] / slope) / 2
     right = max(*(x for x, _ in ours), peaks[8] / slope * 8) * 2
     for peak, bits in {peak: bits for bits, peak in peaks.items()}.items():
@@ -125,7 +129,7 @@ def roofline(rows: Sequence[Measurement], machine: Machine) -> tuple[Figure, str
 
 @_chart
 def scaling(rows: Sequence[Measurement]) -> tuple[Figure, str] | None:
-    """Time against `m`, or else against the first size that varies while the others stay."""
+    """Draw time against `m`, or else against the first size that varies while the others stay the same."""
     for key in sorted(rows[0].problem, key=lambda key: key.lower() != "m"):
         if lines := _lines_along(key, rows)[:MAX_LINES]:
             break
@@ -133,11 +137,11 @@ def scaling(rows: Sequence[Measurement]) -> tuple[Figure, str] | None:
         return None
     figure, axes = _log_axes(f"Time against {key}", key, "µs")
     others = [{name: value for name, value in line[0].problem.items() if name != key} for line in lines]
-    labels = Labels(others)
+    labels = ProblemLabels(others)
     for line, rest in zip(lines, others, strict=True):
         sizes, label = [row.problem[key] for row in line], one_line(labels(rest))[:44]
-        [drawn] = axes.plot(sizes, [row.us or math.nan for row in line], "o-", markersize=3.5, label=label)
-        axes.plot(sizes, [row.best_peer_us or math.nan for row in line], ":", color=drawn.get_color())
+        [curve] = axes.plot(sizes, [row.us or math.nan for row in line], "o-", markersize=3.5, label=label)
+        axes.plot(sizes, [row.best_peer_us or math.nan for row in line], ":", color=curve.get_color())
     axes.set_xscale("log", base=2)
     _plain_ticks(axes)
     if len(ticks := sorted({float(row.problem[key]) for line in lines for row in line})) <= MAX_TICKS:
@@ -146,12 +150,13 @@ def scaling(rows: Sequence[Measurement]) -> tuple[Figure, str] | None:
     room = max(1, math.sqrt(5 * low / high))  # a narrower axis would have no tick, and make noise look like a trend
     axes.set_ylim(low / room, high * room)
     if len(lines) > 1:
-        figure.set_figheight(HALF[1] + 0.09 * len(lines))
+        figure.set_figheight(HALF_SIZE[1] + 0.09 * len(lines))
         figure.legend(loc="outside lower center", ncols=2, fontsize=7)
     return figure, f"Solid: the chosen config. Dotted: the best peer, where there is one. At most {MAX_LINES} shapes."
 
 
 def _lines_along(key: str, rows: Sequence[Measurement]) -> list[list[Measurement]]:
+    """Return the groups of timed rows that differ only in the size `key`, each sorted by it."""
     lines = defaultdict(list)
     for row in rows:
         if row.us and isinstance(size := row.problem.get(key), int) and size > 0:
@@ -160,33 +165,36 @@ def _lines_along(key: str, rows: Sequence[Measurement]) -> list[list[Measurement
 
 
 @_chart
-def tunables(effects: Sequence[ParamSensitivity]) -> tuple[Figure, str] | None:
-    if not effects:
+def tunables(sensitivities: Sequence[ParamSensitivity]) -> tuple[Figure, str] | None:
+    """Draw a panel for each tunable, with the slowdown that each of its values costs."""
+    if not sensitivities:
         return None
-    columns = min(len(effects), 5)
-    lines = math.ceil(len(effects) / columns)
+    columns = min(len(sensitivities), 5)
+    lines = math.ceil(len(sensitivities) / columns)
     figure = Figure((WIDTH * columns / 5 + 0.4 * (columns < 5), 1.8 * lines))
-    for index, effect in enumerate(effects):
+    for index, sensitivity in enumerate(sensitivities):
         axes = figure.add_subplot(lines, columns, index + 1)
-        costs = [100 * (ratio - 1) for ratio in effect.ratios.values()]
+        costs = [100 * (ratio - 1) for ratio in sensitivity.ratios.values()]
         axes.bar_label(axes.bar(range(len(costs)), costs, 0.6, color=BLUE), fmt="%+.0f%%", fontsize=7)
-        axes.set_xticks(range(len(costs)), [one_line(str(value)) for value in effect.ratios])
+        axes.set_xticks(range(len(costs)), [one_line(str(value)) for value in sensitivity.ratios])
         axes.set_ylim(0, 1.25 * max(*costs, 10))
         axes.set_yticks([])
         axes.spines["left"].set_visible(False)
-        axes.set_title(one_line(f"{effect.variant}: {effect.param}"), fontsize=8)
+        axes.set_title(one_line(f"{sensitivity.variant}: {sensitivity.param}"), fontsize=8)
     return figure, "What holding a tunable at one value costs. Each panel has its own scale."
 
 
-def _log_axes(title: str, across: str, up: str) -> tuple[Figure, Axes]:
-    figure = Figure(HALF)
-    axes = figure.add_subplot(xscale="log", yscale="log", title=title, xlabel=across, ylabel=up)
+def _log_axes(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
+    figure = Figure(HALF_SIZE)
+    axes = figure.add_subplot(xscale="log", yscale="log", title=title, xlabel=x_label, ylabel=y_label)
     axes.grid()
     _plain_ticks(axes)
     return figure, axes
 
 
 def _plain_ticks(axes: Axes) -> None:
+    """Label log axes with plain numbers instead of powers of ten."""
+
     def between_powers(value: float, _: int) -> str:
         low, high = axes.get_ylim()
         return f"{value:g}" if high < 30 * low and f"{value:e}"[0] in "235" else ""

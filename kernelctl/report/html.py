@@ -1,4 +1,4 @@
-"""One HTML page that needs no other file, and runs no script."""
+"""This module renders a report as one HTML page, which needs no other file and runs no script."""
 
 import base64
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from kernelctl.version import __version__
 
 
 def html(sections: Sequence[Section]) -> str:
+    """Return the page for these sections, with their charts embedded."""
     loader = jinja2.PackageLoader("kernelctl.report", "")
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"base64": lambda text: base64.b64encode(text.encode()).decode(), "one_line": one_line}

@@ -1,4 +1,4 @@
-"""Markdown and CSV. Neither lets a name or a log turn into markup or a formula."""
+"""This module renders reports as Markdown and CSV. Neither lets a name or a log turn into markup or a formula."""
 
 import csv
 import io
@@ -14,9 +14,13 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=w
 
 
 def markdown(sections: Sequence[Section]) -> str:
+    """Return the sections as Markdown, without their charts."""
     blocks = []
     for section in sections:
-        blocks += [f"{'###' if section.is_part else '##'} {_escaped(section.title)}", *map(_escaped, section.notes)]
+        blocks += [
+            f"{'###' if section.is_subsection else '##'} {_escaped(section.title)}",
+            *map(_escaped, section.notes),
+        ]
         blocks += [_markdown_table(section.table)] if section.table else []
     return "\n\n".join(blocks) + "\n"
 
@@ -35,45 +39,55 @@ def _markdown_table(table: Table) -> str:
 
 
 def results_csv(runs: Sequence[Run], changes: Sequence[Change] = ()) -> str:
-    """A line for each case, with the figures as they were saved."""
+    """Return CSV with a line for each case, holding its figures as they were saved and the gate's verdict."""
     compared = {change.case.key: change for change in changes}
     records: list[list[Mapping[str, object]]] = []
     for run in runs:
         machine = {key: getattr(run.machine, key) for key in ("gpu", "driver", "compiler", "clock_mhz", "method")}
         for row in run.rows:
-            figures = ("config", "source", "us", "noise", "no_pdl_us", "default_us", "flops", "bytes", "trouble")
-            peers = {f"{'recorded' if n in row.recorded else 'peer'}.{n}": us for n, us in row.peers.items()}
+            figures = ("config", "source", "us", "noise", "no_pdl_us", "default_us", "flops", "bytes")
             own = {key: getattr(row, key) for key in figures}
-            gate = _verdict(compared.pop(row.key, None))
+            own |= {"trouble": row.why_not_timed, "turns": row.turns, "disturbed": row.disturbed}
+            live = {name: us for name, us in row.peers.items() if name not in row.recorded}
+            peers = prefixed("peer", live) | prefixed("recorded", row.recorded_us)
+            gate = _verdict_columns(compared.pop(row.key, None))
             records.append([{"kernel": row.kernel}, prefixed("problem", row.problem), own, peers, gate, machine])
     for change in compared.values():
         case = change.case
-        records.append([{"kernel": case.kernel}, prefixed("problem", case.problem), {}, {}, _verdict(change), {}])
+        records.append(
+            [{"kernel": case.kernel}, prefixed("problem", case.problem), {}, {}, _verdict_columns(change), {}]
+        )
     return csv_of(records)
 
 
-def _verdict(change: Change | None) -> dict[str, object]:
+def _verdict_columns(change: Change | None) -> dict[str, object]:
     return {key: change.to_json()[key] for key in ("baseline_us", "slowdown", "verdict")} if change else {}
 
 
 def prefixed(prefix: str, values: Mapping[str, object]) -> dict[str, object]:
+    """Return the mapping with `prefix.` before each key."""
     return {f"{prefix}.{key}": value for key, value in values.items()}
 
 
 def csv_of(records: Iterable[Sequence[Mapping[str, object]]]) -> str:
-    """Each record comes in the same groups of columns, so that a column that only a late one has joins its group."""
+    """Return CSV with a line for each record.
+
+    A record is a sequence of groups of columns, the same in each. A column that only a later record has is placed with
+    the rest of its group.
+    """
     records = list(records)
     columns = list(dict.fromkeys(key for group in zip(*records, strict=True) for part in group for key in part))
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_inert, columns))
+    writer.writerow(map(_csv_cell, columns))
     for record in records:
         values = {key: value for part in record for key, value in part.items()}
-        writer.writerow(_inert(values.get(column)) for column in columns)
+        writer.writerow(_csv_cell(values.get(column)) for column in columns)
     return text.getvalue()
 
 
-def _inert(value: object) -> object:
+def _csv_cell(value: object) -> object:
+    """Return the value as a cell, with `'` before any text that a spreadsheet would take for a formula."""
     if not isinstance(value, str):
         return int(value) if isinstance(value, float) and value.is_integer() else value
     text = one_line(value)

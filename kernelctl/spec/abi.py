@@ -1,4 +1,4 @@
-"""How kernel arguments lie in memory: C's rules for size, alignment and padding."""
+"""This module lays kernel arguments out in memory, by C's rules for size, alignment and padding."""
 
 import struct
 from collections.abc import Iterator, Sequence
@@ -12,11 +12,14 @@ TENSOR_MAP_BYTES = 128
 
 
 class SizeAlign(NamedTuple):
+    """This is an argument's size and alignment, in bytes."""
+
     size: int
     alignment: int
 
 
 def size_align(arg: Arg | Operand) -> SizeAlign:
+    """Return the size and alignment of an argument, which may be a struct."""
     if isinstance(arg, PointerArg | Pointer):
         return SizeAlign(8, 8)
     if isinstance(arg, MapArg | TensorMap):
@@ -29,7 +32,7 @@ def size_align(arg: Arg | Operand) -> SizeAlign:
 
 
 def offsets(args: Sequence[Arg | Operand]) -> list[int]:
-    """Where each begins when they are laid end to end, and then where the last one ends."""
+    """Return the offset of each argument when they are laid out in order, followed by the end of the last."""
     found, end = [], 0
     for arg in args:
         size, alignment = size_align(arg)
@@ -39,7 +42,7 @@ def offsets(args: Sequence[Arg | Operand]) -> list[int]:
 
 
 def leaves(args: Sequence[Operand], base: int = 0) -> Iterator[tuple[int, Pointer | Number | TensorMap]]:
-    """Everything that is not a struct, with its offset."""
+    """Yield the offset and value of every argument that is not a struct, looking inside those that are."""
     for offset, arg in zip(offsets(args), args, strict=False):
         if isinstance(arg, Struct):
             yield from leaves(arg.fields, base + offset)

@@ -1,10 +1,12 @@
-"""Element types."""
+"""This module lists the element types that tensors may have."""
 
 from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
 class DType:
+    """This is an element type, with its names and codes in NumPy, DLPack and the driver."""
+
     name: str
     size: int  # bytes
     common_name: str  # as NumPy, torch and JAX spell it
@@ -17,7 +19,7 @@ class DType:
         return "float" in self.common_name
 
 
-# The order is the numbering that measure/harness.cu uses.
+# The order is the numbering that the harness kernels in harness.cu use.
 DTYPES = {
     dtype.name: dtype
     for dtype in (

@@ -1,4 +1,4 @@
-"""Problems: their values, the tensors that they imply, and the scope in which expressions see them."""
+"""This module reads problems, and derives their tensors' layouts and the variables that expressions see."""
 
 import math
 from collections.abc import Mapping
@@ -20,6 +20,8 @@ MAX_KEYS_SHOWN = 7
 
 @dataclass(frozen=True)
 class Layout:
+    """This is how a tensor lies in memory: its element type, shape, strides and alignment."""
+
     dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements
@@ -27,11 +29,12 @@ class Layout:
 
     @property
     def count(self) -> int:
+        """Return the number of elements."""
         return math.prod(self.shape)
 
     @property
     def span(self) -> int:
-        """Elements from the first to the last, with any padding between."""
+        """Return the number of elements from the first to the last, including any padding between them."""
         return self.count and 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
 
     @property
@@ -41,7 +44,7 @@ class Layout:
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """A problem, with its tensors as they lie in memory, on a GPU: all that a config is judged against."""
+    """This is a problem with its tensors' layouts and a GPU model: all that decides whether a config is legal."""
 
     manifest: Manifest
     problem: Problem
@@ -50,11 +53,12 @@ class Case:
 
     @staticmethod
     def nominal(manifest: Manifest, problem: Problem, gpu: GpuModel) -> "Case":
-        """With tensors laid out as the tuner lays them out."""
+        """Return the case whose tensors have the layouts that the tuner gives them."""
         return Case(manifest, problem, nominal_layouts(manifest, problem), gpu)
 
     @cached_property
     def scope(self) -> Scope:
+        """Return the variables that expressions see: the problem, the GPU, and each tensor's alignment and strides."""
         scope = {**self.problem, **self.gpu.scope()}
         for name, tensor in self.manifest.tensors.items():
             layout = self.layouts.get(name)
@@ -65,15 +69,16 @@ class Case:
 
     @property
     def outputs(self) -> list[str]:
+        """Return the names of the tensors that the kernel writes."""
         return [name for name in self.layouts if self.manifest.tensors[name].role != "in"]
 
     @property
     def is_empty(self) -> bool:
-        """There is nothing to compute, so nothing is launched."""
+        """Return whether every output is empty, in which case nothing is launched."""
         return not any(self.layouts[name].count for name in self.outputs)
 
     def work(self) -> tuple[float | None, float | None]:
-        """Flops and bytes, where the manifest states them."""
+        """Return the flops and the bytes of one call. Each is None if the manifest does not state it."""
         flops, nbytes = self.manifest.flops, self.manifest.bytes
         try:
             return flops(dict(self.problem)) if flops else None, nbytes(dict(self.problem)) if nbytes else None
@@ -81,11 +86,12 @@ class Case:
             raise InputError(f"{self}: work: {error}") from None
 
     def check_contract(self) -> None:
+        """Raise InputError if the case breaks one of the manifest's top-level `require` rules."""
         if reason := broken_rule(self.manifest.require, self.scope):
             raise InputError(f"{self}: {reason}")
 
     def __str__(self) -> str:
-        """A kernel with many keys leaves out those that have their default."""
+        """Return the kernel's name and the problem. If there are many keys, those at their default are left out."""
         keys, scope = self.manifest.problem, dict(self.problem)
         shown = dict(self.problem)
         for name, key in keys.items() if len(keys) > MAX_KEYS_SHOWN else ():
@@ -96,6 +102,7 @@ class Case:
 
 
 def broken_rule(rules: tuple[Rule, ...], scope: Scope) -> str | None:
+    """Return the message of the first rule that fails or cannot be evaluated, or None if all hold."""
     try:
         for rule in rules:
             if not rule.condition(scope):
@@ -106,7 +113,7 @@ def broken_rule(rules: tuple[Rule, ...], scope: Scope) -> str | None:
 
 
 def read_problem(manifest: Manifest, item: DocValue) -> dict[str, int | str]:
-    """Every key of the manifest, in its order, with defaults filled in."""
+    """Return the problem that `item` describes, with every key in the manifest's order and defaults filled in."""
     required = [name for name, key in manifest.problem.items() if key.default is None]
     given = item.fields(required, [name for name in manifest.problem if name not in required], "problem key")
     problem: dict[str, int | str] = {}
@@ -122,6 +129,7 @@ def read_problem(manifest: Manifest, item: DocValue) -> dict[str, int | str]:
 
 
 def nominal_layouts(manifest: Manifest, problem: Problem) -> dict[str, Layout]:
+    """Return the layout that the tuner gives each tensor that exists for this problem."""
     scope = dict(problem)
     layouts = {}
     for name, tensor in manifest.tensors.items():

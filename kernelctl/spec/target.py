@@ -1,4 +1,4 @@
-"""Targets (what a cubin is built for) and GPU models (what a table is tuned on)."""
+"""This module describes targets, which cubins are built for, and GPU models, which tables are tuned on."""
 
 import re
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ MAX_CLUSTER = 8  # larger clusters are not portable
 
 @dataclass(frozen=True)
 class GpuModel:
-    """A GPU model, with all that expressions can ask about it."""
+    """This is a model of GPU, with every fact that a manifest's expressions can ask about it."""
 
     name: str
     target: str
@@ -26,11 +26,11 @@ class GpuModel:
     clusters: tuple[int, ...]  # how many clusters of 1, 2, ... blocks are resident at one block per SM
 
     def cap(self, sms: int | None) -> int | None:
-        """A caller's limit on SMs as tables record it: None if it leaves the whole GPU."""
+        """Return a caller's limit on SMs as tables record it, which is None if it allows the whole GPU."""
         return sms if sms and sms < self.sms else None
 
     def capped(self, sms: int | None) -> "GpuModel":
-        """The part of this GPU that a caller allows a kernel to use."""
+        """Return this GPU as a kernel sees it when it may use at most `sms` SMs."""
         if sms is None or sms >= self.sms:
             return self
         if sms < 1:
@@ -38,6 +38,7 @@ class GpuModel:
         return replace(self, sms=sms, clusters=tuple(min(n, sms // (i + 1)) for i, n in enumerate(self.clusters)))
 
     def scope(self) -> Scope:
+        """Return the variables that describe this GPU to expressions."""
         return {TARGET: self.target, "sms": self.sms, "max_shared": self.max_shared, CLUSTERS: self.clusters}
 
     def to_json(self) -> dict[str, Any]:
@@ -45,6 +46,7 @@ class GpuModel:
 
     @staticmethod
     def from_item(name: str, target: str, item: DocValue) -> "GpuModel":
+        """Return the model that a `device` mapping in a table or a target's file describes."""
         fields = item.fields(["sms", "max_shared", "resident_clusters"])
         clusters = tuple(count.integer() for count in fields["resident_clusters"].elements())
         return GpuModel(name, target, fields["sms"].integer(1), fields["max_shared"].integer(1), clusters)
@@ -52,10 +54,12 @@ class GpuModel:
 
 @dataclass(frozen=True)
 class Target:
+    """This is an architecture that cubins are built for, with its limits, as profiles/targets describes it."""
+
     name: str
     vendor: str  # nvidia or amd
     arch: str  # as the compiler spells it
-    capabilities: tuple[str, ...]  # of the cards that run its cubins
+    capabilities: tuple[str, ...]  # the compute capabilities that run its cubins
     aliases: tuple[str, ...]
     threads_per_sm: int
     blocks_per_sm: int
@@ -64,30 +68,31 @@ class Target:
     pdl: bool  # has programmatic dependent launch
     flops_per_clock: Mapping[str, int]  # dense peak of one SM, by element size in bits
     card: GpuModel  # the model that stands for the target when no other is named
-    clock_mhz: int  # of that card
-    bandwidth_gbs: int  # of that card
+    clock_mhz: int  # of `card`
+    bandwidth_gbs: int  # of `card`
 
 
 def gpu_name(card: str, sms: int) -> str:
-    """The folder of a GPU model's tables. The tuner and the runtime both get it here."""
+    """Return a GPU model's name, such as `h100-80gb-hbm3-132sm`, which also names the folder of its tables."""
     words = [word for word in re.findall(r"[a-z0-9]+", card.lower()) if word not in ("nvidia", "geforce", "tesla")]
     return "-".join([*words, f"{sms}sm"])
 
 
 @cache
 def all_targets() -> dict[str, Target]:
-    found = [_read(DocValue.read(path), path.stem) for path in (PROFILES / "targets").glob("*.yaml")]
+    """Return the targets of every vendor by name, NVIDIA's first."""
+    found = [_read_target(DocValue.read(path), path.stem) for path in (PROFILES / "targets").glob("*.yaml")]
     return {target.name: target for target in sorted(found, key=lambda t: (t.vendor == "amd", len(t.name), t.name))}
 
 
 @cache
 def targets() -> dict[str, Target]:
-    """NVIDIA's: those that kernelctl can run on, and that a variant builds for unless it says otherwise."""
+    """Return NVIDIA's targets by name. kernelctl can run on these, and a variant builds for them by default."""
     return {name: target for name, target in all_targets().items() if target.vendor == "nvidia"}
 
 
 def find_target(spelling: str) -> Target:
-    """`sm90`, `sm_90a`, `90`, `9.0`, `compute_90` and `h100` all mean the same."""
+    """Return the target that a user names. `sm90`, `sm_90a`, `90`, `9.0`, `compute_90` and `h100` are the same."""
     word = re.sub(r"[\s_.-]", "", spelling.lower())
     number = re.fullmatch(r"(?:sm|compute)?([0-9]+)a?", word)
     for target in all_targets().values():
@@ -97,13 +102,14 @@ def find_target(spelling: str) -> Target:
 
 
 def target_of(major: int, minor: int) -> Target:
+    """Return the target whose cubins run on a GPU of this compute capability."""
     for target in targets().values():
         if f"{major}.{minor}" in target.capabilities:
             return target
     raise MachineError(f"this GPU is sm{major}{minor}, and kernelctl builds for {', '.join(targets())}")
 
 
-def _read(document: DocValue, name: str) -> Target:
+def _read_target(document: DocValue, name: str) -> Target:
     document.check_format(FORMAT)
     limits = ["threads_per_sm", "blocks_per_sm", "barriers_per_sm", "shared_per_sm"]
     fields = document.fields(

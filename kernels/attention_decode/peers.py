@@ -1,4 +1,4 @@
-"""What `kernelctl bench` compares decode attention with."""
+"""These are the peers that `kernelctl bench` compares decode attention with."""
 
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -14,7 +14,7 @@ def xqa(
     beam_search: int, rope: str, kv_heads: int, page_size: int, q_scale: float, k_scale: float, v_scale: float,
     q: Any, k_cache: Any, v_cache: Any, page_table: Any, lengths: Any, out: Any, stream: int,
 ) -> Callable[[], None]:  # fmt: skip
-    """FlashInfer's XQA, with its own defaults for the split count and for programmatic dependent launch."""
+    """Return a call of FlashInfer's XQA, with its own defaults for the split count and for dependent launch."""
     import flashinfer  # type: ignore[import-not-found]
 
     if not paged or kv == "i8":
@@ -49,7 +49,7 @@ def xqa(
 
 @lru_cache(maxsize=1)
 def _workspace(device: Any, counters: int) -> tuple[Any, Any]:
-    """Scratch memory and semaphores, which all input sets share. A launch leaves the semaphores at zero."""
+    """Return the scratch memory and semaphores that all input sets share. A launch leaves the semaphores at zero."""
     import torch
 
     scratch = torch.zeros(SCRATCH_BYTES, dtype=torch.uint8, device=device)

@@ -1,4 +1,4 @@
-"""What `kernelctl bench epilogue` compares with."""
+"""These are the peers that `kernelctl bench` compares the fused epilogues with."""
 
 from collections.abc import Callable
 from functools import cache
@@ -8,6 +8,7 @@ from kernelctl.kernels.gemm.peers import multiply, on_stream
 
 
 def cublaslt_bias_gelu(a: Any, b: Any, bias: Any, d: Any, stream: int) -> Callable[[], None]:
+    """Return a call of cuBLASLt's GEMM with its own fused bias and GELU."""
     import torch
 
     def run(a: Any, b: Any, bias: Any, d: Any) -> None:
@@ -18,6 +19,8 @@ def cublaslt_bias_gelu(a: Any, b: Any, bias: Any, d: Any, stream: int) -> Callab
 
 
 def silu_mul_add(a: Any, b: Any, gate: Any, residual: Any, d: Any, stream: int) -> Callable[[], Any]:
+    """Return a call of cuBLAS followed by one elementwise kernel that Inductor compiles."""
+
     def run(a: Any, b: Any, gate: Any, residual: Any, d: Any) -> Any:
         return _compiled_silu_mul_add()(multiply(a, b, d), gate, residual)
 

@@ -1,10 +1,11 @@
-"""What `kernelctl bench gemm` compares with, and what the other GEMMs' peers have in common with it."""
+"""This is the peer that `kernelctl bench` compares the GEMM with, and the helpers that all peers share."""
 
 from collections.abc import Callable
 from typing import Any
 
 
 def cublas(a: Any, b: Any, d: Any, dtype: str, stream: int) -> Callable[[], None]:
+    """Return a call of cuBLAS, through torch."""
     import torch
 
     def run(a: Any, b: Any, d: Any) -> None:
@@ -15,7 +16,7 @@ def cublas(a: Any, b: Any, d: Any, dtype: str, stream: int) -> Callable[[], None
 
 
 def multiply(a: Any, b: Any, d: Any) -> Any:
-    """A batch of one goes to the plain routine, as it would in an application."""
+    """Write `a @ b.T` to `d` and return it. A batch of one uses the unbatched routine, as an application would."""
     import torch
 
     if len(a) > 1:
@@ -25,7 +26,7 @@ def multiply(a: Any, b: Any, d: Any) -> Any:
 
 
 def on_stream(stream: int, function: Callable[..., Any], *tensors: Any) -> Callable[[], Any]:
-    """A call of `function` with torch's views of the tensors, on that stream."""
+    """Return a callable that runs `function` on that stream, passing it the tensors as torch tensors."""
     import torch
 
     external = torch.cuda.ExternalStream(stream)

@@ -1,4 +1,4 @@
-"""What `kernelctl bench` compares the FP8 GEMM with."""
+"""These are the peers that `kernelctl bench` compares the FP8 GEMM with."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,7 @@ from kernelctl.kernels.gemm.peers import on_stream
 
 
 def cublaslt(a: Any, a_scales: Any, b: Any, b_scales: Any, stream: int) -> Callable[[], Any]:
+    """Return a call of cuBLASLt's block-scaled FP8 GEMM, through torch."""
     import torch
     from torch.nn.functional import ScalingType, scaled_mm
 
@@ -18,6 +19,7 @@ def cublaslt(a: Any, a_scales: Any, b: Any, b_scales: Any, stream: int) -> Calla
 
 
 def deepgemm(a: Any, a_scales: Any, b: Any, b_scales: Any, d: Any, stream: int) -> Callable[[], None]:
+    """Return a call of DeepGEMM, compiled for this N and K."""
     import deep_gemm  # type: ignore[import-not-found]
 
     def run(a: Any, a_scales: Any, b: Any, b_scales: Any, d: Any) -> None:

@@ -1,4 +1,4 @@
-"""What `kernelctl bench` compares the grouped GEMM with."""
+"""These are the peers that `kernelctl bench` compares the grouped GEMM with."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,15 +10,21 @@ def cublaslt_per_group(
     layout: str, groups: int, m: int, a: Any, a_scales: Any, masked_a: Any, masked_a_scales: Any, b: Any, b_scales: Any,
     d: Any, masked_d: Any, stream: int,
 ) -> Callable[[], None]:  # fmt: skip
-    """One call for each group, with the benchmark's even counts known on the host: an easier job than the kernel's."""
+    """Return a callable that runs one cuBLASLt GEMM for each group.
+
+    It knows the benchmark's equal row counts on the host, so its job is easier than the kernel's.
+    """
     import torch
 
     external = torch.cuda.ExternalStream(stream)
     with torch.cuda.stream(external):
         tensors = (masked_a, masked_a_scales, masked_d) if layout == "masked" else (a, a_scales, d)
         a, a_scales, d, b, b_scales = (t and torch.from_dlpack(t) for t in (*tensors, b, b_scales))
-        apart = -(-m // 128) * 128 if layout == "contiguous" else m
-        spans = [(g, slice(m)) if layout == "masked" else slice(g * apart, g * apart + m) for g in range(groups)]
+        group_stride = -(-m // 128) * 128 if layout == "contiguous" else m
+        spans = [
+            (g, slice(m)) if layout == "masked" else slice(g * group_stride, g * group_stride + m)
+            for g in range(groups)
+        ]
         operands = [(a[span], b[g].t()) for g, span in enumerate(spans)]
         outputs = [d[span] for span in spans]
         scaled = b_scales is not None
@@ -39,6 +45,7 @@ def deepgemm(
     layout: str, dtype: str, m: int, a: Any, a_scales: Any, masked_a: Any, masked_a_scales: Any, b: Any, b_scales: Any,
     row_groups: Any, counts: Any, d: Any, masked_d: Any, stream: int,
 ) -> Callable[[], None]:  # fmt: skip
+    """Return a call of DeepGEMM's grouped FP8 GEMM, in the contiguous or the masked layout."""
     import deep_gemm  # type: ignore[import-not-found]
 
     if layout == "offsets" or dtype != "e4m3":

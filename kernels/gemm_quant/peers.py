@@ -1,4 +1,4 @@
-"""What `kernelctl bench gemm_quant` compares with. Each peer gets the same weights, in its own layout."""
+"""These are the peers that `kernelctl bench` compares `gemm_quant` with. Each gets the same weights, repacked."""
 
 from collections.abc import Callable
 from typing import Any
@@ -30,7 +30,7 @@ def cublas_bf16(
     zeros: int,
     permuted: int,
 ) -> Callable[[], None]:
-    """The unquantised product."""
+    """Return a call of cuBLAS on the weights, which are dequantised to bf16 beforehand."""
     import torch
 
     if dtype != "bf16" or bias is not None:
@@ -49,7 +49,7 @@ def cublas_bf16(
 def torch_int4(
     x: Any, weight: Any, stream: int, *, m: int, n: int, k: int, dtype: str, rows4: int, group: int, zeros: int
 ) -> Callable[[], Any]:
-    """`torch._weight_int4pack_mm`."""
+    """Return a call of `torch._weight_int4pack_mm`."""
     import torch
 
     if (dtype, rows4, group, zeros) != ("bf16", k, 128, 0) or n % 64:

@@ -1,4 +1,4 @@
-"""`kernelctl workload --model`."""
+"""These tests cover `kernelctl workload --model`."""
 
 import json
 from pathlib import Path

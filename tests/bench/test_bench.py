@@ -1,4 +1,4 @@
-"""`kernelctl bench`."""
+"""These tests cover `kernelctl bench`."""
 
 from pathlib import Path
 from types import SimpleNamespace
@@ -46,7 +46,7 @@ def test_tuned_default_and_peers_are_timed_and_a_wrong_or_missing_peer_is_left_o
     assert {"card", "driver", "compiler", "method"} <= results["machine"].keys()
 
 
-def test_a_peer_reference_judges_the_peers_and_nothing_else(cli, kernel):
+def test_a_peer_reference_checks_the_peers_and_nothing_else(cli, kernel):
     (kernel / "negated.py").write_text("def transpose(x):\n    return -x.T\n")
     edit(kernel / "kernel.yaml", "peers:", "peer_reference: negated.py:transpose\npeers:")
     [row] = cli("bench", kernel, *SMALL, "--json").json["rows"]
@@ -86,7 +86,9 @@ def test_where_one_time_is_unsteady_the_kernel_and_its_peers_all_get_more_turns(
             turns = {"us": (100,) * 9, "default_us": of_default, "peer p": of_peer}
             return {key: Timing(turns[key] * rounds, turns=rounds) for key in configs_or_peers}
 
-        results = compare._time(SimpleNamespace(heat=heat), None, dict.fromkeys(["us", "default_us", "peer p"]))
+        results = compare._time_interleaved(
+            SimpleNamespace(heat=heat), None, dict.fromkeys(["us", "default_us", "peer p"])
+        )
         return [timing.turns for timing in results.values()]
 
     slowed = (100,) * 5 + (112,) * 4

@@ -1,4 +1,4 @@
-"""What uneven lengths cost ops.attention_decode. Needs a GPU and torch.
+"""This script measures what uneven lengths cost `ops.attention_decode`. It needs a GPU and torch.
 
 One graph is captured for each cache type, and only the lengths on the device change between its timings.
 """
@@ -16,6 +16,7 @@ MIXES = {"even": [1016] * BATCH, "ragged": [LONGEST] + [512] * (BATCH - 1)}
 
 
 def time_mixes(kv):
+    """Return the microseconds per call for each mix of lengths, with a cache of type `kv`."""
     q = torch.randn(BATCH, HEADS, HEAD_SIZE, device="cuda", dtype=torch.bfloat16)
     out, lengths = torch.empty_like(q), torch.zeros(BATCH, device="cuda", dtype=torch.int32)
     table = torch.zeros(BATCH, LONGEST // PAGE, device="cuda", dtype=torch.int32)

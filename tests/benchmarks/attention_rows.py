@@ -1,6 +1,7 @@
-"""attention_decode with many query rows to a KV head: the best config of each Hopper variant, and the default.
+"""This script times `attention_decode` with many query rows for each KV head. It needs an sm90 GPU.
 
-Needs an sm90 GPU. Every config that the tuner would try is verified and screened, and the three are then timed in turn.
+Every config that the tuner would try is verified and screened. The best of each Hopper variant and the default are
+then timed in turn.
 """
 
 import math
@@ -28,36 +29,36 @@ def cases(gpu):
             yield Case.nominal(task.manifest, task.problem, gpu)
 
 
-def fastest(session, builds):
+def fastest(worker, configs):
     best, least = None, math.inf
-    for build in builds:
-        result = session.screen(build, 1.1 * least, None)
+    for config in configs:
+        result = worker.screen(config, 1.1 * least, None)
         assert isinstance(result, Timing), result
         if result.us < least:
-            best, least = build, result.us
+            best, least = config, result.us
     return best
 
 
-def compare(session, pool, case):
-    session.load(case)
-    field = candidate_plans(case)
+def compare(worker, pool, case):
+    worker.load(case)
+    plans = candidate_plans(case)
     finalists = {
         name: fastest(
-            session, (CompiledConfig(plan, pool.cubins(plan)) for c, plan in field.items() if c.variant.name == name)
+            worker, (CompiledConfig(plan, pool.cubins(plan)) for c, plan in plans.items() if c.variant.name == name)
         )
         for name in ("tma", "wgmma")
     }
     default = next(JitStore(case.manifest, []).lookup.choices(case, case.gpu, None)).plan
     finalists["default"] = CompiledConfig(default, pool.cubins(default))
-    numbers = {name: session.enter(build, FINAL) for name, build in finalists.items()}
-    rounds = [{name: session.lap(number, FINAL).us for name, number in numbers.items()} for _ in range(ROUNDS)]
+    numbers = {name: worker.enter(config, FINAL) for name, config in finalists.items()}
+    rounds = [{name: worker.lap(number, FINAL).us for name, number in numbers.items()} for _ in range(ROUNDS)]
     return {name: statistics.median(times[name] for times in rounds) for name in numbers}
 
 
 if __name__ == "__main__":
-    session = GpuWorker(benchmark=True)
+    worker = GpuWorker(benchmark=True)
     with CompilerPool() as pool:
-        problems = list(cases(session.card().gpu))
+        problems = list(cases(worker.card().gpu))
         for case in problems:
             for plan in candidate_plans(case).values():
                 pool.start(plan)
@@ -65,5 +66,5 @@ if __name__ == "__main__":
             sizes = ", ".join(
                 f"{name}={case.problem[name]}" for name in ("batch", "length", "head_size", "q_tokens", "kv")
             )
-            times = ", ".join(f"{name} {us:.1f} µs" for name, us in compare(session, pool, case).items())
+            times = ", ".join(f"{name} {us:.1f} µs" for name, us in compare(worker, pool, case).items())
             print(f"{sizes}: {times}", flush=True)

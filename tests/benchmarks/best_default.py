@@ -1,4 +1,4 @@
-"""The single config of a variant that is fastest over a whole workload: the one to make the default. Needs a GPU.
+"""This script finds the config that is fastest over a whole workload, to be a variant's default. It needs a GPU.
 
 Usage: best_default.py WORKLOAD VARIANT
 

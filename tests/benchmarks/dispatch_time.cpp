@@ -1,5 +1,5 @@
-// Host microseconds per call of a bundle's GEMM, and of a hand-written launch of the same cubin that encodes the same
-// three tensor maps. Needs a GPU.
+// This program measures the host's microseconds per call of a bundle's GEMM, and of a hand-written launch of the same
+// cubin that encodes the same three tensor maps. It needs a GPU.
 //
 //     kernelctl build gemm --target sm90 --out out/bundle
 //     g++ -O2 -std=c++17 -Iout/bundle -I$CUDA/include tests/benchmarks/dispatch_time.cpp -lcuda -o out/dispatch_time

@@ -1,4 +1,7 @@
-"""Host microseconds per warm call of ops.gemm and torch.mm, rotating through 64 sets of buffers. Needs a GPU."""
+"""This script measures the host's microseconds per warm call of `ops.gemm` and `torch.mm`. It needs a GPU.
+
+The calls rotate through 64 sets of buffers.
+"""
 
 import json
 import statistics
@@ -16,13 +19,13 @@ def main() -> None:
         return [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for _ in range(SETS)]
 
     a, b, d = matrices(16, 256), matrices(256, 256), matrices(16, 256)
-    configs_or_peers = {
+    calls = {
         "ops.gemm": (ops.gemm, list(zip(a, b, d, strict=True))),
         "torch.mm": (torch.mm, list(zip(a, [each.t() for each in b], d, strict=True))),
     }
-    samples: dict[str, list[float]] = {name: [] for name in configs_or_peers}
+    samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(ROUNDS):
-        for name, (function, sets) in configs_or_peers.items():
+        for name, (function, sets) in calls.items():
             torch.cuda.synchronize()
             start = time.perf_counter()
             for x, w, out in sets:

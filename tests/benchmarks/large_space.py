@@ -1,4 +1,4 @@
-"""The time and memory that go into a space of ten million combinations before its first config is compiled.
+"""This script measures the time and memory spent on ten million combinations before the first config is compiled.
 
 python tests/benchmarks/large_space.py
 """

@@ -1,4 +1,4 @@
-"""The wall time of verifying and timing one compiled config, with the check for a busy GPU included.
+"""This script measures the wall time of verifying and timing one compiled config, with the check for a busy GPU.
 
 python tests/benchmarks/measurement_cost.py [KERNEL or WORKLOAD]... [name=values]...
 """

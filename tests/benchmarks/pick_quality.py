@@ -1,4 +1,4 @@
-"""How much slower cheaper ways of choosing a GEMM config are than the tuner's. Needs a GPU.
+"""This script measures how much cheaper ways of choosing a GEMM config lose to the tuner. It needs a GPU.
 
 Usage: pick_quality.py WORKLOAD TABLES [OTHER_TABLES]
 
@@ -32,7 +32,7 @@ ROUNDS = 2
 
 
 def by_waves(case: Case, builds: dict[Candidate, CompiledConfig]) -> CompiledConfig:
-    """Among the wgmma configs with no cluster, which the rule knows nothing of."""
+    """Return the wave rule's pick among the wgmma configs without clusters, which the rule does not model."""
     plain = {
         c: b for c, b in builds.items() if c.variant.name.startswith("wgmma") and b.plan.steps[0].cluster == (1, 1, 1)
     }

@@ -1,9 +1,9 @@
-"""How much a range's entries lose to tuning each size exhaustively, at random sizes that were not tuned. Needs a GPU.
+"""This script measures how much a range's entries lose to an exhaustive tune, at random untuned sizes.
 
 kernelctl tune KERNEL -p m=1..16384 -p ... --tables TABLES --json > RANGE.json
 python tests/benchmarks/range_quality.py RANGE.json [--sizes 30] [--seed 0] [--uniform]
 
-The two configs are then timed in turn, unless they are the same.
+At each size the two configs are timed in turn, unless they are the same. It needs a GPU.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Records a space for `kernelctl replay`, and how long each verified measurement takes. Needs a GPU.
+"""This script records a space for `kernelctl replay`, and how long each measurement takes. It needs a GPU.
 
 python tests/benchmarks/record_space.py OUT.csv.gz KERNEL VARIANT m=SIZE n=... k=...
 

@@ -1,4 +1,4 @@
-"""Seconds for `read_quantized` to read and pack a layer with K = 4096 and N = 14336, from the page cache."""
+"""This script times `read_quantized` on a layer with K = 4096 and N = 14336, read from the page cache."""
 
 import json
 import tempfile

@@ -1,4 +1,4 @@
-"""Scores the search, and random sampling beside it, on recorded spaces.
+"""This script scores the search, and random sampling beside it, on recorded spaces.
 
 python tests/benchmarks/search_quality.py SPACE.csv.gz... [--runs 20] [--batch 4] [--shake]
 
@@ -20,7 +20,7 @@ from kernelctl.tuner.search.replay import replay
 
 STOPS = (50, 200)
 CONSTANTS = {
-    bayesian: ("OPENING", "SETTLED", "BOLDNESS", "SHORTLIST", "STEPS_FROM", "STEP_EVERY"),
+    bayesian: ("INITIAL_CONFIGS", "SETTLED", "EXPLORATION", "SHORTLIST", "NEIGHBOURS_FROM", "NEIGHBOUR_EVERY"),
     gaussian_process: ("PRIOR_WEIGHT", "PRIOR_WIDTH", "NOISE", "MIN_NOISE", "FIT_STEPS", "FIT_RATE"),
 }
 

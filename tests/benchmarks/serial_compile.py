@@ -1,4 +1,4 @@
-"""Estimates how long a tune's cubins take to compile one after another, from a random sample. Needs no GPU.
+"""This script estimates from a random sample how long a tune's cubins take to compile one after another.
 
 python tests/benchmarks/serial_compile.py SAMPLE_SIZE KERNEL m=... n=... k=...
 """

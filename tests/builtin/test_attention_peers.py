@@ -1,4 +1,4 @@
-"""XQA as decode attention's peer, and the check that it must pass."""
+"""These tests cover XQA as decode attention's peer, and the check that it must pass."""
 
 import sys
 from pathlib import Path

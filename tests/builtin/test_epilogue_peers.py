@@ -1,4 +1,4 @@
-"""The check of a peer that rounds its sums before it applies the epilogue."""
+"""These tests cover the check of a peer that rounds its sums before it applies the epilogue."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Rewrites the small layers beside this file, each with its format's own packer. tests/test_checkpoints.py reads them.
+"""Rewrites the small layers beside this file, each with its format's own packer. test_checkpoints.py reads them.
 
 Run it in an environment of its own, with torch, transformers, a C++ compiler, what GPTQModel needs to import, and
 `pip install --no-deps auto-gptq==0.7.1 gptqmodel==7.7.0 autoawq==0.2.9 exllamav2==0.3.2`. It needs no GPU.

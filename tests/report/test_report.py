@@ -1,4 +1,4 @@
-"""`kernelctl report`, and the regression gate."""
+"""These tests cover `kernelctl report` and the regression gate."""
 
 import base64
 import csv
@@ -20,7 +20,7 @@ from support.cli import Cli
 from kernelctl.cli import main
 from kernelctl.measure.results import Timing
 from kernelctl.report.journal_summary import Trial, param_sensitivities
-from kernelctl.report.labels import Labels
+from kernelctl.report.labels import ProblemLabels
 
 RESULTS = ROOT / "docs/results"
 MACHINE = json.loads((RESULTS / "gemm.json").read_text())["machine"]
@@ -76,7 +76,7 @@ def test_a_live_peer_goes_before_its_recorded_time_and_a_recorded_one_is_marked(
 
 def test_labels_leave_out_only_what_the_usual_values_say():
     problems = [{"m": m, "t": "f16"} | dict.fromkeys("abcde", 0) | {key: 1} for m, key in enumerate("abcde")]
-    labels = Labels(problems)
+    labels = ProblemLabels(problems)
     assert [labels(problem) for problem in problems[:2]] == ["m=0 a=1", "m=1 b=1"]
     assert labels.usual == {"t": "f16"} | dict.fromkeys("abcde", 0)
 

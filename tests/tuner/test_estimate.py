@@ -1,4 +1,4 @@
-"""Choosing without a GPU: the wave rule and the manifests' cost models."""
+"""These tests cover choosing a config without a GPU, by the wave rule and by the manifests' cost models."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""The search strategy, and `kernelctl replay`."""
+"""These tests cover the search strategy and `kernelctl replay`."""
 
 import gzip
 import itertools
@@ -76,7 +76,7 @@ def test_adding_rows_in_batches_gives_what_starting_again_does():
     model.fit(rows[:20], scores[:20])
     for stop in range(20, 71, 5):
         grown, variance = model.predict(rows[:stop], scores[:stop])[0], model.variance
-    model._forget()
+    model._reset_posterior()
     np.testing.assert_allclose(grown, model.predict(rows, scores)[0], atol=0.02)
     np.testing.assert_allclose(variance, model.variance, atol=1e-3)
 

@@ -1,4 +1,4 @@
-"""Swaps a Llama's linear layers for kernelctl's GEMM, checks the logits, and times a decode step before and after.
+"""This swaps a Llama's linear layers for kernelctl's GEMM, checks the logits, and times a decode step both ways.
 
 The model has Llama 3 8B's widths, a few of its layers, and random weights. run.sh records, tunes and runs this.
 """
@@ -21,6 +21,8 @@ MAX_ERROR_RATIO = 1.25  # the swapped model's error against fp32, over the origi
 
 
 class Linear(torch.nn.Module):
+    """This is a linear layer with no bias that runs on kernelctl's GEMM."""
+
     def __init__(self, original: torch.nn.Linear) -> None:
         super().__init__()
         assert original.bias is None, 'for a bias, pass epilogue="acc + bias"'
@@ -37,7 +39,7 @@ def swap_linear_layers(model: torch.nn.Module) -> None:
 
 
 def prefill(model: torch.nn.Module, tokens: torch.Tensor) -> Callable[[], torch.Tensor]:
-    """Caches all but the last token, and returns the step that decodes that one, as often as it is called."""
+    """Cache all but the last token, and return a function that decodes that one each time it is called."""
     length = tokens.shape[1]
     cache = StaticCache(model.config, max_cache_len=length)
     model(tokens[:, :-1], past_key_values=cache, logits_to_keep=1)
@@ -52,7 +54,7 @@ def prefill(model: torch.nn.Module, tokens: torch.Tensor) -> Callable[[], torch.
 
 
 def capture(step: Callable[[], torch.Tensor]) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
-    """The graph, and the logits of one replay."""
+    """Return a CUDA graph of the step, and the logits of one replay."""
     step()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -62,6 +64,7 @@ def capture(step: Callable[[], torch.Tensor]) -> tuple[torch.cuda.CUDAGraph, tor
 
 
 def microseconds(graph: torch.cuda.CUDAGraph) -> float:
+    """Return the mean time of one replay."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     graph.replay()  # keeps the GPU busy while the rest are queued
     start.record()

@@ -1,4 +1,4 @@
-"""Calls the split-K kernel on torch tensors, with the tables in ./tables, and checks every element."""
+"""This calls the split-K kernel on torch tensors, with the tables in ./tables, and checks every element."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""A model's layers as problems of the built-in kernels, and a list of what those cannot run."""
+"""This module turns a model's layers into problems of the built-in kernels, and lists what those cannot run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from kernelctl.adopt.models.config import Attention, Config, Linear, Model
+from kernelctl.adopt.models.config import Attention, HuggingFaceConfig, Linear, ModelLayers
 from kernelctl.errors import InputError
 from kernelctl.files import KERNELS
 from kernelctl.spec import yaml_text
@@ -17,7 +17,7 @@ from kernelctl.spec.problem import Case, broken_rule
 from kernelctl.spec.target import find_target
 from kernelctl.spec.workload import expand
 
-BLOCK = 128  # of FP8 scales, and of packed rows
+BLOCK = 128  # the side of a block of FP8 scales, and the multiple that packed rows are padded to
 _DTYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "bf16"}
 _NEVER_QUANTIZED = ("lm_head", "gate", "norm", "embed_tokens")
 
@@ -26,6 +26,8 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class ServingConfig:
+    """This is how a model is served: its parallelism, its batch and context sizes, and its KV cache's type."""
+
     tp: int
     expert_parallel: bool
     tokens: Sequence[int]
@@ -36,15 +38,17 @@ class ServingConfig:
 
 
 class UnsupportedLayer(Exception):
-    """Why no built-in kernel runs a layer."""
+    """This is raised, with the reason, for a layer that no built-in kernel runs."""
 
 
 class ModelWorkload:
+    """This is a model's workload: its `problems`, and in `uncovered` what they leave out."""
+
     def __init__(self, path: Path, serving: ServingConfig) -> None:
         path = path / "config.json" if path.is_dir() else path
-        outer = Config(read_json(path))
-        config = Config(outer["text_config"]) if "text_config" in outer else outer
-        self._serving, self._model = serving, Model(config, serving.tp, serving.expert_parallel)
+        outer = HuggingFaceConfig(read_json(path))
+        config = HuggingFaceConfig(outer["text_config"]) if "text_config" in outer else outer
+        self._serving, self._model = serving, ModelLayers(config, serving.tp, serving.expert_parallel)
         self._load = cache(load_manifest)
         self.problems: list[Row] = []
         self._rows: dict[str, list[str]] = {}  # each line, and the layers that it stands for
@@ -57,28 +61,32 @@ class ModelWorkload:
         self._dtype = _DTYPES[dtype]
         if dtype == "float32":
             self.uncovered.append("float32: the problems are for the model cast to bf16")
-        self._quantization = Config((config if "quantization_config" in config else outer)["quantization_config"])
-        self._note_exceptions(path.parent)
+        self._quantization = HuggingFaceConfig(
+            (config if "quantization_config" in config else outer)["quantization_config"]
+        )
+        self._note_ignored_quantization(path.parent)
 
         layers: list[Linear | Attention] = [*self._model.linears, *self._model.attention]
         for layer in layers:
             name = layer.name if isinstance(layer, Linear) else "decode attention"
             try:
                 rows = self._linear(layer) if isinstance(layer, Linear) else [self._attention(layer)]
-                for row, line in [(row, self._checked(row)) for row in rows]:
+                for row, line in [(row, self._checked_line(row)) for row in rows]:
                     self.problems += [] if line in self._rows else [row]
                     self._rows.setdefault(line, []).append(name)
-            except UnsupportedLayer as why:
-                self.uncovered.append(f"{name}: {why}")
+            except UnsupportedLayer as reason:
+                self.uncovered.append(f"{name}: {reason}")
         if self._model.has_latent_attention:
             self.uncovered.append("decode attention: no built-in kernel for multi-head latent attention")
 
     def text(self) -> str:
+        """Return the workload as YAML, with comments that name the layers and what is not covered."""
         lines = [f"# One rank of {self._serving.tp} of a {self._model.family} model."]
         lines += [f"- {line}  # {', '.join(names)}" for line, names in self._rows.items()]
         return "\n".join([*lines, *(f"# Not covered: {reason}" for reason in self.uncovered), ""])
 
-    def _note_exceptions(self, folder: Path) -> None:
+    def _note_ignored_quantization(self, folder: Path) -> None:
+        """Add to `uncovered` each quantisation setting that the problems do not follow."""
         for name in ("quantize_config.json", "quant_config.json", "hf_quant_config.json"):
             if not self._quantization.item.value and (folder / name).is_file():
                 self.uncovered.append(f"the quantisation in {name}: only the config's quantization_config is read")
@@ -91,9 +99,10 @@ class ModelWorkload:
                 self.uncovered.append(f"the exceptions in {key}: those layers are taken to be quantised like the rest")
 
     def _linear(self, layer: Linear) -> list[Row]:
-        chosen, among = layer.share
+        """Return the workload's rows for a linear layer, according to how it is quantised."""
+        top_k, expert_count = layer.token_share
         tokens = self._serving.batches if layer.per_request else self._serving.tokens
-        shape = {"m": sorted({-(-count * chosen // among) for count in tokens}), "n": layer.n, "k": layer.k}
+        shape = {"m": sorted({-(-count * top_k // expert_count) for count in tokens}), "n": layer.n, "k": layer.k}
         grouped = {"kernel": "gemm_grouped", "layout": self._serving.expert_layout, "groups": layer.experts, **shape}
         if not layer.quantizable or not self._quantization.item.value:
             return [(grouped if layer.experts else {"kernel": "gemm", **shape}) | {"dtype": self._dtype}]
@@ -101,9 +110,11 @@ class ModelWorkload:
         if method == "fp8":
             if [each.integer() for each in self._quantization["weight_block_size"].elements()] != [BLOCK, BLOCK]:
                 raise UnsupportedLayer("FP8 weights need a scale for each 128 x 128 block")
-            if self._serving.tp > 1 and layer.shard and layer.shard % BLOCK:
-                raise UnsupportedLayer(f"a rank's share of {layer.shard} cuts through the 128 x 128 blocks of scales")
-            rows = sorted({count * chosen * max(layer.experts, 1) // among or 1 for count in tokens})
+            if self._serving.tp > 1 and layer.shard_size and layer.shard_size % BLOCK:
+                raise UnsupportedLayer(
+                    f"a rank's share of {layer.shard_size} cuts through the 128 x 128 blocks of scales"
+                )
+            rows = sorted({count * top_k * max(layer.experts, 1) // expert_count or 1 for count in tokens})
             cast = {"kernel": "quantize_fp8", "block_rows": 1, "m": rows, "k": layer.k}
             return [grouped | {"dtype": "e4m3"} if layer.experts else {"kernel": "gemm_fp8", **shape}, cast]
         if method not in ("gptq", "awq", "exl2"):
@@ -113,6 +124,7 @@ class ModelWorkload:
         return [{"kernel": "gemm_quant", **shape, "dtype": self._dtype, **self._packing(method, layer.k)}]
 
     def _packing(self, method: str, k: int) -> Row:
+        """Return the problem values of `gemm_quant` that describe the weights' format."""
         settings = self._quantization
         if method == "exl2":  # its widths are only in the tensors, and one table entry serves them all
             return {"group": 32, "permuted": 1}
@@ -136,8 +148,8 @@ class ModelWorkload:
         window = {"windowed": 1, "window": layer.window} if layer.window else {}
         return {**row, **shape, "dtype": self._dtype, "kv": serving.kv or self._dtype, **window}
 
-    def _checked(self, row: Row) -> str:
-        """The row as a line, once the kernel's own manifest has accepted it."""
+    def _checked_line(self, row: Row) -> str:
+        """Return the row as a line of YAML, or raise UnsupportedLayer if the kernel's manifest refuses it."""
         values = {key: value[0] if isinstance(value, list) and len(value) == 1 else value for key, value in row.items()}
         line, kernel = yaml_text.line(values), values.pop("kernel")
         manifest = self._load(KERNELS / kernel)

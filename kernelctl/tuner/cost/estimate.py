@@ -1,4 +1,4 @@
-"""Ranking compiled configs without running them."""
+"""This module estimates how fast configs are without running them."""
 
 import math
 
@@ -14,33 +14,40 @@ from kernelctl.spec.target import all_targets
 GUESSED_REGISTERS = 64  # the most that a full block of 1,024 threads can have
 
 
-def rank(case: Case, candidate: Candidate, build: CompiledConfig) -> tuple[bool, bool, float]:
-    """Lower is better. Spills count against a config first, and the manifest's cost model goes before the basic one."""
-    spills = any(cubin.resources.spill_bytes for cubin in build.cubins)
-    modelled = modelled_us(case, candidate, build)
-    return spills, modelled is None, _idleness(case, build) if modelled is None else modelled
+def rank(case: Case, candidate: Candidate, compiled: CompiledConfig) -> tuple[bool, bool, float]:
+    """Return a key that sorts the best config first.
+
+    Configs that spill come last. Among the rest, those whose variant has a `cost` come first, in its order, and the
+    others follow by how well they fill the GPU.
+    """
+    spills = any(cubin.resources.spill_bytes for cubin in compiled.cubins)
+    modelled = modelled_us(case, candidate, compiled)
+    return spills, modelled is None, _slots_per_warp(case, compiled) if modelled is None else modelled
 
 
-def score(case: Case, candidate: Candidate, build: CompiledConfig) -> float:
-    """The rank as one positive number."""
-    spills, is_unmodelled, value = rank(case, candidate, build)
+def score(case: Case, candidate: Candidate, compiled: CompiledConfig) -> float:
+    """Return one positive number that sorts configs as `rank` does."""
+    spills, is_unmodelled, value = rank(case, candidate, compiled)
     return max(value, 1e-9) * 1e12 ** (2 * spills + is_unmodelled)
 
 
-def modelled_us(case: Case, candidate: Candidate, build: CompiledConfig) -> float | None:
-    return _cost(case, candidate, build.plan, occupancy(build.plan.steps[0], build.cubins[0].resources))
+def modelled_us(case: Case, candidate: Candidate, compiled: CompiledConfig) -> float | None:
+    """Return the variant's `cost` for a compiled config, in microseconds, or None if it has no `cost`."""
+    return _evaluate_cost(
+        case, candidate, compiled.plan, occupancy(compiled.plan.steps[0], compiled.cubins[0].resources)
+    )
 
 
 def guessed_us(case: Case, candidate: Candidate, plan: Plan) -> float | None:
-    """The cost model before compiling, when the registers are not known."""
+    """Return the variant's `cost` before compiling, with a guess for the registers, or None if it has no `cost`."""
     if candidate.variant.cost is None:
         return None
     step = plan.steps[0]
     resident = blocks_per_sm(all_targets()[case.gpu.target], step.threads, GUESSED_REGISTERS, step.shared)
-    return _cost(case, candidate, plan, max(resident, 1))
+    return _evaluate_cost(case, candidate, plan, max(resident, 1))
 
 
-def _cost(case: Case, candidate: Candidate, plan: Plan, resident: int) -> float | None:
+def _evaluate_cost(case: Case, candidate: Candidate, plan: Plan, resident: int) -> float | None:
     if candidate.variant.cost is None:
         return None
     facts = {"occupancy": resident, "blocks": math.prod(plan.steps[0].grid), **rates(case)}
@@ -51,18 +58,18 @@ def _cost(case: Case, candidate: Candidate, plan: Plan, resident: int) -> float 
 
 
 def rates(case: Case) -> dict[str, float]:
-    """What `cost` knows of the GPU's speed."""
+    """Return the GPU's `bandwidth` in bytes per µs and one SM's `tensor_rate` in flops per µs, for `cost`."""
     target = all_targets()[case.gpu.target]
     bits = 8 * min(layout.dtype.size for layout in case.layouts.values())
     tensor_rate = float(target.flops_per_clock[f"bits{bits}"] * target.clock_mhz)
     return {"bandwidth": target.bandwidth_gbs * 1e3, "tensor_rate": tensor_rate}
 
 
-def _idleness(case: Case, build: CompiledConfig) -> float:
-    """The warp slots of all the waves for each warp that runs: 1 when every SM is full from start to end."""
+def _slots_per_warp(case: Case, compiled: CompiledConfig) -> float:
+    """Return the warp slots of all the waves for each warp that runs. It is 1 if every SM is always full."""
     slots = case.gpu.sms * all_targets()[case.gpu.target].threads_per_sm // WARP
     total = 0.0
-    for step, cubin in zip(build.plan.steps, build.cubins, strict=True):
+    for step, cubin in zip(compiled.plan.steps, compiled.cubins, strict=True):
         blocks = math.prod(step.grid)
         waves = cdiv(blocks, occupancy(step, cubin.resources) * case.gpu.sms)
         total += waves * slots / (blocks * cdiv(step.threads, WARP))

@@ -1,4 +1,4 @@
-"""The wave rule of TensorRT-LLM and FastDeploy: the baseline that the manifests' cost models are compared with."""
+"""This is the wave rule of TensorRT-LLM and FastDeploy, the baseline for the manifests' cost models."""
 
 from collections.abc import Sequence
 
@@ -24,11 +24,11 @@ def pick_by_waves(
     sm_count: int,
     weight_only: bool,
 ) -> tuple[int, int]:
-    """The index and the split-K factor that leave the least of the last wave idle, favouring fewer waves.
+    """Return the candidate's index and the split-K factor that leave the least of the last wave idle.
 
-    Candidates are (tile_m, tile_n, tile_k, stages), each with its resident blocks per SM in `occupancies`. Their order
-    matters, the arithmetic is float32, and `experts` has no effect: all as in the original. Raises ValueError if the
-    lists differ in length or no candidate is valid.
+    Fewer waves are preferred. Candidates are (tile_m, tile_n, tile_k, stages), each with its resident blocks per SM in
+    `occupancies`. As in the original, their order matters, the arithmetic is float32, and `experts` has no effect.
+    Raises ValueError if the lists differ in length or no candidate is valid.
     """
     if len(candidates) != len(occupancies):
         raise InputError(f"there are {len(candidates)} candidates but {len(occupancies)} occupancies")
