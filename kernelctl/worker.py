@@ -1,4 +1,4 @@
-"""An object that lives in a child process, so that a crash or a hang costs one call and not the run."""
+"""This module runs an object in a child process, so that a crash or a hang costs one call and not the run."""
 
 import os
 import queue
@@ -6,27 +6,45 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from kernelctl.errors import KernelctlError
 
 START_DEADLINE = 120.0  # seconds for the interpreter, the imports and a first CUDA context
+_POLL_INTERVAL = 0.05  # seconds
+
+# A process gets these signals for what it did itself. Any other was sent to it.
+_CRASH_SIGNALS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP}
 
 
 class WorkerDied(KernelctlError):
-    """The child crashed, or was killed from outside."""
+    """The child process ended during a call.
+
+    `is_external` says that it was killed from outside, by a user, a job scheduler or the out-of-memory killer. Its
+    death then says nothing about the work that it was doing.
+    """
+
+    def __init__(self, message: str, is_external: bool = False) -> None:
+        super().__init__(message)
+        self.is_external = is_external
 
 
 class WorkerTimeout(KernelctlError):
-    """The child was killed for missing a deadline."""
+    """The child process was killed for missing a deadline."""
 
 
 class Worker:
-    """Calls methods of `factory(*args)` in a child, which starts on the first call and again after it is lost."""
+    """A `Worker` calls methods of `factory(*args)` in a child process.
+
+    The child starts on the first call, and again on the next call after it is lost.
+    """
 
     def __init__(self, factory: Callable[..., object], *args: object) -> None:
         self._recipe = (factory, args)
@@ -37,6 +55,7 @@ class Worker:
         return self._child is not None
 
     def call(self, method: str, *args: object, deadline: float) -> Any:
+        """Return the method's result. Time during which either process is suspended does not count as late."""
         if not self.running:
             self._start()
         return self._exchange((method, args), deadline)
@@ -70,25 +89,52 @@ class Worker:
     def _exchange(self, request: object, deadline: float) -> Any:
         child = self._child
         if child is None:
-            raise WorkerDied("the worker process was stopped")
+            raise WorkerDied("the worker process was stopped", is_external=True)
         process, connection = child
         try:
             connection.send(request)
-            if not connection.poll(deadline):
+            if not _wait_for_reply(connection, process.pid, deadline):
                 self.stop()
                 raise WorkerTimeout(f"no result within {deadline:g} s")
             result, error = connection.recv()
         except (EOFError, OSError):
             self.stop()
-            status = process.wait()
-            cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
-            raise WorkerDied(f"the worker process died ({cause})") from None
+            raise _death(process.wait()) from None
         if error is not None:
             raise error
         return result
 
 
+def _wait_for_reply(connection: Connection, pid: int, deadline: float) -> bool:
+    """Return whether the child replied before it and this process had both been running for `deadline` seconds."""
+    while deadline > 0:
+        started = time.monotonic()
+        if connection.poll(min(deadline, _POLL_INTERVAL)):
+            return True
+        if not _is_suspended(pid):
+            # A poll that took much longer than was asked for means that this process was suspended.
+            deadline -= min(time.monotonic() - started, 2 * _POLL_INTERVAL)
+    return connection.poll()
+
+
+def _is_suspended(pid: int) -> bool:
+    """Return whether a process is stopped by a signal or a debugger."""
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] in (b"T", b"t")
+    return False
+
+
+def _death(status: int) -> WorkerDied:
+    """Return the error for a child's exit status, which is negative for a signal."""
+    if status >= 0:
+        return WorkerDied(f"the worker process died (exit status {status})")
+    name = {known.value: known.name for known in signal.Signals}.get(-status, f"signal {-status}")
+    return WorkerDied(f"the worker process died ({name})", is_external=-status not in _CRASH_SIGNALS)
+
+
 def _serve(connection: Connection) -> None:
+    """Answer the parent's requests until it goes. The first request makes the object, and the rest call it."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that it ends this process as any other signal does
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def listen() -> None:

@@ -69,10 +69,10 @@ def _time_interleaved(runner: LocalRunner, case: Case, configs_or_peers: dict[st
     If the chosen config's time or a peer's drifts, all but the default config are timed again, for more rounds. The
     first rounds are then discarded, because whatever runs first on an idle GPU meets the power limit late.
     """
-    results = runner.heat(case, configs_or_peers, ROUNDS, BENCHMARK)
+    results = runner.compare(case, configs_or_peers, ROUNDS, BENCHMARK)
     scored = {key: result for key, result in results.items() if isinstance(result, Timing) and key != "default_us"}
     if any(timing.drift > MAX_DRIFT and not timing.disturbed for timing in scored.values()):
-        results |= runner.heat(case, {key: configs_or_peers[key] for key in scored}, UNSTEADY_ROUNDS, BENCHMARK)
+        results |= runner.compare(case, {key: configs_or_peers[key] for key in scored}, UNSTEADY_ROUNDS, BENCHMARK)
     return results
 
 

@@ -2,7 +2,7 @@
 
 import tempfile
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -65,6 +65,7 @@ class LocalRunner:
         self._held = ExitStack()
         self._has_lock = self._is_closed = False
         self._loaded: Case | None = None
+        self._can_time = False  # whether that case was loaded with rotating buffers
         self.card: DeviceInfo = self._worker.call("card", deadline=SET_UP_DEADLINE)
 
     @staticmethod
@@ -102,14 +103,27 @@ class LocalRunner:
             self.claim(give_up)
         return self._has_lock
 
-    def check(self, case: Case, build: CompiledConfig) -> Fault | None:
-        fault: Fault | None = self._try(case, "check", build)
-        return fault
+    def check(self, case: Case, compiled: Sequence[CompiledConfig]) -> list[Fault | None]:
+        """Verify each config's outputs without timing it, and return its fault, or None if it passes."""
+        faults = []
+        for config in compiled:
+            self._load(case, for_timing=False)
+            faults.append(self._call("check", config))
+        return faults
+
+    def compare_rows(
+        self, case: Case, compiled: CompiledConfig, smaller_case: Case, smaller_compiled: CompiledConfig
+    ) -> Fault | None:
+        """Return a fault unless the rows of the smaller batch have the same bits as the first rows of the larger."""
+        for draw in range(self._set_up("load_rows", case, smaller_case)):
+            if fault := self._call("compare_rows", compiled, smaller_compiled, draw):
+                return cast("Fault", fault)
+        return None
 
     def screen(self, case: Case, build: CompiledConfig, cutoff: float, dump: Path | None = None) -> Result:
         return self._guarded(lambda: {0: self._try(case, "screen", build, cutoff, dump)})[0]
 
-    def heat(
+    def compare(
         self, case: Case, configs_or_peers: Mapping[Key, ConfigOrPeer], rounds: int, sampling: SamplingPlan
     ) -> dict[Key, Result]:
         """Time contestants in turn, round after round, so that a drift of the card touches all alike.
@@ -119,17 +133,17 @@ class LocalRunner:
         faults: dict[Key, Fault] = {}
         while True:
             left = {key: config_or_peer for key, config_or_peer in configs_or_peers.items() if key not in faults}
-            results = self._run_heat(case, left, rounds, sampling)
+            results = self._compare_once(case, left, rounds, sampling)
             failed = {key: result for key, result in results.items() if isinstance(result, Fault)}
             if not failed:
                 return {key: faults.get(key) or results[key] for key in configs_or_peers}
             faults |= failed
 
-    def _run_heat(
+    def _compare_once(
         self, case: Case, configs_or_peers: Mapping[Key, ConfigOrPeer], rounds: int, sampling: SamplingPlan
     ) -> dict[Key, Result]:
         """Every contestant's timing, or the first fault."""
-        self._try(case, "clear_heat")
+        self._try(case, "clear_comparison")
         numbers: dict[Key, int] = {}
         for key, config_or_peer in configs_or_peers.items():
             deadline = None if isinstance(config_or_peer, CompiledConfig) else SET_UP_DEADLINE
@@ -191,35 +205,44 @@ class LocalRunner:
             self._worker.stop()
             raise WorkerDied(f"the control measurement failed: {error}") from None
 
-    def _load(self, case: Case) -> None:
+    def _load(self, case: Case, for_timing: bool = True) -> None:
+        """Have the worker make the case's inputs and reference, unless it already holds them."""
+        if not (self._loaded is case and self._worker.running and self._can_time >= for_timing):
+            self._set_up("load", case, self.precompiled, for_timing)
+            self._loaded, self._can_time = case, for_timing
+
+    def _set_up(self, method: str, case: Case, *args: object) -> Any:
+        """Call a method that replaces the worker's case. No config runs in it, so a failure is an error."""
         if self._is_closed:
             raise DeviceLost("it was closed")
         self.claim()
-        if self._loaded is case and self._worker.running:
-            return
         self._loaded = None
         try:
             self._worker.call("card", deadline=SET_UP_DEADLINE)
         except (MachineError, DriverError) as error:
             raise DeviceLost(str(error)) from None
         try:
-            self._worker.call("load", case, self.precompiled, deadline=SET_UP_DEADLINE)
+            return self._worker.call(method, case, *args, deadline=SET_UP_DEADLINE)
         except DriverError as error:
             self._worker.stop()
             if error.code == OUT_OF_MEMORY:
                 raise ProblemTooLarge("the card ran out of memory") from None
             raise during(f"making the inputs and reference of {case}", error) from None
-        self._loaded = case
 
     def _try(self, case: Case, method: str, *args: object, deadline: float | None = None) -> Any:
         self._load(case)
+        return self._call(method, *args, deadline=deadline)
+
+    def _call(self, method: str, *args: object, deadline: float | None = None) -> Any:
+        """Call a method that runs a config, and return its result, or the fault if it wrecks the worker."""
+        if self._is_closed:
+            raise DeviceLost("it was closed")
         try:
             result = self._worker.call(method, *args, deadline=deadline or self.deadline)
         except WorkerTimeout as error:
             return Fault("timeout", str(error))
         except WorkerDied as error:
-            # SIGKILL comes from outside: the system's out-of-memory killer, or a person.
-            return Fault("environment" if "SIGKILL" in str(error) else "crash", str(error))
+            return Fault("environment" if error.is_external else "crash", str(error))
         except DriverError as error:
             self._worker.stop()  # most errors leave the context unusable
             if error.code in _NOT_THE_CONFIG:

@@ -21,6 +21,7 @@ Cause = Literal[
     "crash",
     "timeout",
     "impossible_time",
+    "not_batch_invariant",
     "environment",  # not the config's fault, so it is tried again
 ]
 

@@ -34,9 +34,15 @@ class Runner(Protocol):
 
     def screen(self, case: Case, build: CompiledConfig, cutoff: float, dump: Path | None = None) -> Result: ...
 
-    def heat(
+    def compare(
         self, case: Case, configs_or_peers: Mapping[int, ConfigOrPeer], rounds: int, sampling: SamplingPlan
     ) -> dict[int, Result]: ...
+
+    def check(self, case: Case, compiled: Sequence[CompiledConfig]) -> list[Fault | None]: ...
+
+    def compare_rows(
+        self, case: Case, compiled: CompiledConfig, smaller_case: Case, smaller_compiled: CompiledConfig
+    ) -> Fault | None: ...
 
     def close(self) -> None: ...
 
@@ -45,6 +51,7 @@ class Runner(Protocol):
 class _Member:
     runner: Runner
     case: Case | None = None  # the last that it worked on
+    thread: int = 0  # the last that used it
     is_busy: bool = False
     is_lost: bool = False
     done: Counter[str] = field(default_factory=Counter)
@@ -114,12 +121,23 @@ class RunnerPool:
     def screen(self, case: Case, build: CompiledConfig, cutoff: float, dump: Path | None = None) -> Result:
         return self._run(case, "screened", lambda runner: [runner.screen(case, build, cutoff, dump)])[0]
 
-    def heat(
+    def compare(
         self, case: Case, configs_or_peers: Mapping[Key, ConfigOrPeer], rounds: int, sampling: SamplingPlan
     ) -> dict[Key, Result]:
         numbered = dict(enumerate(configs_or_peers.values()))
-        results = self._run(case, "heats", lambda runner: [*runner.heat(case, numbered, rounds, sampling).values()])
+        results = self._run(case, "heats", lambda runner: [*runner.compare(case, numbered, rounds, sampling).values()])
         return dict(zip(configs_or_peers, results, strict=True))
+
+    def check(self, case: Case, compiled: Sequence[CompiledConfig]) -> list[Fault | None]:
+        """Verify each config's outputs without timing it, and return its fault, or None if it passes."""
+        return self._run(case, "checked", lambda runner: runner.check(case, compiled))
+
+    def compare_rows(
+        self, case: Case, compiled: CompiledConfig, smaller_case: Case, smaller_compiled: CompiledConfig
+    ) -> Fault | None:
+        """Return a fault unless the rows of the smaller batch have the same bits as the first rows of the larger."""
+        arguments = (case, compiled, smaller_case, smaller_compiled)
+        return self._run(case, "checked", lambda runner: [runner.compare_rows(*arguments)])[0]
 
     def to_json(self) -> list[dict[str, Any]]:
         return [
@@ -129,11 +147,11 @@ class RunnerPool:
             for member in self._members
         ]
 
-    def _run(self, case: Case, kind: str, measure: Callable[[Runner], list[Result]]) -> list[Result]:
+    def _run(self, case: Case, kind: str, measure: Callable[[Runner], list[R]]) -> list[R]:
         """What a lost GPU was doing goes to another. What a killed process was doing is tried once more."""
         is_retry = False
         while True:
-            member = self._take(case)
+            member = self._take(case, is_check=kind == "checked")
             try:
                 results = measure(member.runner)
                 if is_retry or not any(isinstance(r, Fault) and r.cause == "environment" for r in results):
@@ -156,13 +174,17 @@ class RunnerPool:
                     member.is_busy = False
                     self._changed.notify_all()
 
-    def _take(self, case: Case) -> _Member:
+    def _take(self, case: Case, is_check: bool) -> _Member:
         with self._changed:
             while not self._is_closed and self._changed.wait_for(self._has_news, self._patience):
                 idle = [member for member in self._live() if not member.is_busy]
                 fit = [s for s in idle if s.case is case] or [s for s in idle if s.case not in self._attended]
+                if is_check:
+                    # It may be made while another case is attended, so it borrows a GPU and leaves it that case's.
+                    fit = fit or sorted(idle, key=lambda member: member.thread != threading.get_ident())
                 if fit:
-                    fit[0].is_busy, fit[0].case = True, case
+                    fit[0].is_busy, fit[0].thread = True, threading.get_ident()
+                    fit[0].case = fit[0].case if is_check else case
                     return fit[0]
                 if not self._is_closed:
                     self._changed.wait()

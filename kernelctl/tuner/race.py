@@ -109,7 +109,7 @@ class Race:
         self, stage: str, candidates: list[Candidate], rounds: int, sampling: SamplingPlan
     ) -> dict[Candidate, Result]:
         builds = {candidate: self.builds[candidate] for candidate in candidates}
-        return self._stage(stage, candidates, lambda: self.runner.heat(self.case, builds, rounds, sampling))
+        return self._stage(stage, candidates, lambda: self.runner.compare(self.case, builds, rounds, sampling))
 
     def _stage(
         self, stage: str, candidates: Iterable[Candidate], measure: Callable[[], dict[Candidate, Result]]

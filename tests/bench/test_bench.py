@@ -81,13 +81,13 @@ def test_bench_needs_a_gpu(cli):
 
 def test_where_one_time_is_unsteady_the_kernel_and_its_peers_all_get_more_turns():
     def rounds_given(of_peer, of_default=(100,) * 9):
-        def heat(case, configs_or_peers, rounds, sampling):
+        def timed(case, configs_or_peers, rounds, sampling):
             assert sampling == BENCHMARK
             turns = {"us": (100,) * 9, "default_us": of_default, "peer p": of_peer}
             return {key: Timing(turns[key] * rounds, turns=rounds) for key in configs_or_peers}
 
         results = compare._time_interleaved(
-            SimpleNamespace(heat=heat), None, dict.fromkeys(["us", "default_us", "peer p"])
+            SimpleNamespace(compare=timed), None, dict.fromkeys(["us", "default_us", "peer p"])
         )
         return [timing.turns for timing in results.values()]
 

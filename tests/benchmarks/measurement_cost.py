@@ -26,7 +26,7 @@ with LocalRunner() as runner, CompilerPool() as pool:
         for plan in plans:
             pool.start(plan)
         builds = [build for plan in plans if isinstance(build := compiled(pool, case, plan), CompiledConfig)]
-        runner.check(case, builds[0])  # makes the inputs and the reference
+        runner.screen(case, builds[0], 0)  # makes the inputs and the reference
         costs, times = [], []
         for build in builds * math.ceil(REPEATS / len(builds)):
             started = time.perf_counter()

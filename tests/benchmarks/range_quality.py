@@ -66,7 +66,7 @@ if __name__ == "__main__":
                     "range": CompiledConfig(choice.plan, cubins),
                     "best": compiled(pool, case, make_plan(case, best)),
                 }
-                times = runner_pool.heat(case, pair, ROUNDS, FINAL)
+                times = runner_pool.compare(case, pair, ROUNDS, FINAL)
                 losses[-1] = times["range"].us / times["best"].us
             print(size, outcome.entry.tried, f"{losses[-1]:.3f}", choice.candidate, best, sep=" | ", flush=True)
     print(f"geometric mean {statistics.geometric_mean(losses):.4f}, worst {max(losses):.4f}")

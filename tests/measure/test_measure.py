@@ -132,11 +132,11 @@ def test_a_default_that_is_wrong_only_once_cannot_win(stage):
     field = [entry(KERNEL, {"m": 1, "n": 1}, ROWS=rows, PAD=pad).candidate for rows in (2, 4, 8) for pad in (0, 1)]
     default, failures = field[0], [Fault("wrong_value", "a race")]
 
-    def heat(case, builds, rounds, sampling):
+    def compare(case, builds, rounds, sampling):
         flaky = {default: failures.pop()} if sampling is stage and failures else {}
         return dict.fromkeys(builds, steady(100)) | flaky
 
-    runner = SimpleNamespace(screen=lambda *_: steady(100), heat=heat)
+    runner = SimpleNamespace(screen=lambda *_: steady(100), compare=compare)
     race = Race(None, runner, SimpleNamespace(read=lambda *_: None, write=lambda *_: None))
     for candidate in field:
         race.screen(candidate, object())
@@ -154,7 +154,9 @@ def test_turns_that_disagree_widen_the_margin_however_steady_each_is():
 @pytest.mark.parametrize(("final", "rematch", "winner"), [(99, None, B), (97, 99.5, B), (97, 97, A)])
 def test_an_incumbent_goes_only_when_it_is_clearly_beaten_twice(final, rematch, winner):
     times = [final, rematch]
-    runner = SimpleNamespace(screen=lambda *_: steady(100), heat=lambda *_: {A: steady(times.pop(0)), B: steady(100)})
+    runner = SimpleNamespace(
+        screen=lambda *_: steady(100), compare=lambda *_: {A: steady(times.pop(0)), B: steady(100)}
+    )
     race = Race(None, runner, SimpleNamespace(read=lambda *_: None, write=lambda *_: None))
     for candidate in (A, B):
         race.screen(candidate, object())

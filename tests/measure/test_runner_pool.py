@@ -37,7 +37,7 @@ class Station:
         self.cases.append(case)
         return Timing((self.name,))
 
-    def heat(self, case, configs_or_peers, rounds, sampling):
+    def compare(self, case, configs_or_peers, rounds, sampling):
         return dict.fromkeys(configs_or_peers, self.screen(case, None, 0))
 
     def close(self):
@@ -50,7 +50,7 @@ def tune(runner_pool, problems, configs=12):
             screened = list(
                 runner_pool.each_config(lambda build: (build, runner_pool.screen(case, build, 0))[0], range(configs))
             )
-            return case, screened, runner_pool.heat(case, dict.fromkeys("abc"), 1, None)
+            return case, screened, runner_pool.compare(case, dict.fromkeys("abc"), 1, None)
 
     return list(runner_pool.each_problem(one, range(1, problems + 1), problems))
 

@@ -33,8 +33,14 @@ class Station:
         self.screened.append(case.problem)
         return self._time(case, build)
 
-    def heat(self, case, configs_or_peers, rounds, sampling):
+    def compare(self, case, configs_or_peers, rounds, sampling):
         return {key: self._time(case, build) for key, build in configs_or_peers.items()}
+
+    def check(self, case, compiled):
+        return [us if isinstance(us := self._clock(case, build), Fault) else None for build in compiled]
+
+    def compare_rows(self, case, compiled, smaller_case, smaller_compiled):
+        return None
 
     def close(self):
         pass

@@ -7,7 +7,7 @@ import pickle
 import pkgutil
 import threading
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,7 +21,7 @@ from kernelctl.files import write_atomically
 from kernelctl.measure.cluster import service, transfer
 from kernelctl.measure.interference import InterferenceLog
 from kernelctl.measure.local_runner import DeviceLost
-from kernelctl.measure.results import Result
+from kernelctl.measure.results import Fault, Result
 from kernelctl.measure.worker.gpu_worker import CompiledConfig, ConfigOrPeer
 from kernelctl.measure.worker.timer import SamplingPlan
 from kernelctl.spec.problem import Case
@@ -112,11 +112,22 @@ class DaskRunner:
             write_atomically(dump, answer[1])
         return answer[0]
 
-    def heat(
+    def compare(
         self, case: Case, configs_or_peers: Mapping[int, ConfigOrPeer], rounds: int, sampling: SamplingPlan
     ) -> dict[int, Result]:
         self._load(case)
-        return dict(self._call("heat", configs_or_peers, rounds, sampling))
+        return dict(self._call("compare", configs_or_peers, rounds, sampling))
+
+    def check(self, case: Case, compiled: Sequence[CompiledConfig]) -> list[Fault | None]:
+        self._load(case)
+        return list(self._call("check", compiled))
+
+    def compare_rows(
+        self, case: Case, compiled: CompiledConfig, smaller_case: Case, smaller_compiled: CompiledConfig
+    ) -> Fault | None:
+        self._load(case)
+        fault: Fault | None = self._call("compare_rows", compiled, smaller_case, smaller_compiled)
+        return fault
 
     def _load(self, case: Case) -> None:
         if case is not self._case:

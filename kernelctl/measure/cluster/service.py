@@ -3,7 +3,7 @@
 import pickle
 import tempfile
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -64,11 +64,21 @@ class RunnerService:
         dump.unlink()
         return replace(result, detail=self.at_home(result.detail)), dumped
 
-    def heat(
+    def compare(
         self, configs_or_peers: Mapping[int, ConfigOrPeer], rounds: int, sampling: SamplingPlan
     ) -> dict[int, Result]:
         assert self.runner
-        return self.runner.heat(self._case, configs_or_peers, rounds, sampling)
+        return self.runner.compare(self._case, configs_or_peers, rounds, sampling)
+
+    def check(self, compiled: Sequence[CompiledConfig]) -> list[Fault | None]:
+        assert self.runner
+        return self.runner.check(self._case, compiled)
+
+    def compare_rows(
+        self, compiled: CompiledConfig, smaller_case: Case, smaller_compiled: CompiledConfig
+    ) -> Fault | None:
+        assert self.runner
+        return self.runner.compare_rows(self._case, compiled, smaller_case, smaller_compiled)
 
     def at_home(self, message: Any) -> Any:
         """With the paths as the user knows them."""

@@ -19,6 +19,7 @@ from kernelctl.measure.worker.harness import Harness
 from kernelctl.measure.worker.inputs import fill_inputs, other_draws
 from kernelctl.measure.worker.reference import ReferenceOutputs, expected_layout, trial_scalars
 from kernelctl.measure.worker.rotating_buffers import RotatingBuffers
+from kernelctl.measure.worker.row_comparison import RowComparison
 from kernelctl.measure.worker.timer import (
     FIRST_LOOK,
     MIN_LAUNCHES,
@@ -70,30 +71,47 @@ class GpuWorker:
         self._timer: GraphTimer | None = None
         self._monitor = NvmlReader(self._harness.card.uuid)
         self._owned = ExitStack()  # all that belongs to the case
-        self._heat = ExitStack()  # all that belongs to the contestants that were entered
+        self._comparison = ExitStack()  # all that belongs to the contestants that were entered
         self._entered: list[tuple[_BoundCalls, TimedGraph]] = []
 
     def card(self) -> DeviceInfo:
         return self._harness.card
 
-    def load(self, case: Case, precompiled: Precompiled | None = None) -> None:
-        """Make the case's inputs, and work out what the outputs should be."""
-        self.clear_heat()
-        self._owned.close()
+    def load(self, case: Case, precompiled: Precompiled | None = None, for_timing: bool = True) -> None:
+        """Make the case's inputs, and work out what the outputs should be. Without `for_timing`, only `check` works."""
+        self._unload()
         harness = self._harness
-        self._timer = self._timer or GraphTimer(harness)
-        self._case, self._floor = case, floor_us(case, harness)
-        self._precompiled = precompiled or {}
+        self._case, self._precompiled = case, precompiled or {}
+        if for_timing:
+            self._timer = self._timer or GraphTimer(harness)
+            self._floor = floor_us(case, harness)
         self._pace: float | None = None  # the best time so far, which says how many launches a graph needs
-        self._buffers = RotatingBuffers(harness, case, sum(expected_layout(case, name).nbytes for name in case.outputs))
+        reference_bytes = sum(expected_layout(case, name).nbytes for name in case.outputs)
+        self._buffers = RotatingBuffers(harness, case, reference_bytes, for_timing)
         self._owned.callback(self._buffers.free)
         fill_inputs(harness, case, self._buffers.pristine, self._benchmark)
-        self._turns = self._addresses_of_turns()
+        self._turns = self._addresses_of_turns() if for_timing else [self._buffers.addresses(0)]
         self._verifier = self._verifier_for()
         self._peer_verifier: Verifier | None = None
         self._verifier.poison_outputs()
         self._buffers.restore_all()
         synchronize(harness.stream)
+
+    def load_rows(self, case: Case, smaller_case: Case) -> int:
+        """Make the inputs for `compare_rows`, and return how many draws of them it should be called for."""
+        self._unload()
+        self._case = case
+        self._rows = RowComparison(self._harness, case, smaller_case, self._owned)
+        return self._rows.draws
+
+    def compare_rows(self, compiled: CompiledConfig, smaller_compiled: CompiledConfig, draw: int) -> Fault | None:
+        """Return a fault unless the two configs give the same bits for the rows that their cases share."""
+        with ExitStack() as owned:
+
+            def launch(config: CompiledConfig, addresses: Mapping[str, int]) -> None:
+                self._bound(config, owned, [dict(addresses)]).calls[0]()
+
+            return self._rows.compare(partial(launch, compiled), partial(launch, smaller_compiled), draw)
 
     def check(self, build: CompiledConfig) -> Fault | None:
         """Verify, without timing."""
@@ -120,10 +138,10 @@ class GpuWorker:
 
     def enter(self, config_or_peer: ConfigOrPeer, sampling: SamplingPlan) -> int | Fault:
         """Verify a contestant and keep it for `lap`. Returns its number."""
-        bound = self._bound(config_or_peer, self._heat, self._turns)
+        bound = self._bound(config_or_peer, self._comparison, self._turns)
         if fault := self._verify(bound):
             return fault
-        self._entered.append((bound, self._lap(bound, self._heat, sampling)))
+        self._entered.append((bound, self._lap(bound, self._comparison, sampling)))
         return len(self._entered) - 1
 
     def lap(self, number: int, sampling: SamplingPlan) -> Result:
@@ -139,9 +157,13 @@ class GpuWorker:
         assert self._timer
         return GpuState(self._timer.control(), self._monitor.other_processes(), self._monitor.throttles())
 
-    def clear_heat(self) -> None:
+    def clear_comparison(self) -> None:
         self._entered.clear()
-        self._heat.close()
+        self._comparison.close()
+
+    def _unload(self) -> None:
+        self.clear_comparison()
+        self._owned.close()
 
     def _addresses_of_turns(self) -> list[dict[str, int]]:
         """The tensors of each call of a graph: a set of the ring, and a draw of its own if the inputs have draws."""

@@ -34,8 +34,8 @@ class Slot:
 
 
 class RotatingBuffers:
-    def __init__(self, harness: Harness, case: Case, extra_bytes: int) -> None:
-        """`extra_bytes` must fit the card as well."""
+    def __init__(self, harness: Harness, case: Case, extra_bytes: int, for_timing: bool = True) -> None:
+        """Allocate the sets, if they and `extra_bytes` fit the GPU. Only timing needs more than one copy."""
         self._harness = harness
         self.slots: dict[str, Slot] = {}
         size = 0
@@ -47,7 +47,7 @@ class RotatingBuffers:
             size = self.slots[name].end
         self._set_bytes = size
         payload = max(sum(layout.nbytes for layout in case.layouts.values()), 1)
-        self.sets = min(max(cdiv(COLD_BYTES, payload), MIN_SETS), MAX_SETS)
+        self.sets = min(max(cdiv(COLD_BYTES, payload), MIN_SETS), MAX_SETS) if for_timing else 1
         self.is_cold = self.sets * payload >= COLD_BYTES
         needed, available = (self.sets + 1) * size + extra_bytes, memory.free_bytes()
         if needed > available:

@@ -1,0 +1,49 @@
+"""These tests cover what a runner verifies without timing: outputs, and the bits of rows across batch sizes."""
+
+import pytest
+from support import PLANTED, ROW_SUMS, copy_kernel, entry
+
+from kernelctl.compiler.pool import CompilerPool
+from kernelctl.measure.local_runner import LocalRunner
+from kernelctl.measure.runner_pool import RunnerPool
+from kernelctl.measure.worker.gpu_worker import CompiledConfig
+from kernelctl.spec.manifest.reader import load_manifest
+from kernelctl.spec.plan import make_plan
+from kernelctl.spec.problem import Case
+
+
+@pytest.fixture
+def runners(any_driver):
+    with RunnerPool([LocalRunner(deadline=3)], print) as pool:
+        yield pool
+
+
+def compile_on(runners, manifest, problem, **config):
+    chosen = entry(manifest, problem, **config)
+    case = Case.nominal(manifest, chosen.problem, runners.card.gpu)
+    plan = make_plan(case, chosen.candidate)
+    with CompilerPool(1) as pool:
+        return case, CompiledConfig(plan, pool.cubins(plan))
+
+
+def test_check_gives_each_configs_fault_and_outlives_a_crash_and_a_hang(runners):
+    manifest = load_manifest(PLANTED)
+    causes = {"after": "write_after", "trap": "crash", "wrong": "wrong_value", "spin": "timeout", "none": None}
+    cases, configs = zip(*(compile_on(runners, manifest, {"n": 5000}, FAULT=fault) for fault in causes), strict=True)
+    with runners.attending(cases[0]):
+        assert [fault and fault.cause for fault in runners.check(cases[0], configs)] == [*causes.values()]
+        assert runners.screen(cases[0], configs[-1], 0).us > 0
+        assert runners.check(cases[1], configs[-1:]) == [None]  # on the one GPU, though another case is attended
+
+
+@pytest.mark.parametrize("fill", ["range(-1, 1)", "permutation"])
+def test_rows_are_compared_bit_for_bit_even_if_the_manifests_inputs_are_whole_numbers(runners, fill):
+    tensors = load_manifest(ROW_SUMS).document["tensors"]
+    tensors |= {"x": tensors["x"] | {"fill": fill}, "weights": {"type": "in f32[n]", "fill": "permutation"}}
+    manifest = load_manifest(copy_kernel(ROW_SUMS, top={"tensors": tensors}))
+    larger = compile_on(runners, manifest, {"m": 100, "biased": 1}, SPLITS=4)
+    alike, unlike = (compile_on(runners, manifest, {"m": 7, "biased": 1}, SPLITS=splits) for splits in (4, 2))
+    assert runners.compare_rows(*larger, *alike) is None
+    fault = runners.compare_rows(*larger, *unlike)
+    assert fault.cause == "not_batch_invariant"
+    assert "of 7 elements have other bits than for row_sums m=7" in fault.detail
