@@ -7,7 +7,7 @@ from kernelctl.build.bundled_kernel import compile_all, gather, select_tables
 from kernelctl.build.check import CheckReport, line_for, places_to_cover
 from kernelctl.build.cpp.header import check_namespace
 from kernelctl.build.writer import write_bundle
-from kernelctl.cli import options
+from kernelctl.cli import compile_options, options
 from kernelctl.cli.output import note, print_json, say
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.errors import InputError, KernelctlError
@@ -32,6 +32,7 @@ from kernelctl.spec.workload import resolve_kernels, resolve_tasks
 )
 @options.fast
 @options.jobs
+@compile_options.compile_deadline
 @options.as_json
 def command(
     kernels: tuple[str, ...],
@@ -45,6 +46,7 @@ def command(
     require_measured: bool,
     fast: bool,
     jobs: int | None,
+    compile_deadline: float | None,
     as_json: bool,
 ) -> None:
     """Compile the configs that the tables name into a bundle for Python and C++. Needs no GPU.
@@ -71,7 +73,7 @@ def command(
     model_names = [model.name for model in models]
 
     findings, bundle = CheckReport(), []
-    with CompilerPool(jobs) as pool:
+    with CompilerPool(jobs, deadline=compile_deadline) as pool:
         for manifest in manifests:
             all_tables = find_tables(manifest, folders)
             used = select_tables(all_tables, named_targets, model_names)

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from kernelctl.cli import options
+from kernelctl.cli import compile_options, options
 from kernelctl.cli.output import print_json, print_table, say
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.errors import InputError
@@ -29,6 +29,7 @@ _USAGE = {"registers": "registers", "shared_bytes": "shared", "spill_bytes": "sp
 @options.variants
 @options.sms
 @options.jobs
+@compile_options.compile_deadline
 @options.debug
 @options.as_json
 def command(
@@ -42,6 +43,7 @@ def command(
     variants: tuple[str, ...],
     sms: int | None,
     jobs: int | None,
+    compile_deadline: float | None,
     debug: bool,
     as_json: bool,
 ) -> None:
@@ -51,7 +53,7 @@ def command(
     case = Case.nominal(task.manifest, task.problem, gpu.capped(sms))
     case.check_contract()
     subset = SpaceFilter(fast, variants)
-    with CompilerPool(jobs, debug) if compile_them else nullcontext() as pool:
+    with CompilerPool(jobs, debug, compile_deadline) if compile_them else nullcontext() as pool:
         rows = list(describe_candidates(case, subset, pool))
         if pool and not target and not gpu_name:
             use_driver_occupancy(case, rows, pool)

@@ -9,11 +9,10 @@ from typing import Self
 from kernelctl.compiler import cache
 from kernelctl.compiler.cache import CompileFailure
 from kernelctl.compiler.cubin import Cubin
+from kernelctl.compiler.limits import default_deadline, default_jobs
 from kernelctl.compiler.request import CompileRequest, RequestBuilder
 from kernelctl.spec.plan import CompileUnit, Plan
 from kernelctl.worker import Worker, WorkerDied, WorkerTimeout
-
-DEADLINE = 600.0  # seconds for one compilation
 
 
 class _Compiler:
@@ -25,11 +24,12 @@ class _Compiler:
 class CompilerPool:
     """Compiles each unit once, in the order of asking."""
 
-    def __init__(self, jobs: int | None = None, debug: bool = False) -> None:
+    def __init__(self, jobs: int | None = None, debug: bool = False, deadline: float | None = None) -> None:
+        self._deadline = deadline or default_deadline()
         self.debug = debug
         self.compiled = 0  # units that were not in the cache
         self._jobs = RequestBuilder(debug)
-        self._workers = [Worker(_Compiler) for _ in range(jobs or len(os.sched_getaffinity(0)))]
+        self._workers = [Worker(_Compiler) for _ in range(jobs or default_jobs())]
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
         for worker in self._workers:
             self._idle.put(worker)
@@ -83,8 +83,10 @@ class CompilerPool:
     def _compile(self, job: CompileRequest) -> Cubin | CompileFailure:
         worker = self._idle.get()
         try:
-            result: Cubin | CompileFailure = worker.call("run", job, deadline=DEADLINE)
-        except (WorkerDied, WorkerTimeout) as error:
+            result: Cubin | CompileFailure = worker.call("run", job, deadline=self._deadline)
+        except WorkerTimeout:
+            result = CompileFailure(f"compiling timed out after {self._deadline:g} s; raise --compile-deadline")
+        except WorkerDied as error:
             result = CompileFailure(f"the compiler crashed: {error}")
         finally:
             self._idle.put(worker)

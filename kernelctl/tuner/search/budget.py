@@ -1,11 +1,11 @@
 """What `tune --budget` allows: a count of configs for each problem, or a time for the whole run."""
 
 import math
-import os
 import re
 import time
 from dataclasses import dataclass
 
+from kernelctl.compiler.limits import default_jobs
 from kernelctl.errors import InputError
 from kernelctl.tuner.search.bayesian import BATCH
 
@@ -41,5 +41,5 @@ class Budget:
 
     @property
     def batch(self) -> int:
-        compilers = self.jobs or len(os.sched_getaffinity(0))
+        compilers = self.jobs or default_jobs()
         return int(max(BATCH, min(compilers, self.count / MIN_ROUNDS)))
