@@ -28,19 +28,24 @@ class StorageError(MachineError, OSError):
     """A file cannot be written or read back. The message names the file and says what to do."""
 
     def __str__(self) -> str:
-        remedy = _REMEDIES.get(self.errno or 0, "check the path and its disk, then run the command again")
-        return f"{self.filename}: {self.strerror}; {remedy}" if self.filename else f"{self.strerror}; {remedy}"
+        where = f"{self.filename}: " if self.filename else ""
+        return f"{where}{self.strerror}; {remedy_for(self)}, or write to another place"
 
 
 _REMEDIES = {
-    errno.ENOSPC: "free some space on that disk, or write to another, then run the command again",
-    errno.EDQUOT: "free some of your quota on that disk, or write to another, then run the command again",
-    errno.EFBIG: "raise the limit on file size (ulimit -f), or write to another disk, then run the command again",
-    errno.EROFS: "choose a folder on a writable file system",
-    errno.EACCES: "change the permissions of the file or its folder, or choose another folder",
-    errno.EPERM: "change the permissions of the file or its folder, or choose another folder",
+    errno.ENOSPC: "free some space on that disk",
+    errno.EDQUOT: "free some of your quota on that disk",
+    errno.EFBIG: "raise the limit on file size (ulimit -f)",
+    errno.EROFS: "mount that file system for writing",
+    errno.EACCES: "change the permissions of the file or its folder",
+    errno.EPERM: "change the permissions of the file or its folder",
     errno.EMFILE: "raise the limit on open files (ulimit -n)",
 }
+
+
+def remedy_for(error: OSError) -> str:
+    """Return what a user can do about a file that could not be written."""
+    return _REMEDIES.get(error.errno or 0, "check the path and its disk")
 
 
 @contextmanager

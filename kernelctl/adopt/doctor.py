@@ -1,25 +1,30 @@
-"""Whether this machine can compile, tune and look up, and what to do where it cannot."""
+"""These checks say whether this machine can compile, tune and look up, and what to do where it cannot."""
 
+import errno
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
 from kernelctl.compiler.backends import nvrtc
 from kernelctl.device import driver
 from kernelctl.device.context import context_for
-from kernelctl.errors import InputError, KernelctlError
+from kernelctl.errors import InputError, KernelctlError, StorageError, naming_file
 from kernelctl.files import KERNELS, cache_folder
 from kernelctl.spec.document import DocValue
 from kernelctl.spec.manifest.reader import FILE_NAME, load_manifest
 from kernelctl.spec.tables.folders import SHIPPED
 from kernelctl.spec.tables.table import load_table, read_header
 from kernelctl.spec.target import GpuModel, targets
-from kernelctl.tuner.journal import Journal
+from kernelctl.tuner.journal_file import JournalFile
 
 LOW_DISK_BYTES = 1 << 30
+PROBE_BYTES = 256 << 10  # written to see that a disk or a quota has room
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _HEADERS = {"cuda_bf16.h": "nvidia-cuda-runtime", "cuda/std/cstdint": "nvidia-cuda-cccl"}
 
 Status = Literal["ok", "warning", "failed"]
@@ -27,6 +32,8 @@ Status = Literal["ok", "warning", "failed"]
 
 @dataclass(frozen=True)
 class DoctorCheck:
+    """A `DoctorCheck` is one line of what `doctor` prints. Every warning and failure has a remedy."""
+
     check: str
     status: Status
     detail: str
@@ -34,8 +41,10 @@ class DoctorCheck:
 
 
 def examine(table_folders: Sequence[Path], need_gpu: bool) -> list[DoctorCheck]:
+    """Return the outcome of every check. `tune` is taken to write to the first folder of tables."""
+    output = _tables_output(table_folders[0]) if table_folders else []
     device, gpu = _device("failed" if need_gpu else "warning")
-    return [*device, *_compiler(), _cache(), *_tables(table_folders, gpu)]
+    return [*device, *_compiler(), _cache(), *_tables(table_folders, gpu), *output]
 
 
 def _device(if_absent: Status) -> tuple[list[DoctorCheck], GpuModel | None]:
@@ -79,19 +88,48 @@ def _compiler() -> Iterator[DoctorCheck]:
 
 
 def _cache() -> DoctorCheck:
-    folder, remedy = cache_folder(), "Set KERNELCTL_CACHE to a folder that is writable and has room."
+    """Check that the cache folder can be written, and that no page or row of the journal is damaged."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder), Journal():
-            free = shutil.disk_usage(folder).free
-    except OSError as error:
-        return DoctorCheck("cache", "failed", f"{folder}: {error.strerror}", remedy)
+        with JournalFile() as journal:
+            journal.check_all()
     except KernelctlError as error:
-        return DoctorCheck("cache", "failed", str(error).partition("; ")[0], f"Move the journal away. Or: {remedy}")
-    detail = f"{folder}, with {free / (1 << 30):.1f} GiB free"
-    return (
-        DoctorCheck("cache", "warning", detail, remedy) if free < LOW_DISK_BYTES else DoctorCheck("cache", "ok", detail)
-    )
+        return _failure("cache", "failed", error)
+    folder = cache_folder()
+    return _storage("cache", folder, "failed") or DoctorCheck("cache", "ok", _free_space(folder)[1])
+
+
+def _storage(check: str, folder: Path, if_unwritable: Status) -> DoctorCheck | None:
+    """Return what is wrong with writing to a folder, or None if nothing is."""
+    try:
+        with naming_file(folder), tempfile.TemporaryFile(dir=folder) as probe:
+            probe.write(bytes(PROBE_BYTES))
+            probe.flush()
+            os.fsync(probe.fileno())
+    except StorageError as error:
+        return _failure(check, "failed" if error.errno in _NO_ROOM else if_unwritable, error)
+    free, detail = _free_space(folder)
+    return DoctorCheck(check, "warning", detail, "Free some space on that disk.") if free < LOW_DISK_BYTES else None
+
+
+def _free_space(folder: Path) -> tuple[int, str]:
+    free = shutil.disk_usage(folder).free
+    return free, f"{folder}, with {free / (1 << 30):.1f} GiB free"
+
+
+def _failure(check: str, status: Status, error: KernelctlError) -> DoctorCheck:
+    """Return the check for an error whose message ends in its remedy."""
+    detail, has_remedy, remedy = str(error).rpartition("; ")
+    if not has_remedy:
+        return DoctorCheck(check, status, str(error), "Upgrade kernelctl, or set KERNELCTL_CACHE to another folder.")
+    return DoctorCheck(check, status, detail, f"{remedy[0].upper()}{remedy[1:]}.")
+
+
+def _tables_output(folder: Path) -> list[DoctorCheck]:
+    """Check the folder that `tune` writes to. It may be read-only on purpose, on a machine that only looks up."""
+    if not os.path.isdir(folder) or folder.resolve() == SHIPPED:  # noqa: PTH112
+        return []
+    found = (_storage("tables", each, "warning") for each in (folder, *sorted(folder.glob("*/"))) if each.is_dir())
+    return list(islice(filter(None, found), 1))
 
 
 def _tables(folders: Sequence[Path], gpu: GpuModel | None) -> Iterator[DoctorCheck]:
@@ -117,7 +155,7 @@ def _tables(folders: Sequence[Path], gpu: GpuModel | None) -> Iterator[DoctorChe
 
 
 def _read(path: Path, is_shipped: bool) -> None:
-    """A table does not say where its kernel is. Where that is in no usual place, only the header can be checked."""
+    """Read a table, or only its header if its kernel is in no usual place, since a table does not say where that is."""
     nearby = [] if is_shipped else [Path("kernels", path.stem, FILE_NAME), Path(path.stem, FILE_NAME)]
     if found := next((each for each in (*nearby, KERNELS / path.stem / FILE_NAME) if each.is_file()), None):
         load_table(load_manifest(found), path)

@@ -1,25 +1,21 @@
-"""What the journal knows: every config that was tried, how each tunable affects time, and why configs failed."""
+"""This module sums up the journal: the configs tried, how each tunable affects time, and why configs failed."""
 
 import json
-import sqlite3
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from kernelctl.errors import InputError, MachineError
-from kernelctl.files import cache_folder
-from kernelctl.measure.results import Fault, Result, Timing, result_from_json
+from kernelctl.measure.results import Fault, Result, Timing
 from kernelctl.spec.manifest.model import Problem
-from kernelctl.tuner.journal import FORMAT
-
-_QUERY = "SELECT gpu, problem, setting, variant, config, stage, result FROM results WHERE kernel = ? ORDER BY rowid"
+from kernelctl.tuner.journal_file import read_kernel_rows
 
 
 @dataclass(frozen=True)
 class Trial:
+    """A `Trial` is the last result of one config on one problem, and the stage of tuning that gave it."""
+
     gpu: str
     problem: Problem
     variant: str
@@ -30,7 +26,10 @@ class Trial:
 
 @dataclass(frozen=True)
 class ParamSensitivity:
-    """For each value of a tunable: the best time with it over the variant's best, averaged over the problems."""
+    """A `ParamSensitivity` says how much one tunable affects time.
+
+    For each of its values, `ratios` has the best time with that value over the variant's best, averaged over problems.
+    """
 
     variant: str
     param: str
@@ -38,37 +37,20 @@ class ParamSensitivity:
 
     @property
     def spread(self) -> float:
+        """Return the worst value's ratio over the best one's."""
         return max(self.ratios.values()) / min(self.ratios.values())
 
 
 def read_trials(kernel: str) -> list[Trial]:
-    """The last result of each config. For each problem, only those under the latest driver, method and reference."""
-    path = cache_folder() / "journal.sqlite"
-    if not path.is_file():
-        return []
-    try:
-        with closing(sqlite3.connect(path, timeout=60)) as database:
-            if (found := database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
-                raise InputError(f"{path}: format {found} is newer than this kernelctl reads (format {FORMAT})")
-            rows = database.execute(_QUERY, [kernel]).fetchall()
-    except sqlite3.Error as error:
-        raise MachineError(f"{path}: {error}; move it away, or set KERNELCTL_CACHE to another folder") from None
-    latest = {(gpu, problem): setting for gpu, problem, setting, *_ in rows}
-    last = {
-        (gpu, problem, variant, config): (stage, result)
-        for gpu, problem, setting, variant, config, stage, result in rows
-        if setting == latest[gpu, problem]
-    }
-    return [
-        Trial(
-            gpu, json.loads(problem), variant, json.loads(config), stage, result_from_json(json.loads(text)["result"])
-        )
-        for (gpu, problem, variant, config), (stage, text) in last.items()
-    ]
+    """Return the last result of each config, under each problem's latest driver, method and reference."""
+    rows = [((row.gpu, *row.problem.items()), row) for row in read_kernel_rows(kernel)]
+    latest = {case: row.setting for case, row in rows}
+    last = {(case, row.variant, *row.config.items()): row for case, row in rows if row.setting == latest[case]}
+    return [Trial(row.gpu, row.problem, row.variant, row.config, row.stage, row.result) for row in last.values()]
 
 
 def param_sensitivities(trials: Iterable[Trial]) -> list[ParamSensitivity]:
-    """Of the tunables that took several values, those that matter most first."""
+    """Return the sensitivity of each tunable that took several values, by variant and then the largest first."""
     best: dict[tuple[str, str, str], dict[Any, float]] = defaultdict(dict)
     for trial in trials:
         if isinstance(trial.result, Timing):
@@ -90,7 +72,7 @@ def param_sensitivities(trials: Iterable[Trial]) -> list[ParamSensitivity]:
 
 
 def failures(trials: Sequence[Trial]) -> list[tuple[Trial, Fault, int]]:
-    """For each cause, the commonest first: the first trial that it ended, its fault, and how many it ended."""
+    """Return the first trial, its fault and the number of trials for each cause of failure, the commonest first."""
     causes = defaultdict(list)
     for trial in trials:
         if isinstance(trial.result, Fault):

@@ -1,10 +1,9 @@
-"""KERNELCTL_RECORD: a workload file of the problems that applications call, each with its number of calls.
+"""This module implements KERNELCTL_RECORD, which writes the problems that applications call as a weighted workload.
 
 A call is counted in the file itself, under a lock, before it returns. Nothing is buffered and no file stays open, so
 a fork or a kill at any moment neither loses a count nor repeats one.
 """
 
-import fcntl
 import os
 import re
 import warnings
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelctl.errors import InputError
-from kernelctl.files import KERNELS
+from kernelctl.files import KERNELS, expand_home, locked_descriptor
 from kernelctl.runtime.prepared_call import PreparedCall
 from kernelctl.spec import yaml_text
 from kernelctl.spec.document import match
@@ -27,17 +26,17 @@ DIGITS = 12  # a count has this many columns, so that it can grow in place
 
 
 class Recorder:
-    """For one kernel, given as `load` was given it."""
+    """A `Recorder` counts the calls of one kernel. `kernel` is the name or the folder that `load` was given."""
 
     def __init__(self, file: str, kernel: str | Path) -> None:
-        self._path = Path(file).expanduser().absolute()
+        self._path = expand_home(file).absolute()
         folder = Path(kernel).expanduser().resolve()
         folder = folder.parent if folder.name == FILE_NAME else folder
         is_users = (folder / FILE_NAME).is_file() and folder.parent != KERNELS
         self._kernel = str(folder) if is_users else match(folder.name, built_in_kernels()) or str(kernel)
 
     def counting(self, call: PreparedCall, case: Case, sms: int | None) -> PreparedCall:
-        """The same call, but counted. `sms` is its cap, if that is below the GPU's own number."""
+        """Return the same call, but counted. `sms` is its cap on SMs, if that is below the GPU's own number."""
         row: dict[str, Any] = {"kernel": self._kernel, **case.problem}
         if case.manifest.specializes:
             row[next(iter(case.problem))] = case.manifest.specializes[1]  # the text, in place of its short name
@@ -45,7 +44,7 @@ class Recorder:
 
 
 class _CallCount:
-    """One row of the file."""
+    """A `_CallCount` is one row of the file, whose count is updated in place."""
 
     def __init__(self, path: Path, row: Mapping[str, Any]) -> None:
         self._path, text = path, yaml_text.line(row).encode()
@@ -60,16 +59,15 @@ class _CallCount:
         self._has_failed = False
 
     def add_one(self) -> None:
-        """The application goes on, whatever is wrong with the file."""
+        """Count one call. If the file cannot be used, warn once and let the application go on."""
         if self._has_failed:
             return
         try:
             descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-                self._count(descriptor)
+                with locked_descriptor(descriptor, self._path):
+                    self._count(descriptor)
             finally:
-                fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if another thread has just forked
                 os.close(descriptor)
         except (OSError, InputError) as error:
             self._has_failed = True
@@ -87,7 +85,7 @@ class _CallCount:
                 self._append(descriptor, contents)
                 return
             self._offset = found.start()
-        os.pwrite(descriptor, self._line(int(found[1].split()[-1]) + 1), self._offset)
+        _write(descriptor, self._line(int(found[1].split()[-1]) + 1), self._offset)
 
     def _append(self, descriptor: int, contents: bytes) -> None:
         if HEADER.startswith(contents):
@@ -108,10 +106,10 @@ def _write(descriptor: int, data: bytes, offset: int) -> None:
 
 
 class _CountedCall(PreparedCall):
-    def __init__(self, call: PreparedCall, tally: _CallCount) -> None:
+    def __init__(self, call: PreparedCall, count: _CallCount) -> None:
         super().__init__(call.label, call.context, call.executable, call.allocators, call.outputs, call.current_stream)
-        self._tally = tally
+        self._count = count
 
     def launch(self, addresses: dict[str, int], scalars: dict[str, float], stream: int, workspace: Any) -> None:
         super().launch(addresses, scalars, stream, workspace)
-        self._tally.add_one()
+        self._count.add_one()

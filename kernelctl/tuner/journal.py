@@ -1,99 +1,79 @@
-"""Every result, written as it arrives, so that a killed run resumes and nothing is measured twice."""
+"""The journal stores each result as it arrives, so that a killed run resumes and nothing is measured twice."""
 
 import json
-import sqlite3
-import threading
 import uuid
 from collections.abc import Mapping
-from typing import Self
 
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.device.context import DeviceInfo
-from kernelctl.errors import InputError, MachineError
-from kernelctl.files import cache_folder, digest, locked
-from kernelctl.measure.results import METHOD, Fault, Result, Timing, result_from_json, result_to_json
+from kernelctl.files import digest
+from kernelctl.measure.results import METHOD, Result, Timing
 from kernelctl.measure.worker.gpu_worker import CompiledConfig
 from kernelctl.measure.worker.inputs import SEED
 from kernelctl.spec.manifest.model import Candidate
 from kernelctl.spec.problem import Case
+from kernelctl.tuner.journal_file import JournalFile, JournalRow
 from kernelctl.tuner.journal_key import verification_inputs
 
-FORMAT = 1
-_SCHEMA = f"""
-CREATE TABLE IF NOT EXISTS results (
-    setting TEXT, build TEXT, stage TEXT, heat TEXT,
-    kernel TEXT, gpu TEXT, problem TEXT, variant TEXT, config TEXT, result TEXT,
-    PRIMARY KEY (setting, stage, build)
-);
-PRAGMA user_version = {FORMAT};
-"""
 
+class Journal(JournalFile):
+    """A `Journal` is the journal as one run sees it. A `fresh` run reads nothing, and replaces the rows it repeats."""
 
-class Journal:
     def __init__(self, fresh: bool = False) -> None:
-        """A fresh journal reads nothing that earlier runs wrote, and writes over it."""
+        super().__init__()
         self.fresh = fresh
-        self.lock = threading.Lock()  # each GPU has a thread
-        path = cache_folder() / "journal.sqlite"
-        try:
-            with locked(path.parent):
-                self.database = sqlite3.connect(path, timeout=60, check_same_thread=False)
-                if (found := self.database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
-                    raise InputError(f"{path}: format {found} is newer than this kernelctl reads (format {FORMAT})")
-                self.database.executescript(f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; {_SCHEMA}")
-        except (sqlite3.Error, OSError) as error:
-            raise MachineError(f"{path}: {error}; move it away, or set KERNELCTL_CACHE to another folder") from None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with self.lock:
-            self.database.close()
 
 
 class CaseJournal:
-    """The journal's results for one case on one card."""
+    """A `CaseJournal` reads and writes the journal's results for one case on one model of GPU."""
 
     def __init__(self, journal: Journal, case: Case, card: DeviceInfo, pool: CompilerPool, deadline: float) -> None:
-        self._database, self._lock, self._deadline = journal.database, journal.lock, deadline
+        self._journal, self._problem, self._deadline = journal, case.problem, deadline
         self._about = (case.manifest.name, card.gpu.name, json.dumps(case.problem))
         self._setting = digest(json.dumps([self._about, card.driver, METHOD, SEED, verification_inputs(case, pool)]))
-        query = "SELECT stage, build, heat, result FROM results WHERE setting = ?"
-        with self._lock:
-            rows = [] if journal.fresh else self._database.execute(query, [self._setting]).fetchall()
-        self._rows = {(stage, build): (heat, json.loads(result)) for stage, build, heat, result in rows}
+        self._rows = {
+            (row.stage, row.build): row for row in ([] if journal.fresh else journal.rows_with(self._setting))
+        }
 
     def read(self, stage: str, builds: Mapping[Candidate, CompiledConfig]) -> dict[Candidate, Result] | None:
-        """Results for all of them, if all were measured together."""
-        rows = [self._rows.get((stage, build_key(build)), (None, {})) for build in builds.values()]
-        if len({heat for heat, _ in rows}) != 1 or rows[0][0] is None:
+        """Return the stored results of these configs, or None unless all were measured together and still hold."""
+        rows = [row for build in builds.values() if (row := self._rows.get((stage, build_key(build))))]
+        if len(rows) < len(builds) or len({row.heat for row in rows}) != 1 or not all(map(self._still_holds, rows)):
             return None
-        results = {}
-        for candidate, (_, fields) in zip(builds, rows, strict=True):
-            result = results[candidate] = result_from_json(fields["result"])
-            if isinstance(result, Timing) and result.disturbed:
-                return None
-            if isinstance(result, Fault) and (
-                result.cause == "environment" or (result.cause == "timeout" and fields["deadline"] < self._deadline)
-            ):
-                return None
-        return results
+        return {candidate: row.result for candidate, row in zip(builds, rows, strict=True)}
 
     def write(
         self, stage: str, builds: Mapping[Candidate, CompiledConfig], results: Mapping[Candidate, Result]
     ) -> None:
-        heat = uuid.uuid4().hex
-        with self._lock, self._database:
-            for candidate, build in builds.items():
-                fields = {"result": result_to_json(results[candidate]), "deadline": self._deadline}
-                self._rows[stage, build_key(build)] = (heat, fields)
-                row = (self._setting, build_key(build), stage, heat, *self._about, candidate.variant.name)
-                values = (*row, json.dumps(candidate.config), json.dumps(fields))
-                self._database.execute("INSERT OR REPLACE INTO results VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
+        """Store the results of configs that were measured together."""
+        heat, (kernel, gpu, _) = uuid.uuid4().hex, self._about
+        rows = [
+            JournalRow(
+                setting=self._setting,
+                build=build_key(build),
+                stage=stage,
+                heat=heat,
+                kernel=kernel,
+                gpu=gpu,
+                problem=dict(self._problem),
+                variant=candidate.variant.name,
+                config=dict(candidate.config),
+                result=results[candidate],
+                deadline=self._deadline,
+            )
+            for candidate, build in builds.items()
+        ]
+        self._journal.add(rows)
+        self._rows |= {(stage, row.build): row for row in rows}
+
+    def _still_holds(self, row: JournalRow) -> bool:
+        """Return False for a result that another try might change."""
+        if isinstance(row.result, Timing):
+            return not row.result.disturbed
+        return row.result.cause != "environment" and (row.result.cause != "timeout" or row.deadline >= self._deadline)
 
 
 def build_key(build: CompiledConfig) -> str:
-    """Configs with the same cubins, entries and launch are one and the same to the GPU."""
+    """Return a config's key in the journal. Configs with the same cubins, entry symbols and launch share one."""
     symbols = digest(" ".join(cubin.resources.symbol for cubin in build.cubins))[:8]
     return " ".join([*(cubin.hash for cubin in build.cubins), symbols, build.plan.hash])
