@@ -4,7 +4,7 @@ from pathlib import Path
 import click
 
 from kernelctl.build.bundled_kernel import compile_all, gather, select_tables
-from kernelctl.build.check import CheckReport, line_for, places_to_cover
+from kernelctl.build.check import CheckReport, describe_finding, gpus_to_cover
 from kernelctl.build.cpp.header import check_namespace
 from kernelctl.build.writer import write_bundle
 from kernelctl.cli import compile_options, options
@@ -87,7 +87,7 @@ def command(
             if not fast:
                 findings.add_tables(manifest, used, pool)
             if require_measured:
-                findings.add_workload(manifest, used, places_to_cover(used, its_targets, model_names), its_tasks)
+                findings.add_workload(manifest, used, gpus_to_cover(used, its_targets, model_names), its_tasks)
             problems = [task.problem for task in its_tasks] + [e.problem for table in all_tables for e in table.entries]
             bundle.append(gather(manifest, used, its_targets, problems, fast))
         if not bundle:
@@ -100,9 +100,9 @@ def command(
     cubins = {cubin.hash: cubin for contents in bundle for cubin in contents.cubins.values()}
     built_for = list(dict.fromkeys(covered.target for contents in bundle for covered in contents.coverage))
     for finding in findings.stale:
-        note(f"{'stale' if check else 'warning: stale'}: {line_for(finding)}", "yellow")
+        note(f"{'stale' if check else 'warning: stale'}: {describe_finding(finding)}", "yellow")
     for finding in findings.unmeasured:
-        note(f"not measured: {line_for(finding)}", "yellow")
+        note(f"not measured: {describe_finding(finding)}", "yellow")
     for text in dict.fromkeys(text for cubin in cubins.values() for text in cubin.resources.notes):
         note(f"compiler note: {text}", "yellow")
     if as_json:

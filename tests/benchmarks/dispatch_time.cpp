@@ -34,14 +34,14 @@ int main() {
     detail::Plan plan;
     constexpr int BF16 = 3, NT = 21;  // the header's numbers for those words
     const std::array<detail::Int, 18> values{1, M, N, K, BF16, NT, 256, unset, unset, unset, 256, unset, unset, unset, 256, unset, unset, unset};
-    check(detail::make_plan(detail::k_gemm::kernel(), {values.begin(), values.end()}, 0, true, plan).ok());
-    const detail::Step& step = plan.steps[0];
+    check(detail::make_plan(detail::k_gemm::kernel, {values.begin(), values.end()}, 0, true, plan).ok());
+    const detail::PlannedLaunch& step = plan.launches[0];
     check(step.maps.size() == 3);
     const auto by_hand = [&](int set) {
         const cuuint32_t ones[] = {1, 1, 1};
         CUtensorMap maps[3];
         for (int i = 0; i < 3; ++i) {
-            const detail::MapPatch& map = step.maps[i];
+            const detail::TensorMapArg& map = step.maps[i];
             check(!cuTensorMapEncodeTiled(&maps[i], map.type, map.rank, buffer(set, i), map.extents, map.strides, map.box, ones,
                                           CU_TENSOR_MAP_INTERLEAVE_NONE, map.swizzle, map.promotion,
                                           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));

@@ -274,7 +274,7 @@ def test_expressions_mean_the_same_in_cpp():
     )
     Path("main.cpp").write_text(
         "#include <algorithm>\n#include <cmath>\n#include <cstdint>\n#include <cstdio>\n"
-        + (ROOT / "kernelctl/build/arithmetic.h").read_text()
+        + (ROOT / "kernelctl/build/cpp/arithmetic.h").read_text()
         + f'int main() {{ for (Int x, y, z; std::scanf("%ld %ld %ld", &x, &y, &z) == 3;) {{ {body} }} }}'
     )
     compile_cpp("-w", "-fsanitize=undefined", "-fno-sanitize-recover", "main.cpp", "-o", "main")

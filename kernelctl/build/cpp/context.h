@@ -28,7 +28,7 @@ inline std::string gpu_name(const std::string& card, Int sms) {
 
 // One CUDA context. All of it is guarded by `lock`.
 struct Context {
-    Gpu gpu;
+    GpuModel gpu;
     std::map<int, std::pair<CUmodule, CUfunction>> loaded;
 
     Status describe() {

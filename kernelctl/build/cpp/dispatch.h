@@ -1,17 +1,27 @@
 // What the generated functions call: the plan of the first config that is legal, remembered and launched.
 
 inline Status load_plan(Context& context, const Config& config, Plan& plan) {
-    for (Step& step : plan.steps) {
-        KERNELCTL_TRY(context.load(config.images[step.launch]));
-        const auto [module, function] = context.loaded[config.images[step.launch]];
-        step.function = function;
-        for (Step::Constant& constant : step.constants) {
+    for (PlannedLaunch& launch : plan.launches) {
+        KERNELCTL_TRY(context.load(config.images[launch.index]));
+        const auto [module, function] = context.loaded[config.images[launch.index]];
+        launch.function = function;
+        for (PlannedLaunch::Constant& constant : launch.constants) {
             std::size_t room;
             KERNELCTL_CALL(cuModuleGetGlobal, &constant.address, &room, module, constant.symbol);
             if (constant.bytes > room) return failure(Code::invalid_argument, std::string("too much data for ") + constant.symbol);
         }
     }
     return {};
+}
+
+// Returns whether the plan's launches are within the limits of the config's cubins.
+inline bool fits(const Config& config, const Plan& plan, Scope& s) {
+    for (const PlannedLaunch& launch : plan.launches) {
+        const Image& image = images[config.images[launch.index]];
+        s.require(launch.threads() <= image.max_threads && launch.shared + image.static_shared <= s.gpu.max_shared &&
+                  (image.cluster[0] == 0 || image.cluster == launch.cluster), "the launch does not fit the compiled kernel");
+    }
+    return !s.refusal;
 }
 
 inline Status make_plan(const Kernel& kernel, std::vector<Int> values, Int sms, bool to_launch, Plan& plan) {
@@ -22,22 +32,21 @@ inline Status make_plan(const Kernel& kernel, std::vector<Int> values, Int sms, 
     const Int cap = sms < context->gpu.sms ? sms : 0;
     Scope s;
     s.values = std::move(values), s.needs_pointers = to_launch, s.gpu = context->gpu.capped(cap);
-    s.tensors.resize(kernel.tensors);
+    s.tensors.resize(kernel.tensor_count);
     if (s.require(sms >= 0, "sms must not be negative")) kernel.describe(s);
     if (s.refusal) return failure(Code::invalid_argument, prefix + s.refusal);
     if (!s.has_output) return {};
 
-    const Coverage* covered = nullptr;
-    KERNELCTL_TRY(find_coverage(kernel, s, covered));
-    std::vector<Option> options = options_for(kernel.selectors, *covered, s, context->gpu.sms, cap);
-    if (!kernel.batch.empty()) hold_order(kernel, *covered, s, context->gpu.sms, cap, options);
-    for (const Option& option : options) {
-        const Config& config = kernel.configs[option.config];
+    const TargetConfigs* built = nullptr;
+    KERNELCTL_TRY(find_target_configs(kernel, s, built));
+    const Query query{kernel, *built, s, {kernel.size_slots.begin(), kernel.size_slots.end()}, context->gpu.sms, cap};
+    for (const Candidate& candidate : look_up(query)) {
+        const Config& config = kernel.configs[candidate.config];
         if (!evaluate(config, s, plan) || !fits(config, plan, s)) continue;
-        plan.selection = {config.variant, config.text, option.source, plan.selection.workspace_bytes};
+        plan.selection = {config.variant, config.text, candidate.source, plan.selection.workspace_bytes};
         return to_launch ? load_plan(*context, config, plan) : Status{};
     }
-    const char* none = kernel.batch.empty() ? "no variant builds for this GPU" : "no batch-invariant config can run this";
+    const char* none = kernel.batch_slots.size == 0 ? "no variant builds for this GPU" : "no batch-invariant config can run this";
     return failure(Code::no_config, prefix + (s.refusal ? s.refusal : none));
 }
 
@@ -50,7 +59,7 @@ inline Status enqueue(const Plan& plan, const void* const* tensors, int tensor_c
                                                       " bytes, aligned to 256");
         if (plan.reset_bytes && !options.workspace_is_clean) KERNELCTL_CALL(cuMemsetD8Async, workspace, 0, plan.reset_bytes, stream);
         for (const Plan::Region& region : plan.regions)
-            if (region.kind == Kind::zeroed && region.size) KERNELCTL_CALL(cuMemsetD8Async, workspace + region.offset, 0, region.size, stream);
+            if (region.kind == WorkspaceKind::zeroed && region.size) KERNELCTL_CALL(cuMemsetD8Async, workspace + region.offset, 0, region.size, stream);
     }
     // Buffers are the tensors, and then the regions of the workspace.
     const auto address_of = [&](int buffer) -> CUdeviceptr {
@@ -58,20 +67,20 @@ inline Status enqueue(const Plan& plan, const void* const* tensors, int tensor_c
         const Plan::Region& region = plan.regions[buffer - tensor_count];
         return region.size ? workspace + region.offset : 0;
     };
-    for (const Step& step : plan.steps) {
-        for (const Step::Constant& constant : step.constants)
+    for (const PlannedLaunch& launch : plan.launches) {
+        for (const PlannedLaunch::Constant& constant : launch.constants)
             KERNELCTL_CALL(cuMemcpyDtoDAsync, constant.address, CUdeviceptr(tensors[constant.tensor]), constant.bytes, stream);
         alignas(128) unsigned char bytes[max_argument_bytes];
-        std::copy(step.fixed.begin(), step.fixed.end(), bytes);
-        for (const auto [offset, buffer] : step.pointers) {
+        std::copy(launch.fixed.begin(), launch.fixed.end(), bytes);
+        for (const auto [offset, buffer] : launch.pointers) {
             const CUdeviceptr address = address_of(buffer);
             std::memcpy(bytes + offset, &address, sizeof address);
         }
-        for (const auto [offset, index, is_double] : step.scalars) {
+        for (const auto [offset, index, is_double] : launch.scalars) {
             const float narrow = float(scalars[index]);
             is_double ? std::memcpy(bytes + offset, scalars + index, 8) : std::memcpy(bytes + offset, &narrow, 4);
         }
-        for (const MapPatch& map : step.maps) {
+        for (const TensorMapArg& map : launch.maps) {
             static const cuuint32_t ones[5] = {1, 1, 1, 1, 1};
             CUtensorMap encoded;
             KERNELCTL_CALL(cuTensorMapEncodeTiled, &encoded, map.type, map.rank, reinterpret_cast<void*>(address_of(map.buffer)), map.extents,
@@ -80,22 +89,22 @@ inline Status enqueue(const Plan& plan, const void* const* tensors, int tensor_c
             std::memcpy(bytes + map.offset, &encoded, sizeof encoded);
         }
         void* arguments[max_arguments];
-        for (std::size_t i = 0; i + 1 < step.starts.size(); ++i) arguments[i] = bytes + step.starts[i];
+        for (std::size_t i = 0; i + 1 < launch.starts.size(); ++i) arguments[i] = bytes + launch.starts[i];
 
         CUlaunchAttribute attributes[2] = {};
         unsigned count = 0;
-        if (step.cluster_size() > 1) {
+        if (launch.cluster_size() > 1) {
             attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-            attributes[count++].value.clusterDim = {unsigned(step.cluster[0]), unsigned(step.cluster[1]), unsigned(step.cluster[2])};
+            attributes[count++].value.clusterDim = {unsigned(launch.cluster[0]), unsigned(launch.cluster[1]), unsigned(launch.cluster[2])};
         }
-        if (step.pdl && options.pdl) {
+        if (launch.pdl && options.pdl) {
             attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
             attributes[count++].value.programmaticStreamSerializationAllowed = 1;
         }
-        const CUlaunchConfig config{unsigned(step.grid[0]),  unsigned(step.grid[1]),  unsigned(step.grid[2]),
-                                    unsigned(step.block[0]), unsigned(step.block[1]), unsigned(step.block[2]),
-                                    unsigned(step.shared),   stream,                  attributes,              count};
-        KERNELCTL_CALL(cuLaunchKernelEx, &config, step.function, arguments, nullptr);
+        const CUlaunchConfig config{unsigned(launch.grid[0]),  unsigned(launch.grid[1]),  unsigned(launch.grid[2]),
+                                    unsigned(launch.block[0]), unsigned(launch.block[1]), unsigned(launch.block[2]),
+                                    unsigned(launch.shared),   stream,                  attributes,              count};
+        KERNELCTL_CALL(cuLaunchKernelEx, &config, launch.function, arguments, nullptr);
     }
     return {};
 }
@@ -108,18 +117,18 @@ inline Int alignment(const void* pointer) {
 
 // The number that expressions know a compile-time choice by; -1 for a value outside its enum.
 template <class Enum>
-Int word_of(Enum choice, std::initializer_list<Int> numbers) {
+Int string_id(Enum choice, std::initializer_list<Int> numbers) {
     return std::size_t(choice) < numbers.size() ? numbers.begin()[std::size_t(choice)] : -1;
 }
 
-template <std::size_t N>
-struct Key {
+template <std::size_t Count>
+struct PlanKey {
     unsigned long long context;
     Int sms;
-    std::array<Int, N> values;
+    std::array<Int, Count> values;
 
-    bool operator==(const Key& other) const { return context == other.context && sms == other.sms && values == other.values; }
-    std::size_t operator()(const Key& key) const {
+    bool operator==(const PlanKey& other) const { return context == other.context && sms == other.sms && values == other.values; }
+    std::size_t operator()(const PlanKey& key) const {
         std::uint64_t hash = key.context * 31 + key.sms;
         for (const Int value : key.values) hash = (hash ^ hash >> 29 ^ std::uint64_t(value)) * 0x9e3779b97f4a7c15;
         return std::size_t(hash);
@@ -127,16 +136,16 @@ struct Key {
 };
 
 // Each thread remembers its own plans, so a call with a shape that it has seen takes no lock.
-template <const Kernel& (*KERNEL)(), std::size_t N>
-Status launch(const std::array<Int, N>& values, std::initializer_list<const void*> tensors, std::initializer_list<double> scalars,
+template <const Kernel& kernel, std::size_t Count>
+Status launch(const std::array<Int, Count>& values, std::initializer_list<const void*> tensors, std::initializer_list<double> scalars,
               CUstream stream, const Options& options) try {
-    thread_local std::unordered_map<Key<N>, Plan, Key<N>> plans;
-    Key<N> key{0, options.sms, values};
+    thread_local std::unordered_map<PlanKey<Count>, Plan, PlanKey<Count>> plans;
+    PlanKey<Count> key{0, options.sms, values};
     KERNELCTL_CALL(cuCtxGetId, nullptr, &key.context);
     auto found = plans.find(key);
     if (found == plans.end()) {
         Plan plan;
-        KERNELCTL_TRY(make_plan(KERNEL(), {values.begin(), values.end()}, options.sms, true, plan));
+        KERNELCTL_TRY(make_plan(kernel, {values.begin(), values.end()}, options.sms, true, plan));
         if (plans.size() >= 16384) plans.clear();
         found = plans.emplace(key, std::move(plan)).first;
     }
@@ -145,10 +154,10 @@ Status launch(const std::array<Int, N>& values, std::initializer_list<const void
     return {Code::out_of_host_memory, "out of host memory"};
 }
 
-template <const Kernel& (*KERNEL)(), std::size_t N>
-Status select(const std::array<Int, N>& values, const Options& options, Selection& selection) try {
+template <std::size_t Count>
+Status select(const Kernel& kernel, const std::array<Int, Count>& values, const Options& options, Selection& selection) try {
     Plan plan;
-    KERNELCTL_TRY(make_plan(KERNEL(), {values.begin(), values.end()}, options.sms, false, plan));
+    KERNELCTL_TRY(make_plan(kernel, {values.begin(), values.end()}, options.sms, false, plan));
     selection = plan.selection;
     return {};
 } catch (const std::bad_alloc&) {

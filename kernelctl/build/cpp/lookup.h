@@ -1,93 +1,164 @@
-// Which configs a call may run, best first, as runtime/lookup.py orders them.
+// Lookup lists the configs that a call may run, best first, in the same order as kernelctl.runtime.select does.
+// It asks each of `selectors` in turn. The caller runs the first candidate that is legal.
 
-struct Option {
-    int config;
-    const char* source;
+// What a selector is asked about.
+struct Query {
+    const Kernel& kernel;
+    const TargetConfigs& built;   // for this GPU's target and the call's compile-time choices
+    const Scope& call;
+    std::vector<int> size_slots;  // the sizes to go by
+    Int device_sms;               // before the cap
+    Int sm_cap;                   // 0 if there is none
 };
 
-inline void add_nearest(const std::vector<int>& selectors, const Shelf& shelf, const Scope& s, Int cap, std::vector<Option>& options) {
-    const auto size = [](Int value) { return double(std::max<Int>(value, 1)); };
-    for (const int slot : selectors) {
+struct Candidate {
+    int config;                    // an index into Kernel::configs
+    const char* source;            // as in Selection
+    const Entry* entry = nullptr;  // the table's row that names the config, if one does
+};
+
+using Candidates = std::vector<Candidate>;
+
+// A selector appends its candidates, best first. They need not be legal.
+using Selector = void (*)(const Query&, Candidates&);
+
+inline double positive(Int size) { return double(std::max<Int>(size, 1)); }
+
+// Returns whether each of the call's sizes is within `range_slack` of those that the group was tuned for.
+inline bool in_tuned_range(const Query& query, const EntryGroup& group) {
+    for (const int slot : query.size_slots) {
         double least = HUGE_VAL, most = 0;
-        for (const Entry& entry : shelf.entries)
-            least = std::min(least, size(entry.least(slot))), most = std::max(most, size(entry.most(slot)));
-        if (size(s.values[slot]) * range_slack < least || size(s.values[slot]) > most * range_slack) return;
+        for (const Entry& entry : group.entries)
+            least = std::min(least, positive(entry.least(slot))), most = std::max(most, positive(entry.most(slot)));
+        const double size = positive(query.call.values[slot]);
+        if (size * range_slack < least || size > most * range_slack) return false;
     }
+    return true;
+}
+
+// Returns the product of the sizes' ratios, each squared where the tuned size is the smaller.
+inline double distance(const Query& query, const Entry& entry) {
+    double product = 1;
+    for (const int slot : query.size_slots) {
+        const double wanted = positive(query.call.values[slot]), tuned = positive(entry.closest(slot, query.call.values[slot]));
+        product *= tuned >= wanted ? tuned / wanted : (wanted / tuned) * (wanted / tuned);
+    }
+    return product;
+}
+
+inline bool serves(const Query& query, const Entry& entry, int slot) {
+    return entry.closest(slot, query.call.values[slot]) == query.call.values[slot];
+}
+
+inline bool is_exact(const Query& query, const Entry& entry) {
+    bool exact = entry.sm_cap == query.sm_cap;
+    for (const int slot : query.size_slots) exact &= serves(query, entry, slot);
+    return exact;
+}
+
+// Returns a group's entries, nearest first, or none if the call is outside the tuned range.
+// A tie goes to an entry with the call's cap, then to one with all of the call's values, then to the earlier.
+inline std::vector<const Entry*> nearest_entries(const Query& query, const EntryGroup& group) {
+    if (!in_tuned_range(query, group)) return {};
     std::vector<std::tuple<double, bool, bool, const Entry*>> ranked;
-    for (const Entry& entry : shelf.entries) {
-        double distance = 1;
-        for (const int slot : selectors) {
-            const double wanted = size(s.values[slot]), own = size(entry.closest(slot, s.values[slot]));
-            distance *= own >= wanted ? own / wanted : (wanted / own) * (wanted / own);
-        }
+    for (const Entry& entry : group.entries) {
         bool differs = false;
-        for (int slot = 0; slot < int(entry.problem.size()); ++slot) differs |= entry.closest(slot, s.values[slot]) != s.values[slot];
-        ranked.emplace_back(distance, entry.sms != cap, differs, &entry);
+        for (int slot = 0; slot < int(entry.problem.size); ++slot) differs |= !serves(query, entry, slot);
+        ranked.emplace_back(distance(query, entry), entry.sm_cap != query.sm_cap, differs, &entry);
     }
     std::sort(ranked.begin(), ranked.end());
-    for (const auto& rank : ranked) {
-        const Entry& entry = *std::get<const Entry*>(rank);
-        bool exact = entry.sms == cap;
-        for (const int slot : selectors) exact &= entry.closest(slot, s.values[slot]) == s.values[slot];
-        options.push_back({entry.config, shelf.estimated ? "estimate" : s.gpu.name != shelf.gpu ? "borrowed" : exact ? "exact" : "neighbour"});
+    std::vector<const Entry*> entries;
+    for (const auto& rank : ranked) entries.push_back(std::get<const Entry*>(rank));
+    return entries;
+}
+
+// Selects from the entries that were measured on this GPU model.
+inline void select_measured(const Query& query, Candidates& found) {
+    for (const EntryGroup& group : query.built.groups)
+        if (!group.estimated && query.call.gpu.name == group.gpu)
+            for (const Entry* entry : nearest_entries(query, group))
+                found.push_back({entry->config, is_exact(query, *entry) ? "exact" : "neighbour", entry});
+}
+
+// Selects from the entries that were measured on other models of this target, the nearest in SM count first.
+inline void select_borrowed(const Query& query, Candidates& found) {
+    std::map<std::pair<Int, std::string>, const EntryGroup*> donors;
+    for (const EntryGroup& group : query.built.groups)
+        if (!group.estimated && query.call.gpu.name != group.gpu) donors[{std::abs(group.sms - query.device_sms), group.gpu}] = &group;
+    for (const auto& donor : donors)
+        for (const Entry* entry : nearest_entries(query, *donor.second)) found.push_back({entry->config, "borrowed", entry});
+}
+
+// Selects from the estimates for this GPU model, and then from those for its target.
+inline void select_estimated(const Query& query, Candidates& found) {
+    for (const char* gpu : {query.call.gpu.name.c_str(), strings[query.built.target]})
+        for (const EntryGroup& group : query.built.groups)
+            if (group.estimated && std::strcmp(gpu, group.gpu) == 0)
+                for (const Entry* entry : nearest_entries(query, group)) found.push_back({entry->config, "estimate", entry});
+}
+
+// Selects the fallbacks, of which one is legal for any size that any config is legal for.
+inline void select_defaults(const Query& query, Candidates& found) {
+    for (const int config : query.built.fallbacks) found.push_back({config, "default"});
+}
+
+constexpr Selector selectors[] = {select_measured, select_borrowed, select_estimated, select_defaults};
+
+// Returns what the selectors offer, in order.
+inline Candidates ask_selectors(const Query& query) {
+    Candidates found;
+    for (const Selector selector : selectors) selector(query, found);
+    return found;
+}
+
+// Evaluates a config for a call, and returns whether it is legal. If it is not, `s.refusal` says why.
+inline bool evaluate(const Config& config, Scope& s, Plan& plan) {
+    s.params = config.params.data, s.undefined = false, s.refusal = nullptr;
+    plan = {};
+    return config.plan(s, plan) && s.require(!plan.launches.empty(), "no launch's condition holds");
+}
+
+// Returns the batch-invariant config that the call would run with a batch of `probe_batch`, or -1 if there is none.
+// Nothing that this choice rests on depends on the real batch.
+inline int config_at_probe_batch(const Query& query) {
+    Scope probe = query.call;
+    std::vector<int> other_sizes = query.size_slots;
+    for (const int slot : query.kernel.batch_slots) {
+        probe.values[slot] = probe_batch;
+        other_sizes.erase(std::remove(other_sizes.begin(), other_sizes.end(), slot), other_sizes.end());
     }
+    for (const Candidate& candidate : ask_selectors({query.kernel, query.built, probe, other_sizes, query.device_sms, query.sm_cap})) {
+        const Config& config = query.kernel.configs[candidate.config];
+        if (Plan plan; config.summation_order >= 0 && evaluate(config, probe, plan)) return candidate.config;
+    }
+    return -1;
 }
 
-inline std::vector<Option> options_for(const std::vector<int>& selectors, const Coverage& covered, const Scope& s, Int sms, Int cap) {
-    std::vector<std::tuple<bool, bool, Int, std::string, const Shelf*>> shelves;
-    for (const Shelf& shelf : covered.shelves)
-        if (!shelf.estimated || s.gpu.name == shelf.gpu || std::strcmp(words[covered.target], shelf.gpu) == 0)
-            shelves.emplace_back(shelf.estimated, s.gpu.name != shelf.gpu, std::abs(shelf.sms - sms), shelf.gpu, &shelf);
-    std::sort(shelves.begin(), shelves.end());
-    std::vector<Option> options;
-    for (const auto& shelf : shelves) add_nearest(selectors, *std::get<const Shelf*>(shelf), s, cap, options);
-    for (const int config : covered.fallbacks) options.push_back({config, "default"});
-    return options;
+// Returns the candidates for a call. Under batch invariance, only those that add in the probe batch's order remain.
+inline Candidates look_up(const Query& query) {
+    if (query.kernel.batch_slots.size == 0) return ask_selectors(query);
+    const int anchor = config_at_probe_batch(query);
+    if (anchor < 0) return {};
+    const Span<Config> configs = query.kernel.configs;
+    Candidates found;
+    for (const Candidate& candidate : ask_selectors(query))
+        if (configs[candidate.config].summation_order == configs[anchor].summation_order) found.push_back(candidate);
+    found.push_back({anchor, "default"});
+    return found;
 }
 
-inline Status find_coverage(const Kernel& kernel, const Scope& s, const Coverage*& found) {
-    std::string built;
+// Finds what the bundle has for this GPU's target and the call's compile-time choices.
+inline Status find_target_configs(const Kernel& kernel, const Scope& s, const TargetConfigs*& found) {
+    std::string built_targets;
     bool has_target = false;
-    for (const Coverage& covered : kernel.coverage) {
-        if (built.find(words[covered.target]) == built.npos) built += std::string(" ") + words[covered.target];
-        bool matches = covered.target == s.gpu.target;
+    for (const TargetConfigs& built : kernel.targets) {
+        if (built_targets.find(strings[built.target]) == built_targets.npos) built_targets += std::string(" ") + strings[built.target];
+        bool matches = built.target == s.gpu.target;
         has_target |= matches;
-        for (std::size_t i = 0; i < kernel.choices.size(); ++i) matches &= covered.choices[i] == s.values[kernel.choices[i]];
-        if (matches) return found = &covered, Status{};
+        for (std::size_t i = 0; i < kernel.choice_slots.size; ++i) matches &= built.choices[i] == s.values[kernel.choice_slots[i]];
+        if (matches) return found = &built, Status{};
     }
     const std::string name = kernel.name;
     if (has_target) return failure(Code::not_in_bundle, name + ": add these compile-time choices with `kernelctl build --workload`");
-    return failure(Code::wrong_gpu, name + " is built for" + built + ", and this GPU is " + s.gpu.architecture);
-}
-
-inline bool fits(const Config& config, const Plan& plan, Scope& s) {
-    for (const Step& step : plan.steps) {
-        const Image& image = images[config.images[step.launch]];
-        s.require(step.threads() <= image.max_threads && step.shared + image.static_shared <= s.gpu.max_shared &&
-                  (image.cluster[0] == 0 || image.cluster == step.cluster), "the launch does not fit the compiled kernel");
-    }
-    return !s.refusal;
-}
-
-inline bool evaluate(const Config& config, Scope& s, Plan& plan) {
-    s.params = config.params.data(), s.undefined = false, s.refusal = nullptr;
-    plan = {};
-    return config.plan(s, plan) && s.require(!plan.steps.empty(), "no launch's condition holds");
-}
-
-// Keeps the options that add in the order that this call would with a batch of `probe_batch`.
-inline void hold_order(const Kernel& kernel, const Coverage& covered, Scope probe, Int sms, Int cap, std::vector<Option>& options) {
-    std::vector<int> others = kernel.selectors;
-    for (const int slot : kernel.batch) {
-        probe.values[slot] = probe_batch;
-        others.erase(std::remove(others.begin(), others.end(), slot), others.end());
-    }
-    for (const Option& anchor : options_for(others, covered, probe, sms, cap)) {
-        const int order = kernel.configs[anchor.config].order;
-        if (Plan plan; order < 0 || !evaluate(kernel.configs[anchor.config], probe, plan)) continue;
-        const auto reorders = [&](const Option& option) { return kernel.configs[option.config].order != order; };
-        options.erase(std::remove_if(options.begin(), options.end(), reorders), options.end());
-        return options.push_back({anchor.config, "default"});
-    }
-    options.clear();
+    return failure(Code::wrong_gpu, name + " is built for" + built_targets + ", and this GPU is " + s.gpu.architecture);
 }

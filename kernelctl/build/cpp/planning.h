@@ -1,14 +1,14 @@
 // From a call's values to a plan, as spec/plan.py and runtime/signature.py do it. Generated code fills these in.
 
-struct Gpu {
+struct GpuModel {
     std::string name, architecture;
     Int target = -1, sms = 0, max_shared = 0;
     Int clusters[8] = {};  // resident at once, by size
 
     Int resident_clusters(Int size) const { return size >= 1 && size <= 8 ? clusters[size - 1] : 0; }
 
-    Gpu capped(Int cap) const {
-        Gpu part = *this;
+    GpuModel capped(Int cap) const {
+        GpuModel part = *this;
         if (cap == 0) return part;
         part.sms = cap;
         for (Int i = 0; i < 8; ++i) part.clusters[i] = std::min(clusters[i], cap / (i + 1));
@@ -16,7 +16,7 @@ struct Gpu {
     }
 };
 
-struct Layout {
+struct TensorLayout {
     bool exists = false;
     Int bytes = 0, align = 256;
 };
@@ -24,8 +24,8 @@ struct Layout {
 // What expressions see. `values` has the problem, and then each tensor's alignment and strides.
 struct Scope : Arithmetic {
     std::vector<Int> values;
-    std::vector<Layout> tensors;
-    Gpu gpu;
+    std::vector<TensorLayout> tensors;
+    GpuModel gpu;
     const Int* params = nullptr;
     bool has_output = false;
     bool needs_pointers = false;  // a query about a problem does not
@@ -63,7 +63,7 @@ struct Scope : Arithmetic {
     }
 };
 
-struct MapPatch {
+struct TensorMapArg {
     int offset, buffer;
     CUtensorMapDataType type;
     cuuint32_t rank;
@@ -73,12 +73,12 @@ struct MapPatch {
     CUtensorMapL2promotion promotion;
 };
 
-struct Step {
+struct PlannedLaunch {
     struct Pointer { int offset, buffer; };
     struct Scalar { int offset, index; bool is_double; };
     struct Constant { const char* symbol; int tensor; std::size_t bytes; CUdeviceptr address; };
 
-    int launch;  // which of the variant's
+    int index;  // among the variant's launches
     std::array<Int, 3> grid, block, cluster;
     Int shared;
     bool pdl;
@@ -86,7 +86,7 @@ struct Step {
     std::vector<unsigned char> fixed = {};
     std::vector<Pointer> pointers = {};
     std::vector<Scalar> scalars = {};
-    std::vector<MapPatch> maps = {};
+    std::vector<TensorMapArg> maps = {};
     std::vector<Constant> constants = {};
     CUfunction function = nullptr;
 
@@ -103,20 +103,20 @@ struct Step {
                                        s.gpu.resident_clusters(cluster_size()) > 0, "the launch does not fit the GPU");
     }
 
-    template <class T>
-    void put(int offset, T value) { std::memcpy(&fixed[offset], &value, sizeof value); }
+    template <class Value>
+    void put(int offset, Value value) { std::memcpy(&fixed[offset], &value, sizeof value); }
 
-    template <class T>
+    template <class Value>
     void put_integer(Scope& s, int offset, Int value) {
-        s.require(Int(T(value)) == value && (value >= 0 || std::is_signed_v<T>), "an argument does not fit its type");
-        put(offset, T(value));
+        s.require(Int(Value(value)) == value && (value >= 0 || std::is_signed_v<Value>), "an argument does not fit its type");
+        put(offset, Value(value));
     }
 
     // Dimensions come outermost first, and the driver wants them the other way round.
     void put_map(Scope& s, int offset, int buffer, Int type, std::initializer_list<Int> shape, std::initializer_list<Int> strides,
                  std::initializer_list<Int> box, Int swizzle, int promotion) {
         const Int size = element_types[type].size;
-        MapPatch map{offset, buffer, element_types[type].code, cuuint32_t(shape.size()), {}, {}, {}, {},
+        TensorMapArg map{offset, buffer, element_types[type].code, cuuint32_t(shape.size()), {}, {}, {}, {},
                      CUtensorMapL2promotion(promotion)};
         bool legal = swizzle == 0 || swizzle == 32 || swizzle == 64 || swizzle == 128;
         if (buffer < int(s.tensors.size())) legal = legal && s.tensors[buffer].align >= 16;
@@ -134,78 +134,25 @@ struct Step {
     }
 };
 
-enum class Kind { scratch, zeroed, self_resetting };
+enum class WorkspaceKind { scratch, zeroed, self_resetting };
 
 struct Plan {
-    struct Region { Kind kind; Int offset, size; };
+    struct Region { WorkspaceKind kind; Int offset, size; };
 
-    std::vector<Step> steps;
+    std::vector<PlannedLaunch> launches;
     std::vector<Region> regions;
     Int counter_end = 0, scratch_end = counter_bytes;
     Int reset_bytes = 0;
     Selection selection;
 
-    void add_region(Scope& s, Kind kind, Int size) {
-        Int& end = kind == Kind::self_resetting ? counter_end : scratch_end;
+    void add_region(Scope& s, WorkspaceKind kind, Int size) {
+        Int& end = kind == WorkspaceKind::self_resetting ? counter_end : scratch_end;
         if (!s.require(size >= 0 && size < Int(1) << 48, "a workspace's size is out of range")) return;
         regions.push_back({kind, end, size});
         if (size == 0) return;
-        if (kind == Kind::self_resetting) reset_bytes = end + size;
+        if (kind == WorkspaceKind::self_resetting) reset_bytes = end + size;
         selection.workspace_bytes = std::max<std::size_t>({selection.workspace_bytes, counter_bytes, std::size_t(end + size)});
         end += s.round_up(size, 256);
         s.require(counter_end <= counter_bytes, "the self-resetting workspaces are too large");
     }
-};
-
-struct Image {
-    const char* cubin;
-    const char* symbol;
-    Int target, max_threads, static_shared;
-    std::array<Int, 3> cluster;  // from __cluster_dims__, or zeros
-};
-
-struct Config {
-    bool (*plan)(Scope&, Plan&);
-    const char* variant;
-    const char* text;
-    std::vector<Int> params;
-    std::vector<int> images;  // one for each of the variant's launches
-    int order;                // the same for configs that add in the same order; -1 if it is not batch-invariant
-};
-
-struct Entry {
-    std::vector<Int> problem;  // with the first size of its range, if it has one
-    Int sms;                   // the cap that it was tuned under, or 0
-    int config;
-    int axis = -1;  // the slot of the range
-    Int last = 0;
-
-    Int least(int slot) const { return problem[slot]; }
-    Int most(int slot) const { return slot == axis ? last : problem[slot]; }
-    Int closest(int slot, Int size) const { return std::clamp(size, least(slot), most(slot)); }
-};
-
-struct Shelf {
-    const char* gpu;
-    Int sms;
-    bool estimated;
-    std::vector<Entry> entries;
-};
-
-// All that the bundle has for one target and one set of compile-time choices.
-struct Coverage {
-    Int target;
-    std::vector<Int> choices;
-    std::vector<Shelf> shelves;
-    std::vector<int> fallbacks;
-};
-
-struct Kernel {
-    const char* name;
-    int tensors;
-    std::vector<int> choices, selectors;  // slots in Scope::values
-    std::vector<int> batch;               // likewise; empty unless the tables are batch-invariant
-    void (*describe)(Scope&);             // fills in defaults and layouts, and checks the contract
-    std::vector<Config> configs;
-    std::vector<Coverage> coverage;
 };

@@ -1,109 +1,123 @@
-"""A kernel's C++ interface. It depends on the manifest's contract alone, so a re-tune never changes it."""
+"""This module writes a kernel's public C++ interface. It follows the manifest alone, so a re-tune never changes it."""
 
-from kernelctl.build.cpp.text import StringTable, braces, check_distinct, identifier, literal
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kernelctl.build.cpp.names import check_distinct, identifier, second_spelling
+from kernelctl.build.cpp.text import StringTable, braces, comment, literal
 from kernelctl.spec.expr.parser import align_variable, stride_variable
 from kernelctl.spec.manifest.model import Manifest, Tensor
 
 _C_TYPES = {"f32": "float", "f64": "double"} | {
     f"{sign[0]}{bits}": f"std::{sign}{bits}_t" for sign in ("int", "uint") for bits in (8, 16, 32, 64)
 }
+_NOT_SET = "std::numeric_limits<double>::quiet_NaN()"
+
+
+class _Field(NamedTuple):
+    c_type: str
+    name: str
+    default: str
+    remark: str = ""
 
 
 class Signature:
-    def __init__(self, manifest: Manifest, words: StringTable) -> None:
-        self.manifest, self._words = manifest, words
-        self.name = identifier(manifest.name)
-        self.args_type = f"{manifest.name}_args"
-        self.exported = [self.name, self.args_type, f"{manifest.name}_select", f"{manifest.name}_workspace_size"]
-        self._fields: dict[str, str] = {}
-        self._enums: list[str] = []
-        self._values: dict[str, str] = {}  # each variable that a call supplies, from its arguments
+    """A `Signature` writes one kernel's enums, its struct of arguments and its three functions."""
+
+    def __init__(self, manifest: Manifest, strings: StringTable) -> None:
+        self.manifest, self._strings = manifest, strings
+        self._name = identifier(manifest.name)
+        self._args, self._select, self._size = (
+            f"{manifest.name}_{suffix}" for suffix in ("args", "select", "workspace_size")
+        )
+        self._fields: list[_Field] = []
+        self._enums: list[tuple[str, list[str]]] = []
+        self._values: dict[str, str] = {}  # each variable of the expressions, as C++ that reads it from `args`
         self._add_problem()
         for name, tensor in manifest.tensors.items():
             self._add_tensor(name, tensor)
         for name, scalar in manifest.scalars.items():
-            self._add_field("double", identifier(name), "NAN" if scalar.default is None else repr(scalar.default))
+            default = _NOT_SET if scalar.default is None else repr(scalar.default)
+            self._fields.append(_Field("double", identifier(name), default))
+        check_distinct((field.name for field in self._fields), manifest.name)
         self.slots = {variable: slot for slot, variable in enumerate(self._values)}
+        # The names in the header's namespace, and all the names that the manifest gives rise to.
+        self.exported = [self._name, self._args, self._select, self._size, *(enum for enum, _ in self._enums)]
+        enumerators = [member for _, members in self._enums for member in members]
+        self.names = [*self.exported, *enumerators, *(field.name for field in self._fields)]
 
-    def declaration(self) -> list[str]:
-        return [
-            *self._enums,
-            f"struct {self.args_type} {{",
-            *(f"    {line}" for line in self._fields.values()),
-            "};",
-            "// Enqueues the kernel on a stream of the current context. It never synchronises.",
-            f"{self._launch(' = {}')};",
-            "// These two need no pointers: a null one counts as well aligned.",
-            f"{self._query('select', 'Selection& selection', ' = {}')};",
-            f"{self._query('workspace_size', 'std::size_t& bytes', ' = {}')};",
-        ]
+    def declaration(self) -> Iterator[str]:
+        """Yield the lines that every source file sees."""
+        for enum, members in self._enums:
+            aliases = [f"{alias} = {member}" for member in members if (alias := second_spelling(member, members))]
+            yield f"enum class {enum} {braces([*members, *aliases])};"
+        yield f"struct {self._args} {{"
+        for c_type, name, default, remark in self._fields:
+            member = f"{c_type} {name} = {default};"
+            if alias := second_spelling(name, self.names):
+                member = f"union {{ {member} {c_type} {alias}; }};"
+            yield f"    {member}" + (f"  {comment(remark)}" if remark else "")
+        yield "};"
+        yield "// Enqueues the kernel on a stream of the current context. It never synchronises."
+        yield f"{self._head(self._name, '::CUstream stream', ' = {}')};"
+        if alias := second_spelling(self._name, self.names):
+            head = self._head(alias, "::CUstream stream", " = {}")
+            yield f"inline {head} {{ return {self._name}(args, stream, options); }}"
+        yield "// These two need no pointers: a null one counts as well aligned."
+        yield f"{self._head(self._select, 'Selection& selection', ' = {}')};"
+        yield f"{self._head(self._size, 'std::size_t& bytes', ' = {}')};"
 
-    def definition(self) -> list[str]:
-        manifest, space = self.manifest, f"detail::k_{self.manifest.name}"
+    def definition(self) -> Iterator[str]:
+        """Yield the definitions of the three functions."""
+        manifest, kernel = self.manifest, f"detail::k_{self.manifest.name}::kernel"
         values = f"std::array<detail::Int, {len(self._values)}>{braces(self._values.values())}"
         tensors = braces(f"args.{identifier(name)}" for name in manifest.tensors)
         scalars = braces(f"args.{identifier(name)}" for name in manifest.scalars)
-        required = [
-            f"    if (std::isnan(args.{identifier(name)}))\n"
-            f"        return {{Code::invalid_argument, {literal(f'{name} is not set')}}};"
-            for name, scalar in manifest.scalars.items()
-            if scalar.default is None
-        ]
-        return [
-            f"{self._launch()} {{",
-            *required,
-            f"    return detail::launch<{space}::kernel>({values}, {tensors}, {scalars}, stream, options);",
-            "}",
-            f"{self._query('select', 'Selection& selection')} {{",
-            f"    return detail::select<{space}::kernel>({values}, options, selection);",
-            "}",
-            f"{self._query('workspace_size', 'std::size_t& bytes')} {{",
-            "    Selection selection;",
-            f"    const Status status = {manifest.name}_select(args, selection, options);",
-            "    bytes = selection.workspace_bytes;",
-            "    return status;",
-            "}",
-        ]
+        yield f"{self._head(self._name, '::CUstream stream')} {{"
+        for name, scalar in manifest.scalars.items():
+            if scalar.default is None:
+                yield f"    if (std::isnan(args.{identifier(name)}))"
+                yield f"        return {{Code::invalid_argument, {literal(f'{name} is not set')}}};"
+        yield f"    return detail::launch<{kernel}>({values}, {tensors}, {scalars}, stream, options);"
+        yield "}"
+        yield f"{self._head(self._select, 'Selection& selection')} {{"
+        yield f"    return detail::select({kernel}, {values}, options, selection);"
+        yield "}"
+        yield f"{self._head(self._size, 'std::size_t& bytes')} {{"
+        yield "    Selection selection;"
+        yield f"    const Status status = {self._select}(args, selection, options);"
+        yield "    bytes = selection.workspace_bytes;"
+        yield "    return status;"
+        yield "}"
 
-    def _launch(self, default: str = "") -> str:
-        parameters = f"const {self.args_type}& args, CUstream stream, const Options& options{default}"
-        return f"Status {self.name}({parameters}) noexcept"
-
-    def _query(self, what: str, result: str, default: str = "") -> str:
-        parameters = f"const {self.args_type}& args, {result}, const Options& options{default}"
-        return f"Status {self.manifest.name}_{what}({parameters}) noexcept"
-
-    def _add_field(self, c_type: str, name: str, default: str, remark: str = "") -> None:
-        check_distinct([*self._fields, name], self.manifest.name)
-        self._fields[name] = f"{c_type} {name} = {default};" + (f"  // {remark}" if remark else "")
+    def _head(self, function: str, parameter: str, default: str = "") -> str:
+        return f"Status {function}(const {self._args}& args, {parameter}, const Options& options{default}) noexcept"
 
     def _add_problem(self) -> None:
         for name, key in self.manifest.problem.items():
             field = identifier(name)
             self._values[name] = f"args.{field}"
             if key.choices and isinstance(key.choices[0], str):
-                enum, members = f"{self.manifest.name}_{name}", [identifier(str(choice)) for choice in key.choices]
+                enum = identifier(f"{self.manifest.name}_{name}")
+                members = [identifier(str(choice)) for choice in key.choices]
                 check_distinct(members, f"{self.manifest.name}: {name}")
-                self.exported.append(enum)
-                self._enums.append(f"enum class {enum} {braces(members)};")
-                self._add_field(enum, field, f"{enum}::{members[0]}")
-                self._values[name] = f"detail::word_of(args.{field}, {braces(map(self._words, key.choices))})"
+                self._enums.append((enum, members))
+                self._fields.append(_Field(enum, field, f"{enum}::{members[0]}"))
+                self._values[name] = f"detail::string_id(args.{field}, {braces(map(self._strings, key.choices))})"
             elif key.choices:
-                self._add_field(
-                    "std::int64_t", field, str(key.choices[0]), f"one of {', '.join(map(str, key.choices))}"
-                )
+                remark = f"one of {', '.join(map(str, key.choices))}"
+                self._fields.append(_Field("std::int64_t", field, str(key.choices[0]), remark))
             else:
-                self._add_field("std::int64_t", field, "unset", f"default: {key.default.text}" if key.default else "")
+                remark = f"default: {key.default.text}" if key.default else ""
+                self._fields.append(_Field("std::int64_t", field, "unset", remark))
 
     def _add_tensor(self, name: str, tensor: Tensor) -> None:
         pointee = ("const " if tensor.role == "in" else "") + _C_TYPES.get(tensor.dtype.text, "void")
         remark = f"{tensor.role} {tensor.dtype.text}[{', '.join(extent.text for extent in tensor.shape)}]"
-        self._add_field(
-            f"{pointee}*", identifier(name), "nullptr", remark + (f" if {tensor.when.text}" if tensor.when else "")
-        )
+        remark += f" if {tensor.when.text}" if tensor.when else ""
+        self._fields.append(_Field(f"{pointee}*", identifier(name), "nullptr", remark))
         self._values[align_variable(name)] = f"detail::alignment(args.{identifier(name)})"
-        for axis in range(len(tensor.shape)):
-            is_free = tensor.strides[axis].is_free
-            self._values[stride_variable(name, axis)] = f"args.{name}_stride{axis}" if is_free else "unset"
-            if is_free:
-                self._add_field("std::int64_t", f"{name}_stride{axis}", "unset", "in elements")
+        for axis, stride in enumerate(tensor.strides):
+            self._values[stride_variable(name, axis)] = f"args.{name}_stride{axis}" if stride.is_free else "unset"
+            if stride.is_free:
+                self._fields.append(_Field("std::int64_t", f"{name}_stride{axis}", "unset", "in elements"))

@@ -1,52 +1,35 @@
-"""Names, strings and expressions as C++. Text from a manifest reaches a header only through here."""
+"""This module writes strings, comments and expressions as C++, so that a manifest's text never becomes code."""
 
 import re
 from collections.abc import Iterable, Mapping
 
-from kernelctl.errors import InputError
 from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.expr.tree import Expr, Node, Value
 from kernelctl.spec.target import targets
 
-# C++20's keywords, and the lower-case macros of common headers.
-_RESERVED = frozenset(
-    """alignas alignof and and_eq asm assert auto bitand bitor bool break case catch char char8_t char16_t char32_t
-    class co_await co_return co_yield compl concept const const_cast consteval constexpr constinit continue decltype
-    default delete do double dynamic_cast else enum errno explicit export extern false float for friend goto if inline
-    int linux long mutable namespace new noexcept not not_eq nullptr operator or or_eq private protected public register
-    reinterpret_cast requires return short signed sizeof static static_assert static_cast std stderr stdin stdout struct
-    switch template this thread_local throw true try typedef typeid typename union unix unset unsigned using virtual
-    void volatile wchar_t while xor xor_eq NULL EOF""".split()  # noqa: SIM905
-)
 _INFIX = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "and": "&&", "or": "||"}
 _INFIX |= {"bitand": "&", "bitor": "|", "bitxor": "^"}
 _REAL_INFIX = {"add": "+", "sub": "-", "mul": "*"}
 _ESCAPES = [chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\?' else f"\\{byte:03o}" for byte in range(256)]
 
 
-def identifier(name: str) -> str:
-    word = re.sub(r"\W+", "_", name, flags=re.ASCII)
-    return f"{word}_" if word in _RESERVED else word
-
-
-def check_distinct(names: Iterable[str], where: str) -> None:
-    seen = set()
-    for name in names:
-        if name in seen:
-            raise InputError(f"{where}: two things would both be named {name} in C++; rename one")
-        seen.add(name)
+def comment(text: str) -> str:
+    """Return the text as a comment that ends with its line."""
+    return "// " + re.sub(r"([^!-~]|\\|\?\?)+", " ", text).strip()
 
 
 def literal(text: str | bytes) -> str:
+    """Return the text as a string literal."""
     return '"' + "".join([_ESCAPES[byte] for byte in (text.encode() if isinstance(text, str) else text)]) + '"'
 
 
 def braces(items: Iterable[object]) -> str:
+    """Return the items as a braced initialiser."""
     return "{" + ", ".join(str(item).lower() if isinstance(item, bool) else str(item) for item in items) + "}"
 
 
 class StringTable:
-    """Names are numbers in C++. Element types come first, so that their numbers index the table of types."""
+    """A `StringTable` numbers the names that expressions use. Element types come first, to index `element_types`."""
 
     def __init__(self) -> None:
         self.numbers = {word: number for number, word in enumerate([*DTYPES, *targets()])}
@@ -56,10 +39,13 @@ class StringTable:
 
 
 class CppExprWriter:
-    """Expressions for one C++ function, in which `s` is the Scope. `let`s become lambdas, so they stay lazy."""
+    """A `CppExprWriter` translates the expressions of one C++ function, in which `s` is the Scope.
 
-    def __init__(self, variables: Mapping[str, str], words: StringTable) -> None:
-        self._variables, self._words = variables, words
+    Each `let` that they use is collected in `lets` as a lambda, so that it is evaluated only when it is needed.
+    """
+
+    def __init__(self, variables: Mapping[str, str], strings: StringTable) -> None:
+        self._variables, self._strings = variables, strings
         self.lets: dict[str, str] = {}
 
     def __call__(self, expr: Expr) -> str:
@@ -71,7 +57,7 @@ class CppExprWriter:
     def _text(self, node: Node) -> str:
         c_type = "double" if node.kind == "real" else "Int"
         if node.op == "const":
-            return repr(self._words(node.value))
+            return repr(self._strings(node.value))
         if node.op == "var":
             return self._variables[node.value]
         if node.op == "let":

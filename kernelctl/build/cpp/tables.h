@@ -1,0 +1,71 @@
+// The types of a bundle's tables. All of them are constant data, which costs the compiler little and needs no setup.
+
+// A view of a constant array.
+template <class Element>
+struct Span {
+    const Element* data = nullptr;
+    std::size_t size = 0;
+
+    const Element* begin() const { return data; }
+    const Element* end() const { return data + size; }
+    const Element& operator[](std::size_t index) const { return data[index]; }
+};
+
+// One cubin, and the limits on launching its kernel.
+struct Image {
+    const char* cubin;
+    const char* symbol;
+    Int target, max_threads, static_shared;
+    std::array<Int, 3> cluster;  // from __cluster_dims__, or zeros
+};
+
+// One variant with a value for each of its params.
+struct Config {
+    bool (*plan)(Scope&, Plan&);  // evaluates the variant's launches, and returns whether they are legal
+    const char* variant;
+    const char* text;
+    Span<Int> params;
+    Span<int> images;     // indices into `images`, one for each of the variant's launches
+    int summation_order;  // equal for configs that add in the same order; -1 if the config is not batch-invariant
+};
+
+// One row of a table. A slot is an index into Scope::values, which begins with the problem.
+struct Entry {
+    Span<Int> problem;  // with the first size of its range, if it has one
+    Int sm_cap;         // the cap that it was tuned under, or 0
+    int config;         // an index into Kernel::configs
+    int range_slot = -1;
+    Int range_last = 0;
+
+    // These return the least and the most of a size that the entry serves, and the served size nearest to `size`.
+    Int least(int slot) const { return problem[slot]; }
+    Int most(int slot) const { return slot == range_slot ? range_last : problem[slot]; }
+    Int closest(int slot, Int size) const { return std::clamp(size, least(slot), most(slot)); }
+};
+
+// The entries that are searched together: one GPU model's measurements, or its estimates.
+struct EntryGroup {
+    const char* gpu;
+    Int sms;
+    bool estimated;
+    Span<Entry> entries;
+};
+
+// All that the bundle has for one target and one set of compile-time choices.
+struct TargetConfigs {
+    Int target;
+    Span<Int> choices;
+    Span<EntryGroup> groups;
+    Span<int> fallbacks;  // indices into Kernel::configs
+};
+
+struct Kernel {
+    const char* name;
+    int tensor_count;
+    Span<int> choice_slots;
+    Span<int> size_slots;      // the sizes that lookup goes by
+    Span<int> batch_slots;     // the batch sizes; empty unless the tables are batch-invariant
+    void (*describe)(Scope&);  // fills in defaults and layouts, and checks the caller's contract
+    Span<Config> configs;
+    Span<TargetConfigs> targets;
+};
