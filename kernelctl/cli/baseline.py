@@ -1,6 +1,5 @@
-"""The options of the regression gate, which `bench` and `report` share."""
+"""These are the options of the regression gate, which `bench` and `report` share."""
 
-import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,10 @@ import click
 
 from kernelctl.bench.regression_gate import THRESHOLD_PERCENT, RegressionGate
 from kernelctl.bench.results_reader import load_run
+from kernelctl.cli.numbers import Number
 from kernelctl.errors import InputError
+
+MAX_THRESHOLD_PERCENT = 1_000_000
 
 _OPTIONS = [
     click.option(
@@ -20,7 +22,7 @@ _OPTIONS = [
     ),
     click.option(
         "--threshold",
-        type=click.FloatRange(min=0),
+        type=Number(0, MAX_THRESHOLD_PERCENT),
         metavar="PERCENT",
         help=f"The slowdown that is let through.  [default: {THRESHOLD_PERCENT:g}]",
     ),
@@ -29,17 +31,17 @@ _OPTIONS = [
 
 
 def gate_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add the gate's options to a command."""
     for option in reversed(_OPTIONS):
         command = option(command)
     return command
 
 
 def open_gate(baseline: Path | None, threshold: float | None, allow_different: bool) -> RegressionGate | None:
+    """Return the gate that the options ask for, or None without --baseline."""
     if baseline is None:
         if threshold is not None or allow_different:
             raise InputError("--threshold and --allow-different need --baseline")
         return None
     percent = THRESHOLD_PERCENT if threshold is None else threshold
-    if not math.isfinite(percent):
-        raise InputError(f"--threshold: expected a percentage, found {percent}")
     return RegressionGate(load_run(baseline), percent / 100, allow_different)

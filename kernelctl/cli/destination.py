@@ -1,13 +1,15 @@
 """This module provides `-o FILE` to the commands whose result is a document."""
 
+import errno
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
 import click
 
 from kernelctl.cli.output import note, print_json, writing_stdout
-from kernelctl.errors import InputError
+from kernelctl.errors import InputError, StorageError
 from kernelctl.files import write_atomically
 
 out = click.option(
@@ -28,6 +30,8 @@ def deliver(text: str, path: Path | None) -> None:
         with writing_stdout():
             click.echo(text, nl=False)
         return
+    if os.access(path, os.F_OK) and not os.access(path, os.W_OK) and os.access(path.parent, os.W_OK):
+        raise StorageError(errno.EACCES, "the file is read-only", str(path))  # a rename would replace it regardless
     write_atomically(path, text.encode(errors="backslashreplace"))
     note(f"wrote {path}")
 

@@ -1,3 +1,5 @@
+"""This is `kernelctl doctor`, which checks the machine."""
+
 from dataclasses import asdict
 from pathlib import Path
 
@@ -17,13 +19,13 @@ STYLES = {"ok": None, "warning": "yellow", "failed": "red"}
 @options.as_json
 def command(tables: tuple[Path, ...], need_gpu: bool, as_json: bool) -> None:
     """Check the driver, GPU, compiler, headers, cache and tables, and say how to mend each."""
-    findings = examine(options.tables_to_read(tables), need_gpu)
+    checks = examine(options.tables_to_read(tables), need_gpu)
     if as_json:
-        print_json({"checks": [asdict(finding) for finding in findings]})
+        print_json({"checks": [asdict(check) for check in checks]})
     else:
-        for finding in findings:
-            say(f"{finding.status:9}{finding.check:9}{finding.detail}", STYLES[finding.status])
-            if finding.remedy:
-                say(f"{'':18}{finding.remedy}")
-    if failed := dict.fromkeys(finding.check for finding in findings if finding.status == "failed"):
+        for check in checks:
+            say(f"{check.status:9}{check.check:9}{check.detail}", STYLES[check.status])
+            if check.remedy:
+                say(f"{'':18}{check.remedy}")
+    if failed := dict.fromkeys(check.check for check in checks if check.status == "failed"):
         raise MachineError(f"these checks failed: {', '.join(failed)}")

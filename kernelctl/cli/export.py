@@ -1,3 +1,5 @@
+"""This is `kernelctl export`, which writes the journal's results as CSV or T4."""
+
 from pathlib import Path
 
 import click

@@ -1,3 +1,5 @@
+"""This is `kernelctl schema`, which prints a JSON Schema for editors."""
+
 from pathlib import Path
 
 import click

@@ -1,3 +1,5 @@
+"""This is `kernelctl workload`, which derives a workload from a model's config."""
+
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -6,11 +8,16 @@ import click
 
 from kernelctl.adopt.models.workload import ModelWorkload, ServingConfig
 from kernelctl.cli import destination, options
+from kernelctl.cli.numbers import Count
 from kernelctl.cli.output import note, print_json
+from kernelctl.errors import InputError
 from kernelctl.spec.document import DocValue
+from kernelctl.spec.number_lists import ambiguous_comma
 
 
 def _sizes(_: click.Context, option: click.Parameter, text: str) -> list[int]:
+    if message := ambiguous_comma(text):
+        raise InputError(f"{option.opts[0]} {text}: {message}")
     return sorted({DocValue(part, option.opts[0]).integer(1) for part in text.split(",")})
 
 
@@ -26,7 +33,7 @@ def _sizes_option(name: str, default: str, text: str) -> Callable[[Callable[...,
     metavar="CONFIG",
     help="A Hugging Face config.json, or its folder.",
 )
-@click.option("--tp", type=click.IntRange(min=1), default=1, show_default=True, help="Ranks of tensor parallelism.")
+@click.option("--tp", type=Count(), default=1, show_default=True, help="Ranks of tensor parallelism.")
 @click.option("--expert-parallel", is_flag=True, help="Give each rank whole experts, instead of a slice of each.")
 @_sizes_option("--tokens", "1,16,128,1024,4096", "Tokens in a step, for the linear layers.")
 @_sizes_option("--batch", "1,16,128", "Requests in a step, for attention and lm_head.")

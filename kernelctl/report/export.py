@@ -1,4 +1,4 @@
-"""The journal's trials as CSV, and as T4, the results format that auto-tuners share."""
+"""This module writes the journal's trials as CSV, and as T4, the results format that auto-tuners share."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -10,12 +10,13 @@ from kernelctl.report.journal_summary import Trial
 from kernelctl.report.text import csv_of, prefixed
 from kernelctl.spec.manifest.model import describe
 
-# Every other cause is a matter of correctness.
+# T4's `invalidity` for each cause of failure. Every other cause is `correctness`.
 _INVALIDITY = {"compile_error": "compile", "timeout": "timeout"}
 _INVALIDITY |= dict.fromkeys(["resources", "launch_error", "crash", "environment"], "runtime")
 
 
 def trials_csv(trials: Sequence[Trial]) -> str:
+    """Return CSV with a row for each trial."""
     records: list[list[Mapping[str, object]]] = []
     for trial in trials:
         result = trial.result
@@ -30,6 +31,7 @@ def trials_csv(trials: Sequence[Trial]) -> str:
 
 
 def trials_t4(kernel: str, trials: Sequence[Trial]) -> str:
+    """Return a T4 file of the trials, which must all be of one problem on one GPU model."""
     spaces = list(dict.fromkeys(f"{describe(trial.problem)} on {trial.gpu}" for trial in trials))
     if len(spaces) > 1:
         raise InputError(

@@ -30,7 +30,7 @@ class Recorder:
 
     def __init__(self, file: str, kernel: str | Path) -> None:
         self._path = expand_home(file).absolute()
-        folder = Path(kernel).expanduser().resolve()
+        folder = expand_home(kernel).resolve()
         folder = folder.parent if folder.name == FILE_NAME else folder
         is_users = (folder / FILE_NAME).is_file() and folder.parent != KERNELS
         self._kernel = str(folder) if is_users else match(folder.name, built_in_kernels()) or str(kernel)

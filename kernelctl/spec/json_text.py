@@ -1,4 +1,4 @@
-"""JSON files, read with the same care as YAML: bounded size, no duplicate keys, and errors that name the place."""
+"""This module reads JSON with the same care as YAML: a bounded size, no duplicate keys, and errors that say where."""
 
 import json
 from pathlib import Path
@@ -12,10 +12,12 @@ MAX_BYTES = 64 << 20
 
 
 def read_json(path: Path) -> DocValue:
+    """Return the document in a JSON file."""
     return parse_json(read_input(path, MAX_BYTES), path)
 
 
 def parse_json(data: bytes, path: Path) -> DocValue:
+    """Return the document in JSON text. `path` names it in errors."""
     try:
         value = json.loads(data, object_pairs_hook=_mapping)
         json.dumps(value, ensure_ascii=False).encode()  # JSON can escape half a character, which nothing can print

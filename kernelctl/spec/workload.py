@@ -1,4 +1,4 @@
-"""Workloads: which problems of which kernels, from YAML files, built-in names and -p options."""
+"""This module turns workload files, built-in names and -p options into tasks, each one problem of one kernel."""
 
 import itertools
 import math
@@ -8,11 +8,12 @@ from functools import cache
 from pathlib import Path
 
 from kernelctl.errors import InputError, unknown
-from kernelctl.files import PROFILES
+from kernelctl.files import PROFILES, expand_home
 from kernelctl.spec.document import DocValue, match
 from kernelctl.spec.manifest.model import Manifest, Problem
 from kernelctl.spec.manifest.reader import FILE_NAME, built_in_kernels, find_manifest, load_manifest, read_origin
 from kernelctl.spec.manifest.specialize import for_text, specialized
+from kernelctl.spec.number_lists import ambiguous_comma
 from kernelctl.spec.size_range import SizeRange, read_problem_or_range, resized
 
 FORMAT = 1
@@ -24,6 +25,8 @@ Loader = Callable[[Path], Manifest]
 
 @dataclass(frozen=True)
 class Task:
+    """A `Task` is one problem of one kernel, or a range of problems, to tune or to benchmark."""
+
     manifest: Manifest
     problem: Problem
     sms: int | None = None
@@ -32,7 +35,7 @@ class Task:
 
 
 def benchmark_sizes(task: Task) -> list[Task]:
-    """In place of a range: its ends, and the powers of two between."""
+    """Return the task itself or, for a range, tasks at its two ends and the powers of two between."""
     if (span := task.span) is None:
         return [task]
     powers = (1 << bits for bits in range(span.first.bit_length(), span.last.bit_length()))
@@ -41,11 +44,15 @@ def benchmark_sizes(task: Task) -> list[Task]:
 
 
 def built_in_workloads() -> dict[str, Path]:
+    """Return the files of the shipped workloads, by name."""
     return {path.stem: path for path in sorted((PROFILES / "workloads").glob("*.yaml"))}
 
 
 def resolve_tasks(subjects: Sequence[str], options: Sequence[str] = ()) -> list[Task]:
-    """Kernels take their problems from the -p options. Without any, a kernel stands for its own workload."""
+    """Return the distinct tasks of these kernels and workloads. The weights of repeated ones add up.
+
+    A kernel takes its problems from the -p options. Without any, a built-in kernel stands for its own workload.
+    """
     load: Loader = cache(load_manifest)
     tasks: list[Task] = []
     for subject in subjects:
@@ -68,7 +75,7 @@ def resolve_tasks(subjects: Sequence[str], options: Sequence[str] = ()) -> list[
 def resolve_kernels(
     subjects: Sequence[str], table_folders: Sequence[Path], known: Sequence[Manifest] = ()
 ) -> list[Manifest]:
-    """The kernels that the subjects are or use. With no subjects, the known ones and those that have tables.
+    """Return the kernels that the subjects name or use. With no subjects, return `known` and all that have tables.
 
     A kernel brings along those of its specialisations that have tables.
 
@@ -104,7 +111,7 @@ def resolve_kernels(
 
 
 def _check_names(manifests: Iterable[Manifest]) -> None:
-    """Tables go by name, so two kernels cannot share one."""
+    """Refuse two kernels of one name, since tables are found by name."""
     folders: dict[str, Path] = {}
     for manifest in manifests:
         if (other := folders.setdefault(manifest.name, manifest.folder)) != manifest.folder:
@@ -112,18 +119,20 @@ def _check_names(manifests: Iterable[Manifest]) -> None:
 
 
 def parse_options(options: Sequence[str]) -> DocValue:
-    """`-p m=1,16 -p n=4096` as the mapping that a workload would hold."""
+    """Return options such as `-p m=1,16 -p n=4096` as the mapping that a workload's row would hold."""
     values: dict[str, list[str]] = {}
     for option in options:
         key, equals, text = option.partition("=")
         if not equals:
             raise InputError(f"-p {option}: expected NAME=VALUE, or NAME=VALUE,VALUE")
+        if "(" not in text and (message := ambiguous_comma(text)):
+            raise InputError(f"-p {option}: {message}")
         values.setdefault(key.strip(), []).extend(part.strip() for part in _split(text))
     return DocValue({key: parts[0] if len(parts) == 1 else parts for key, parts in values.items()}, "-p")
 
 
 def _split(text: str) -> list[str]:
-    """At the commas that are not in parentheses."""
+    """Split text at the commas that are not in parentheses."""
     parts, depth = [""], 0
     for character in text:
         depth += (character == "(") - (character == ")")
@@ -135,7 +144,7 @@ def _split(text: str) -> list[str]:
 
 
 def expand(manifest: Manifest, item: DocValue, so_far: int = 0) -> list[Task]:
-    """List values multiply out."""
+    """Return a task for each combination of a row's lists. `so_far` tasks already count towards the limit."""
     lists = {key: value if isinstance(value, list) else [value] for key, value in item.pairs().items()}
     for key, values in lists.items():
         if not values:
@@ -149,7 +158,8 @@ def expand(manifest: Manifest, item: DocValue, so_far: int = 0) -> list[Task]:
 
 
 def _find_workload(subject: str) -> Path | None:
-    path = Path(subject).expanduser()
+    """Return the workload file that the subject names, or None if it names a kernel."""
+    path = expand_home(subject)
     if path.name == FILE_NAME or (path / FILE_NAME).is_file():
         return None
     if path.is_file() or path.suffix.lower() in (".yaml", ".yml"):
@@ -162,8 +172,8 @@ def _find_workload(subject: str) -> Path | None:
 
 
 def _read_workload(path: Path, load: Loader) -> list[Task]:
-    """A list of rows, which is format 1, or `format` and `problems`."""
-    rows = DocValue.read(path)
+    """Return the tasks of a file that holds a list of rows, or the keys `format` and `problems`."""
+    rows = DocValue.read(path, has_sizes=True)
     if isinstance(rows.value, dict) and not match("kernel", rows.value):
         rows.check_format(FORMAT)
         rows = rows.fields(["format", "problems"])["problems"]

@@ -1,4 +1,4 @@
-"""YAML as kernelctl reads and writes it: 1.2 scalars, no duplicate keys, and bounded size."""
+"""This module reads and writes YAML, with the scalars of version 1.2, no duplicate keys, and a bounded size."""
 
 import re
 from pathlib import Path
@@ -8,6 +8,7 @@ import yaml
 
 from kernelctl.errors import InputError
 from kernelctl.files import read_input
+from kernelctl.spec.number_lists import ambiguous_comma
 
 MAX_BYTES = 8 << 20
 MAX_DEPTH = 32
@@ -22,6 +23,8 @@ _SCALARS = {
     "merge": r"<<",
 }
 _RESOLVERS = {None: [(f"tag:yaml.org,2002:{tag}", re.compile(f"(?:{form})$")) for tag, form in _SCALARS.items()]}
+_MAYBE_GROUPED = re.compile(rb"[0-9](,[0-9]{3}|\.000)")
+_POINT_GROUPED = re.compile(r"[1-9][0-9]{0,2}\.000")
 _CONFLICT = re.compile(rb"^(<{7}|>{7})( |\r?$)", re.MULTILINE)
 
 
@@ -51,13 +54,16 @@ class _Dumper(yaml.CSafeDumper):
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
 
 
-def load(path: Path) -> Any:
+def load(path: Path, has_sizes: bool = False) -> Any:
+    """Return the value in a YAML file. `has_sizes` says that its numbers are sizes, which people write as 16,384."""
     data = read_input(path, MAX_BYTES)
     if marker := _CONFLICT.search(data):
         line = data.count(b"\n", 0, marker.start()) + 1
         raise InputError(f"{path}: line {line}: merge-conflict marker; keep one side's entries")
     try:
         _check_limits(data)
+        if _MAYBE_GROUPED.search(data):
+            _check_separators(data, has_sizes)
         return yaml.load(data, _Loader)
     except yaml.MarkedYAMLError as error:
         number = error.problem_mark.line if error.problem_mark else 0
@@ -70,22 +76,44 @@ def load(path: Path) -> Any:
 
 
 def line(value: object) -> str:
-    """A mapping or a list on one line."""
+    """Return a mapping or a list as YAML on one line."""
     return yaml.dump(value, Dumper=_Dumper, default_flow_style=True, sort_keys=False, width=1 << 30).strip()
 
 
 def pair(key: str, value: object) -> str:
-    """`key: value` on one line of a block mapping."""
+    """Return `key: value` as one line of a block mapping."""
     return f"{scalar(key)}: {line(value) if isinstance(value, list | dict) else scalar(value)}"
 
 
 def scalar(value: object) -> str:
-    """Quoted only if a block needs it to be."""
+    """Return a scalar as YAML, quoted only if a block needs it to be."""
     return yaml.dump([value], Dumper=_Dumper, default_flow_style=False, width=1 << 30)[2:].strip()
 
 
+def _check_separators(data: bytes, has_sizes: bool) -> None:
+    """Refuse numbers that may have thousands separators. YAML reads [4,096] as 4 and 96, and 4.000 as 4."""
+    runs: list[list[Any]] = []  # plain scalars with nothing but a comma between them
+    for event in yaml.parse(data, _Loader):
+        if isinstance(event, yaml.ScalarEvent) and not event.style:
+            end = runs[-1][-1].end_mark if runs else None
+            start: Any = event.start_mark
+            if end and (end.line, end.column + 1) == (start.line, start.column):
+                runs[-1].append(event)
+            else:
+                runs.append([event])
+    previous = ""
+    for run in runs:
+        text = ",".join(event.value for event in run)
+        problem = ambiguous_comma(text, has_sizes) if len(run) > 1 else None
+        if has_sizes and _POINT_GROUPED.fullmatch(text) and previous.lower() != "weight":
+            problem = f"the point in {text} may be a thousands separator; write {text.replace('.', '')} or {text[:-4]}"
+        if problem:
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=run[0].start_mark)
+        previous = run[-1].value
+
+
 def _check_limits(data: bytes) -> None:
-    """Measure the document from its events, before anything is built from it."""
+    """Refuse a document that is too deep, or whose aliases expand too far, before anything is built from it."""
     sizes: dict[str | None, int] = {}
     open_nodes: list[tuple[str | None, int]] = []
     total = aliased = 0

@@ -31,9 +31,8 @@ class CaseJournal:
         self._journal, self._problem, self._deadline = journal, case.problem, deadline
         self._about = (case.manifest.name, card.gpu.name, json.dumps(case.problem))
         self._setting = digest(json.dumps([self._about, card.driver, METHOD, SEED, verification_inputs(case, pool)]))
-        self._rows = {
-            (row.stage, row.build): row for row in ([] if journal.fresh else journal.rows_with(self._setting))
-        }
+        stored = [] if journal.fresh else journal.rows_with(self._setting)
+        self._rows = {(row.stage, row.build): row for row in stored}
 
     def read(self, stage: str, builds: Mapping[Candidate, CompiledConfig]) -> dict[Candidate, Result] | None:
         """Return the stored results of these configs, or None unless all were measured together and still hold."""

@@ -213,9 +213,7 @@ def _decode(columns: tuple[Any, ...]) -> JournalRow:
             raise ValueError
         problem, config, result = json.loads(problem), json.loads(config), result_from_json(fields["result"])
         deadline = float(fields["deadline"])
-        return JournalRow(
-            setting, build, stage, heat, kernel, gpu, problem, variant, config, result, fields["deadline"]
-        )
+        return JournalRow(setting, build, stage, heat, kernel, gpu, problem, variant, config, result, deadline)
     except (ValueError, TypeError, KeyError, AttributeError):
         raise sqlite3.DatabaseError("a row is not as it was written") from None
 

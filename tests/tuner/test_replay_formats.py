@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,35 @@ def test_t4_times_come_from_the_measurement_or_the_samples_in_the_files_unit():
     assert (found.times, found.legal) == ([0.002, 0.5, None, None, None], [0, 1, 2, 3])
 
 
+def measured(name, unit, **others):
+    return {"measurements": [{"name": name, "value": 250, "unit": unit}], **others}
+
+
+@pytest.mark.parametrize(
+    ("result", "metadata", "ms"),
+    [
+        (measured("time", "us"), {}, 0.25),
+        (measured("Time", "\N{GREEK SMALL LETTER MU}s"), {"timeunit": "miliseconds"}, 0.25),
+        (measured("time", ""), {"timeunit": "s"}, 250_000),
+        (measured("TotalDuration", "Nanoseconds", objectives=["TotalDuration"]), {}, 0.00025),
+        (measured("KernelDuration", "Microseconds"), {}, 0.002),
+        (measured("overhead", "s"), {"timeunit": "ms"}, 2),
+        (measured("energy", "J", objectives=["energy"]), {}, 2),
+    ],
+)
+def test_a_t4_measurements_own_unit_is_honoured(result, metadata, ms):
+    assert read(t4(result, **metadata)).times == [pytest.approx(ms)]
+
+
+def test_a_small_file_is_read_in_little_memory():
+    tracemalloc.start()
+    try:
+        assert read(gzip.compress(b"a,time_ms\n1,2\n"), "space.csv.gz").times == [2]
+        assert tracemalloc.get_traced_memory()[1] < 8 << 20
+    finally:
+        tracemalloc.stop()
+
+
 def test_what_export_writes_is_replayed(cli):
     kernel = copy_kernel(PLANTED, params={"FAULT": {"values": ["wrong", "none"], "scope": "template"}})
     [tuned] = cli("tune", kernel, "-p", "n=2000", "--json").json["rows"]
@@ -85,6 +115,8 @@ def test_a_spreadsheets_empty_rows_and_columns_are_no_configs():
         ({"ConfigurationSpace": {}}, "neither T4"),
         (b'{"results": [', "line 1: not JSON"),
         (t4({}, timeunit="hours"), "metadata.timeunit: unknown unit 'hours'"),
+        (t4(measured("time", "cycles")), "unit: unknown unit 'cycles'"),
+        (t4({"measurements": [{"unit": "s"}, {"unit": "us"}]}), "several units of time"),
         (t4({"times": {}}), r"results\[0\]: a correct result needs"),
         (t4({"times": {"runtimes": [10**400]}}), r"runtimes\[0\]: expected a number"),
         (t4({"configuration": None}), "configuration: expected the tunables' values"),

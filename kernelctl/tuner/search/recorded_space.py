@@ -1,4 +1,4 @@
-"""Recorded spaces: CSV, T4 results and Kernel Tuner's cache files, gzipped or not."""
+"""This module reads recorded spaces from CSV, T4 results and Kernel Tuner's cache files, gzipped or not."""
 
 import codecs
 import csv
@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelctl.errors import InputError
-from kernelctl.files import read_input
+from kernelctl.files import read_input, read_limited
 from kernelctl.spec.document import DocValue, match
 from kernelctl.spec.expr.tree import Value
 from kernelctl.spec.json_text import parse_json
@@ -23,25 +23,37 @@ from kernelctl.tuner.search.gaussian_process import Column
 TIME = "time_ms"
 MAX_ROWS = 200_000
 MAX_BYTES = 512 << 20
+MIN_TIME, MAX_TIME = 1e-100, 1e100  # in any unit, so that no sum or ratio of times overflows
 
-# Real T4 files spell it with one l.
-_IN_MS = {"miliseconds": 1, "milliseconds": 1, "ms": 1, "seconds": 1e3, "microseconds": 1e-3, "nanoseconds": 1e-6}
+_MS_PER_UNIT = {
+    spelling: ms
+    for ms, spellings in {
+        1e3: "s sec second seconds",
+        1.0: "ms msec millisecond milliseconds miliseconds",  # Kernel Tuner's T4 files spell it with one l
+        1e-3: "us µs usec microsecond microseconds",
+        1e-6: "ns nsec nanosecond nanoseconds",
+    }.items()
+    for spelling in spellings.split()
+}
 _INVALIDITY = ["correct", "compile", "runtime", "timeout", "correctness", "constraints"]
 _ERRORS = ["InvalidConfig", "CompilationFailedConfig", "RuntimeFailedConfig"]
 
 
 @dataclass(frozen=True)
 class RecordedSpace:
+    """A `RecordedSpace` has a row for each config of a search space, with its time in milliseconds."""
+
     columns: Sequence[Column]
     times: Sequence[float | None]  # None for a config that fails
     illegal: frozenset[int] = frozenset()  # rows that break a restriction, and so are no part of the space
 
     @property
     def legal(self) -> list[int]:
+        """Return the rows that are part of the space."""
         return [row for row in range(len(self.times)) if row not in self.illegal]
 
     def best(self, rows: Sequence[int] | None = None) -> float:
-        """Infinite if every one fails."""
+        """Return the best time of these rows, or of all. It is infinite if every one fails."""
         return min(time or math.inf for time in (self.times if rows is None else [self.times[row] for row in rows]))
 
 
@@ -52,13 +64,12 @@ class _Row(NamedTuple):
 
 
 def read_recorded_space(path: Path) -> RecordedSpace:
+    """Return the space in a file, whose format is told by its contents."""
     data = read_input(path, MAX_BYTES)
     rows: list[_Row] = []
     try:
         if data.startswith(b"\x1f\x8b"):
-            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise InputError(f"{path}: unpacks to more than the limit of {MAX_BYTES >> 20} MiB")
+            data = read_limited(gzip.GzipFile(fileobj=io.BytesIO(data)), MAX_BYTES, f"{path}, unpacked")
         data = data.removeprefix(codecs.BOM_UTF8).rstrip()
         is_json = data.lstrip().startswith(b"{") or ".json" in path.name.lower()
         for row in _json_rows(data, path) if is_json else _csv_rows(data.decode(), path):
@@ -78,7 +89,7 @@ def read_recorded_space(path: Path) -> RecordedSpace:
 
 
 def _csv_rows(text: str, path: Path) -> Iterator[_Row]:
-    """A column for each tunable, and `time_ms`, which is empty where the config fails."""
+    """Yield the rows of CSV that has a column for each tunable, and `time_ms`, which is empty for a failure."""
     reader = csv.reader(io.StringIO(text, newline=""))
     lines = (cells for line in reader if any(cells := [cell.strip() for cell in line]))
     header = [TIME if match(name, [TIME]) else name for name in next(lines, [])]
@@ -103,8 +114,7 @@ def _json_rows(data: bytes, path: Path) -> Iterator[_Row]:
 
 
 def _t4_rows(document: DocValue) -> Iterator[_Row]:
-    unit = _at(_at(document, "metadata"), "timeunit")
-    scale = _IN_MS[unit.choice(_IN_MS, "unit")] if unit.value else 1
+    file_unit = _ms_per(_at(_at(document, "metadata"), "timeunit"))
     for result in _at(document, "results").elements():
         given = _at(result, "configuration")
         if not given.pairs():
@@ -114,11 +124,32 @@ def _t4_rows(document: DocValue) -> Iterator[_Row]:
         if invalidity != "correct" or _at(result, "correctness").value == 0:
             yield _Row(config, None, invalidity != "constraints")
             continue
-        timed = [each for each in _at(result, "measurements").elements() if match(_at(each, "name").value, ["time"])]
-        samples = [_at(timed[0], "value")] if timed else _at(_at(result, "times"), "runtimes").elements()
-        if not samples:
-            raise result.error("a correct result needs a measurement named time, or times.runtimes")
-        yield _Row(config, scale * statistics.fmean(map(_positive, samples)))
+        yield _Row(config, _t4_time(result, file_unit))
+
+
+def _t4_time(result: DocValue, file_unit: float | None) -> float:
+    """Return a correct result's time in milliseconds. A measurement's own unit comes before the file's.
+
+    The time is the measurement named `time`, or else an objective that is in a unit of time, or else the mean runtime.
+    """
+    measurements = _at(result, "measurements").elements()
+    objectives = [each.value for each in _at(result, "objectives").elements()]
+    in_time_units = [each for each in measurements if match(_at(each, "unit").value, _MS_PER_UNIT)]
+    chosen = [each for each in measurements if match(_at(each, "name").value, ["time"])]
+    chosen += [each for each in in_time_units if _at(each, "name").value in objectives]
+    if chosen:
+        return (_ms_per(_at(chosen[0], "unit")) or file_unit or 1) * _positive(_at(chosen[0], "value"))
+    if not (runtimes := _at(_at(result, "times"), "runtimes").elements()):
+        raise result.error("a correct result needs a measurement named time, or times.runtimes")
+    units = {file_unit} if file_unit else {_ms_per(_at(each, "unit")) for each in in_time_units}
+    if len(units) > 1:
+        raise result.error("the measurements have several units of time; give that of runtimes in metadata.timeunit")
+    return (next(iter(units), None) or 1) * statistics.fmean(map(_positive, runtimes))
+
+
+def _ms_per(unit: DocValue) -> float | None:
+    """Return how many milliseconds a unit is, or None if none is stated."""
+    return None if unit.value in (None, "") else _MS_PER_UNIT[unit.choice(_MS_PER_UNIT, "unit")]
 
 
 def _cache_rows(document: DocValue) -> Iterator[_Row]:
@@ -145,7 +176,7 @@ def _tunable(item: DocValue) -> Value:
 
 
 def _positive(item: DocValue) -> float:
-    if not 0 < (time := item.number()) < 1e300:
+    if not MIN_TIME < (time := item.number()) < MAX_TIME:
         raise item.expected("a positive time")
     return time
 
@@ -163,6 +194,6 @@ def _time(cell: str, where: str) -> float | None:
     time = _value(cell)
     if time == "":
         return None
-    if isinstance(time, str) or time <= 0:
+    if isinstance(time, str) or not MIN_TIME < time < MAX_TIME:
         raise InputError(f"{where}: {TIME} must be a positive number, or empty for a failure, not {cell!r}")
     return float(time)
