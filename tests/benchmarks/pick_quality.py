@@ -65,7 +65,9 @@ def main(workload: str, tables: str, other_tables: str | None = None) -> None:
                 builds = {candidate: build for candidate, build in built.items() if isinstance(build, CompiledConfig)}
                 picks["model"] = builds[min(builds, key=lambda c: rank(case, c, builds[c]))]
                 picks["waves"] = by_waves(case, builds)
-            times = {name: r.us for name, r in runner.compare(case, picks, ROUNDS, FINAL).items() if isinstance(r, Timing)}
+            times = {
+                name: r.us for name, r in runner.compare(case, picks, ROUNDS, FINAL).items() if isinstance(r, Timing)
+            }
             row = {name: times[name] / times[tables] for name in picks if name != tables}
             print(json.dumps({**case.problem, **{name: round(ratio, 3) for name, ratio in row.items()}}))
             for name, ratio in row.items():

@@ -1,4 +1,4 @@
-"""The commands in the docs. Those that need no GPU are run, in order; the options of the others are parsed."""
+"""These tests run the manual's commands that need no GPU, in order, and parse the options of the others."""
 
 import re
 import shlex
@@ -15,7 +15,7 @@ from kernelctl.cli import main
 
 
 def commands(page, kind):
-    """The arguments of each `kernelctl` command in the page's blocks of one kind."""
+    """Yield the arguments of each `kernelctl` command in the page's blocks of one kind."""
     text = "".join(re.findall(rf"^```{kind}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
     for line in re.findall(r"^(?:\$ )?kernelctl (.*)", text.replace("\\\n", ""), re.MULTILINE):
         words = shlex.split(line, comments=True)
@@ -23,14 +23,16 @@ def commands(page, kind):
 
 
 def needs_gpu(args):
-    """Parses them, which fails on an option that the command does not have."""
+    """Return whether a command needs a GPU. Parsing it fails on an option that it does not have."""
     options = main.commands[args[0]].make_context(args[0], args[1:], click.Context(main)).params
     return args[0] == "bench" or options.get("timing") == "gpu"
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if any(commands(page, "(?:sh|console)"))], ids=lambda p: p.name
-)
+# The tutorial has a test of its own, which also runs the commands that need a GPU.
+WITH_COMMANDS = [page for page in PAGES if page.name != "tutorial.md" and any(commands(page, "(?:sh|console)"))]
+
+
+@pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda page: page.name)
 def test_the_commands_work(page):
     """A `console` block is a session on a GPU, or one with the reader's own files."""
     for folder in ("docs/examples", "docs/results", "tests/kernels", "tests/models"):

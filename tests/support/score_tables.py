@@ -1,0 +1,62 @@
+"""This module writes the tables of scores in the README and the performance page, from docs/results.
+
+Run `python tests/support/score_tables.py` after measuring a suite again.
+"""
+
+import re
+from pathlib import Path
+
+from kernelctl.bench.results_reader import load_run, mean_speed_up
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", ROOT / "docs/performance.md"]
+GENERATED = re.compile(r"(<!-- scores: (headline|all) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+HEADLINE = {
+    "gemm": "bf16 GEMM, Llama 3 8B's layers",
+    "epilogue": "GEMM with a fused epilogue",
+    "fp8": "Block-scaled FP8 GEMM, DeepSeek-V3's layers",
+    "grouped": "Grouped FP8 GEMM",
+    "attention": "Paged decode attention",
+    "quant": "4-bit weights in groups of 128",
+}
+OTHERS = {
+    "quant_prefill": "4-bit weights at M = 1,024 and 4,096",
+    "gemm_ranges": "bf16 GEMM at odd M, from the shipped ranges",
+    "gemm_forms": "Transposed operands, other types and a batch",
+    "gemm_portable": "The portable `mma` variant alone",
+    "gemm_h200": "The `gemm` suite on an H200",
+}
+
+
+def figures(rows):
+    """Return a suite's cells by their headings. A suite that needs a peer's recorded time gets no score."""
+    peers = {"Peers": ", ".join(sorted({name for row in rows for name in row.peers.keys() - row.recorded}))}
+    if any(row.recorded for row in rows):
+        return peers | {"Chained": "to be measured again"}
+    scores = {
+        "Chained": mean_speed_up([(row.best_peer_us, row.us) for row in rows]),
+        "Without PDL": mean_speed_up([(row.best_peer_us, row.no_pdl_us or row.us) for row in rows]),
+        "Worst": min(row.best_peer_us / row.us for row in rows),
+    }
+    return peers | {heading: f"{score:.2f}" for heading, score in scores.items()}
+
+
+def table(kind):
+    suites = HEADLINE if kind == "headline" else HEADLINE | OTHERS
+    headings = ["Peers", "Chained", *(["Without PDL", "Worst"] if kind == "all" else [])]
+    lines = [["Suite", *headings], ["---"] * (1 + len(headings))]
+    for suite, title in suites.items():
+        cells = figures(load_run(ROOT / f"docs/results/{suite}.json").rows)
+        name = f"[`{suite}`](results/{suite}.json): {title}" if kind == "all" else title
+        lines.append([name, *(cells.get(heading, "-") for heading in headings)])
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def regenerated(text):
+    return GENERATED.sub(lambda found: found[1] + table(found[2]) + found[3], text)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(regenerated(page.read_text()))
