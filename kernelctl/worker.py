@@ -23,6 +23,8 @@ _POLL_INTERVAL = 0.05  # seconds
 # A process gets these signals for what it did itself. Any other was sent to it.
 _CRASH_SIGNALS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP}
 
+_Child = tuple[subprocess.Popen[bytes], Connection]
+
 
 class WorkerDied(KernelctlError):
     """The child process ended during a call.
@@ -47,26 +49,38 @@ class Worker:
     """
 
     def __init__(self, factory: Callable[..., object], *args: object) -> None:
-        self._recipe = (factory, args)
-        self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._recipe = (factory, *args)
+        self._child: _Child | None = None
 
     @property
     def running(self) -> bool:
+        """Whether the child has been started, and not found dead or stopped since."""
         return self._child is not None
 
     def call(self, method: str, *args: object, deadline: float) -> Any:
         """Return the method's result. Time during which either process is suspended does not count as late."""
-        if not self.running:
-            self._start()
-        return self._exchange((method, args), deadline)
+        process, connection = self._child or self._start()
+        try:
+            connection.send((method, args))
+            if not _wait_for_reply(connection, process.pid, deadline):
+                self.stop()
+                raise WorkerTimeout(f"no result within {deadline:g} s")
+            result, error = connection.recv()
+        except (EOFError, OSError):
+            self.stop()
+            raise _death(process.wait()) from None
+        if error is not None:
+            raise error
+        return result
 
     def stop(self) -> None:
+        """Kill the child, if there is one."""
         child, self._child = self._child, None
         if child:
             child[0].kill()
             child[0].wait()
 
-    def _start(self) -> None:
+    def _start(self) -> _Child:
         ours, theirs = Pipe()
         # The child gets the parent's import path, a process group of its own (Ctrl-C is the parent's to handle),
         # and stderr for its stdout (the parent's stdout may be carrying JSON).
@@ -81,28 +95,11 @@ class Worker:
         theirs.close()
         self._child = (process, ours)
         try:
-            self._exchange(self._recipe, START_DEADLINE)
+            self.call("__init__", *self._recipe, deadline=START_DEADLINE)
         except BaseException:
             self.stop()
             raise
-
-    def _exchange(self, request: object, deadline: float) -> Any:
-        child = self._child
-        if child is None:
-            raise WorkerDied("the worker process was stopped", is_external=True)
-        process, connection = child
-        try:
-            connection.send(request)
-            if not _wait_for_reply(connection, process.pid, deadline):
-                self.stop()
-                raise WorkerTimeout(f"no result within {deadline:g} s")
-            result, error = connection.recv()
-        except (EOFError, OSError):
-            self.stop()
-            raise _death(process.wait()) from None
-        if error is not None:
-            raise error
-        return result
+        return process, ours
 
 
 def _wait_for_reply(connection: Connection, pid: int, deadline: float) -> bool:
@@ -135,6 +132,7 @@ def _death(status: int) -> WorkerDied:
 def _serve(connection: Connection) -> None:
     """Answer the parent's requests until it goes. The first request makes the object, and the rest call it."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that it ends this process as any other signal does
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # so that printing to the terminal never suspends it
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def listen() -> None:
@@ -151,12 +149,12 @@ def _serve(connection: Connection) -> None:
     threading.Thread(target=listen, daemon=True).start()
     subject = None
     while True:
-        action, args = requests.get()
+        method, args = requests.get()
         try:
-            if subject is None:
-                subject, result = action(*args), None
+            if method == "__init__":
+                subject, result = args[0](*args[1:]), None
             else:
-                result = getattr(subject, action)(*args)
+                result = getattr(subject, method)(*args)
             connection.send((result, None))
         except (KernelctlError, OSError) as error:
             connection.send((None, error))

@@ -1,4 +1,4 @@
-"""The GPUs that `tune` measures on: the first, several of this machine's, or a cluster's."""
+"""This module opens the GPUs that `tune` measures on: the first, several of this machine's, or a cluster's."""
 
 import re
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from kernelctl.threads import parallel_all
 
 
 def parse_devices(text: str | None) -> list[int] | None:
-    """None for all."""
+    """Return the GPU numbers that `--devices` lists, or None for `all`."""
     if text and text.strip().lower() == "all":
         return None
     if text is not None and not re.fullmatch(r" *[0-9]{1,3} *(, *[0-9]{1,3} *)*", text):
@@ -31,15 +31,19 @@ def open_runner_pools(
     deadline: float,
     report: Callable[[str], None],
     stack: ExitStack,
+    allow_unencrypted: bool = False,
 ) -> list[RunnerPool]:
-    """One for each model of GPU, or none if the run estimates. They last as long as `stack`."""
+    """Return a pool for each model of GPU, or none if the run estimates. They last as long as `stack`.
+
+    A cluster that is not on loopback must use TLS, unless `allow_unencrypted` is set.
+    """
     is_amd = wanted.gpu is not None and wanted.gpu.target not in targets()
     if is_amd and timing == "gpu":
         raise InputError("AMD targets are compiled, never run; `--timing model` writes estimates for them")
     if is_amd or timing == "model":
         return []
     if cluster is not None:
-        return _cluster_runner_pools(cluster, wanted, deadline, report, stack)
+        return _cluster_runner_pools(cluster, wanted, deadline, report, stack, allow_unencrypted)
     try:
         return [stack.enter_context(_local_runner_pool(devices, wanted, deadline, report))]
     except MachineError as error:
@@ -52,7 +56,7 @@ def open_runner_pools(
 def _local_runner_pool(
     devices: list[int] | None, wanted: GpuFilter, deadline: float, report: Callable[[str], None]
 ) -> RunnerPool:
-    """Of several models, the first that is wanted."""
+    """Return a pool of this machine's GPUs. If they are of several models, it has the first that is wanted."""
 
     def start(stack: ExitStack, device: int) -> LocalRunner | None:
         waiting = partial(report, f"waiting for another kernelctl run on GPU {device}")
@@ -89,10 +93,15 @@ def _local_runner_pool(
 
 
 def _cluster_runner_pools(
-    address: str, wanted: GpuFilter, deadline: float, report: Callable[[str], None], stack: ExitStack
+    address: str,
+    wanted: GpuFilter,
+    deadline: float,
+    report: Callable[[str], None],
+    stack: ExitStack,
+    allow_unencrypted: bool,
 ) -> list[RunnerPool]:
     if not find_spec("distributed"):
         raise MachineError("--cluster needs Dask; run: pip install 'kernelctl[cluster]'")
     from kernelctl.measure.cluster.discovery import WorkerDiscovery
 
-    return stack.enter_context(WorkerDiscovery(address, wanted, deadline, report)).runner_pools()
+    return stack.enter_context(WorkerDiscovery(address, wanted, deadline, report, allow_unencrypted)).runner_pools()

@@ -103,8 +103,9 @@ class _Run(NamedTuple):
 )
 @click.option("--devices", metavar="all or LIST", help="Measure on several local GPUs of one model.  [default: 0]")
 @click.option(
-    "--cluster", metavar="ADDRESS", help="Measure on the GPUs of a Dask cluster, such as tcp://10.0.0.1:8786."
+    "--cluster", metavar="ADDRESS", help="Measure on the GPUs of a Dask cluster, such as tls://10.0.0.1:8786."
 )
+@click.option("--allow-unencrypted", is_flag=True, help="Let --cluster use plain TCP to reach another machine.")
 @options.sms
 @options.jobs
 @click.option("--debug", is_flag=True, help="Turn on device asserts and printing, dump mismatches, write no table.")
@@ -127,6 +128,7 @@ def command(
     deadline: float,
     devices: str | None,
     cluster: str | None,
+    allow_unencrypted: bool,
     sms: int | None,
     jobs: int | None,
     debug: bool,
@@ -160,7 +162,7 @@ def command(
     with ExitStack() as stack:
         display = stack.enter_context(Display())
         runner_pools = open_runner_pools(
-            timing, GpuFilter(named, bool(gpu_name)), cluster, chosen, deadline, display.line, stack
+            timing, GpuFilter(named, bool(gpu_name)), cluster, chosen, deadline, display.line, stack, allow_unencrypted
         )
         journal = stack.enter_context(Journal(fresh)) if runner_pools else None
         pool = stack.enter_context(CompilerPool(jobs, debug))

@@ -6,6 +6,7 @@ from kernelctl.device import driver
 from kernelctl.device.context import context_for
 from kernelctl.errors import DriverError, MachineError
 from kernelctl.measure.worker.gpu_worker import GpuWorker
+from kernelctl.measure.worker.timer import Suspensions
 from kernelctl.spec.target import GpuModel
 
 
@@ -30,6 +31,8 @@ class DeviceCounter:
 
 
 def open_gpu_worker(device: int, benchmark: bool) -> GpuWorker:
+    """Return the object that a worker process serves, with that GPU's context made current."""
+    Suspensions.watch()
     if device >= (count := driver.device_count()):
         raise MachineError(f"there is no GPU {device}: this machine has {count}, numbered from 0")
     try:

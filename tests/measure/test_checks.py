@@ -1,29 +1,18 @@
 """These tests cover what a runner verifies without timing: outputs, and the bits of rows across batch sizes."""
 
 import pytest
-from support import PLANTED, ROW_SUMS, copy_kernel, entry
+from support import PLANTED, ROW_SUMS, copy_kernel
+from support.runners import compile_on
 
-from kernelctl.compiler.pool import CompilerPool
 from kernelctl.measure.local_runner import LocalRunner
 from kernelctl.measure.runner_pool import RunnerPool
-from kernelctl.measure.worker.gpu_worker import CompiledConfig
 from kernelctl.spec.manifest.reader import load_manifest
-from kernelctl.spec.plan import make_plan
-from kernelctl.spec.problem import Case
 
 
 @pytest.fixture
 def runners(any_driver):
     with RunnerPool([LocalRunner(deadline=3)], print) as pool:
         yield pool
-
-
-def compile_on(runners, manifest, problem, **config):
-    chosen = entry(manifest, problem, **config)
-    case = Case.nominal(manifest, chosen.problem, runners.card.gpu)
-    plan = make_plan(case, chosen.candidate)
-    with CompilerPool(1) as pool:
-        return case, CompiledConfig(plan, pool.cubins(plan))
 
 
 def test_check_gives_each_configs_fault_and_outlives_a_crash_and_a_hang(runners):

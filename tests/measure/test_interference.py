@@ -28,12 +28,14 @@ def kernel(isolated, monkeypatch):
 
 def guarded(controls, count):
     """Measurements that are numbered from 0, each followed by a control. The last control goes on for ever."""
-    watch, numbers, controls = interference.InterferenceMonitor(lambda _: None), iter(range(1000)), list(controls)
-
-    def look():
-        return controls.pop(0) if len(controls) > 1 else controls[0]
-
-    return [watch.guard(numbers.__next__, look, lambda _: True) for _ in range(count)], watch.log
+    numbers, controls, results = iter(range(1000)), list(controls), []
+    monitor = interference.InterferenceMonitor(
+        lambda: controls.pop(0) if len(controls) > 1 else controls[0], lambda _: None
+    )
+    for _ in range(count):
+        monitor.start()
+        results.append((next(number for number in numbers if monitor.accepts(True)), monitor.disturbed))
+    return results, monitor.log
 
 
 def test_a_disturbance_that_passes_costs_one_more_measurement():
@@ -56,7 +58,7 @@ def test_a_process_that_was_there_from_the_start_is_noticed():
 
 def test_one_that_comes_and_goes_cannot_hold_up_the_run(monkeypatch):
     assert guarded([SHARED, CALM] * 100, 2)[1].repeated < 2 * interference.ATTEMPTS
-    monkeypatch.setattr(interference, "PATIENCE", -1)
+    monkeypatch.setattr(interference, "MAX_LOST_SECONDS", -1)
     assert guarded([SHARED, CALM] * 100, 20)[1].repeated == 0
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Self
 
 from kernelctl.errors import MachineError
-from kernelctl.measure.cluster.connection import client_of
+from kernelctl.measure.cluster.connection import connect_to_scheduler
 from kernelctl.measure.cluster.dask_runner import RESOURCE, DaskRunner, VersionMismatch, check_installed
 from kernelctl.measure.devices import GpuFilter
 from kernelctl.measure.local_runner import DeviceLost
@@ -21,13 +21,15 @@ ROLL_CALL = 0.5
 
 
 class WorkerDiscovery:
-    def __init__(self, address: str, wanted: GpuFilter, deadline: float, report: Callable[[str], None]) -> None:
+    def __init__(
+        self, address: str, wanted: GpuFilter, deadline: float, report: Callable[[str], None], allow_unencrypted: bool
+    ) -> None:
         self._address, self._wanted, self._deadline, self._report = address, wanted, deadline, report
         self._present: dict[str, DaskRunner] = {}  # by address, with those that were left out
         self._by_card: dict[str, DaskRunner] = {}
         self._runner_pools: dict[str, RunnerPool] = {}
         self._started, self._ended = threading.Event(), threading.Event()
-        self._client = client_of(address)
+        self._client = connect_to_scheduler(address, allow_unencrypted)
 
     def __enter__(self) -> Self:
         return self

@@ -144,7 +144,7 @@ class GpuWorker:
         self._entered.append((bound, self._lap(bound, self._comparison, sampling)))
         return len(self._entered) - 1
 
-    def lap(self, number: int, sampling: SamplingPlan) -> Result:
+    def take_turn(self, number: int, sampling: SamplingPlan) -> Result:
         """One turn of an entered contestant."""
         bound, lap = self._entered[number]
         samples = self._sample(lap, sampling)
@@ -153,7 +153,7 @@ class GpuWorker:
     def recheck(self, number: int) -> Fault | None:
         return self._verify(self._entered[number][0])
 
-    def conditions(self) -> GpuState:
+    def gpu_state(self) -> GpuState:
         assert self._timer
         return GpuState(self._timer.control(), self._monitor.other_processes(), self._monitor.throttles())
 

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import math
+import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ MIN_LAUNCHES = 8  # in a graph that is timed in full
 REST = 0.15  # seconds; after it, every contestant meets the power limit alike
 CONTROL_PARTS, CONTROL_SWEEPS = 8, 8
 _GATE_PATIENCE_NS = 50_000_000
+_ATTEMPTS_IF_SUSPENDED = 3
 
 
 class SamplingPlan(NamedTuple):
@@ -54,7 +56,21 @@ class TimedGraph:
         self.graph = Graph(stream, lambda: [call() for call in itertools.islice(itertools.cycle(calls), launches)])
 
 
+class Suspensions:
+    """This counts how often the process has been suspended and resumed, once `watch` has been called."""
+
+    count = 0
+
+    @classmethod
+    def watch(cls) -> None:
+        """Start counting. This takes over SIGCONT, so only a worker process calls it."""
+        signal.signal(signal.SIGCONT, lambda *_: setattr(cls, "count", cls.count + 1))
+        signal.siginterrupt(signal.SIGCONT, False)
+
+
 class GraphTimer:
+    """A `GraphTimer` times replays of a CUDA graph between events, with L2 cold and no host delay included."""
+
     def __init__(self, harness: Harness) -> None:
         self._harness = harness
         self._events = [(Event(), Event()) for _ in range(BENCHMARK.warm_ups + BENCHMARK.replays)]
@@ -64,20 +80,27 @@ class GraphTimer:
         ballast = memory.allocate(COLD_BYTES)
         self._sweep = harness.command("sweep", ballast, COLD_BYTES // 16, ballast, threads=COLD_BYTES // 16)
 
-    def sample(self, lap: TimedGraph, buffers: RotatingBuffers, sampling: SamplingPlan, floor: float) -> list[float]:
-        """Microseconds per call, for each replay. A lap too small to be cold has L2 swept before each."""
+    def sample(self, timed: TimedGraph, buffers: RotatingBuffers, sampling: SamplingPlan, floor: float) -> list[float]:
+        """Return the microseconds per call of each replay. L2 is swept before each, if the graph would not empty it.
+
+        Samples during which the process was suspended may include the pause, so they are taken again.
+        """
         stream = self._harness.stream
         events = self._events[: sampling.warm_ups + sampling.replays]
-        synchronize(stream)
-        time.sleep(min(REST, sampling.rest_ratio * max(floor, 1) * 1e-6 * lap.launches * len(events)))
-        with self._gated():
-            for start, end in events:
-                if not buffers.is_cold or lap.launches < buffers.sets:
-                    enqueue([self._sweep])
-                start.record(stream)
-                lap.graph.launch(stream)
-                end.record(stream)
-        return [end.microseconds_since(start) / lap.launches for start, end in events[sampling.warm_ups :]]
+        for _ in range(_ATTEMPTS_IF_SUSPENDED):
+            synchronize(stream)
+            time.sleep(min(REST, sampling.rest_ratio * max(floor, 1) * 1e-6 * timed.launches * len(events)))
+            suspensions = Suspensions.count
+            with self._gated():
+                for start, end in events:
+                    if not buffers.is_cold or timed.launches < buffers.sets:
+                        enqueue([self._sweep])
+                    start.record(stream)
+                    timed.graph.launch(stream)
+                    end.record(stream)
+            if suspensions == Suspensions.count:
+                break
+        return [end.microseconds_since(start) / timed.launches for start, end in events[sampling.warm_ups :]]
 
     def control(self) -> tuple[float, ...]:
         """Times of equal runs of sweeps, which go at the speed of memory whatever the SMs' clock.
