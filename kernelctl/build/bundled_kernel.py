@@ -1,4 +1,4 @@
-"""What goes into a bundle: exactly the configs that the tables name, and the fallbacks that lookup needs."""
+"""This module chooses what goes into a bundle: the configs that the tables name, and the fallbacks of lookup."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,7 +17,7 @@ from kernelctl.spec.target import all_targets, targets
 
 @dataclass(frozen=True)
 class TargetConfigs:
-    """One target and one set of compile-time choices, for which every legal size has a config."""
+    """A `TargetConfigs` has a fallback for every legal size, on one target and with one set of compile-time choices."""
 
     target: str
     choices: Problem
@@ -26,7 +26,7 @@ class TargetConfigs:
 
 @dataclass
 class BundledKernel:
-    """One kernel's part of a bundle."""
+    """A `BundledKernel` is one kernel's part of a bundle."""
 
     manifest: Manifest
     tables: list[Table]
@@ -34,20 +34,27 @@ class BundledKernel:
     cubins: dict[CompileUnit, Cubin] = field(default_factory=dict)
 
     def for_cuda(self) -> "BundledKernel":
-        """Without the AMD targets, which the C++ header cannot launch."""
+        """Return this kernel without its AMD targets, which the C++ header cannot launch."""
         tables = [table for table in self.tables if table.gpu.target in targets()]
         return replace(self, tables=tables, coverage=[each for each in self.coverage if each.target in targets()])
 
-    def uses(self) -> Iterator[tuple[Candidate, CompileUnit]]:
-        tuned = [(e.candidate, e.problem, table.gpu.target) for table in self.tables for e in table.entries]
-        fallbacks = [(c, covered.choices, covered.target) for covered in self.coverage for c in covered.fallbacks]
-        for candidate, problem, target in tuned + fallbacks:
-            for unit in units_of(self.manifest, candidate, problem, target):
+    def configs(self) -> list[tuple[Candidate, Problem, str]]:
+        """Return each config to compile, once, with its compile-time choices and its target."""
+        uses: list[tuple[Candidate, Problem, str]] = []
+        for table in self.tables:
+            uses += [(e.candidate, self.manifest.choices_of(e.problem), table.gpu.target) for e in table.entries]
+        uses += [(c, covered.choices, covered.target) for covered in self.coverage for c in covered.fallbacks]
+        return list({(use[0], *use[1].values(), use[2]): use for use in uses}.values())
+
+    def units(self) -> Iterator[tuple[Candidate, CompileUnit]]:
+        """Yield each config with each of its compile units."""
+        for candidate, choices, target in self.configs():
+            for unit in units_of(self.manifest, candidate, choices, target):
                 yield candidate, unit
 
 
 def select_tables(tables: Sequence[Table], target_names: Sequence[str], gpus: Sequence[str]) -> list[Table]:
-    """With GPU models named, the estimates for their targets stay too."""
+    """Return the tables for the named targets and GPU models. A model keeps its target's estimates too."""
     kept = [table for table in tables if not target_names or table.gpu.target in target_names]
     return [table for table in kept if not gpus or table.gpu.name in (*gpus, table.gpu.target)]
 
@@ -55,7 +62,10 @@ def select_tables(tables: Sequence[Table], target_names: Sequence[str], gpus: Se
 def gather(
     manifest: Manifest, tables: list[Table], target_names: Sequence[str], problems: Sequence[Problem], fast: bool
 ) -> BundledKernel:
-    """`problems` add their compile-time choices to those of the tables. With neither, the default choices are built."""
+    """Return a kernel's part of a bundle, not yet compiled.
+
+    `problems` add their compile-time choices to those of the tables. With neither, the default choices are built.
+    """
     wanted = [*(entry.problem for table in tables for entry in table.entries), *problems]
     wanted = wanted or [{name: manifest.problem[name].choices[0] for name in manifest.choices}]
     distinct = {tuple(choices.values()): choices for choices in map(manifest.choices_of, wanted)}
@@ -77,22 +87,25 @@ def gather(
             coverage.append(TargetConfigs(target.name, choices, list(dict.fromkeys(fallbacks))))
     if not coverage:
         raise InputError(f"{manifest.name} has no variant for {', '.join(target_names)}")
-    return BundledKernel(manifest, [_substituted(manifest, table) if fast else table for table in tables], coverage)
+    return BundledKernel(
+        manifest, [_with_fast_configs(manifest, table) if fast else table for table in tables], coverage
+    )
 
 
 def compile_all(kernels: Sequence[BundledKernel], pool: CompilerPool) -> None:
-    for contents in kernels:
-        for _, unit in contents.uses():
+    """Fill in each kernel's cubins, or raise KernelctlError for the first config that does not compile."""
+    for kernel in kernels:
+        for _, unit in kernel.units():
             pool.submit(unit)
-    for contents in kernels:
-        for candidate, unit in contents.uses():
+    for kernel in kernels:
+        for candidate, unit in kernel.units():
             if isinstance(result := pool.build(unit), CompileFailure):
-                raise KernelctlError(f"{contents.manifest.name} {candidate} for {unit.target}: {result.reason}")
-            contents.cubins[unit] = result
+                raise KernelctlError(f"{kernel.manifest.name} {candidate} for {unit.target}: {result.reason}")
+            kernel.cubins[unit] = result
 
 
-def _substituted(manifest: Manifest, table: Table) -> Table:
-    """Each entry outside the fast subset becomes an estimate within it, or gives way to the fallbacks."""
+def _with_fast_configs(manifest: Manifest, table: Table) -> Table:
+    """Return the table with each entry outside the fast subset made an estimate within it, or else dropped."""
     entries = []
     for entry in table.entries:
         quick = fast_substitute(entry.candidate, fast=True)

@@ -1,63 +1,100 @@
-"""Writing a bundle, so that it is the same bytes anywhere and a reader sees the old one or the new one."""
+"""This module writes a bundle. It is the same bytes on any machine, and a reader finds the old one or the new one."""
 
 import json
-import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from kernelctl.build.bundled_kernel import BundledKernel
 from kernelctl.build.cpp.header import BANNER, render_header
+from kernelctl.build.file_group import replace_together
+from kernelctl.build.local_paths import without_local_paths
+from kernelctl.compiler.cubin import Cubin
 from kernelctl.compiler.request import compiler_for
-from kernelctl.errors import InputError
-from kernelctl.files import digest, locked, write_atomically
-from kernelctl.runtime.bundle import FORMAT, INDEX, contents_hash
+from kernelctl.errors import InputError, naming_file
+from kernelctl.files import digest, locked, remove_drafts, write_atomically
+from kernelctl.runtime.bundle import CUBIN_FILE, FORMAT, INDEX, contents_hash
+from kernelctl.spec.manifest.model import Candidate
+from kernelctl.spec.plan import units_of
 from kernelctl.spec.target import targets
 
 HEADER = "kernelctl.h"
-_CUBIN = re.compile(r"cubins/[0-9a-f]{16}\.cubin")
 
 
 def write_bundle(folder: Path, kernels: Sequence[BundledKernel], namespace: str, fast: bool) -> None:
-    """Cubins are named by their contents, so the new ones sit beside the old until the index is swapped."""
-    cubins = {f"cubins/{cubin.hash}.cubin": cubin.image for kernel in kernels for cubin in kernel.cubins.values()}
+    """Write the kernels' bundle to a folder, replacing any bundle there and leaving other files alone."""
+    cubins = {_file_of(cubin): cubin.image for kernel in kernels for cubin in kernel.cubins.values()}
     for_cuda = [part for kernel in kernels if (part := kernel.for_cuda()).coverage]
     header = render_header(for_cuda, namespace, fast).encode() if for_cuda else None
     index = {
         "format": FORMAT,
-        "targets": {covered.target: _about(covered.target) for kernel in kernels for covered in kernel.coverage},
+        "targets": {each.target: _target_json(each.target) for kernel in kernels for each in kernel.coverage},
         "fast": fast,
-        "kernels": {kernel.manifest.name: _describe(kernel) for kernel in kernels},
+        "kernels": {kernel.manifest.name: _kernel_json(kernel) for kernel in kernels},
         "files": {name: digest(image) for name, image in sorted(cubins.items())},
     }
     index["sha256"] = contents_hash(index)
     with locked(folder):
-        if (folder / HEADER).exists() and not (folder / HEADER).read_bytes().startswith(BANNER.encode()):
-            raise InputError(f"{folder / HEADER} was not written by kernelctl; move it, or choose another --out")
+        _replace_bundle(folder, json.dumps(index, indent=1).encode() + b"\n", header, cubins)
+
+
+def _replace_bundle(folder: Path, index: bytes, header: bytes | None, cubins: dict[str, bytes]) -> None:
+    """Write the files. Cubins are named by their contents, so new ones sit beside the old until the index changes."""
+    if (old_header := _contents(folder / HEADER)) is not None and not old_header.startswith(BANNER.encode()):
+        raise InputError(f"{folder / HEADER} was not written by kernelctl; move it, or choose another --out")
+    added = [name for name in cubins if not (folder / name).exists()]
+    remove_drafts(folder / "cubins")
+    try:
         for name, image in cubins.items():
-            write_atomically(folder / name, image)
-        if header:
-            write_atomically(folder / HEADER, header)
-        else:
-            (folder / HEADER).unlink(missing_ok=True)
-        write_atomically(folder / INDEX, json.dumps(index, indent=1).encode() + b"\n")
-        for path in folder.glob("cubins/*.cubin"):
-            name = f"cubins/{path.name}"
-            if name not in cubins and _CUBIN.fullmatch(name) and digest(path.read_bytes()).startswith(path.stem):
-                path.unlink()
+            if _contents(folder / name) != image:
+                write_atomically(folder / name, image)
+        replace_together(folder, {INDEX: index, HEADER: header})
+    except BaseException:
+        with suppress(OSError):
+            if _contents(folder / INDEX) != index:
+                _remove(folder / name for name in added)
+        raise
+    _remove(_unused_cubins(folder, cubins))
 
 
-def _about(target: str) -> dict[str, str]:
+def _contents(path: Path) -> bytes | None:
+    with naming_file(path), suppress(FileNotFoundError):
+        return path.read_bytes()
+    return None
+
+
+def _unused_cubins(folder: Path, used: Collection[str]) -> list[Path]:
+    """Return the cubins of earlier builds. A file that is not named by its own hash is the user's."""
+    unused = (path for path in folder.glob("cubins/*.cubin") if f"cubins/{path.name}" not in used)
+    ours = (path for path in unused if CUBIN_FILE.fullmatch(f"cubins/{path.name}"))
+    return [path for path in ours if digest(_contents(path) or b"").startswith(path.stem)]
+
+
+def _remove(paths: Iterable[Path]) -> None:
+    for path in paths:
+        with naming_file(path):
+            path.unlink(missing_ok=True)
+
+
+def _file_of(cubin: Cubin) -> str:
+    return f"cubins/{cubin.hash}.cubin"
+
+
+def _target_json(target: str) -> dict[str, str]:
     return {"compiler": compiler_for(target), **({} if target in targets() else {"status": "compiled, never run"})}
 
 
-def _describe(kernel: BundledKernel) -> dict[str, Any]:
-    units = {
-        unit.label: {"file": f"cubins/{cubin.hash}.cubin", "resources": cubin.resources.to_json()}
-        for unit, cubin in kernel.cubins.items()
-    }
+def _kernel_json(kernel: BundledKernel) -> dict[str, Any]:
+    shipped, units = without_local_paths(kernel.manifest), {}
+    for candidate, choices, target in kernel.configs():
+        as_shipped = Candidate(shipped.variants[candidate.variant.name], candidate.config)
+        built = units_of(kernel.manifest, candidate, choices, target)
+        for unit, shipped_unit in zip(built, units_of(shipped, as_shipped, choices, target), strict=True):
+            cubin = kernel.cubins[unit]
+            units[shipped_unit.label] = {"file": _file_of(cubin), "resources": cubin.resources.to_json()}
     return {
-        "manifest": kernel.manifest.document,
+        "manifest": shipped.document,
         "tables": [table.to_json() for table in kernel.tables],
         "coverage": [
             {"target": each.target, "choices": each.choices, "fallbacks": [c.to_json() for c in each.fallbacks]}

@@ -1,3 +1,5 @@
+"""This module is the `kernelctl build` command."""
+
 from dataclasses import asdict
 from pathlib import Path
 
@@ -97,8 +99,8 @@ def command(
     failed = check and bool(findings.stale or findings.unmeasured)
     if out and not failed:
         write_bundle(out, bundle, namespace, fast)
-    cubins = {cubin.hash: cubin for contents in bundle for cubin in contents.cubins.values()}
-    built_for = list(dict.fromkeys(covered.target for contents in bundle for covered in contents.coverage))
+    cubins = {cubin.hash: cubin for kernel in bundle for cubin in kernel.cubins.values()}
+    built_for = list(dict.fromkeys(covered.target for kernel in bundle for covered in kernel.coverage))
     for finding in findings.stale:
         note(f"{'stale' if check else 'warning: stale'}: {describe_finding(finding)}", "yellow")
     for finding in findings.unmeasured:
@@ -107,7 +109,7 @@ def command(
         note(f"compiler note: {text}", "yellow")
     if as_json:
         built = {
-            "kernels": [contents.manifest.name for contents in bundle],
+            "kernels": [kernel.manifest.name for kernel in bundle],
             "targets": built_for,
             "cubins": len(cubins),
         }

@@ -3,7 +3,7 @@
 from kernelctl.files.locations import KERNELS, PROFILES, cache_folder, expand_home, folders_in
 from kernelctl.files.locks import LOCK_FILE, is_on_network, lock_file, locked, locked_descriptor
 from kernelctl.files.reading import digest, read_input, read_limited
-from kernelctl.files.writing import remove_drafts, write_atomically
+from kernelctl.files.writing import remove_drafts, sync_folder, write_atomically
 
 __all__ = [
     "KERNELS",
@@ -20,5 +20,6 @@ __all__ = [
     "read_input",
     "read_limited",
     "remove_drafts",
+    "sync_folder",
     "write_atomically",
 ]

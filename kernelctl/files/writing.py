@@ -34,7 +34,7 @@ def write_atomically(path: Path, data: bytes) -> None:
             remove_drafts(target.parent)
         while not _try_to_replace(target, data):
             pass
-        _sync_folder(target.parent)
+        sync_folder(target.parent)
         _modified_by_us[target.parent] = target.parent.stat().st_mtime_ns
 
 
@@ -98,7 +98,7 @@ def _is_being_written(draft: Path) -> bool:
     return False
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     """Make a rename last through a power cut, unless the folder cannot be opened or its file system cannot sync it."""
     try:
         descriptor = os.open(folder, os.O_RDONLY)

@@ -1,9 +1,12 @@
-"""Reading a bundle: an index and cubins, which need no compiler, no sources and no writable disk."""
+"""This module reads a bundle: an index and cubins, which need no compiler, no sources and no writable disk."""
 
 import json
+import re
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernelctl.compiler.cache import CompileFailure
 from kernelctl.compiler.cubin import Cubin, Resources
@@ -11,28 +14,30 @@ from kernelctl.errors import InputError, MachineError, unknown
 from kernelctl.files import digest, locked
 from kernelctl.runtime.kernel_store import KernelStore
 from kernelctl.spec.document import DocValue
-from kernelctl.spec.manifest.model import Candidate, Problem, describe
+from kernelctl.spec.manifest.model import Candidate, Manifest, Problem, describe
 from kernelctl.spec.manifest.reader import FILE_NAME, load_manifest, read_manifest
 from kernelctl.spec.plan import CompileUnit
 from kernelctl.spec.tables.table import read_table
 from kernelctl.spec.target import GpuModel
 
-FORMAT = 1
+FORMAT = 2
 INDEX = "kernelctl-bundle.json"
+CUBIN_FILE = re.compile(r"cubins/[0-9a-f]{16}\.cubin")
 
 
 def contents_hash(index: Mapping[str, Any]) -> str:
+    """Return the hash that an index records of the rest of itself."""
     return digest(json.dumps({key: value for key, value in index.items() if key != "sha256"}))
 
 
 class Bundle:
+    """A `Bundle` is read and checked whole when it is opened, so that replacing its files later disturbs nothing."""
+
     def __init__(self, folder: Path) -> None:
-        """Reads and checks it all now, so that replacing the bundle later disturbs nothing."""
         self.folder = folder
         try:
             with locked(folder, to_read=True):
-                self.index = _read_index(folder / INDEX)
-                self.files = {name: (folder / name).read_bytes() for name in self.index["files"]}
+                self.index, self.files = _read_files(folder)
         except OSError as error:
             raise InputError(f"{folder} is not a whole bundle: {error.filename}: {error.strerror}") from None
         for name, data in self.files.items():
@@ -41,15 +46,28 @@ class Bundle:
         self.kernels: dict[str, Any] = self.index["kernels"]
 
     def name_of(self, kernel: str | Path) -> str:
-        """A kernel may be given by its folder, even where the sources are not installed."""
+        """Return the name of a kernel that is given by name or by folder. The folder need not exist."""
         if Path(kernel).name not in self.kernels and (Path(kernel) / FILE_NAME).is_file():
             return load_manifest(kernel).name
         return Path(kernel).name
 
     def store(self, kernel: str | Path) -> "BundleStore":
+        """Return the store that serves one of the bundle's kernels."""
         if (name := self.name_of(kernel)) not in self.kernels:
             raise InputError(f"{self.folder}: {unknown('kernel', name, self.kernels)}")
-        return BundleStore(self, self.kernels[name])
+        return BundleStore(self, name)
+
+
+def _read_files(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """Return the index and its cubins. A reader that could take no lock starts again if a build overtakes it."""
+    index = _read_index(folder / INDEX)
+    while True:
+        try:
+            return index, {name: (folder / name).read_bytes() for name in index["files"]}
+        except FileNotFoundError:
+            index, previous = _read_index(folder / INDEX), index
+            if index == previous:
+                raise
 
 
 def _read_index(path: Path) -> dict[str, Any]:
@@ -60,19 +78,72 @@ def _read_index(path: Path) -> dict[str, Any]:
     DocValue(index, str(path)).check_format(FORMAT)
     if not index or index.get("sha256") != contents_hash(index):
         raise InputError(f"{path}: does not match its hash; build the bundle again")
+    fields = DocValue(index, str(path)).fields(["format", "targets", "fast", "kernels", "files", "sha256"])
+    fields["kernels"].named()
+    for target in fields["targets"].named().values():
+        target.fields(["compiler"], ["status"])
+    if not all(CUBIN_FILE.fullmatch(name) for name in fields["files"].pairs()):
+        raise fields["files"].error("names a file that is not one of the bundle's cubins")
     return index
 
 
+def _with_may_alias(manifest: Manifest) -> Manifest:
+    """Return a format 1 manifest in which an epilogue's outputs may be its matrix inputs, as they always could."""
+    if "fused_expression.cuh" not in dict(manifest.headers):
+        return manifest
+    outputs = {name: tensor for name, tensor in manifest.tensors.items() if tensor.role == "out"}
+    inputs = {name: tensor for name, tensor in manifest.tensors.items() if tensor.role == "in"}
+    matrices = tuple(name for name, each in inputs.items() if [size.text for size in each.shape[-2:]] == ["m", "n"])
+    allowed = {name: replace(tensor, may_alias=matrices) for name, tensor in outputs.items()}
+    return replace(manifest, tensors={**manifest.tensors, **allowed})
+
+
+class _Coverage(NamedTuple):
+    """A `_Coverage` holds the fallbacks for one target and one set of compile-time choices."""
+
+    target: str
+    choices: Problem
+    fallbacks: list[Candidate]
+
+
+def _read_coverage(manifest: Manifest, item: DocValue, bundle: Bundle) -> _Coverage:
+    fields = item.fields(["target", "choices", "fallbacks"])
+    given = fields["choices"].fields(manifest.choices)
+    choices = {name: given[name].choice(manifest.problem[name].choices) for name in manifest.choices}
+    fallbacks = []
+    for fallback in (each.fields(["variant", "config"]) for each in fields["fallbacks"].elements()):
+        variant = manifest.variants[fallback["variant"].choice(manifest.variants)]
+        config = fallback["config"].fields(variant.params)
+        fallbacks.append(
+            Candidate(variant, {name: config[name].choice(p.values) for name, p in variant.params.items()})
+        )
+    return _Coverage(fields["target"].choice(bundle.index["targets"]), choices, fallbacks)
+
+
+def _read_cubin(item: DocValue, bundle: Bundle) -> Cubin:
+    fields = item.fields(["file", "resources"])
+    with suppress(KeyError, TypeError):
+        resources = Resources.from_json(fields["resources"].pairs())
+        numbers = [resources.registers, resources.static_shared, resources.max_threads, *resources.cluster]
+        if all(isinstance(number, int) for number in [*numbers, *resources.param_sizes]):
+            return Cubin(bundle.files[fields["file"].value], resources)
+    raise item.error("does not describe one of the bundle's cubins; build the bundle again")
+
+
 class BundleStore(KernelStore):
-    def __init__(self, bundle: Bundle, kernel: Mapping[str, Any]) -> None:
-        file = str(bundle.folder / INDEX)
-        manifest = read_manifest(DocValue(kernel["manifest"], file), None)
-        super().__init__(manifest, [read_table(manifest, DocValue(table, file)) for table in kernel["tables"]])
-        self._bundle, self._coverage = bundle, kernel["coverage"]
-        self._cubins = {
-            label: Cubin(bundle.files[unit["file"]], Resources.from_json(unit["resources"]))
-            for label, unit in kernel["units"].items()
-        }
+    """A `BundleStore` gives one kernel's configs and cubins from a bundle, and never compiles."""
+
+    def __init__(self, bundle: Bundle, name: str) -> None:
+        index = DocValue(bundle.index, str(bundle.folder / INDEX))
+        kernel = index.child(name, bundle.kernels[name]).fields(["manifest", "tables", "coverage", "units"])
+        manifest = read_manifest(kernel["manifest"], None)
+        if bundle.index["format"] == 1:
+            manifest = _with_may_alias(manifest)
+        super().__init__(manifest, [read_table(manifest, table) for table in kernel["tables"].elements()])
+        self._bundle = bundle
+        self._coverage = [_read_coverage(manifest, each, bundle) for each in kernel["coverage"].elements()]
+        units = kernel["units"]
+        self._cubins = {label: _read_cubin(units.child(label, unit), bundle) for label, unit in units.pairs().items()}
         if bundle.index["fast"]:
             self._warn("fast", f"{bundle.folder} was built with --fast, so its configs are not the tuned ones")
 
@@ -83,23 +154,23 @@ class BundleStore(KernelStore):
         return self._cubins.get(unit.label) or CompileFailure("the bundle has no cubin for it")
 
     def choices(self, gpu: GpuModel, given: Problem) -> list[Problem]:
-        return [covered["choices"] for covered in self._covered(gpu) if given.items() <= covered["choices"].items()]
+        return [covered.choices for covered in self._covered(gpu) if given.items() <= covered.choices.items()]
 
     def fallbacks(self, problem: Problem, gpu: GpuModel) -> list[Candidate]:
         choices = self.manifest.choices_of(problem)
         for covered in self._covered(gpu):
-            if covered["choices"] == choices:
-                return [Candidate(self.manifest.variants[c["variant"]], c["config"]) for c in covered["fallbacks"]]
+            if covered.choices == choices:
+                return covered.fallbacks
         row = ", ".join(f"{key}: {value}" for key, value in {"kernel": self.manifest.name, **problem}.items())
         raise InputError(
             f"{self._bundle.folder} has no {self.manifest.name} with {describe(choices)} for {gpu.target}; put "
             f"`- {{{row}}}` in a workload and run `kernelctl build --workload WORKLOAD --target {gpu.target}`"
         )
 
-    def _covered(self, gpu: GpuModel) -> list[Any]:
-        found = [covered for covered in self._coverage if covered["target"] == gpu.target]
+    def _covered(self, gpu: GpuModel) -> list[_Coverage]:
+        found = [covered for covered in self._coverage if covered.target == gpu.target]
         if not found:
-            built = ", ".join(dict.fromkeys(covered["target"] for covered in self._coverage))
+            built = ", ".join(dict.fromkeys(covered.target for covered in self._coverage))
             raise MachineError(
                 f"{self._bundle.folder} has {self.manifest.name} for {built}, and this GPU is {gpu.target}; "
                 f"run `kernelctl build --target {gpu.target}`"

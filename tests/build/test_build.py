@@ -24,7 +24,7 @@ from support import (
 )
 
 import kernelctl
-from kernelctl.runtime.bundle import INDEX, contents_hash
+from kernelctl.runtime.bundle import FORMAT, INDEX, contents_hash
 from kernelctl.spec.manifest.reader import load_manifest
 
 SMALL = sizes(m=70, n=50)
@@ -159,7 +159,7 @@ def test_a_damaged_bundle_is_refused(cli, damage):
     elif damage == "edit index":
         edit(path, "cdiv(n, TILE)", "cdiv(m, TILE)")
     else:
-        newer = index() | {"format": 2}
+        newer = index() | {"format": FORMAT + 1}
         path.write_text(json.dumps(newer | {"sha256": contents_hash(newer)}))
     with pytest.raises(kernelctl.InputError, match=path.name):
         kernelctl.load("transpose", bundle="bundle")

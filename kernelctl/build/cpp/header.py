@@ -94,7 +94,7 @@ def _implementation(
 
     generated = []  # first, since it adds to `strings` and `images`
     for kernel, signature in zip(kernels, signatures, strict=True):
-        variants = list(dict.fromkeys(candidate.variant for candidate, _ in kernel.uses()))
+        variants = list(dict.fromkeys(candidate.variant for candidate, _ in kernel.units()))
         generated += [
             f"namespace k_{kernel.manifest.name} {{",
             *PlanWriter(kernel.manifest, signature.slots, strings).lines(variants),
