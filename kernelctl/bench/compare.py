@@ -1,15 +1,17 @@
 """This module times the config that an application would run, the default config and the peers, interleaved."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernelctl.measure.local_runner import LocalRunner
 from kernelctl.measure.results import Fault, Result, Timing
-from kernelctl.measure.worker.gpu_worker import CompiledConfig, ConfigOrPeer
+from kernelctl.measure.worker.gpu_worker import CompiledConfig, ConfigOrPeer, PeerWithoutPdl
 from kernelctl.measure.worker.rotating_buffers import ProblemTooLarge
-from kernelctl.measure.worker.timer import BENCHMARK
+from kernelctl.measure.worker.timer import BENCHMARK, IN_MODEL, SamplingPlan
 from kernelctl.runtime.kernel_store import JitStore, KernelStore
-from kernelctl.spec.manifest.model import Problem
+from kernelctl.spec.manifest.model import Hook, Problem
 from kernelctl.spec.problem import Case
 
 ROUNDS = 2
@@ -18,8 +20,16 @@ ROUNDS = 2
 MAX_DRIFT, UNSTEADY_ROUNDS = 0.04, 6
 
 
+class _PeerMode(NamedTuple):
+    name: str
+    pdl: bool
+
+
+Key = str | _PeerMode  # a config goes by the key of its time in the row
+
+
 def compare(runner: LocalRunner, store: KernelStore, problem: Problem, sms: int | None, peers: bool) -> dict[str, Any]:
-    """Return one problem's row of the results.
+    """Return one problem's row of the results, with chained and in-model times.
 
     If the kernel could not be timed, the row's `us` is None, and its `error` or `skipped` says why.
     """
@@ -29,51 +39,88 @@ def compare(runner: LocalRunner, store: KernelStore, problem: Problem, sms: int 
     flops, nbytes = case.work()
     row: dict[str, Any] = {"kernel": manifest.name, "problem": dict(problem), "flops": flops, "bytes": nbytes}
     row |= {"variant": None, "config": None, "us": None, "noise": None, "default_us": None, "peers": {}}
+    row |= {"in_model_us": None, "in_model_noise": None, "peers_in_model": {}}
     if case.is_empty:
         return row | {"skipped": "its outputs are empty"}
 
     choice, cubins = store.choose(case, gpu, sms)
     default, default_cubins = JitStore(manifest, []).choose(case, gpu, sms)
     tuned = CompiledConfig(choice.plan, cubins)
-    configs_or_peers: dict[str, ConfigOrPeer] = {"us": tuned}
+    configs: dict[Key, ConfigOrPeer] = {"us": tuned}
     if default.candidate != choice.candidate:
-        configs_or_peers["default_us"] = CompiledConfig(default.plan, default_cubins)
+        configs["default_us"] = CompiledConfig(default.plan, default_cubins)
     if any(step.pdl for step in choice.plan.steps):
-        configs_or_peers["no_pdl_us"] = replace(tuned, pdl=False)
-    hooks = manifest.peers if peers else {}
-    configs_or_peers |= {f"peer {name}": hook for name, hook in hooks.items()}
+        configs["no_pdl_us"] = replace(tuned, pdl=False)
+    peer_modes = _peer_modes(runner, manifest.peers if peers else {})
     row |= {**choice.candidate.to_json(), "source": choice.source}
     try:
-        results = _time_interleaved(runner, case, configs_or_peers)
+        chained = _time_interleaved(runner, case, configs | peer_modes, BENCHMARK)
+        passed = {key: hook for key, hook in peer_modes.items() if isinstance(chained[key], Timing)}
+        in_model = {}
+        if isinstance(chained["us"], Timing):
+            in_model = _time_interleaved(runner, case, {"us": tuned} | passed, IN_MODEL)
     except ProblemTooLarge as error:
         return row | {"skipped": f"too large for the card: {error}"}
 
-    results.setdefault("default_us", results["us"])
-    row |= {key: _us(results[key]) for key in ("us", "default_us", "no_pdl_us") if key in results}
-    chosen = results["us"]
-    if isinstance(chosen, Timing):
-        row |= {"noise": round(chosen.noise, 4), "turns": chosen.turns}
-    else:
+    # Whatever fails in either way of timing gets no time in the other.
+    faults = {key: result for key, result in (chained | in_model).items() if isinstance(result, Fault)}
+    chained, in_model = chained | faults, in_model | faults
+    chained.setdefault("default_us", chained["us"])
+    row |= {key: _us(chained[key]) for key in ("us", "default_us", "no_pdl_us") if key in chained}
+    if isinstance(chosen := chained["us"], Fault):
         row["error"] = f"{chosen.cause}: {chosen.detail}"
-    if disturbances := [each.disturbed for each in results.values() if isinstance(each, Timing) and each.disturbed]:
+    elif isinstance(spaced := in_model["us"], Timing):
+        row |= {"noise": round(chosen.noise, 4), "turns": chosen.turns}
+        row |= {"in_model_us": _us(spaced), "in_model_noise": round(spaced.noise, 4)}
+    timings = [each for each in (*chained.values(), *in_model.values()) if isinstance(each, Timing)]
+    if disturbances := [timing.disturbed for timing in timings if timing.disturbed]:
         row["disturbed"] = disturbances[0]
-    peer_results = {name: results[f"peer {name}"] for name in hooks}
-    row["peers"] = {name: _us(result) for name, result in peer_results.items() if isinstance(result, Timing)}
-    row["peer_errors"] = {name: result.detail for name, result in peer_results.items() if isinstance(result, Fault)}
+    row |= {"peers": _best_peer_times(chained), "peers_in_model": _best_peer_times(in_model)}
+    row["peer_errors"] = {
+        key.name: _why_left_out(fault)
+        for key, fault in faults.items()
+        if isinstance(key, _PeerMode) and key.name not in row["peers"]
+    }
     return row
 
 
-def _time_interleaved(runner: LocalRunner, case: Case, configs_or_peers: dict[str, ConfigOrPeer]) -> dict[str, Result]:
+def _peer_modes(runner: LocalRunner, peers: Mapping[str, Hook]) -> dict[Key, ConfigOrPeer]:
+    """Return each peer, and a second time without dependent launch if it has a switch for that."""
+    modes: dict[Key, ConfigOrPeer] = {}
+    for name, hook in peers.items():
+        modes[_PeerMode(name, pdl=True)] = hook
+        if runner.takes_pdl(hook):
+            modes[_PeerMode(name, pdl=False)] = PeerWithoutPdl(hook.file, hook.function)
+    return modes
+
+
+def _time_interleaved(
+    runner: LocalRunner, case: Case, configs_or_peers: Mapping[Key, ConfigOrPeer], sampling: SamplingPlan
+) -> dict[Key, Result]:
     """Return the result of each config and peer.
 
     If the chosen config's time or a peer's drifts, all but the default config are timed again, for more rounds. The
     first rounds are then discarded, because whatever runs first on an idle GPU meets the power limit late.
     """
-    results = runner.compare(case, configs_or_peers, ROUNDS, BENCHMARK)
+    results = runner.compare(case, configs_or_peers, ROUNDS, sampling)
     scored = {key: result for key, result in results.items() if isinstance(result, Timing) and key != "default_us"}
     if any(timing.drift > MAX_DRIFT and not timing.disturbed for timing in scored.values()):
-        results |= runner.compare(case, {key: configs_or_peers[key] for key in scored}, UNSTEADY_ROUNDS, BENCHMARK)
+        results |= runner.compare(case, {key: configs_or_peers[key] for key in scored}, UNSTEADY_ROUNDS, sampling)
     return results
+
+
+def _best_peer_times(results: Mapping[Key, Result]) -> dict[str, float]:
+    """Return each peer's better time, of those in which its output was right."""
+    times: dict[str, float] = {}
+    for key, result in results.items():
+        if isinstance(key, _PeerMode) and (us := _us(result)):
+            times[key.name] = min(us, times.get(key.name, us))
+    return times
+
+
+def _why_left_out(fault: Fault) -> str:
+    missing = re.search(r"ModuleNotFoundError: No module named '(.+?)'", fault.detail)
+    return f"absent: {missing[1]} is not installed" if missing else fault.detail
 
 
 def _us(result: Result) -> float | None:

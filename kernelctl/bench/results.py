@@ -8,7 +8,7 @@ from kernelctl.compiler.backends import nvrtc
 from kernelctl.device.context import DeviceInfo
 from kernelctl.measure.results import METHOD
 
-FORMAT = 1
+FORMAT = 2  # format 1 has no in-model times
 
 Row = dict[str, Any]
 
@@ -29,6 +29,7 @@ def results_of(card: DeviceInfo, rows: list[Row], sms: int | None = None) -> dic
         "format": FORMAT,
         "machine": machine_of(card, sms),
         "score": score(rows, "us"),
+        "score_in_model": _score([(row["peers_in_model"], row["in_model_us"]) for row in rows]),
         "score_no_pdl": score(rows, "no_pdl_us", "us") if any("no_pdl_us" in row for row in rows) else None,
         "live_over_recorded": {name: round(statistics.geometric_mean(drifts[name]), 4) for name in sorted(drifts)},
         "rows": rows,
@@ -41,10 +42,11 @@ def peer_times(row: Row) -> dict[str, float]:
 
 
 def score(rows: list[Row], *time_keys: str) -> float | None:
-    """Return the geometric mean of the best peer's time over ours, so that above 1 is faster.
+    """Return the score by chained times. Ours in a row is that under the first of `time_keys` that the row has."""
+    return _score([(peer_times(row), next(row[key] for key in time_keys if key in row)) for row in rows])
 
-    Our time in a row is that under the first of `time_keys` that the row has.
-    """
-    ours = [next(row[key] for key in time_keys if key in row) for row in rows]
-    ratios = [min(peer_times(row).values()) / us for row, us in zip(rows, ours, strict=True) if us and peer_times(row)]
+
+def _score(times: list[tuple[dict[str, float], float | None]]) -> float | None:
+    """Return the geometric mean of the best peer's time over ours, so that above 1 is faster."""
+    ratios = [min(peers.values()) / us for peers, us in times if us and peers]
     return round(statistics.geometric_mean(ratios), 4) if ratios else None

@@ -57,6 +57,9 @@ class Measurement:
     disturbed: str | None  # why the GPU may have been busy or throttled
     why_not_timed: str | None
     peer_errors: Mapping[str, str]
+    in_model_us: float | None  # the times above are chained
+    in_model_noise: float
+    peers_in_model: Mapping[str, float]
 
     @property
     def key(self) -> tuple[str, frozenset[tuple[str, int | str]]]:
@@ -70,6 +73,10 @@ class Measurement:
     @property
     def best_peer_us(self) -> float | None:
         return min(self.peers.values(), default=None)
+
+    @property
+    def best_peer_in_model_us(self) -> float | None:
+        return min(self.peers_in_model.values(), default=None)
 
     def peer_label(self, name: str) -> str:
         """Return the peer's name, with a mark if its time is a recorded one."""
@@ -125,6 +132,11 @@ def mean_speed_up(pairs: Sequence[tuple[float | None, float | None]]) -> float |
     return statistics.geometric_mean(ratios) if ratios else None
 
 
+def in_model_score(rows: Sequence[Measurement]) -> float | None:
+    """Return the geometric mean of the best peer's in-model time over ours."""
+    return mean_speed_up([(row.best_peer_in_model_us, row.in_model_us) for row in rows])
+
+
 def live_over_recorded(rows: Sequence[Measurement]) -> dict[str, float]:
     """Return the geometric mean of each peer's time in this run over its recorded time, where it has both."""
     means = {
@@ -163,9 +175,9 @@ def _read_measurement(item: DocValue) -> Measurement:
     def text(key: str) -> str | None:
         return fields[key].text() if key in fields else None
 
-    live, recorded = (
+    live, recorded, in_model = (
         {k: _positive_number(v) for k, v in _non_null_fields(fields[key]).items()}
-        for key in ("peers", "recorded_peers")
+        for key in ("peers", "recorded_peers", "peers_in_model")
     )
     problem = {k: v.text() if isinstance(v.value, str) else v.integer() for k, v in fields["problem"].named().items()}
     return Measurement(
@@ -186,4 +198,7 @@ def _read_measurement(item: DocValue) -> Measurement:
         disturbed=text("disturbed"),
         why_not_timed=text("error") or text("skipped"),
         peer_errors={name: str(error.value) for name, error in _non_null_fields(fields["peer_errors"]).items()},
+        in_model_us=time("in_model_us"),
+        in_model_noise=count("in_model_noise") or 0,
+        peers_in_model=in_model,
     )

@@ -104,26 +104,21 @@ def _show(results: dict[str, Any]) -> None:
         us = row["us"]
         line = [_label(row), row.get("source"), microseconds(us), us and f"{row['noise']:.1%}"]
         line += [rate(row["flops"], row["bytes"], us), speed_up(row["default_us"], us)]
+        best_in_model = min(row["peers_in_model"].values(), default=None)
+        line += [microseconds(row["in_model_us"]), speed_up(best_in_model, row["in_model_us"])]
         for name in peers:
             line += [microseconds(peer_times(row).get(name)), speed_up(peer_times(row).get(name), us)]
         lines.append(line)
-    headings = ["problem", "config", "µs", "noise", "rate", "vs default"]
-    print_table(
-        [
-            *headings,
-            *(
-                text
-                for name in peers
-                for text in (f"{name} µs" + ("" if name in live else " (recorded)"), f"vs {name}")
-            ),
-        ],
-        lines,
-        2,
-    )
+    headings = ["problem", "config", "chained µs", "noise", "rate", "vs default", "in-model µs", "vs best in-model"]
+    for name in peers:
+        headings += [f"{name} µs" + ("" if name in live else " (recorded)"), f"vs {name}"]
+    print_table(headings, lines, 2)
     machine = results["machine"]
     say(f"\n{machine['card']}, CUDA driver {machine['driver']}, {machine['compiler']}, method {machine['method']}")
+    if results["score_in_model"]:
+        say(f"In-model speed relative to the best peer, geometric mean: {results['score_in_model']:.3f}", "bold")
     if results["score"]:
         without = f" ({results['score_no_pdl']:.3f} without dependent launch)" if results["score_no_pdl"] else ""
-        say(f"Speed relative to the best peer, geometric mean: {results['score']:.3f}{without}", "bold")
+        say(f"Chained speed relative to the best peer, geometric mean: {results['score']:.3f}{without}", "bold")
     for name, ratio in results["live_over_recorded"].items():
         say(f"{name} took {ratio:.3f} times its recorded time in this run")

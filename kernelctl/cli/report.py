@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from kernelctl.bench.results_reader import Run, load_run, mean_speed_up
+from kernelctl.bench.results_reader import Run, in_model_score, load_run, mean_speed_up
 from kernelctl.cli import destination, options
 from kernelctl.cli.baseline import gate_options, open_gate
 from kernelctl.cli.output import print_json
@@ -87,6 +87,7 @@ def _summary(run: Run) -> dict[str, Any]:
             "cases": len(rows),
             "over_default": mean_speed_up([(row.default_us, row.us) for row in rows]),
             "over_best_peer": mean_speed_up([(row.best_peer_us, row.us) for row in rows]),
+            "over_best_peer_in_model": in_model_score(rows),
         }
         for kernel, rows in by_kernel(run.rows).items()
     }

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from kernelctl.bench.regression_gate import Change, RegressionGate
-from kernelctl.bench.results_reader import Measurement, Run, live_over_recorded, mean_speed_up
+from kernelctl.bench.regression_gate import Change, RegressionGate, TimeChange
+from kernelctl.bench.results_reader import Measurement, Run, in_model_score, live_over_recorded, mean_speed_up
 from kernelctl.cli.output import microseconds, print_table, rate, say, speed_up
 from kernelctl.report.journal_summary import Trial, failures, param_sensitivities, read_trials
 from kernelctl.report.labels import ProblemLabels, by_kernel
@@ -14,8 +14,9 @@ from kernelctl.spec.manifest.model import describe
 
 METHODS = {
     "cold-1": "Each time is the median per call over replays of a CUDA graph, with L2 cold, and with the configs and "
-    "peers interleaved."
+    "peers interleaved. Unless it is marked in-model, it is chained: the calls follow one another directly."
 }
+IN_MODEL = "A small kernel runs before each call, as a norm would in a model, and its own time is taken off."
 
 
 def show(sections: Sequence[Section]) -> None:
@@ -37,7 +38,7 @@ def run_sections(run: Run, journal: bool, with_charts: bool) -> list[Section]:
     if len(kernels) > 1 and (summary := _summary(run.rows)):
         sections.append(Section(f"All kernels ({Path(run.file).name})", [summary, *_recorded_notes(run.rows)]))
     for rows in kernels.values():
-        sections += [_results(run, rows, with_charts), _times(rows)]
+        sections += [_results(run, rows, with_charts), _times(rows), *_in_model_times(rows)]
         if not_timed := _not_timed(rows):
             sections.append(Section("Not timed", table=Table(["what", "why"], not_timed, 2), is_subsection=True))
         if disturbed := [[describe(row.problem), row.disturbed] for row in rows if row.disturbed]:
@@ -82,7 +83,23 @@ def _times(rows: Sequence[Measurement]) -> Section:
         for row in rows
     ]
     headings = ["problem", "best peer", "µs", "µs without PDL", "default µs", "peer µs", "vs best peer"]
-    return Section("Times", _recorded_notes(rows), Table(headings, lines, 2), is_subsection=True)
+    return Section("Chained times", _recorded_notes(rows), Table(headings, lines, 2), is_subsection=True)
+
+
+def _in_model_times(rows: Sequence[Measurement]) -> list[Section]:
+    """Return the section with one kernel's in-model times, or no section if its rows have none."""
+    if not any(row.in_model_us for row in rows):
+        return []
+    labels = ProblemLabels([row.problem for row in rows])
+    peers = list(dict.fromkeys(name for row in rows for name in row.peers_in_model))
+    lines = []
+    for row in rows:
+        us = row.in_model_us
+        line = [labels(row.problem), microseconds(us), f"{row.in_model_noise:.1%}" if us else None]
+        line += [microseconds(row.peers_in_model.get(name)) for name in peers]
+        lines.append([*line, speed_up(row.best_peer_in_model_us, us)])
+    headings = ["problem", "µs", "noise", *(f"{name} µs" for name in peers), "vs best peer"]
+    return [Section("In-model times", [IN_MODEL], Table(headings, lines, 1), is_subsection=True)]
 
 
 def _recorded_notes(rows: Sequence[Measurement]) -> list[str]:
@@ -105,6 +122,8 @@ def _summary(rows: Sequence[Measurement]) -> str | None:
         if any(row.no_pdl_us for row in rows):
             without = mean_speed_up([(row.best_peer_us, row.no_pdl_us or row.us) for row in rows])
             parts[-1] += f" ({without:.3f}x without dependent launch)"
+    if mean := in_model_score(rows):
+        parts.append(f"{mean:.3f}x over the best peer in-model")
     return f"Geometric mean speed-up: {', '.join(parts)}." if parts else None
 
 
@@ -166,18 +185,28 @@ def gate_section(gate: RegressionGate, changes: Sequence[Change]) -> Section:
     labels = {
         k: ProblemLabels([row.problem for row in rows]) for k, rows in by_kernel([c.case for c in changes]).items()
     }
+    has_in_model = any(change.in_model for change in changes)
     lines = [
         [
             f"{change.case.kernel} {labels[change.case.kernel](change.case.problem)}",
             change.verdict,
-            microseconds(change.old_us),
-            microseconds(change.new_us),
-            None if change.slowdown is None else f"{change.slowdown:+.1%}",
-            None if change.noise is None else f"±{change.noise:.1%}",
+            *_change_cells(change.chained),
+            *(_change_cells(change.in_model or TimeChange()) if has_in_model else []),
         ]
         for change in sorted(changes, key=lambda change: change.verdict != "slower")
     ]
     totals = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
     notes = [f"{totals}, at a threshold of {100 * gate.threshold:g}%.", f"Baseline: {gate.baseline.machine}."]
-    table = Table(["problem", "verdict", "baseline µs", "µs", "change", "noise"], lines, 2)
+    headings = ["baseline µs", "µs", "change", "noise"]
+    headings += [f"in-model {heading}" for heading in headings if has_in_model]
+    table = Table(["problem", "verdict", *headings], lines, 2)
     return Section(f"Against {Path(gate.baseline.file).name}", notes, table)
+
+
+def _change_cells(change: TimeChange) -> list[str | None]:
+    return [
+        microseconds(change.old_us),
+        microseconds(change.new_us),
+        None if change.slowdown is None else f"{change.slowdown:+.1%}",
+        None if change.noise is None else f"±{change.noise:.1%}",
+    ]

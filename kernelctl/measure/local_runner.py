@@ -18,6 +18,7 @@ from kernelctl.measure.results import Cause, Fault, GpuState, Result, Timing
 from kernelctl.measure.worker.gpu_worker import CompiledConfig, ConfigOrPeer, Precompiled
 from kernelctl.measure.worker.rotating_buffers import ProblemTooLarge
 from kernelctl.measure.worker.timer import SamplingPlan
+from kernelctl.spec.manifest.model import Hook
 from kernelctl.spec.problem import Case
 from kernelctl.worker import Worker, WorkerDied, WorkerTimeout
 
@@ -177,6 +178,13 @@ class LocalRunner:
             if not failed:
                 return {key: faults.get(key) or results[key] for key in configs_or_peers}
             faults |= failed
+
+    @_restarts_if_worker_dies
+    def takes_pdl(self, peer: Hook) -> bool:
+        """Return whether a peer can turn dependent launch on and off. If it does not load, `compare` says why."""
+        with suppress(InputError):
+            return self._call("takes_pdl", peer, deadline=SET_UP_DEADLINE) is True
+        return False
 
     @_restarts_if_worker_dies
     def _open(self) -> DeviceInfo:

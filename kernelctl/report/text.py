@@ -47,9 +47,11 @@ def results_csv(runs: Sequence[Run], changes: Sequence[Change] = ()) -> str:
         for row in run.rows:
             figures = ("config", "source", "us", "noise", "no_pdl_us", "default_us", "flops", "bytes")
             own = {key: getattr(row, key) for key in figures}
+            own |= {"in_model_us": row.in_model_us, "in_model_noise": row.in_model_us and row.in_model_noise}
             own |= {"trouble": row.why_not_timed, "turns": row.turns, "disturbed": row.disturbed}
             live = {name: us for name, us in row.peers.items() if name not in row.recorded}
             peers = prefixed("peer", live) | prefixed("recorded", row.recorded_us)
+            peers |= prefixed("peer_in_model", row.peers_in_model)
             gate = _verdict_columns(compared.pop(row.key, None))
             records.append([{"kernel": row.kernel}, prefixed("problem", row.problem), own, peers, gate, machine])
     for change in compared.values():
@@ -61,7 +63,11 @@ def results_csv(runs: Sequence[Run], changes: Sequence[Change] = ()) -> str:
 
 
 def _verdict_columns(change: Change | None) -> dict[str, object]:
-    return {key: change.to_json()[key] for key in ("baseline_us", "slowdown", "verdict")} if change else {}
+    if not change:
+        return {}
+    chained, in_model = change.chained.to_json(), change.in_model.to_json() if change.in_model else {}
+    columns = {key: chained[key] for key in ("baseline_us", "slowdown")} | {"verdict": change.verdict}
+    return columns | {f"in_model_{key}": in_model[key] for key in ("baseline_us", "slowdown") if in_model}
 
 
 def prefixed(prefix: str, values: Mapping[str, object]) -> dict[str, object]:

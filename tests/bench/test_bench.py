@@ -41,7 +41,7 @@ def test_tuned_default_and_peers_are_timed_and_a_wrong_or_missing_peer_is_left_o
     assert min(row["us"], row["default_us"], row["peers"]["right"]) > 0 <= row["noise"]
     assert row["peers"].keys() == {"right"}
     assert "not written" in row["peer_errors"]["lazy"]
-    assert row["peer_errors"]["absent"].startswith("peers.py:absent raised ModuleNotFoundError")
+    assert row["peer_errors"]["absent"] == "absent: no_such_library is not installed"
     assert results["score"] == pytest.approx(row["peers"]["right"] / row["us"], abs=1e-3)
     assert {"card", "driver", "compiler", "method"} <= results["machine"].keys()
 
@@ -87,7 +87,7 @@ def test_where_one_time_is_unsteady_the_kernel_and_its_peers_all_get_more_turns(
             return {key: Timing(turns[key] * rounds, turns=rounds) for key in configs_or_peers}
 
         results = compare._time_interleaved(
-            SimpleNamespace(compare=timed), None, dict.fromkeys(["us", "default_us", "peer p"])
+            SimpleNamespace(compare=timed), None, dict.fromkeys(["us", "default_us", "peer p"]), BENCHMARK
         )
         return [timing.turns for timing in results.values()]
 

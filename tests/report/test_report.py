@@ -153,7 +153,7 @@ def test_the_journal_adds_tunables_and_failures_of_the_same_problems(cli):
         ("[]", "not the output of"),
         ('{"rows": 1, "rows": 2}', "duplicate key 'rows'"),
         ("[" * 100_000, "recursion"),
-        ({"format": 2}, "format 2 is newer"),
+        ({"format": 3}, "format 3 is newer"),
         ({"rows": []}, "there are no results"),
         ({"machine": {}}, "machine.card: expected text"),
         ({"rows": [row(), row()]}, "a second row for k m=1"),

@@ -6,12 +6,17 @@ Run `python tests/support/score_tables.py` after measuring a suite again.
 import re
 from pathlib import Path
 
-from kernelctl.bench.results_reader import load_run, mean_speed_up
+from kernelctl.bench.results_reader import in_model_score, load_run, mean_speed_up
 
 ROOT = Path(__file__).parents[2]
+RESULTS = ROOT / "docs/results"
 PAGES = [ROOT / "README.md", ROOT / "docs/performance.md"]
 GENERATED = re.compile(r"(<!-- scores: (headline|all) -->\n).*?(<!-- end -->)", re.DOTALL)
 
+HEADINGS = {
+    "headline": ["Peers", "In-model", "Chained"],
+    "all": ["Peers", "In-model", "Worst in-model", "Chained", "Worst chained", "Without PDL"],
+}
 HEADLINE = {
     "gemm": "bf16 GEMM, Llama 3 8B's layers",
     "epilogue": "GEMM with a fused epilogue",
@@ -19,6 +24,7 @@ HEADLINE = {
     "grouped": "Grouped FP8 GEMM",
     "attention": "Paged decode attention",
     "quant": "4-bit weights in groups of 128",
+    "untuned": "Random shapes that are in no table",
 }
 OTHERS = {
     "quant_prefill": "4-bit weights at M = 1,024 and 4,096",
@@ -33,21 +39,26 @@ def figures(rows):
     """Return a suite's cells by their headings. A suite that needs a peer's recorded time gets no score."""
     peers = {"Peers": ", ".join(sorted({name for row in rows for name in row.peers.keys() - row.recorded}))}
     if any(row.recorded for row in rows):
-        return peers | {"Chained": "to be measured again"}
+        return peers
+    worst_in_model = (row.best_peer_in_model_us / row.in_model_us for row in rows if row.in_model_us)
     scores = {
+        "In-model": in_model_score(rows),
+        "Worst in-model": min(worst_in_model, default=None),
         "Chained": mean_speed_up([(row.best_peer_us, row.us) for row in rows]),
         "Without PDL": mean_speed_up([(row.best_peer_us, row.no_pdl_us or row.us) for row in rows]),
-        "Worst": min(row.best_peer_us / row.us for row in rows),
+        "Worst chained": min(row.best_peer_us / row.us for row in rows),
     }
-    return peers | {heading: f"{score:.2f}" for heading, score in scores.items()}
+    return peers | {heading: f"{score:.2f}" for heading, score in scores.items() if score}
 
 
 def table(kind):
+    """Return the table of the suites that have results, with the columns that any of them has."""
     suites = HEADLINE if kind == "headline" else HEADLINE | OTHERS
-    headings = ["Peers", "Chained", *(["Without PDL", "Worst"] if kind == "all" else [])]
+    measured = {suite: figures(load_run(path).rows) for suite in suites if (path := RESULTS / f"{suite}.json").exists()}
+    headings = [heading for heading in HEADINGS[kind] if any(heading in cells for cells in measured.values())]
     lines = [["Suite", *headings], ["---"] * (1 + len(headings))]
-    for suite, title in suites.items():
-        cells = figures(load_run(ROOT / f"docs/results/{suite}.json").rows)
+    for suite, cells in measured.items():
+        title = suites[suite]
         name = f"[`{suite}`](results/{suite}.json): {title}" if kind == "all" else title
         lines.append([name, *(cells.get(heading, "-") for heading in headings)])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)

@@ -36,7 +36,7 @@ from kernelctl.runtime.executable import Executable
 from kernelctl.runtime.interop import READERS
 from kernelctl.runtime.signature import actual_layout
 from kernelctl.spec.expr.tree import round_up
-from kernelctl.spec.manifest.hooks import call_hook, constants
+from kernelctl.spec.manifest.hooks import asked_for, call_hook, constants
 from kernelctl.spec.manifest.model import Hook, Variant
 from kernelctl.spec.plan import CompileUnit, Plan
 from kernelctl.spec.problem import Case
@@ -51,6 +51,11 @@ class CompiledConfig:
     plan: Plan
     cubins: Sequence[Cubin]
     pdl: bool = True
+
+
+@dataclass(frozen=True)
+class PeerWithoutPdl(Hook):
+    """This is a peer whose function is passed `pdl=False`. Any other peer that takes `pdl` is passed True."""
 
 
 ConfigOrPeer = CompiledConfig | Hook  # a hook is a peer
@@ -150,6 +155,10 @@ class GpuWorker:
         samples = self._sample(lap, sampling)
         return implausible(samples, self._floor) or replace(bound.facts, samples=tuple(samples))
 
+    def takes_pdl(self, peer: Hook) -> bool:
+        """Return whether a peer's function has a `pdl` parameter, which turns its dependent launch on and off."""
+        return bool(asked_for(peer, {"pdl": True}))
+
     def recheck(self, number: int) -> Fault | None:
         return self._verify(self._entered[number][0])
 
@@ -215,7 +224,9 @@ class GpuWorker:
             single = TimedGraph(self._harness.stream, bound.calls, 1)
             owned.callback(single.graph.destroy)
             self._pace = max(1, min(self._sample(single, FIRST_LOOK)))
-        lap = TimedGraph(self._harness.stream, bound.calls, sampling.launches(self._buffers.sets, self._pace or 1))
+        assert self._timer
+        calls = list(map(self._timer.after_spacer, bound.calls)) if sampling.in_model else bound.calls
+        lap = TimedGraph(self._harness.stream, calls, sampling.launches(self._buffers.sets, self._pace or 1))
         owned.callback(lap.graph.destroy)
         return lap
 
@@ -243,5 +254,6 @@ class GpuWorker:
             for name, layout in case.layouts.items()
         }
         values = {**dict.fromkeys(case.manifest.tensors), **tensors, **case.problem, **trial_scalars(case)}
+        values.setdefault("pdl", not isinstance(hook, PeerWithoutPdl))
         call: Callable[[], object] = call_hook(hook, constants({**values, "stream": harness.stream}))
         return call

@@ -161,3 +161,6 @@ extern "C" __global__ void gate(const volatile unsigned* opened, unsigned ticket
     do asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
     while (*opened != ticket && now - start < patience_ns);
 }
+
+// Stands between two timed calls as a model's norm would: it is small, and never signals a dependent launch.
+extern "C" __global__ void spacer(unsigned* sink) { *sink = 0; }

@@ -22,6 +22,7 @@ _PARAMETERS = {
     "differ": "u64 u64 u64 i32 u64",
     "sweep": "u64 u64 u64",
     "gate": "u64 u32 u64",
+    "spacer": "u64",
 }
 
 

@@ -7,6 +7,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import NamedTuple
 
 from kernelctl.device import memory
@@ -22,6 +23,7 @@ from kernelctl.spec.target import targets
 MIN_LAUNCHES = 8  # in a graph that is timed in full
 REST = 0.15  # seconds; after it, every contestant meets the power limit alike
 CONTROL_PARTS, CONTROL_SWEEPS = 8, 8
+SPACER_LAUNCHES, SPACER_REPLAYS = 256, 3  # enough launches that the cost of starting their graph does not count
 _GATE_PATIENCE_NS = 50_000_000
 _ATTEMPTS_IF_SUSPENDED = 3
 
@@ -33,6 +35,7 @@ class SamplingPlan(NamedTuple):
     replays: int
     rest_ratio: float  # the rest before it, as a multiple of the least time that its work can take, up to REST
     replay_us: float = math.inf  # a graph gets no more launches than fit this time
+    in_model: bool = False  # a spacer kernel precedes each call, and its own time is subtracted
 
     def launches(self, sets: int, us: float) -> int:
         """In a graph of calls that take `us`: whole rounds of the ring, or a part of one."""
@@ -41,6 +44,7 @@ class SamplingPlan(NamedTuple):
 
 
 BENCHMARK = SamplingPlan(2, 9, math.inf)
+IN_MODEL = BENCHMARK._replace(in_model=True)
 FINAL = SamplingPlan(2, 9, 3)  # the same, except that work too short to heat the card gets a shorter rest
 # These only rank. They are cheap, and too short for the power limit to blur the ranking.
 SEMIFINAL = SamplingPlan(1, 3, 1.5, 1500)
@@ -79,6 +83,7 @@ class GraphTimer:
         self._tickets = itertools.count(1)
         ballast = memory.allocate(COLD_BYTES)
         self._sweep = harness.command("sweep", ballast, COLD_BYTES // 16, ballast, threads=COLD_BYTES // 16)
+        self._spacer = harness.command("spacer", ballast, threads=1)
 
     def sample(self, timed: TimedGraph, buffers: RotatingBuffers, sampling: SamplingPlan, floor: float) -> list[float]:
         """Return the microseconds per call of each replay. L2 is swept before each, if the graph would not empty it.
@@ -100,7 +105,32 @@ class GraphTimer:
                     end.record(stream)
             if suspensions == Suspensions.count:
                 break
-        return [end.microseconds_since(start) / timed.launches for start, end in events[sampling.warm_ups :]]
+        samples = [end.microseconds_since(start) / timed.launches for start, end in events[sampling.warm_ups :]]
+        spacer_us = self._spacer_us() if sampling.in_model else 0
+        return [sample - spacer_us for sample in samples]
+
+    def after_spacer(self, call: Callable[[], object]) -> Callable[[], object]:
+        """Return a call that launches the spacer first, so that it cannot overlap the call before it."""
+
+        def spaced() -> object:
+            enqueue([self._spacer])
+            return call()
+
+        return spaced
+
+    @cached_property
+    def _spacers(self) -> TimedGraph:
+        return TimedGraph(self._harness.stream, [lambda: enqueue([self._spacer])], SPACER_LAUNCHES)
+
+    def _spacer_us(self) -> float:
+        """Return the time of one spacer alone. It is the least of a few replays, since a disturbance only adds."""
+        stream, graph, events = self._harness.stream, self._spacers.graph, self._events[:SPACER_REPLAYS]
+        with self._gated():
+            for start, end in events:
+                start.record(stream)
+                graph.launch(stream)
+                end.record(stream)
+        return min(end.microseconds_since(start) for start, end in events) / SPACER_LAUNCHES
 
     def control(self) -> tuple[float, ...]:
         """Times of equal runs of sweeps, which go at the speed of memory whatever the SMs' clock.
