@@ -1,3 +1,5 @@
+"""This is `kernelctl candidates`, which lists a problem's configs and says why any is rejected."""
+
 from collections import Counter
 from contextlib import nullcontext
 from typing import Any
@@ -7,7 +9,7 @@ import click
 from kernelctl.cli import compile_options, options
 from kernelctl.cli.output import print_json, print_table, say
 from kernelctl.compiler.pool import CompilerPool
-from kernelctl.errors import InputError
+from kernelctl.errors import InputError, KernelctlError
 from kernelctl.spec.manifest.model import describe
 from kernelctl.spec.manifest.reader import load_manifest
 from kernelctl.spec.problem import Case
@@ -15,6 +17,7 @@ from kernelctl.tuner.candidates import SpaceFilter, describe_candidates
 from kernelctl.tuner.driver_occupancy import use_driver_occupancy
 
 MAX_LISTED = 100  # a space with more combinations has its rejections summed up by reason
+MAX_LOGS = 10  # different logs of the compiler that are shown without --all
 _USAGE = {"registers": "registers", "shared_bytes": "shared", "spill_bytes": "spills", "occupancy": "blocks/SM"}
 
 
@@ -24,7 +27,7 @@ _USAGE = {"registers": "registers", "shared_bytes": "shared", "spill_bytes": "sp
 @options.target
 @options.gpu
 @click.option("--compile", "compile_them", is_flag=True, help="Also compile, for registers, spills and occupancy.")
-@click.option("--all", "list_all", is_flag=True, help="List every rejected config, however many there are.")
+@click.option("--all", "list_all", is_flag=True, help="List every rejected config and log, however many.")
 @options.fast
 @options.variants
 @options.sms
@@ -61,12 +64,30 @@ def command(
         print_json(rows)
     else:
         _show(case, rows, compile_them, list_all or len(rows) <= MAX_LISTED)
+        _show_logs(rows, None if list_all else MAX_LOGS)
     if case.is_empty:
         raise InputError(f"{case}: its outputs are empty, so nothing is ever launched")
     subset.plans(case)  # an empty space is an error, once its reasons have been shown
+    if all(row["reason"] for row in rows):
+        raise KernelctlError(f"{case}: no config compiles to a kernel that can be launched")
+
+
+def _show_logs(rows: list[dict[str, Any]], limit: int | None) -> None:
+    """Print the compiler's whole log of each failure, once for all the configs that have the same log."""
+    sharing: dict[str, list[dict[str, Any]]] = {}
+    for row in rows:
+        if row.get("log"):
+            sharing.setdefault(row["log"], []).append(row)
+    for log, (first, *others) in list(sharing.items())[:limit]:
+        more = f" and {len(others)} more" if others else ""
+        say(f"\nThe compiler's log for {first['variant']} {describe(first['config'])}{more}:", "bold")
+        say(log.rstrip())
+    if limit and len(sharing) > limit:
+        say(f"\n--all shows {len(sharing) - limit} more logs.")
 
 
 def _show(case: Case, rows: list[dict[str, Any]], with_usage: bool, with_rejected: bool) -> None:
+    """Print a row for each config. Without `with_rejected`, the rejected ones are counted by reason instead."""
     usage = _USAGE if with_usage else {}
     listed = [row for row in rows if with_rejected or row["status"] == "ok"]
     remarks = ["; ".join([row["reason"] or "ok", *row.get("notes", [])]) for row in listed]

@@ -1,1 +1,1 @@
-"""Sources to cubins, with no GPU: NVRTC, resource usage, the disk cache, and a pool of compilers."""
+"""This package compiles sources to cubins, caches them, and reads what they need of a GPU. It needs no GPU itself."""

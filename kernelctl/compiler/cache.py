@@ -1,4 +1,7 @@
-"""Compiler results on disk, one file each, named by the hash of all that went in."""
+"""This module keeps compilers' results on disk, each in a file that is named by the hash of its inputs.
+
+A file has a line with a checksum, a line of JSON, and then the cubin, if there is one.
+"""
 
 import json
 from contextlib import suppress
@@ -11,10 +14,11 @@ from kernelctl.files import cache_folder, digest, write_atomically
 
 @dataclass(frozen=True)
 class CompileFailure:
-    """A source that did not compile."""
+    """A `CompileFailure` says why a request gave no cubin."""
 
     reason: str  # one line
     log: str = ""
+    is_transient: bool = False  # another run may succeed, as after a timeout, so this is never cached
 
 
 def _path(key: str) -> Path:
@@ -22,7 +26,7 @@ def _path(key: str) -> Path:
 
 
 def fetch(key: str) -> Cubin | CompileFailure | None:
-    """A file is a checksum line, a JSON line and the image. A damaged one is a miss."""
+    """Return the cached result, or None if there is none or it is damaged."""
     try:
         checksum, _, body = _path(key).read_bytes().partition(b"\n")
     except OSError:
@@ -30,12 +34,18 @@ def fetch(key: str) -> Cubin | CompileFailure | None:
     if checksum != digest(body).encode():
         return None
     header, _, image = body.partition(b"\n")
-    return Cubin(image, Resources.from_json(json.loads(header))) if image else CompileFailure(*json.loads(header))
+    if not image:
+        return CompileFailure(*json.loads(header))
+    cubin = Cubin(image, Resources.from_json(json.loads(header)))
+    return None if cubin.undefined_symbols else cubin  # version 0.1 cached cubins that needed linking
 
 
 def store(key: str, result: Cubin | CompileFailure) -> None:
+    """Cache a result, unless it is a transient failure or the cache cannot be written."""
     if isinstance(result, Cubin):
         body = json.dumps(result.resources.to_json()).encode() + b"\n" + result.image
+    elif result.is_transient:
+        return
     else:
         body = json.dumps([result.reason, result.log]).encode() + b"\n"
     with suppress(OSError):  # a full or read-only disk costs only time

@@ -1,23 +1,31 @@
-"""A compiled kernel, and what its ELF file and the compiler's log say about it."""
+"""This module reads what a compiled kernel needs from its ELF file and from the compiler's log."""
 
 import re
 import struct
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
+from kernelctl.errors import InputError
 from kernelctl.files import digest
 
 # Attributes of a cubin's .nv.info sections.
 _MAX_THREADS, _PARAM, _CLUSTER, _LARGE_PARAM = 0x05, 0x17, 0x3D, 0x45
-_IS_ENTRY = 0x10  # a bit of a symbol's st_other
+_SYMBOL = struct.Struct("<IBBHQQ")  # the name's offset, st_info, st_other, the section, the value and the size
+_IS_ENTRY, _IS_SHARED = 0x10, 0x40  # bits of st_other
+_GLOBAL_BINDING = 1
+_RELOCATABLE = b"\1\0"  # an e_type
+_DRIVER_FUNCTIONS = {"vprintf", "malloc", "free", "__assertfail"}  # the driver supplies these when it loads a cubin
 _NOTE = re.compile(r"\((C75[0-9][0-9])\) *(.*?)(?: in (?:the )?function '.*)?$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class Resources:
-    symbol: str
+    """`Resources` says what one kernel of a cubin needs of the GPU and of its caller."""
+
+    symbol: str  # the kernel's mangled name
     registers: int
     static_shared: int
     spill_bytes: int
@@ -29,32 +37,63 @@ class Resources:
     notes: tuple[str, ...]  # performance losses that ptxas reports only as information
 
     def to_json(self) -> dict[str, Any]:
+        """Return the fields as the cache and bundles store them."""
         return asdict(self)
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Resources":
+        """Return the resources that `to_json` stored."""
         tuples: dict[str, Any] = {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
         return Resources(**fields | tuples)
 
 
 @dataclass(frozen=True)
 class Cubin:
+    """A `Cubin` is the machine code of one source, with the resources of the kernel that is launched from it."""
+
     image: bytes
     resources: Resources
 
     @cached_property
     def hash(self) -> str:
+        """Return the hash of the machine code, which does not say which of its kernels is launched."""
         return digest(self.image)[:16]
 
     @cached_property
     def kernel_count(self) -> int:
-        """The number of `__global__` functions in the cubin. An AMD code object counts as having one."""
-        symbols = struct.iter_unpack("<IBBHQQ", section(self.image, ".symtab"))
-        return max(sum(bool(other & _IS_ENTRY) for _, _, other, *_ in symbols), 1)
+        """Return the number of `__global__` functions in the cubin. An AMD code object counts as having one."""
+        return max(sum(bool(other & _IS_ENTRY) for _, _, other, *_ in self._symbols()), 1)
+
+    @property
+    def undefined_symbols(self) -> list[str]:
+        """Return the symbols that only a linker could supply. Only a cubin built with -rdc can have any."""
+        if self.image[16:18] != _RELOCATABLE:
+            return []
+        strings = section(self.image, ".strtab")
+        names = [
+            strings[offset : offset + 1024].partition(b"\0")[0].decode(errors="replace")
+            for offset, info, other, section_index, *_ in self._symbols()
+            if not section_index and info >> 4 == _GLOBAL_BINDING and other != _IS_SHARED
+        ]
+        return [name for name in names if name not in _DRIVER_FUNCTIONS]
+
+    def _symbols(self) -> list[tuple[int, ...]]:
+        with _reading_elf():
+            return list(_SYMBOL.iter_unpack(section(self.image, ".symtab")))
 
 
+@contextmanager
+def _reading_elf() -> Iterator[None]:
+    """Turn a read past the end of an image, or of one of its tables, into an InputError."""
+    try:
+        yield
+    except (struct.error, IndexError, OverflowError):
+        raise InputError("the cubin is damaged, or is not an ELF file; build it again") from None
+
+
+@_reading_elf()
 def read_resources(image: bytes, symbol: str, log: str) -> Resources:
-    """`log` is that of ptxas -v, which has a paragraph for every kernel in the source."""
+    """Return what one kernel needs. `log` is that of ptxas -v, which has a paragraph for each kernel of the source."""
     paragraph = log.partition(f"Compiling entry function '{symbol}'")[2].partition("Compiling entry function")[0]
 
     def figure(pattern: str) -> int:
@@ -86,7 +125,9 @@ def read_resources(image: bytes, symbol: str, log: str) -> Resources:
     )
 
 
+@_reading_elf()
 def section(image: bytes, name: str) -> bytes:
+    """Return the contents of an ELF section, which are empty if there is no such section."""
     (table,) = struct.unpack_from("<Q", image, 0x28)
     stride, count, names_index = struct.unpack_from("<3H", image, 0x3A)
     headers = [struct.unpack_from("<I20xQQ", image, table + index * stride) for index in range(count)]
@@ -97,6 +138,7 @@ def section(image: bytes, name: str) -> bytes:
 
 
 def _attributes(info: bytes) -> Iterator[tuple[int, bytes]]:
+    """Yield the kind and the payload of each attribute in an .nv.info section that has a payload."""
     position = 0
     while position < len(info):
         form, attribute, size = struct.unpack_from("<BBH", info, position)

@@ -1,4 +1,4 @@
-"""Whether a compiled kernel can be launched as planned, and how many of its blocks fit an SM. Needs no GPU."""
+"""This module works out, with no GPU, whether a cubin can be launched and how many of its blocks fit on an SM."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,7 +14,7 @@ SCHEDULERS = 4  # each has its own quarter of the registers
 
 
 class Allocation(NamedTuple):
-    """How a vendor's SMs hand out registers and shared memory."""
+    """An `Allocation` says how a vendor's SMs hand out registers and shared memory."""
 
     warp: int
     registers: int
@@ -27,6 +27,7 @@ _ALLOCATION = {"nvidia": Allocation(WARP, 65536, 256, 128, 1024), "amd": Allocat
 
 
 def blocks_per_sm(target: Target, threads: int, registers: int, shared: int, barriers: int = 1) -> int:
+    """Return how many blocks of this size fit on one SM. `registers` is per thread, and `shared` is in bytes."""
     rules = _ALLOCATION[target.vendor]
     warps = cdiv(threads, rules.warp)
     per_warp = round_up(max(registers, 1) * rules.warp, rules.register_granule)
@@ -42,18 +43,19 @@ def blocks_per_sm(target: Target, threads: int, registers: int, shared: int, bar
 
 
 def occupancy(step: PlannedLaunch, resources: Resources) -> int:
+    """Return how many blocks of a launch fit on one SM."""
     shared = step.shared + resources.static_shared
     return blocks_per_sm(all_targets()[step.unit.target], step.threads, resources.registers, shared, resources.barriers)
 
 
 def most_threads(target: Target, resources: Resources) -> int:
-    """The largest block that the kernel's registers and launch bounds allow."""
+    """Return the size of the largest block that the kernel's registers and launch bounds allow."""
     fitting = [n for n in range(WARP, MAX_THREADS + 1, WARP) if blocks_per_sm(target, n, resources.registers, 0)]
     return min(fitting[-1], resources.max_threads or MAX_THREADS)
 
 
 def launch_obstacle(plan: Plan, cubins: Sequence[Cubin], gpu: GpuModel) -> str | None:
-    """Why the plan cannot be launched, as far as only compilation reveals it."""
+    """Return why the compiled plan cannot be launched, or None if it can."""
     for step, cubin in zip(plan.steps, cubins, strict=True):
         used = cubin.resources
         sizes = tuple(size_align(arg).size for arg in step.args)

@@ -1,108 +1,200 @@
-"""A snapshot of a source and all that it includes.
+"""This module takes a snapshot of a source and of every header that it includes.
 
 The compiler reads the snapshot, not the disk. So the cache key covers exactly the bytes that were compiled, even if a
-file is saved mid-run, and no path reaches a cubin.
+file is saved during a run, and no path reaches a cubin.
 """
 
 import codecs
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from kernelctl.compiler.backends import nvrtc
-from kernelctl.compiler.standard_headers import NEEDED_BY, STAND_INS
-from kernelctl.errors import InputError
-from kernelctl.files import KERNELS, digest
+from kernelctl.compiler.standard_headers import NEEDED_BY
+from kernelctl.files import KERNELS, digest, read_input
 
 # Every name in a snapshot starts with a folder that does not exist, so that NVRTC finds nothing beside the source.
 ROOT = "@/"
-_INCLUDE = re.compile(rb'(^[ \t]*#[ \t]*include[ \t]*|__has_include[ \t]*\([ \t]*)(["<])([^">\n]+)[">]', re.MULTILINE)
-_COMPUTED = re.compile(rb"^[ \t]*#[ \t]*include[ \t]+[A-Za-z_]", re.MULTILINE)
+MAX_FILE_BYTES = 256 << 20
+
+_GAP = rb"(?:[ \t\f\v]|\\\r?\n|/\*(?:[^*\n]|\*(?!/))*+\*/)*+"  # what may stand between the words of a directive
+_DIRECTIVE = rb"^" + _GAP + rb"(?:#|%:)" + _GAP
+_INCLUDE = re.compile(
+    rb"(?P<before>(?:" + _DIRECTIVE + rb"include(?P<next>_next)?|__has_include[ \t]*\()" + _GAP + rb")"
+    rb'(?P<quote>["<])(?P<name>[^">\n\0]+)[">]',
+    re.MULTILINE,
+)
+_COMPUTED_INCLUDE = re.compile(
+    rb"(?:"
+    + _DIRECTIVE
+    + rb"include(?:_next)?\b|^[ \t]*#[ \t]*(?:el)?if\b.*__has_include[ \t]*\()"
+    + _GAP
+    + rb"[A-Za-z_]",
+    re.MULTILINE,
+)
+_MACRO_LINE = re.compile(_DIRECTIVE + rb"(?:define|include)\b(?!" + _GAP + rb'["<])(?:.*\\\r?\n)*.*', re.MULTILINE)
+_PATH_LIKE = re.compile(r'"([^"\n\0]+)"|<([^<>\s\0]+)>|(?<![\w./+-])([\w./+-]+\.[A-Za-z]\w*)')
 _HEADER_SUFFIXES = {".h", ".hh", ".hpp", ".cuh", ".inc", ".inl", ".cu"}
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """A `Snapshot` holds a source and its headers, with each #include rewritten to name one of those headers."""
+
     name: str
     text: bytes
     headers: dict[str, bytes]
-    hash: str
+    hash: str  # also covers the toolkit's headers that they include
 
 
-def take_snapshot(source: Path, include: Sequence[Path], generated: Mapping[str, str]) -> Snapshot:
-    roots = [folder.resolve() for folder in (source.parent, *include, KERNELS / "include")]
-    names: dict[Path, str] = {}
-    pending: list[Path] = []
-    files: dict[str, bytes] = {}
-    toolkit_headers: set[Path] = set()
+@dataclass(frozen=True)
+class HeaderSearch:
+    """A `HeaderSearch` says where the headers of a source come from."""
 
-    def name_of(path: Path) -> str:
-        if path not in names:
+    folders: Sequence[Path]  # the user's, searched after the source's own
+    toolkit: tuple[Path, ...]  # searched next
+    supplied: Mapping[str, str]  # the text of generated headers and stand-ins, used for names found nowhere else
+    pre_includes: Sequence[str] = ()  # included before the source's first line
+    named_in_macros: Collection[str] = ()  # what `paths_in` finds in the macros that the build defines
+
+
+def take_snapshot(source: Path, search: HeaderSearch) -> Snapshot:
+    """Return a snapshot of the source. It has the headers of every branch of an #if, taken or not."""
+    return _SnapshotBuilder(source, search).build()
+
+
+def paths_in(macros: Iterable[str]) -> frozenset[str]:
+    """Return the words in these macros that may name a header, for an `#include MACRO`."""
+    return frozenset("".join(groups) for macro in macros for groups in _PATH_LIKE.findall(macro))
+
+
+class _SnapshotBuilder:
+    """A `_SnapshotBuilder` follows the includes of one source, and reads each file once."""
+
+    def __init__(self, source: Path, search: HeaderSearch) -> None:
+        self._source, self._search = source, search
+        self._roots = [_resolve(folder) for folder in (source.parent, *search.folders, KERNELS / "include")]
+        self._names: dict[Path, str] = {}
+        self._unread: deque[Path] = deque()
+        self._files: dict[str, bytes] = {}
+        self._toolkit_headers: set[Path] = set()
+
+    def build(self) -> Snapshot:
+        main = self._add(_resolve(self._source))
+        computing: list[Path] = []  # the folders of the files that have an `#include MACRO`
+        words = set(self._search.named_in_macros)
+        while self._unread:
+            path = self._unread.popleft()
+            text = re.sub(rb"\r(?!\n)", b"\n", _read(path))
+            if self._names[path] == main and self._search.pre_includes:
+                text = (
+                    b"".join(b'#include "%s"\n' % os.fsencode(n) for n in self._search.pre_includes)
+                    + b"#line 1\n"
+                    + text
+                )
+            self._files[self._names[path]] = self._redirect_includes(text, path.parent)
+            words |= paths_in(map(os.fsdecode, _MACRO_LINE.findall(text)))
+            if _COMPUTED_INCLUDE.search(text):
+                if not computing:
+                    self._add_every_header()
+                computing.append(path.parent)
+            if computing and not self._unread:
+                self._add_named_headers(words, list(dict.fromkeys([*computing, *self._roots])))
+
+        hashes = [f"{name} {digest(text)}" for name, text in sorted(self._files.items())]
+        hashes += sorted(_toolkit_hash(header, self._search.toolkit) for header in self._toolkit_headers)
+        return Snapshot(main, self._files.pop(main), self._files, digest(os.fsencode("\n".join(hashes))))
+
+    def _add(self, path: Path) -> str:
+        """Queue a file to be read, if it is new, and return its name in the snapshot."""
+        if path not in self._names:
             # The innermost root names a file, so that the name is the same wherever the project lies.
-            inside = [path.relative_to(root) for root in roots if path.is_relative_to(root)]
+            inside = [path.relative_to(root) for root in self._roots if path.is_relative_to(root)]
             name = ROOT + str(min(inside, key=lambda relative: len(relative.parts), default=path.name))
-            names[path] = f"{name}~{len(names)}" if name in names.values() else name
-            pending.append(path)
-        return names[path]
+            self._names[path] = f"{name}~{len(self._names)}" if name in self._names.values() else name
+            self._unread.append(path)
+        return self._names[path]
 
-    def redirect(found: re.Match[bytes], beside: Path) -> bytes:
-        spelled = os.fsdecode(found[3])
-        if path := _locate(spelled, [beside, *roots] if found[2] == b'"' else roots):
-            return found[1] + b'"' + name_of(path).encode() + b'"'
-        if path := _locate(spelled, nvrtc.include_folders()):
-            toolkit_headers.add(path)
-            files.update({name: STAND_INS[name].encode() for name in NEEDED_BY.get(spelled, ())})
-        elif (supplied := generated.get(spelled, STAND_INS.get(spelled))) is not None:
+    def _redirect_includes(self, text: bytes, folder: Path) -> bytes:
+        """Return the text of a file in this folder, with its includes naming the snapshot's headers."""
+
+        def redirect(found: re.Match[bytes]) -> bytes:
+            folders = [folder, *self._roots] if found["quote"] == b'"' else self._roots
+            if found["next"]:
+                own = max((i for i, root in enumerate(self._roots[:-1]) if folder.is_relative_to(root)), default=-1)
+                folders = self._roots[own + 1 :]
+            name = self._add_header(os.fsdecode(found["name"]), folders, folder)
+            return (
+                b'%s"%s"' % (found["before"].replace(b"include_next", b"include"), os.fsencode(name))
+                if name
+                else found[0]
+            )
+
+        return _INCLUDE.sub(redirect, text)
+
+    def _add_header(self, spelled: str, folders: Sequence[Path], includer: Path) -> str | None:
+        """Return the snapshot's name for a header, or None if it is the toolkit's or does not exist."""
+        supplied = self._search.supplied
+        if path := _locate(spelled, folders):
+            return self._add(path)
+        if path := _locate(spelled, self._search.toolkit):
+            self._toolkit_headers.add(path)
+            self._files |= {name: supplied[name].encode() for name in NEEDED_BY.get(spelled, ()) if name in supplied}
+        elif spelled in supplied:
             name = f"{ROOT}supplied/{spelled}"
-            files[name] = _INCLUDE.sub(lambda inner: redirect(inner, beside), supplied.encode())
-            return found[1] + b'"' + name.encode() + b'"'
-        return found[0]
+            self._files[name] = self._redirect_includes(supplied[spelled].encode(), includer)
+            return name
+        return None
 
-    main = name_of(source.resolve())
-    has_all = False
-    while pending:
-        path = pending.pop(0)
-        text = _read(path)
-        files[names[path]] = _INCLUDE.sub(lambda found: redirect(found, path.parent), text)  # noqa: B023
-        if not has_all and _COMPUTED.search(text):
-            # `#include MACRO` may name any header, so all go in, under the names that the macro would give.
-            has_all = True
-            for root in reversed(roots):
-                for header in sorted(p for p in root.rglob("*") if p.suffix in _HEADER_SUFFIXES and p != source):
-                    files[str(header.relative_to(root))] = f'#include "{name_of(header.resolve())}"\n'.encode()
+    def _add_every_header(self) -> None:
+        """Add all the headers under the roots, by their relative names, since `#include MACRO` may name any."""
+        for root in reversed(self._roots):
+            for header in sorted(root.rglob("*")):
+                if header.suffix in _HEADER_SUFFIXES and header != self._source and os.path.isfile(header):  # noqa: PTH113
+                    self._add_alias(str(header.relative_to(root)), self._add(_resolve(header)))
 
-    hashes = [f"{name} {digest(text)}" for name, text in sorted(files.items())]
-    hashes += sorted(_toolkit_hash(header) for header in toolkit_headers)
-    return Snapshot(main, files.pop(main), files, digest("\n".join(hashes)))
+    def _add_named_headers(self, words: set[str], folders: Sequence[Path]) -> None:
+        """Add the files that macros name, whatever their suffix and wherever they are."""
+        for word in sorted(words - self._files.keys()):
+            if name := self._add_header(word, folders, folders[0]):
+                self._add_alias(word, name)
+
+    def _add_alias(self, spelled: str, name: str) -> None:
+        self._files[spelled] = b'#include "%s"\n' % os.fsencode(name)
 
 
 def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes().removeprefix(codecs.BOM_UTF8)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
+    return read_input(path, MAX_FILE_BYTES).removeprefix(codecs.BOM_UTF8)
+
+
+def _resolve(path: Path) -> Path:
+    """Return a path without links. Unlike Path.resolve(), this leaves a loop of links for the reader to report."""
+    return Path(os.path.realpath(path))
 
 
 def _locate(name: str, folders: Sequence[Path]) -> Path | None:
-    return next(((folder / name).resolve() for folder in folders if (folder / name).is_file()), None)
+    """Return the first file of this name in the folders. Path.is_file() would raise for a name that is too long."""
+    return next((_resolve(folder / name) for folder in folders if os.path.isfile(folder / name)), None)  # noqa: PTH113
 
 
 @cache
-def _toolkit_header(path: Path) -> tuple[str, list[Path]]:
+def _toolkit_header(path: Path, toolkit: tuple[Path, ...]) -> tuple[str, list[Path]]:
+    """Return the hash of one of the toolkit's headers, and the headers that it includes."""
     text = _read(path)
-    folders = [path.parent, *nvrtc.include_folders()]
-    return digest(text), [found for _, _, name in _INCLUDE.findall(text) if (found := _locate(name.decode(), folders))]
+    names = [os.fsdecode(found["name"]) for found in _INCLUDE.finditer(text)]
+    return digest(text), [found for name in names if (found := _locate(name, [path.parent, *toolkit]))]
 
 
 @cache
-def _toolkit_hash(header: Path) -> str:
+def _toolkit_hash(header: Path, toolkit: tuple[Path, ...]) -> str:
+    """Return the hash of one of the toolkit's headers and of all that it includes."""
     hashes: dict[Path, str] = {}
     pending = [header]
     while pending:
         if (path := pending.pop()) not in hashes:
-            hashes[path], included = _toolkit_header(path)
+            hashes[path], included = _toolkit_header(path, toolkit)
             pending += included
     return digest(" ".join(sorted(hashes.values())))

@@ -1,4 +1,4 @@
-"""Stand-ins for the standard headers that NVRTC lacks, so that existing sources compile as they are written.
+"""This module has stand-ins for the standard headers that NVRTC lacks, so that sources compile as they are written.
 
 Each forwards to its counterpart in libcu++, the device-side standard library of the CUDA headers.
 """
@@ -32,6 +32,7 @@ _OFFSETOF = "#undef offsetof\n#define offsetof(type, member) ((::size_t)__INTADD
 
 
 def _forward(name: str, global_names: list[str]) -> str:
+    """Return a header that includes libcu++'s of this name, and declares its names where standard C++ has them."""
     usings = "".join(f"using ::cuda::std::{each};\n" for each in global_names)
     usings += "".join(f"#ifndef {m}\n#define {m} {value}\n#endif\n" for m, value in _MACROS.get(name, {}).items())
     usings += _OFFSETOF if name == "cstddef" else ""

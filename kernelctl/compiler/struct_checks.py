@@ -1,4 +1,4 @@
-"""Assertions that a kernel's structs lie in memory as the manifest says. They follow the source, and add no code."""
+"""This module writes static assertions that a kernel's structs have the layout that the manifest gives them."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -24,12 +24,12 @@ kc_is<'f'> kc_kind_of(const volatile float*);
 kc_is<'f'> kc_kind_of(const volatile double*);
 kc_is<'o'> kc_kind_of(...);
 """
-_OWN = re.compile(r"args[(:][0-9]")  # begins a line of the log about them
+_OWN = re.compile(r"args[(:][0-9]")  # begins each line of a log that is about these checks
 _KINDS = {"p": "a pointer", "f": "a float", "o": "neither a pointer nor a float"}
 
 
 def layout_checks(entry: str, structs: Sequence[tuple[int, StructArg]]) -> str:
-    """For the structs with named members, each with its place among the entry's parameters."""
+    """Return C++ to append to a source, which adds no machine code. Each struct comes with its parameter's index."""
     lines = []
     for index, struct in structs:
         alias = f"kc_struct{index}"
@@ -38,14 +38,15 @@ def layout_checks(entry: str, structs: Sequence[tuple[int, StructArg]]) -> str:
     return _TRAITS + "\n".join(lines) + "\n" if lines else ""
 
 
-def without_echoes(log: str) -> str:
-    """An error in the source, or a missing member, makes later checks fail too. Only the first error is then true."""
+def without_follow_on_errors(log: str) -> str:
+    """Return a log without the failed checks that only follow from an earlier error, such as a missing member."""
     errors = re.findall(r"^.*\berror\b.*", log, re.MULTILINE)
     first = errors[:1] if all(map(_OWN.match, errors)) else []
     return "\n".join(line for line in log.splitlines() if line in first or not _OWN.match(line))
 
 
 def _checks(alias: str, struct: StructArg, place: str) -> Iterator[str]:
+    """Yield the assertions for one struct. `alias` names its type, and `place` begins each message."""
     for name, member, offset in zip(struct.names, struct.fields, offsets(struct.fields), strict=False):
         size, kind, value = size_align(member).size, _kind(member), f"(({alias}*)0)->{name}"
         claims = {
@@ -66,6 +67,7 @@ def _checks(alias: str, struct: StructArg, place: str) -> Iterator[str]:
 
 
 def _kind(arg: Arg) -> str:
+    """Return the key in `_KINDS` for an argument."""
     if isinstance(arg, PointerArg):
         return "p"
     return "f" if isinstance(arg, ScalarArg) and arg.type in ("f32", "f64") else "o"

@@ -86,7 +86,7 @@ def describe_candidates(case: Case, space_filter: SpaceFilter, pool: CompilerPoo
         if pool and isinstance(verdict, Plan):
             cubins = pool.cubins(verdict)
             if isinstance(cubins, CompileFailure):
-                reason = cubins.reason
+                reason, usage = cubins.reason, {"log": cubins.log}
             else:
                 reason, usage = (
                     launch_obstacle(verdict, cubins, case.gpu),

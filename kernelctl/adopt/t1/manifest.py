@@ -15,7 +15,7 @@ from kernelctl.adopt.draft import RESERVED
 from kernelctl.adopt.t1 import arguments
 from kernelctl.adopt.t1.arguments import Arguments
 from kernelctl.adopt.t1.expressions import Translator, read_list
-from kernelctl.compiler.sources import take_snapshot
+from kernelctl.compiler.sources import HeaderSearch, take_snapshot
 from kernelctl.errors import unknown
 from kernelctl.spec.document import DocMapping, DocValue, match
 from kernelctl.spec.expr.tree import Value
@@ -197,7 +197,7 @@ class T1:
         self._words: set[str] | None = None  # of the source and its headers
         if found := next(filter(Path.is_file, places), None):
             self.source = found
-            snapshot = take_snapshot(found, self._include, {})
+            snapshot = take_snapshot(found, HeaderSearch(self._include, (), {}))
             text = b"\n".join([snapshot.text, *snapshot.headers.values()]).decode(errors="replace")
             self._words = set(re.findall(r"\w+", re.sub(r"//[^\n]*|/\*.*?\*/", " ", text, flags=re.DOTALL)))
         else:

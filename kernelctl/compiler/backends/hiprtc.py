@@ -1,79 +1,103 @@
-"""hipRTC, for AMD targets. It is optional, and runs in a child process, since some inputs crash it."""
+"""This back end compiles for AMD's targets with hipRTC, which is optional."""
 
 import ctypes
 import os
+import re
 import struct
-from functools import cache
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kernelctl.compiler.backends.nvrtc import Output
-from kernelctl.compiler.cubin import Resources, section
+from kernelctl.compiler.backends import nvrtc
+from kernelctl.compiler.cache import CompileFailure
+from kernelctl.compiler.cubin import Cubin, Resources, section
+from kernelctl.compiler.diagnostics import failure_from_log
+from kernelctl.compiler.interface import CompileRequest
+from kernelctl.compiler.sources import ROOT
 from kernelctl.errors import MachineError
-from kernelctl.worker import Worker
+from kernelctl.spec.target import Target
 
 _INSTALL = "install ROCm or conda-forge's hip-runtime-amd, and set ROCM_PATH to its prefix"
-_DEADLINE = 600.0
+_OPTIONS = ["-O3", "-std=c++17", "-fuse-cuid=none"]
+# These add options or include folders, and are no part of the cache key.
+_IGNORED_VARIABLES = [
+    "CPATH",
+    "C_INCLUDE_PATH",
+    "CPLUS_INCLUDE_PATH",
+    "HIPRTC_COMPILE_OPTIONS_APPEND",
+    "HIPRTC_LINK_OPTIONS_APPEND",
+    "AMD_COMGR_DRIVER_OPTIONS_APPEND",
+]
 
 
-class _Hiprtc:
-    def __init__(self) -> None:
-        prefix = os.environ.get("ROCM_PATH") or "/opt/rocm"
-        try:
-            self._library = ctypes.CDLL(str(Path(prefix, "lib/libhiprtc.so")))
-        except OSError as error:
-            raise MachineError(f"AMD targets need hipRTC ({error}); {_INSTALL}") from None
-
-    def version(self) -> str:
-        """That of the library's file: hiprtcVersion() gives only its interface's."""
-        return "hiprtc " + Path(self._library._name).resolve().name.partition(".so.")[2]
-
-    def run(self, source: bytes, name: str, headers: dict[str, bytes], entry: str, options: list[str]) -> Output:
-        library, program = self._library, ctypes.c_void_p()
-
-        def strings(items: list[bytes]) -> Any:
-            return (ctypes.c_char_p * len(items))(*items)
-
-        def fetch(what: str) -> bytes:
-            size = ctypes.c_size_t()
-            getattr(library, f"hiprtcGet{what}Size")(program, ctypes.byref(size))
-            buffer = ctypes.create_string_buffer(size.value + 1)
-            if size.value:
-                getattr(library, f"hiprtcGet{what}")(program, buffer)
-            return buffer.raw[: size.value]
-
-        texts, names = strings(list(headers.values())), strings([header.encode() for header in headers])
-        library.hiprtcCreateProgram(ctypes.byref(program), source, name.encode(), len(headers), texts, names)
-        library.hiprtcAddNameExpression(program, entry.encode())
-        status = library.hiprtcCompileProgram(program, len(options), strings([option.encode() for option in options]))
-        log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
-        symbol = ctypes.c_char_p()
-        if status or library.hiprtcGetLoweredName(program, entry.encode(), ctypes.byref(symbol)):
-            return Output(False, log or f"error: hipRTC failed with status {status}")
-        return Output(True, log, fetch("Code"), symbol=(symbol.value or b"").decode())
+def _library_path() -> Path:
+    return Path(os.environ.get("ROCM_PATH") or "/opt/rocm", "lib/libhiprtc.so")
 
 
-def _in_child(method: str, *args: object) -> Any:
-    worker = Worker(_Hiprtc)
-    try:
-        return worker.call(method, *args, deadline=_DEADLINE)
-    finally:
-        worker.stop()
-
-
-@cache
 def version() -> str:
+    """Return the version in the library's file name, since hiprtcVersion() gives only that of its interface."""
+    if not (path := _library_path()).exists():
+        raise MachineError(f"AMD targets need hipRTC ({path} does not exist); {_INSTALL}")
     _msgpack()
-    return str(_in_child("version"))
+    return "hiprtc " + path.resolve().name.partition(".so.")[2]
 
 
-def run(source: bytes, name: str, headers: dict[str, bytes], entry: str, options: list[str]) -> Output:
-    output: Output = _in_child("run", source, name, headers, entry, options)
-    return output
+def options(target: Target, debug: bool) -> list[str]:
+    """Return the options that come before a variant's flags."""
+    return [f"--offload-arch={target.arch}", *_OPTIONS, "-DKERNELCTL_DEBUG=1" if debug else "-DNDEBUG"]
 
 
-def read_resources(image: bytes, symbol: str) -> Resources:
-    """From the code object's metadata note."""
+def include_folders() -> tuple[Path, ...]:
+    """Return CUDA's folders. HIP's headers are built in, but a portable source names CUDA's in its other branches."""
+    return nvrtc.include_folders()
+
+
+def stand_in_headers() -> Mapping[str, str]:
+    """Return NVRTC's stand-ins, which also keep hipRTC from reading the host's standard headers of those names."""
+    return nvrtc.stand_in_headers()
+
+
+def compile(request: CompileRequest) -> Cubin | CompileFailure:
+    """Compile a request. Some inputs crash hipRTC, so call this only in a child process."""
+    for variable in _IGNORED_VARIABLES:
+        os.environ.pop(variable, None)
+    try:
+        library = ctypes.CDLL(str(_library_path()))
+    except OSError as error:
+        raise MachineError(f"AMD targets need hipRTC ({error}); {_INSTALL}") from None
+    program, symbol = ctypes.c_void_p(), ctypes.c_char_p()
+
+    def strings(items: list[bytes]) -> Any:
+        return (ctypes.c_char_p * len(items))(*items)
+
+    def fetch(what: str) -> bytes:
+        size = ctypes.c_size_t()
+        getattr(library, f"hiprtcGet{what}Size")(program, ctypes.byref(size))
+        buffer = ctypes.create_string_buffer(size.value + 1)
+        if size.value:
+            getattr(library, f"hiprtcGet{what}")(program, buffer)
+        return buffer.raw[: size.value]
+
+    name, headers = os.fsencode(request.sources.name.removeprefix(ROOT)), request.sources.headers
+    texts, names = strings(list(headers.values())), strings(list(map(os.fsencode, headers)))
+    library.hiprtcCreateProgram(ctypes.byref(program), request.text, name, len(headers), texts, names)
+    try:
+        library.hiprtcAddNameExpression(program, request.entry.encode())
+        flags = strings(list(map(os.fsencode, request.options)))
+        status = library.hiprtcCompileProgram(program, len(flags), flags)
+        if status or library.hiprtcGetLoweredName(program, request.entry.encode(), ctypes.byref(symbol)):
+            log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
+            log = re.sub(r"\S*/comgr-\w+/(input|include)/", "", log)
+            return failure_from_log(log or f"error: hipRTC failed with status {status}", request.entry)
+        if not (image := fetch("Code")):
+            return CompileFailure("the flags make hipRTC emit no machine code; remove -fgpu-rdc")
+        return Cubin(image, _read_resources(image, (symbol.value or b"").decode()))
+    finally:
+        library.hiprtcDestroyProgram(ctypes.byref(program))
+
+
+def _read_resources(image: bytes, symbol: str) -> Resources:
+    """Return what a kernel needs, according to the code object's metadata note."""
     note = section(image, ".note")
     name_size, size, _ = struct.unpack_from("<3I", note)
     start = 12 + -(-name_size // 4) * 4

@@ -1,28 +1,42 @@
-"""NVRTC and its headers, as the installed wheels provide them."""
+"""This back end compiles for NVIDIA's targets with NVRTC, as the installed wheels provide it."""
 
+import mmap
+import os
 import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from kernelctl.compiler.cache import CompileFailure
+from kernelctl.compiler.cubin import Cubin, read_resources
+from kernelctl.compiler.diagnostics import failure_from_log
+from kernelctl.compiler.interface import CompileRequest
+from kernelctl.compiler.standard_headers import STAND_INS
 from kernelctl.errors import MachineError
 from kernelctl.spec.target import Target
 
 _INSTALL = "pip install 'nvidia-cuda-nvrtc==13.0.*' 'nvidia-cuda-runtime==13.0.*' 'nvidia-cuda-cccl==13.0.*'"
+# Without a seed, names in anonymous namespaces carry the process id. Without --no-cache, NVRTC initialises CUDA.
+_OPTIONS = ["--ptxas-options=-v", "--device-as-default-execution-space", "--frandom-seed=1", "--no-cache"]
+_TRACE_INCLUDES = "-Xcudafe=--trace_includes"  # prints headers' names to stderr, and leaves the cubin as it is
+_BANNER = re.compile(rb"Cuda compilation tools, release [0-9.]+, V([0-9]+\.[0-9]+\.[0-9]+)")
 
 
 @dataclass(frozen=True)
 class Output:
+    """An `Output` is what one run of NVRTC returned."""
+
     ok: bool
     log: str
     cubin: bytes = b""
-    ptx: bytes = b""
     symbol: str = ""  # the entry's mangled name
 
 
 @cache
-def _nvrtc() -> Any:
+def _bindings() -> Any:
     try:
         from cuda.bindings import nvrtc
 
@@ -33,29 +47,93 @@ def _nvrtc() -> Any:
 
 
 @cache
+def version() -> str:
+    """Return NVRTC's version. nvrtcVersion() omits the patch level, so that is read from the library's banner."""
+    _, major, minor = _bindings().nvrtcVersion()
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    library = Path(str(load_nvidia_dynamic_lib("nvrtc").abs_path))
+    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as contents:
+        found = _BANNER.search(contents, max(contents.find(b"Cuda compilation tools"), 0))  # find() is the faster scan
+        return f"nvrtc {found[1].decode()}" if found else f"nvrtc {major}.{minor}"
+
+
+def check_supports(target: Target) -> None:
+    """Raise MachineError if this NVRTC cannot build for the target."""
+    if int(target.name[2:]) not in _bindings().nvrtcGetSupportedArchs()[1]:
+        raise MachineError(f"{version()} cannot build for {target.name}; run: {_INSTALL}")
+
+
+def options(target: Target, debug: bool) -> list[str]:
+    """Return the options that come before a variant's flags."""
+    check_supports(target)
+    return [f"-arch={target.arch}", *_OPTIONS, *(["-DKERNELCTL_DEBUG=1", "-lineinfo"] if debug else ["-DNDEBUG"])]
+
+
+@cache
 def include_folders() -> tuple[Path, ...]:
+    """Return the folders of the CUDA runtime's headers and of CCCL's."""
     from cuda.pathfinder import find_nvidia_header_directory
 
     return tuple(Path(folder) for name in ("cudart", "cccl") if (folder := find_nvidia_header_directory(name)))
 
 
-@cache
-def version() -> str:
-    """Such as `nvrtc 13.0.88`. nvrtcVersion() omits the patch level, which the head of any PTX has."""
-    ptx = run(b"", "empty.cu", {}, None, ["--no-cache"]).ptx
-    found = re.search(rb"V([0-9]+\.[0-9]+\.[0-9]+)", ptx)
-    return f"nvrtc {found[1].decode() if found else '.'.join(map(str, _nvrtc().nvrtcVersion()[1:]))}"
+def stand_in_headers() -> Mapping[str, str]:
+    """Return the text of each standard header that NVRTC lacks."""
+    return STAND_INS
 
 
-def check_supports(target: Target) -> None:
-    if int(target.name[2:]) not in _nvrtc().nvrtcGetSupportedArchs()[1]:
-        raise MachineError(f"{version()} cannot build for {target.name}; run: {_INSTALL}")
+def compile(request: CompileRequest) -> Cubin | CompileFailure:
+    """Compile a request. NVRTC installs signal handlers that exit the process, so call this only in a child."""
+    os.environ.pop("NVRTC_APPEND_FLAGS", None)  # it is no part of the cache key
+    sources = request.sources
+    flags = [*request.options, *(f"-I{folder}" for folder in request.include_folders), _TRACE_INCLUDES]
+    with _captured_stderr() as trace:
+        output = run(request.text, sources.name, sources.headers, request.entry, flags)
+    if not output.ok:
+        return failure_from_log(output.log, request.entry)
+    for name in trace:
+        if name not in sources.headers and _is_outside(name, request.include_folders):
+            return CompileFailure(
+                f"a macro includes {name}, which the cache cannot track; "
+                "add its folder to `include`, and name it relative to that folder"
+            )
+    if not output.cubin:
+        return CompileFailure("the flags make NVRTC emit no machine code; remove -dlto or -arch=compute_*")
+    cubin = Cubin(output.cubin, read_resources(output.cubin, output.symbol, output.log))
+    if missing := cubin.undefined_symbols:
+        return CompileFailure(
+            f"the cubin needs linking, which kernelctl does not do: it has the undefined symbols {', '.join(missing)}; "
+            "define them in the source or its headers, and launch child kernels from the manifest's `launches`"
+        )
+    return cubin
 
 
-def run(source: bytes, name: str, headers: dict[str, bytes], entry: str | None, options: list[str]) -> Output:
-    nvrtc = _nvrtc()
-    names = [header.encode() for header in headers]
-    _, program = nvrtc.nvrtcCreateProgram(source, name.encode(), len(names), list(headers.values()), names)
+def _is_outside(name: str, folders: tuple[Path, ...]) -> bool:
+    """Return whether a line of the trace names a file on the disk that is in none of the folders."""
+    path = Path(os.path.normpath(name))
+    return path.is_absolute() and not any(path.is_relative_to(os.path.normpath(folder)) for folder in folders)
+
+
+@contextmanager
+def _captured_stderr() -> Iterator[list[str]]:
+    """Yield a list that, once the block has ended, holds the lines that were written to descriptor 2 inside it."""
+    lines: list[str] = []
+    with os.fdopen(os.memfd_create("stderr"), "w+b") as capture, os.fdopen(os.dup(2), "wb") as original:
+        os.dup2(capture.fileno(), 2)
+        try:
+            yield lines
+        finally:
+            os.dup2(original.fileno(), 2)
+        capture.seek(0)
+        lines += [line.strip() for line in os.fsdecode(capture.read()).splitlines()]
+
+
+def run(source: bytes, name: str, headers: dict[str, bytes], entry: str | None, flags: list[str]) -> Output:
+    """Run NVRTC once, in this process, with exactly these inputs."""
+    nvrtc = _bindings()
+    names = list(map(os.fsencode, headers))
+    _, program = nvrtc.nvrtcCreateProgram(source, os.fsencode(name), len(names), list(headers.values()), names)
 
     def fetch(what: str) -> bytes:
         buffer = bytes(getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1])
@@ -66,11 +144,12 @@ def run(source: bytes, name: str, headers: dict[str, bytes], entry: str | None, 
     try:
         if entry:
             nvrtc.nvrtcAddNameExpression(program, entry.encode())
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), list(map(os.fsencode, flags)))
         log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status:
-            return Output(False, log or status.name)
+            is_explained = log and status.name in ("NVRTC_ERROR_COMPILATION", "NVRTC_ERROR_INVALID_OPTION")
+            return Output(False, log if is_explained else f"{log}\n{status.name}".strip())
         symbol = nvrtc.nvrtcGetLoweredName(program, entry.encode())[1].decode() if entry else ""
-        return Output(True, log, fetch("CUBIN"), fetch("PTX"), symbol)
+        return Output(True, log, fetch("CUBIN"), symbol)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

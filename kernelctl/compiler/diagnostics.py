@@ -1,0 +1,32 @@
+"""This module finds the reason for a failure in a compiler's log."""
+
+import re
+
+from kernelctl.compiler.cache import CompileFailure
+from kernelctl.compiler.param_overrides import OVERRIDE_ERROR
+from kernelctl.compiler.sources import ROOT
+from kernelctl.compiler.struct_checks import without_follow_on_errors
+
+_MACHINE_FAULT = re.compile(
+    r"out of memory|memory allocation failure|no space left|too many open files|failed to open libnvrtc"
+    r"|NVRTC_ERROR_(OUT_OF_MEMORY|BUILTIN_OPERATION|INTERNAL_ERROR|CANCELLED)",
+    re.IGNORECASE,
+)
+
+
+def failure_from_log(log: str, entry: str) -> CompileFailure:
+    """Return the failure that a log describes, with its first real error as the reason."""
+    log = log.replace(ROOT, "")
+    return CompileFailure(_reason(without_follow_on_errors(log), entry), log, bool(_MACHINE_FAULT.search(log)))
+
+
+def _reason(log: str, entry: str) -> str:
+    if override := re.search(rf'^(\S.*?): .*error: .*?"({OVERRIDE_ERROR}[^"]*)"', log, re.MULTILINE):
+        return f"{override[1]}: {override[2]}"
+    if failed := re.search(r'static assertion failed(?: with "(.*)"|.*?\': (.*))', log):
+        return f"static assertion failed: {failed[1] or failed[2]}"
+    errors = [line for line in log.splitlines() if re.search(r"\b(error|fatal)\b *(#[0-9]+(-D)?)?:", line)]
+    # An error in the source also loses the entry, which NVRTC reports first.
+    first = min(errors, key=lambda line: "__nv_name_map" in line, default=log)
+    first = " ".join(first.split())[:300]
+    return f"no kernel named {entry}: {first.partition('error: ')[2]}" if "__nv_name_map" in first else first
