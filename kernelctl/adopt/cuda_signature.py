@@ -1,4 +1,4 @@
-"""The kernels of a CUDA source, read from its text. The compiler has the last word on whatever is drafted from them."""
+"""This module reads kernels' signatures from the text of a CUDA source. The compiler then checks what it found."""
 
 import re
 from dataclasses import dataclass
@@ -16,27 +16,34 @@ _OVERRIDABLE = re.compile(r"^\s*#\s*ifndef\s+(\w+)\s*\n\s*#\s*define\s+\1[ \t]+(
 
 @dataclass(frozen=True)
 class Declaration:
+    """A `Declaration` is a function's parameter, a template's parameter or a struct's member."""
+
     name: str
     type: str  # without qualifiers or stars
     stars: int
-    is_const: bool  # of a pointer, what it points to
+    is_const: bool  # for a pointer, whether what it points to is const
     default: str | None
 
 
 @dataclass(frozen=True)
 class CudaSignature:
+    """A `CudaSignature` is the name and the parameters of a `__global__` function."""
+
     name: str  # with its namespaces
     template: list[Declaration]
     parameters: list[Declaration]
 
 
-class Source:
+class CudaSource:
+    """A `CudaSource` is the text of one file. Its `macro_defaults` are the integers that it defines under #ifndef."""
+
     def __init__(self, text: str) -> None:
-        text = _NOT_CODE.sub(" ", text)
-        self.macros = {name: int(value) for name, value in _OVERRIDABLE.findall(text)}
+        text = _NOT_CODE.sub(" ", re.sub(r"\r\n?", "\n", text))
+        self.macro_defaults = {name: int(value) for name, value in _OVERRIDABLE.findall(text)}
         self._code = _ATTRIBUTE.sub(" ", _DIRECTIVE.sub("", text))
 
     def kernels(self) -> dict[str, CudaSignature]:
+        """Return the kernels that the source defines, by their qualified names."""
         found = {}
         for kernel in _KERNEL.finditer(self._code):
             name = "::".join([*self._namespaces(kernel.start()), kernel["name"]])
@@ -46,7 +53,7 @@ class Source:
         return found
 
     def members(self, struct: str) -> list[Declaration] | None:
-        """Of a struct that has only data."""
+        """Return the members of a struct, or None unless the source defines it with only plain data."""
         body = re.search(rf"\bstruct\s+{re.escape(struct.rpartition('::')[2])}\s*\{{([^{{}}()\[\]]*)\}}", self._code)
         if not body:
             return None
@@ -58,12 +65,13 @@ class Source:
         return members
 
     def resolved(self, name: str) -> str:
-        """The type behind a `using` or a `typedef`."""
+        """Return the type that a `using` or a `typedef` gives this name, or else the name itself."""
         word = re.escape(name)
         alias = re.search(rf"\busing\s+{word}\s*=([\w:\s]+);|\btypedef\s([\w:\s]+)\s{word}\s*;", self._code)
         return _plain(alias[1] or alias[2]) if alias else name
 
     def _namespaces(self, position: int) -> list[str]:
+        """Return the named namespaces that are open at a position, from the outermost."""
         scopes: list[str | None] = []
         for brace in re.finditer(r"(?:\bnamespace\s+([\w:]+)\s*)?\{|\}", self._code[:position]):
             scopes = scopes[:-1] if brace[0] == "}" else [*scopes, brace[1]]
@@ -71,6 +79,7 @@ class Source:
 
 
 def _split(text: str) -> list[str]:
+    """Split a list at the commas that are outside all brackets."""
     parts, depth = [""], 0
     for token in re.findall(r"<<|.", text, re.DOTALL):
         depth += (token in ("(", "<", "[")) - (token in (")", ">", "]"))
@@ -82,6 +91,7 @@ def _split(text: str) -> list[str]:
 
 
 def _plain(text: str) -> str:
+    """Return a type without its qualifiers and stars."""
     return " ".join(_QUALIFIER.sub(" ", text).replace("*", " ").split())
 
 

@@ -10,7 +10,7 @@ from kernelctl.bench.compare import compare
 from kernelctl.bench.recorded_peers import RecordedPeers
 from kernelctl.bench.results import machine_of, peer_times, results_of
 from kernelctl.bench.results_reader import read_machine, read_run
-from kernelctl.cli import options
+from kernelctl.cli import compile_options, options
 from kernelctl.cli.baseline import gate_options, open_gate
 from kernelctl.cli.output import microseconds, note, print_json, print_table, rate, say, speed_up
 from kernelctl.cli.report_sections import gate_section, show
@@ -36,6 +36,7 @@ from kernelctl.spec.workload import benchmark_sizes, resolve_tasks
 )
 @gate_options
 @options.sms
+@compile_options.compile_deadline
 @options.as_json
 def command(
     subjects: tuple[str, ...],
@@ -47,6 +48,7 @@ def command(
     threshold: float | None,
     allow_different: bool,
     sms: int | None,
+    compile_deadline: float | None,
     as_json: bool,
 ) -> None:
     """Time the config that lookup chooses against the default and the kernel's peers, interleaved."""
@@ -55,7 +57,7 @@ def command(
 
     @cache
     def store(manifest: Manifest) -> JitStore:
-        return JitStore(manifest, find_tables(manifest, folders))
+        return JitStore(manifest, find_tables(manifest, folders), compile_deadline)
 
     stores = [store(task.manifest) for task in tasks]
     recorded_peers = RecordedPeers(recorded) if recorded else None

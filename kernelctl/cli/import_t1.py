@@ -1,3 +1,5 @@
+"""This is `kernelctl import`, which writes a kernel folder from a T1 file."""
+
 import shlex
 from pathlib import Path
 
@@ -57,6 +59,7 @@ def command(file: Path, out: Path, trust: str | None, unverified: bool, target: 
 
 
 def _config(text: str) -> DocValue:
+    """Return the values that --trust gives."""
     pairs = [] if text.strip().lower() == "default" else [part.partition("=") for part in text.split(",")]
     config = {name.strip(): value.strip() for name, equals, value in pairs if equals}
     if len(config) < len(pairs):

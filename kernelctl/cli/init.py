@@ -1,3 +1,5 @@
+"""This is `kernelctl init`, which writes a starter kernel or drafts a manifest for a source."""
+
 import shlex
 from pathlib import Path
 

@@ -86,12 +86,10 @@ class OverrideGuard:
                     yield _Override(line, name, None)
 
     def _is_used_after(self, index: int, name: str) -> bool:
-        """Return whether a name appears after its #undef, other than to be defined again or restored."""
+        """Return whether a name appears after its #undef, other than to be defined again."""
         word = re.compile(rf"\b{re.escape(name)}\b")
         for line in self._lines[index + 1 :]:
             if line.keyword == "define" and word.match(line.text):
-                return False
-            if "pop_macro" in line.text and word.search(line.text):
                 return False
             if line.keyword != "undef" and word.search(re.sub(_STRING, "", line.text)):
                 return True
@@ -127,8 +125,10 @@ def _lines_of(file: str, text: bytes) -> Iterator[_Line]:
 
 
 def _known_value(line: _Line, macros: set[str]) -> bool | None:
-    """Return the value of an #if that only asks whether one of the macros is defined, and None for any other."""
+    """Return the value of `#if 0`, or of an #if that only asks whether one of the macros is defined; else None."""
     if line.keyword != "if":
         return line.keyword == "ifdef" if line.text in macros else None
+    if line.text == "0":
+        return False
     test = _IS_DEFINED.fullmatch(line.text)
     return not test[1] if test and test[2] in macros else None

@@ -31,15 +31,42 @@ _MACROS = {"cfloat": _FLOAT_LIMITS, "cmath": _MATH_CONSTANTS}
 _OFFSETOF = "#undef offsetof\n#define offsetof(type, member) ((::size_t)__INTADDR__(&((type*)0)->member))\n"
 
 
+def _defaults(macros: dict[str, str]) -> str:
+    """Return directives that define each macro, unless it is defined already."""
+    return "".join(f"#ifndef {name}\n#define {name} {value}\n#endif\n" for name, value in macros.items())
+
+
 def _forward(name: str, global_names: list[str]) -> str:
     """Return a header that includes libcu++'s of this name, and declares its names where standard C++ has them."""
     usings = "".join(f"using ::cuda::std::{each};\n" for each in global_names)
-    usings += "".join(f"#ifndef {m}\n#define {m} {value}\n#endif\n" for m, value in _MACROS.get(name, {}).items())
+    usings += _defaults(_MACROS.get(name, {}))
     usings += _OFFSETOF if name == "cstddef" else ""
     return f"#pragma once\n#include <cuda/std/{name}>\n#include <cuda/std/cstddef>\n{_AS_STD}{usings}"
 
 
+# nvcc includes the headers of these macros by itself, so a source may use them with no #include.
+STANDARD_MACROS = "standard_macros.h"
+_POSIX_CONSTANTS = {
+    "M_E": "2.71828182845904523536",
+    "M_LOG2E": "1.44269504088896340736",
+    "M_LOG10E": "0.434294481903251827651",
+    "M_LN2": "0.693147180559945309417",
+    "M_LN10": "2.30258509299404568402",
+    "M_PI": "3.14159265358979323846",
+    "M_PI_2": "1.57079632679489661923",
+    "M_PI_4": "0.785398163397448309616",
+    "M_1_PI": "0.318309886183790671538",
+    "M_2_PI": "0.636619772367581343076",
+    "M_2_SQRTPI": "1.12837916709551257390",
+    "M_SQRT2": "1.41421356237309504880",
+    "M_SQRT1_2": "0.707106781186547524401",
+}
+_OTHER_MACROS = _POSIX_CONSTANTS | {f"{name}f": f"{value}f" for name, value in _POSIX_CONSTANTS.items()}
+_OTHER_MACROS |= {"HUGE_VAL": "__builtin_huge_val()", "HUGE_VALF": "__builtin_huge_valf()", "MAXFLOAT": "FLT_MAX"}
+_OTHER_MACROS |= {"RAND_MAX": "2147483647", "EXIT_SUCCESS": "0", "EXIT_FAILURE": "1"}
+
 STAND_INS = {
+    STANDARD_MACROS: "".join(f"#include <{name}.h>\n" for name in _C_HEADERS) + _defaults(_OTHER_MACROS),
     **{
         spelled: _forward(f"c{name}", names)
         for name, names in _C_HEADERS.items()

@@ -93,9 +93,9 @@ class KernelStore(ABC):
 class JitStore(KernelStore):
     """Compiles a config when it is first needed."""
 
-    def __init__(self, manifest: Manifest, tables: Sequence[Table]) -> None:
+    def __init__(self, manifest: Manifest, tables: Sequence[Table], compile_deadline: float | None = None) -> None:
         super().__init__(manifest, tables)
-        self._jobs = RequestBuilder()
+        self._jobs = RequestBuilder(deadline=compile_deadline)
         self._built: dict[CompileUnit, Cubin | CompileFailure] = {}
 
     def compiler(self, target: str) -> str:

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from support import H100, PLANTED, ROOT, copy_kernel, edit
 from support.schemas import validator
 
-from kernelctl.adopt.t1.expressions import Translator, read_list
+from kernelctl.adopt.t1.expressions import ExpressionTranslator, read_list
 from kernelctl.cli import main
 from kernelctl.compiler.cache import CompileFailure
 from kernelctl.compiler.request import RequestBuilder
@@ -205,7 +205,10 @@ def test_conditions_mean_what_they_do_in_python():
         form = rng.choice(["{} == {}", "{} < {} <= {}", "{} and not {} or {} > 1", "({} or {}) >= {}", "{} in [{}, 2]"])
         text = form.format(term(3), term(2), term(1))
         restated = names.parse(
-            DocValue(Translator(values, dict(zip("xyz", "xyz", strict=True)), []).condition(DocValue(text, "t")), "t")
+            DocValue(
+                ExpressionTranslator(values, dict(zip("xyz", "xyz", strict=True)), []).condition(DocValue(text, "t")),
+                "t",
+            )
         )
         for _ in range(8):
             scope = {name: rng.choice(options) for name, options in values.items()}

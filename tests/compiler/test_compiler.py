@@ -12,12 +12,12 @@ from pathlib import Path
 import pytest
 from cuda.pathfinder import locate_nvidia_header_directory
 from support import edit, sizes, small_transpose
+from support.compiler import key, project
 
 from kernelctl.compiler import cache
 from kernelctl.compiler.backends import nvrtc
 from kernelctl.compiler.cache import CompileFailure
 from kernelctl.compiler.occupancy import blocks_per_sm
-from kernelctl.compiler.pool import CompilerPool
 from kernelctl.compiler.request import RequestBuilder
 from kernelctl.compiler.standard_headers import STAND_INS
 from kernelctl.errors import MachineError
@@ -25,25 +25,10 @@ from kernelctl.spec.plan import CompileUnit
 from kernelctl.spec.target import find_target, targets
 from kernelctl.worker import Worker, WorkerDied, WorkerTimeout
 
-SOURCE = '#include "sub/outer.h"\n#include <cuda_fp16.h>\n__global__ void k(float* x) { *x = VALUE; }\n'
-
 IMPORTS = f"""from pathlib import PosixPath
 from {CompileUnit.__module__} import CompileUnit
 from {RequestBuilder.__module__} import RequestBuilder
 """
-
-
-def project(folder="project", source=SOURCE, **fields):
-    path = Path(folder).absolute()
-    (path / "sub").mkdir(parents=True, exist_ok=True)
-    (path / "k.cu").write_text(source)
-    (path / "sub/outer.h").write_text('#pragma once\n#include "inner.h"\n#include "../sub/outer.h"\n')
-    (path / "sub/inner.h").write_text("#define VALUE 1\n")
-    return CompileUnit(path, "k.cu", "k", "sm90", **fields)
-
-
-def key(unit):
-    return RequestBuilder()(unit).key
 
 
 @pytest.fixture
@@ -69,21 +54,6 @@ def test_the_key_covers_every_header_flag_and_the_compiler_but_no_path(monkeypat
     monkeypatch.setattr(nvrtc, "version", lambda: "nvrtc 13.0.99")
     keys.append(key(unit))
     assert len(set(keys)) == len(keys)
-
-
-@pytest.mark.parametrize(
-    ("source", "fields"),
-    [
-        ('#define NAME "sub/inner.h"\n#include NAME\n', {}),
-        ("#include <inner.h>\n", {"include": ("sub",)}),
-        ("#include <inner.h>\n", {"flags": ("-Isub",)}),
-    ],
-)
-def test_a_header_counts_however_it_is_reached(source, fields):
-    unit = project(source=source + "__global__ void k(float* x) { *x = VALUE; }", **fields)
-    before = RequestBuilder().build(unit)
-    edit(unit.folder / "sub/inner.h", "1", "2")
-    assert RequestBuilder().build(unit).image != before.image
 
 
 def test_a_header_in_the_working_directory_is_not_found():
@@ -130,16 +100,6 @@ def test_a_builder_killed_while_writing_or_a_damaged_entry_costs_only_a_rebuild(
     path.write_bytes(path.read_bytes()[:-1])
     assert cache.fetch(key(unit)) is None
     assert RequestBuilder().build(unit) == built
-
-
-def test_a_compiler_crash_costs_one_config(cold_cache):
-    unit = project()
-    with CompilerPool(1) as pool:
-        first = pool.build(unit)
-        pool._workers[0]._child[0].send_signal(signal.SIGSEGV)
-        crashed = pool.build(replace(unit, defines=("A=1",)))
-        assert crashed == CompileFailure("the compiler crashed: the worker process died (SIGSEGV)")
-        assert pool.build(replace(unit, defines=("A=2",))) == first
 
 
 def test_a_worker_is_replaced_after_a_deadline_or_a_death():

@@ -1,18 +1,20 @@
-"""A T1 file's arguments and their expected contents, as a manifest's tensors, `args` and reference."""
+"""This module turns a T1 file's arguments and their expected contents into tensors, `args` and a reference."""
 
-import hashlib
+import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kernelctl.adopt.t1.expressions import Translator
+from kernelctl.adopt.t1.expressions import ExpressionTranslator
 from kernelctl.errors import unknown
+from kernelctl.files import digest, read_input
 from kernelctl.spec.document import DocMapping, DocValue, match
 from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.manifest.model import SCALAR_FORMATS
 
 MODULE = "reference.py"
+MAX_DATA_BYTES = 16 << 30
 
 _ELEMENTS = {"half": "f16", "float": "f32", "double": "f64", "bool": "u8", "custom": "u8", "int": "i32"}
 _ELEMENTS |= {f"{sign}int{bits}": f"{sign or 'i'}{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
@@ -47,6 +49,8 @@ Reader = Callable[[DocValue, Collection[str], Collection[str]], DocMapping]
 
 @dataclass
 class _Buffer:
+    """A `_Buffer` is a Vector or a Symbol argument. `key` is its name in the manifest."""
+
     key: str
     dtype: str
     shape: list[str]
@@ -55,8 +59,12 @@ class _Buffer:
 
 
 class Arguments:
-    def __init__(self, translator: Translator, claim: Callable[[str], str], read: Reader, notes: list[str]) -> None:
-        self._translator, self._claim, self._read, self._notes = translator, claim, read, notes
+    """`Arguments` collects the parts of a manifest that come from a T1 file's arguments, one at a time."""
+
+    def __init__(
+        self, translator: ExpressionTranslator, unique_name: Callable[[str], str], read: Reader, notes: list[str]
+    ) -> None:
+        self._translator, self._unique_name, self._read, self._notes = translator, unique_name, read, notes
         self._buffers: dict[str, _Buffer] = {}
         self._names: set[str] = set()
         self.problem: dict[str, Any] = {}
@@ -64,24 +72,28 @@ class Arguments:
         self.args: list[str] = []
         self.constants: dict[str, str] = {}
         self.shared: list[str] = []
-        self._functions: list[str] = []  # of the module
-        self.data: dict[str, Path] = {}  # files for the kernel's folder, and where each is now
+        self._functions: list[str] = []  # those of the reference's module
+        self.data: dict[str, bytes] = {}  # the data files of the kernel's folder
 
     @property
     def tensors(self) -> dict[str, Any]:
+        """Return the manifest's `tensors`."""
         types = {b.key: (f"{b.role} {b.dtype}[{', '.join(b.shape)}]", b.fill) for b in self._buffers.values()}
         return {key: {"type": text, "fill": fill} if fill else text for key, (text, fill) in types.items()}
 
     @property
     def outputs(self) -> list[_Buffer]:
+        """Return the buffers that the kernel writes."""
         return [buffer for buffer in self._buffers.values() if buffer.role != "in"]
 
     def module(self) -> str | None:
+        """Return the text of reference.py, or None if nothing needs that file."""
         text = "\n\n".join(self._functions)
         helpers = [helper for name, helper in _HELPERS.items() if f"{name}(" in text]
         return "\n\n".join([*[_PREAMBLE] * ("np." in text or bool(helpers)), *helpers, text]) if text else None
 
     def add(self, item: DocValue) -> None:
+        """Add one element of the file's `Arguments`."""
         optional = ["Name", "Size", "TypeSize", "AccessType", "MemType", "Output", *_CONTENTS]
         fields = self._read(item, ["Type", "MemoryType"], optional)
         name = fields["Name"].identifier() if "Name" in fields else f"argument{len(self._names)}"
@@ -101,14 +113,14 @@ class Arguments:
             size = "1" if memory == "Symbol" and "Size" not in fields else self._translator.size(fields["Size"])
             in_constant = memory == "Symbol" or match(fields["MemType"].value, ("Constant",)) is not None
             shape, role = [size, str(lanes)] if lanes > 1 else [size], "in" if in_constant else _role(fields)
-            buffer = _Buffer(self._claim(name), _ELEMENTS[element], shape, role, None)
+            buffer = _Buffer(self._unique_name(name), _ELEMENTS[element], shape, role, None)
             buffer.fill = self._fill(buffer, fields, spelled == "bool")
             self._buffers[name] = buffer
             self.args += [buffer.key] * (memory == "Vector")
             self.constants |= {name: buffer.key} if in_constant else {}
 
     def rounding(self) -> dict[str, Any]:
-        """The tolerance of each output, where the file states none."""
+        """Return each output's tolerance, for a file that states none."""
         return {
             output.key: dict.fromkeys(["relative", "of_scale"], _ROUNDING[output.dtype])
             if output.dtype in _ROUNDING
@@ -117,7 +129,7 @@ class Arguments:
         }
 
     def add_reference(self, items: list[DocValue]) -> dict[str, Any]:
-        """Returns the tolerance of each output."""
+        """Add a reference that gives the file's `ReferenceArguments`, and return each output's tolerance."""
         tolerance: dict[str, Any] = {}
         results = {}
         for buffer in self.outputs:
@@ -153,6 +165,7 @@ class Arguments:
         return tolerance
 
     def add_missing_reference(self) -> None:
+        """Add a reference that raises until the user writes it."""
         outputs = ", ".join(f'"{buffer.key}": ...' for buffer in self.outputs)
         self._functions.append(
             f"def reference({', '.join(self._inputs())}):\n"
@@ -171,16 +184,17 @@ class Arguments:
             raise fields["Type"].expected("a scalar of 32 or 64 bits, or a bool")
         value = _number(fields["FillValue"])
         if c_type in ("f32", "f64"):
-            self.scalars[key := self._claim(name)] = {"type": "float", "default": value, "test": value}
+            self.scalars[key := self._unique_name(name)] = {"type": "float", "default": value, "test": value}
         elif value != int(value):
             raise fields["FillValue"].expected("a whole number")
         elif value < 0:
             key = str(int(value))
         else:
-            self.problem[key := self._claim(name)] = {"type": "int", "default": int(value)}
+            self.problem[key := self._unique_name(name)] = {"type": "int", "default": int(value)}
         self.args.append(f"{c_type}({key})")
 
     def _fill(self, buffer: _Buffer, fields: DocMapping, is_bool: bool) -> str | None:
+        """Return a tensor's `fill`, or None for the default one."""
         kind = _fill_type(fields)
         if kind == "Random":
             return "range(0, 2)" if is_bool else None
@@ -191,20 +205,31 @@ class Arguments:
         return f"{MODULE}:fill_{buffer.key}"
 
     def _contents(self, buffer: _Buffer, stem: str, fields: DocMapping, shape: str) -> str:
-        """As Python, made only of numbers and of names that have been checked."""
+        """Return Python code for a buffer's contents. It is made only of numbers and of names that were checked."""
         kind, storage = _fill_type(fields), DTYPES[buffer.dtype].storage
         if kind == "Constant":
             return f"np.full({shape}, {_number(fields['FillValue'])})"
         if kind != "BinaryRaw":
             self._notes.append(f"{fields['FillType'].place}: {kind} is not imported; write that part of {MODULE}")
             return f'to_write("the contents of {stem}")'
-        path = Path(fields.parent.file).parent / fields["DataSource"].text().replace("\\", "/")
-        if not path.is_file():
-            raise fields["DataSource"].error(f"no such file: {path}")
-        self.data[f"{stem}.bin"] = path
-        with path.open("rb") as file:
-            sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-        return f'read_raw("{stem}.bin", "{storage}", {shape}, sha256="{sha256}")'
+        data = self.data[f"{stem}.bin"] = _read_data(fields["DataSource"], Path(fields.parent.file).parent)
+        return f'read_raw("{stem}.bin", "{storage}", {shape}, sha256="{digest(data)}")'
+
+
+def _read_data(item: DocValue, folder: Path) -> bytes:
+    """Return the contents of a data file. They will be committed, so the file must be in the T1 file's own folder."""
+    named = item.text().replace("\\", "/")
+    if "\0" in named:
+        raise item.expected("a file name")
+    path, root = Path(os.path.realpath(folder / named)), Path(os.path.realpath(folder))
+    if not path.is_relative_to(root):
+        raise item.error(f"{named} is outside the T1 file's folder, or links out of it; copy it into {root} first")
+    # The T1 file may have been saved in a home folder, beside .ssh.
+    if any(part.startswith(".") for part in path.relative_to(root).parts):
+        raise item.error(f"{named} is hidden, or in a hidden folder; copy it to a plain name in {root} first")
+    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file() raises for a name that is too long)
+        raise item.error(f"no such file: {folder / named}")
+    return read_input(path, MAX_DATA_BYTES)
 
 
 def _shape(buffer: _Buffer) -> str:
@@ -212,7 +237,7 @@ def _shape(buffer: _Buffer) -> str:
 
 
 def _role(fields: DocMapping) -> str:
-    """An output that the file fills is `inout`, since the kernel may add to that fill, or leave some of it."""
+    """Return a vector's role. A filled output is `inout`, since the kernel may add to the fill or leave some of it."""
     if "AccessType" not in fields:
         return "inout" if "Output" not in fields or fields["Output"].value else "in"
     access = fields["AccessType"].choice(["ReadOnly", "WriteOnly", "ReadWrite"], "access type")

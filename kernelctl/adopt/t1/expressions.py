@@ -1,4 +1,4 @@
-"""T1's Python expressions, restated in the manifest's language. None is executed: the allow-list evaluates them."""
+"""This module translates T1's Python expressions into the manifest's language. It executes none of them."""
 
 import ast
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ _TRUTHS = {"true": 1, "false": 0}
 
 
 def read_list(item: DocValue) -> list[Value]:
-    """Literals, `range`, comprehensions with one `for`, and sums of these."""
+    """Return a parameter's values, from literals, a `range`, a comprehension with one `for`, or a sum of these."""
     if isinstance(item.value, list):
         return _listed(item, ast.List([ast.Constant(value) for value in item.value]))
     tree = syntax(item)
@@ -51,6 +51,7 @@ def _listed(item: DocValue, tree: ast.expr) -> list[Value]:
 
 
 def _value(item: DocValue, tree: ast.expr, scope: Scope) -> Value:
+    """Return the value of one element of such a list."""
     match tree:
         case ast.Constant(value=str(word)):
             return word
@@ -68,20 +69,23 @@ def _value(item: DocValue, tree: ast.expr, scope: Scope) -> Value:
 
 
 class _Ratio(NamedTuple):
-    """Python's `/` gives a real number, which `%` and sizes cannot take. So quotients are kept as exact fractions."""
+    """A `_Ratio` is an exact fraction. Python's `/` gives a real number, which `%` and sizes cannot take."""
 
     above: ast.expr
     below: ast.expr = _ONE
 
     def divided(self, op: ast.operator) -> ast.expr:
+        """Return the expression that divides the numerator by the denominator with this operator."""
         return self.above if self.below is _ONE else ast.BinOp(self.above, op, self.below)
 
 
-class Translator:
+class ExpressionTranslator:
+    """An `ExpressionTranslator` rewrites the expressions of one T1 file."""
+
     def __init__(
         self, params: Mapping[str, Sequence[Value]], spelled: Mapping[str, str], problem_size: Sequence[str]
     ) -> None:
-        """`spelled` has each parameter's name in the manifest, and `problem_size` the key of each extent."""
+        """Set the names in scope. `spelled` has each parameter's name in the manifest, `problem_size` each extent's."""
         self._params, self._spelled, self._problem_size = params, spelled, problem_size
         self._outside, self._inside = SymbolTable(), SymbolTable()
         for key in problem_size:
@@ -91,14 +95,15 @@ class Translator:
             self._inside.declare(spelled[name], values)
 
     def condition(self, item: DocValue) -> str:
+        """Return a condition as a rule for `require`."""
         return self._text(item, "condition")
 
     def extent(self, item: DocValue) -> str:
-        """An integer for each config. A fraction is rounded down."""
+        """Return an expression that gives an integer for each config. A fraction is rounded down."""
         return self._text(item, "extent")
 
     def size(self, item: DocValue) -> str:
-        """An integer for all configs, in which a parameter stands for the list of its values."""
+        """Return an expression that gives one integer for all configs. A parameter stands for its list of values."""
         return self._text(item, "size")
 
     def _text(self, item: DocValue, use: str) -> str:
@@ -111,23 +116,25 @@ class Translator:
         return (self._outside if self._is_size else self._inside).convert(item, tree).text
 
     def _truth(self, tree: ast.expr) -> ast.expr:
-        """Where only truth counts, `and` and `or` mean what they do in Python."""
+        """Translate a condition. Only its truth counts, so `and` and `or` need not give one of their operands."""
         if isinstance(tree, ast.BoolOp):
             return ast.BoolOp(tree.op, [self._truth(value) for value in tree.values])
         return self._ratio(tree).above
 
     def _plain(self, tree: ast.expr) -> ast.expr:
+        """Translate an expression, with true division for any fraction."""
         return self._ratio(tree).divided(ast.Div())
 
     def _ratio(self, tree: ast.expr) -> _Ratio:
-        ratio = self._restated(tree)
-        # Restating repeats operands, so a short expression can grow a great deal.
+        """Translate an expression into a fraction, within a limit on its size."""
+        ratio = self._translate(tree)
+        # Translating repeats operands, so a short expression can grow a great deal.
         self._nodes += sum(1 for part in ratio for _ in ast.walk(part))
         if self._nodes > 10 * MAX_NODES:
             raise self._item.error("the expression is too large")
         return ratio
 
-    def _restated(self, tree: ast.expr) -> _Ratio:
+    def _translate(self, tree: ast.expr) -> _Ratio:
         match tree:
             case ast.Name(id=name) if name in self._params:
                 if self._is_size and len(self._params[name]) > 1:
@@ -191,6 +198,7 @@ def _times(a: ast.expr, b: ast.expr) -> ast.expr:
 
 
 def _arithmetic(op: ast.operator, a: _Ratio, b: _Ratio) -> _Ratio:
+    """Return the result of a binary operator on two fractions."""
     left, right, below = _times(a.above, b.below), _times(b.above, a.below), _times(a.below, b.below)
     match op:
         case ast.Add() | ast.Sub() | ast.Mod():

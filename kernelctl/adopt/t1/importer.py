@@ -1,13 +1,12 @@
-"""A kernel folder from a T1 file."""
+"""This module writes a kernel folder from a T1 file."""
 
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kernelctl.adopt.scaffold import WORKLOAD, create, first_fault
 from kernelctl.adopt.t1.arguments import MODULE
-from kernelctl.adopt.t1.manifest import T1
+from kernelctl.adopt.t1.manifest import T1File
 from kernelctl.errors import InputError
 from kernelctl.spec import yaml_text
 from kernelctl.spec.document import DocValue
@@ -23,7 +22,9 @@ _NO_SOURCE = '#error "copy the source of the kernel over this file"\n'
 
 
 @dataclass(frozen=True)
-class Imported:
+class ImportResult:
+    """An `ImportResult` says what `import_t1` wrote, and what the user should know about it."""
+
     kernel: str
     files: list[Path]
     configs: int
@@ -32,9 +33,9 @@ class Imported:
     notes: list[str]
 
 
-def import_t1(path: Path, folder: Path, gpu: GpuModel, trust: DocValue | None, unverified: bool) -> Imported:
-    """`trust` has the values in which the trusted config differs from the default. Bad input writes nothing."""
-    t1 = T1(path, folder)
+def import_t1(path: Path, folder: Path, gpu: GpuModel, trust: DocValue | None, unverified: bool) -> ImportResult:
+    """Write a kernel folder, or nothing for bad input. `trust` is how the trusted config differs from the default."""
+    t1 = T1File(path, folder)
     arguments, variant = t1.arguments, t1.variant()
     if t1.references and (trust or unverified):
         raise InputError(f"{path} has ReferenceArguments, so --trust and --unverified do not apply")
@@ -69,16 +70,15 @@ def import_t1(path: Path, folder: Path, gpu: GpuModel, trust: DocValue | None, u
     texts |= {MODULE: module} if (module := arguments.module()) else {}
     texts |= {} if t1.has_source else {t1.source.name: _NO_SOURCE}
     budget = t1.budget(configs)
-    files = create(folder, texts | dict.fromkeys(arguments.data, ""))
-    for name, source in arguments.data.items():
-        shutil.copyfile(source, folder / name)
+    files = create(folder, {**texts, **arguments.data})
     if t1.has_source and (fault := first_fault(folder, gpu, case.problem)):
         t1.notes.append(f"it does not build yet: {fault}")
     checked = "reference" if t1.references else "trusted" if trust else "unverified" if unverified else None
-    return Imported(t1.name, files, configs, checked, budget, t1.notes)
+    return ImportResult(t1.name, files, configs, checked, budget, t1.notes)
 
 
 def _why_illegal(case: Case, config: dict[str, Any]) -> str | None:
+    """Return why the default, with these values changed, is illegal, or None if it is legal."""
     variant = case.manifest.variants["main"]
     try:
         make_plan(case, Candidate(variant, {**variant.default, **config}))
@@ -88,7 +88,7 @@ def _why_illegal(case: Case, config: dict[str, Any]) -> str | None:
 
 
 def _manifest_text(document: dict[str, Any]) -> str:
-    """A line for each tensor, param and condition, as one would write it by hand."""
+    """Return a manifest as YAML, with a line for each tensor, param and condition."""
 
     def lines(mapping: dict[str, Any], indent: str) -> list[str]:
         found = []

@@ -1,4 +1,4 @@
-"""A T1 file, the input format that auto-tuners share, restated as a manifest.
+"""This module reads a T1 file, the input format that auto-tuners share, into the parts of a manifest.
 
 The file is data. Only names, numbers and expressions that have been checked reach the manifest.
 """
@@ -14,7 +14,7 @@ from typing import Any
 from kernelctl.adopt.draft import RESERVED
 from kernelctl.adopt.t1 import arguments
 from kernelctl.adopt.t1.arguments import Arguments
-from kernelctl.adopt.t1.expressions import Translator, read_list
+from kernelctl.adopt.t1.expressions import ExpressionTranslator, read_list
 from kernelctl.compiler.sources import HeaderSearch, take_snapshot
 from kernelctl.errors import unknown
 from kernelctl.spec.document import DocMapping, DocValue, match
@@ -40,9 +40,11 @@ _OLD_STANDARD = re.compile(r"--?std=c\+\+(03|11|14)")  # left out, since the sta
 _DEFINE = re.compile(r"-D\s*([A-Za-z_]\w*)(?:=([-+]?[\w.]+))?", re.ASCII)
 
 
-class T1:
+class T1File:
+    """A `T1File` is one file, read and checked. Its `notes` say what was left out or changed."""
+
     def __init__(self, path: Path, folder: Path) -> None:
-        """Paths in the manifest are relative to `folder`."""
+        """Read the file at `path`, for a manifest whose paths will be relative to `folder`."""
         self.notes: list[str] = []
         self._path, self._folder = path, folder
         top = self._read(read_json(path), ["ConfigurationSpace", "KernelSpecification"], ["Budget"])
@@ -58,23 +60,25 @@ class T1:
             self._add_parameter(item)
         if (count := math.prod(map(len, self._values.values()))) > MAX_COMBINATIONS:
             raise space["TuningParameters"].error(f"{count:,} combinations are over the limit of {MAX_COMBINATIONS:,}")
-        self._spelled = {name: self._claim(name) for name in self._values}
+        self._spelled = {name: self._unique_name(name) for name in self._values}
         self._read_options()
         self._find_source()
         if "register" in (self._words or ()):
-            self._defines["register"] = ""  # a keyword that meant nothing, and that C++17 refuses
+            self._defines["register"] = ""  # C++17 refuses this keyword, which never had an effect
 
         sizes = kernel["ProblemSize"].elements()
         if len(sizes) > len(AXES):
             raise kernel["ProblemSize"].expected("at most 3 extents")
         self._taken |= {word for word in self._words or () if word.startswith("problem_size_")}
-        self._sizes = {self._claim(f"problem_size_{a}"): size.integer(1) for a, size in zip(AXES, sizes, strict=False)}
-        self._translator = Translator(self._values, self._spelled, list(self._sizes))
+        self._sizes = {
+            self._unique_name(f"problem_size_{a}"): size.integer(1) for a, size in zip(AXES, sizes, strict=False)
+        }
+        self._translator = ExpressionTranslator(self._values, self._spelled, list(self._sizes))
         self._require = [
             self._translator.condition(self._read(item, ["Expression"], ["Parameters"])["Expression"])
             for item in space["Conditions"].elements()
         ]
-        self.arguments = Arguments(self._translator, self._claim, self._read, self.notes)
+        self.arguments = Arguments(self._translator, self._unique_name, self._read, self.notes)
         for item in kernel["Arguments"].elements():
             self.arguments.add(item)
         if not self.arguments.outputs:
@@ -83,14 +87,16 @@ class T1:
 
     @property
     def has_source(self) -> bool:
+        """Return whether the kernel's source was found."""
         return self._words is not None
 
     @property
     def name(self) -> str:
+        """Return the kernel's name, without namespaces or template arguments."""
         return self._entry_parts()["last"]
 
     def problem(self) -> dict[str, Any]:
-        """A source that reads `grid_size_x` is compiled for one problem size."""
+        """Return the manifest's `problem`. If the source reads `grid_size_x`, the sizes are compile-time choices."""
         sizes: dict[str, Any] = {
             key: [size] if self._grid_macros() else {"type": "int", "default": size}
             for key, size in self._sizes.items()
@@ -98,6 +104,7 @@ class T1:
         return sizes | self.arguments.problem
 
     def variant(self) -> dict[str, Any]:
+        """Return the manifest's only variant."""
         kernel, block = self._kernel, self._block()
         grid = self._grid(block)
         # Kernel Tuner's macros, and the parameters whose names a manifest cannot use.
@@ -128,7 +135,7 @@ class T1:
         return {key: value for key, value in variant.items() if value}
 
     def budget(self, configs: int) -> str | None:
-        """The first of the file's, as `tune --budget` spells it."""
+        """Return the file's first budget as `tune --budget` spells it, or None if it has none."""
         for item in self._budget.elements():
             fields = self._read(item, ["Type", "BudgetValue"], [])
             kind = fields["Type"].choice(["TuningDuration", "ConfigurationCount", "ConfigurationFraction"], "budget")
@@ -139,7 +146,7 @@ class T1:
         return None
 
     def _read(self, item: DocValue, required: Collection[str], optional: Collection[str]) -> DocMapping:
-        """Tuners add keys of their own, so one that is not known is a note and not an error. A null is no key."""
+        """Return a mapping's fields, without nulls. Tuners add keys of their own, so an unknown one is only noted."""
         known = [*required, *optional]
         kept: dict[str, Any] = {}
         for key, value in item.pairs().items():
@@ -149,7 +156,8 @@ class T1:
                 self.notes.append(f"{item.place}: ignoring the {unknown('key', key, known)}")
         return item.holding(kept).fields(required, optional)
 
-    def _claim(self, name: str) -> str:
+    def _unique_name(self, name: str) -> str:
+        """Reserve and return a name, with underscores added if it is taken."""
         while name in self._taken or keyword.iskeyword(name):
             name += "_"
         self._taken.add(name)
@@ -176,6 +184,7 @@ class T1:
                 self._default[name] = default
 
     def _read_options(self) -> None:
+        """Sort `CompilerOptions` into flags, macros and include folders, and note any other option."""
         self._flags: list[str] = []
         self._include: list[Path] = []
         self._defines: dict[str, str] = {}
@@ -191,10 +200,10 @@ class T1:
                 self.notes.append(f"{item.place}: leaving out {option!r}; add it to `flags` if NVRTC needs it")
 
     def _find_source(self) -> None:
-        """Where Kernel Tuner looks, but beside the file first."""
+        """Find the source beside the file, or else where Kernel Tuner looks. It is referred to, and never copied."""
         named = Path(self._kernel["KernelFile"].text().replace("\\", "/"))
         places = [folder / named for folder in (self._path.parent, self._path.resolve().parent.parent, Path())]
-        self._words: set[str] | None = None  # of the source and its headers
+        self._words: set[str] | None = None  # all that the source and its headers use
         if found := next(filter(Path.is_file, places), None):
             self.source = found
             snapshot = take_snapshot(found, HeaderSearch(self._include, (), {}))
@@ -213,6 +222,8 @@ class T1:
         return parts
 
     def _entry(self) -> str:
+        """Return the manifest's `entry`, with a placeholder for each parameter among its template arguments."""
+
         def placeholder(word: re.Match[str]) -> str:
             return f"{{{self._spelled[word[0]]}}}" if word[0] in self._spelled else word[0]
 
@@ -224,7 +235,7 @@ class T1:
         return [self._translator.extent(fields[axis]) if axis in fields else "1" for axis in AXES.upper()]
 
     def _block(self) -> list[str]:
-        """In Kernel Tuner's files, which have a ProblemSize, the `block_size_` parameters come first."""
+        """Return the block's extents. With a ProblemSize, as in Kernel Tuner, `block_size_x` overrides LocalSize."""
         stated = "LocalSize" in self._kernel or not self._sizes
         block = self._extents("LocalSize") if stated else ["256", "1", "1"]
         for index, name in enumerate(f"block_size_{axis}" for axis in AXES):
@@ -235,6 +246,7 @@ class T1:
         return block
 
     def _grid(self, block: list[str]) -> list[str]:
+        """Return the grid's extents, in blocks."""
         kernel = self._kernel
         if self._sizes:
             grid = ["1"] * len(AXES)
@@ -255,9 +267,11 @@ class T1:
         return grid
 
     def _grid_macros(self) -> list[str]:
+        """Return those of Kernel Tuner's `grid_size_` macros that the source may read."""
         names = [f"grid_size_{axis}" for axis in AXES]
         return [name for name in names if name not in self._values and (self._words is None or name in self._words)]
 
 
 def _unrolls(name: str) -> bool:
+    """Return whether a parameter is an unroll count, which Kernel Tuner makes a constant for `#pragma unroll`."""
     return "loop_unroll_factor" in name

@@ -22,6 +22,7 @@ _INSTALL = "pip install 'nvidia-cuda-nvrtc==13.0.*' 'nvidia-cuda-runtime==13.0.*
 # Without a seed, names in anonymous namespaces carry the process id. Without --no-cache, NVRTC initialises CUDA.
 _OPTIONS = ["--ptxas-options=-v", "--device-as-default-execution-space", "--frandom-seed=1", "--no-cache"]
 _TRACE_INCLUDES = "-Xcudafe=--trace_includes"  # prints headers' names to stderr, and leaves the cubin as it is
+_TOOLKIT_REDEFINITION = re.compile(r'^/.*/(.+)\(\d+\): warning #47-D: .* macro "(\w+)"', re.MULTILINE)
 _BANNER = re.compile(rb"Cuda compilation tools, release [0-9.]+, V([0-9]+\.[0-9]+\.[0-9]+)")
 
 
@@ -98,6 +99,9 @@ def compile(request: CompileRequest) -> Cubin | CompileFailure:
                 f"a macro includes {name}, which the cache cannot track; "
                 "add its folder to `include`, and name it relative to that folder"
             )
+    for header, macro in _TOOLKIT_REDEFINITION.findall(output.log):
+        if any(define.startswith(f"{macro}=") for define in request.defines):
+            return CompileFailure(f"the toolkit's {header} overrides the manifest's {macro}; rename it", output.log)
     if not output.cubin:
         return CompileFailure("the flags make NVRTC emit no machine code; remove -dlto or -arch=compute_*")
     cubin = Cubin(output.cubin, read_resources(output.cubin, output.symbol, output.log))
