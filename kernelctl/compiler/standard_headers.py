@@ -62,7 +62,7 @@ _POSIX_CONSTANTS = {
     "M_SQRT1_2": "0.707106781186547524401",
 }
 _OTHER_MACROS = _POSIX_CONSTANTS | {f"{name}f": f"{value}f" for name, value in _POSIX_CONSTANTS.items()}
-_OTHER_MACROS |= {"HUGE_VAL": "__builtin_huge_val()", "HUGE_VALF": "__builtin_huge_valf()", "MAXFLOAT": "FLT_MAX"}
+_OTHER_MACROS |= {"HUGE_VAL": "((double)INFINITY)", "HUGE_VALF": "INFINITY", "MAXFLOAT": "FLT_MAX"}
 _OTHER_MACROS |= {"RAND_MAX": "2147483647", "EXIT_SUCCESS": "0", "EXIT_FAILURE": "1"}
 
 STAND_INS = {

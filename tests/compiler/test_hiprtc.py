@@ -64,4 +64,4 @@ def test_a_structs_layout_is_checked(cli):
     listing = ["candidates", kernel, *sizes(m=8, n=8, k=8), "--target", "gfx942", "--fast", "--compile", "--json"]
     assert [row["status"] for row in cli(*listing).json].count("ok") == 1
     edit(kernel / "split_k.cu", "m, n, k;", "m, k, n;")
-    assert "args gives n the offset 28" in cli(*listing).stdout
+    assert "args gives n the offset 28" in cli(*listing, status=1).stdout

@@ -41,7 +41,7 @@ def test_nor_may_a_pre_include_override_a_param_or_a_macro_hide_a_constant(field
 
 def test_a_toolkit_header_cannot_override_a_param():
     source = "#include <math_constants.h>\n#define VALUE CUDART_PI" + KERNEL
-    assert "overrides" in RequestBuilder().build(project(source=source, defines=("CUDART_PI=3",))).reason
+    assert "overrides" in RequestBuilder().build(project(source=source, defines=("CUDART_PI=4",))).reason
 
 
 @pytest.mark.parametrize(

@@ -194,7 +194,7 @@ class T1File:
                 self._flags.append(option)
             elif define := _DEFINE.fullmatch(option):
                 self._defines[define[1]] = define[2] or "1"
-            elif option.startswith("-I") and (folder := self._path.parent / option[2:].strip()).is_dir():
+            elif option.startswith("-I") and os.path.isdir(folder := self._path.parent / option[2:].strip()):  # noqa: PTH112
                 self._include.append(folder)
             elif not _OLD_STANDARD.fullmatch(option):
                 self.notes.append(f"{item.place}: leaving out {option!r}; add it to `flags` if NVRTC needs it")
@@ -204,13 +204,15 @@ class T1File:
         named = Path(self._kernel["KernelFile"].text().replace("\\", "/"))
         places = [folder / named for folder in (self._path.parent, self._path.resolve().parent.parent, Path())]
         self._words: set[str] | None = None  # all that the source and its headers use
-        if found := next(filter(Path.is_file, places), None):
+        if found := next(filter(os.path.isfile, places), None):
             self.source = found
             snapshot = take_snapshot(found, HeaderSearch(self._include, (), {}))
             text = b"\n".join([snapshot.text, *snapshot.headers.values()]).decode(errors="replace")
             self._words = set(re.findall(r"\w+", re.sub(r"//[^\n]*|/\*.*?\*/", " ", text, flags=re.DOTALL)))
         else:
-            self.source = self._folder / (named.name if re.fullmatch(r"[\w-][\w.-]*\.cu", named.name) else "kernel.cu")
+            self.source = self._folder / (
+                named.name if re.fullmatch(r"[\w-][\w.-]{0,60}\.cu", named.name) else "kernel.cu"
+            )
             self.notes.append(f"{places[0]}: no such file; copy the kernel's source over {self.source}")
 
     def _relative(self, path: Path) -> str:
