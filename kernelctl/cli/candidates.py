@@ -68,8 +68,8 @@ def command(
     if case.is_empty:
         raise InputError(f"{case}: its outputs are empty, so nothing is ever launched")
     subset.plans(case)  # an empty space is an error, once its reasons have been shown
-    if all(row["reason"] for row in rows):
-        raise KernelctlError(f"{case}: no config compiles to a kernel that can be launched")
+    if compile_them and not any("registers" in row for row in rows):
+        raise KernelctlError(f"{case}: no config compiles")
 
 
 def _show_logs(rows: list[dict[str, Any]], limit: int | None) -> None:
