@@ -1,1 +1,1 @@
-"""The only code that calls the CUDA driver: contexts, buffers, modules, tensor maps, launches and graphs."""
+"""This package makes every call to the CUDA driver: contexts, buffers, modules, tensor maps, launches and graphs."""

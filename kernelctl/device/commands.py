@@ -1,4 +1,4 @@
-"""Work for a stream with every argument already encoded, so that repeating it costs one driver call."""
+"""This module encodes work for a stream ahead of time, so that repeating it costs one driver call."""
 
 import ctypes
 import struct
@@ -14,6 +14,8 @@ from kernelctl.spec.plan import Number, Operand, Pointer, TensorMap
 
 
 class Command(NamedTuple):
+    """A `Command` is one driver call, with all its arguments."""
+
     name: str
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -21,25 +23,29 @@ class Command(NamedTuple):
 
 
 def command(name: str, *args: object, keep: object = None) -> Command:
+    """Return the command that calls a driver function by name."""
     return Command(name, getattr(api(), name), args, keep)
 
 
 def enqueue(commands: Sequence[Command]) -> None:
+    """Run the commands in order."""
     for name, function, args, _ in commands:
         if status := function(*args)[0]:
             raise DriverError(name, status.name)
 
 
 def set_bytes(address: int, value: int, size: int, stream: int) -> Command:
+    """Return the command that fills device memory with one byte."""
     return command("cuMemsetD8Async", address, value, size, stream)
 
 
 def copy_bytes(destination: int, source: int, size: int, stream: int) -> Command:
+    """Return the command that copies device memory."""
     return command("cuMemcpyDtoDAsync", destination, source, size, stream)
 
 
 class Arguments:
-    """A kernel's arguments, encoded as far as is possible before the addresses are known."""
+    """`Arguments` holds a kernel's arguments, encoded as far as is possible before the addresses are known."""
 
     def __init__(self, args: Sequence[Operand]) -> None:
         *self._starts, size = offsets(args)
@@ -58,12 +64,12 @@ class Arguments:
                 self._maps.append((offset, arg.tensor, _map_encoder(arg)))
 
     def launch(self, function: Any, config: Any, addresses: Mapping[str, int], scalars: Mapping[str, float]) -> Command:
-        """A buffer that has no address, such as a tensor whose condition is false, is a null pointer."""
+        """Return the command that launches the kernel. A tensor that the problem lacks is a null pointer."""
         data = self._fixed.copy()
         for offset, buffer in self._pointers:
             struct.pack_into("Q", data, offset, addresses.get(buffer, 0))
-        for offset, form, name in self._scalars:
-            struct.pack_into(form, data, offset, scalars[name])
+        for offset, code, name in self._scalars:
+            struct.pack_into(code, data, offset, scalars[name])
         for offset, tensor, encode in self._maps:
             data[offset : offset + TENSOR_MAP_BYTES] = encode(addresses.get(tensor, 0))
         pinned = ctypes.c_char.from_buffer(data)
@@ -73,6 +79,7 @@ class Arguments:
 
 
 def _map_encoder(tensor_map: TensorMap) -> Callable[[int], bytes]:
+    """Return the function from a tensor's address to its TMA descriptor."""
     cu = api()
     dtype = DTYPES[tensor_map.dtype]
     rank = len(tensor_map.shape)

@@ -1,11 +1,11 @@
-"""CUDA contexts, and the cards behind them."""
+"""This module finds CUDA contexts, and describes the GPUs behind them."""
 
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernelctl.device import driver
 from kernelctl.device.driver import api, call
@@ -19,7 +19,7 @@ EMPTY_KERNEL = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry 
 
 @dataclass(frozen=True)
 class DeviceInfo:
-    """One physical GPU."""
+    """A `DeviceInfo` describes one physical GPU."""
 
     gpu: GpuModel
     name: str
@@ -33,13 +33,24 @@ class DeviceInfo:
         return {"card": self.name, "gpu": self.gpu.name, "target": self.gpu.target, "sms": self.gpu.sms, **facts}
 
 
+class GreenContext(NamedTuple):
+    """A `GreenContext` is a share of a GPU's SMs, which the streams made from it are confined to."""
+
+    handle: int
+    sms: int
+
+
 class Context:
+    """A `Context` is a CUDA context, with the kernels that are loaded into it."""
+
     def __init__(self, handle: Any, identity: int, ordinal: int) -> None:
         self.handle, self.id, self.ordinal = handle, identity, ordinal
         self._functions: dict[tuple[str, str], Function] = {}
+        self._green_gpus: dict[GreenContext, GpuModel] = {}
 
     @contextmanager
     def entered(self) -> Iterator[None]:
+        """Make this context current, and then put back the one that was."""
         call("cuCtxPushCurrent", self.handle)
         try:
             yield
@@ -47,10 +58,11 @@ class Context:
             call("cuCtxPopCurrent")
 
     def make_current(self) -> None:
+        """Make this context current for good, in the calling thread."""
         call("cuCtxSetCurrent", self.handle)
 
     def function(self, image: bytes, image_hash: str, symbol: str) -> Function:
-        """Loaded once, and kept for the life of the context: a graph may refer to it."""
+        """Return a cubin's kernel. It is loaded once and never unloaded, since a graph may refer to it."""
         key = (image_hash, symbol)
         with _lock:
             if key not in self._functions:
@@ -58,8 +70,30 @@ class Context:
                     self._functions[key] = Function(image, symbol, self.card.gpu.max_shared)
             return self._functions[key]
 
+    def available(self, stream: int, sms: int | None) -> tuple[GpuModel, int | None]:
+        """Return the GPU and the cap on SMs for work on a stream, given the caller's own cap.
+
+        A green context lowers the cap to its share of the SMs, which may also hold fewer clusters.
+        """
+        gpu = self.card.gpu
+        with self.entered():
+            if (green := green_context(stream)) is None:
+                return gpu, sms
+            if green not in self._green_gpus:
+                clusters = self._resident_clusters(gpu.max_shared, stream) if len(gpu.clusters) > 1 else []
+                self._green_gpus[green] = replace(gpu, clusters=(gpu.sms, *clusters))
+        return self._green_gpus[green], green.sms if sms is None else min(sms, green.sms)
+
+    def _resident_clusters(self, max_shared: int, stream: int) -> list[int]:
+        """Return how many clusters of 2, 3, ... blocks fit at once, at one block per SM."""
+        with self.entered():
+            empty = Function(EMPTY_KERNEL, "empty", max_shared)
+            return [empty.resident_clusters((n, 1, 1), 32, max_shared, stream) for n in range(2, MAX_CLUSTER + 1)]
+
     @cached_property
     def card(self) -> DeviceInfo:
+        """Return the description of this context's GPU."""
+
         def attribute(name: str) -> int:
             which = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
             return int(call("cuDeviceGetAttribute", which, self.ordinal))
@@ -67,11 +101,7 @@ class Context:
         major, sms = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("MULTIPROCESSOR_COUNT")
         target = target_of(major, attribute("COMPUTE_CAPABILITY_MINOR"))
         max_shared = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        clusters = [sms]
-        if major >= 9:
-            with self.entered():
-                empty = Function(EMPTY_KERNEL, "empty", max_shared)
-                clusters += [empty.resident_clusters((n, 1, 1), 32, max_shared) for n in range(2, MAX_CLUSTER + 1)]
+        clusters = [sms, *(self._resident_clusters(max_shared, 0) if major >= 9 else [])]
         name = call("cuDeviceGetName", 256, self.ordinal).partition(b"\0")[0].decode()
         return DeviceInfo(
             gpu=GpuModel(gpu_name(name, sms), target.name, sms, max_shared, tuple(clusters)),
@@ -87,8 +117,17 @@ _contexts: dict[int, Context] = {}
 _lock = threading.RLock()
 
 
+def green_context(stream: int) -> GreenContext | None:
+    """Return the green context that a stream belongs to, if any."""
+    handle = call("cuStreamGetGreenCtx", stream)
+    if not int(handle):
+        return None
+    share = call("cuGreenCtxGetDevResource", handle, api().CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
+    return GreenContext(int(handle), share.sm.smCount)
+
+
 def current_id() -> int | None:
-    """Unlike a handle, the id of a destroyed context is never given to another."""
+    """Return the id of the calling thread's context, if it has one. Unlike a handle, an id is never used again."""
     cu = api()
     try:
         status, handle = cu.cuCtxGetCurrent()
@@ -100,7 +139,7 @@ def current_id() -> int | None:
 
 
 def context_for(ordinal: int | None = None) -> Context:
-    """The calling thread's context if it is on that device, or else the device's primary context."""
+    """Return the calling thread's context if it is on that device, or else the device's primary context."""
     driver.start()
     handle = call("cuCtxGetCurrent")
     current = int(call("cuCtxGetDevice")) if int(handle) else None
@@ -114,7 +153,7 @@ def context_for(ordinal: int | None = None) -> Context:
 
 
 def device_of(address: int) -> int:
-    """The ordinal of the device that holds an address, or -1 for host memory."""
+    """Return the ordinal of the device that holds an address, or -1 for host memory."""
     driver.start()
     try:
         return int(

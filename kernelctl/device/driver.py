@@ -1,4 +1,4 @@
-"""Driver calls that raise instead of returning a status. Nothing is loaded until the first one."""
+"""This module calls the driver, and raises instead of returning a status. Nothing is loaded until the first call."""
 
 from functools import cache
 from typing import Any
@@ -10,12 +10,14 @@ MINIMUM_VERSION = 13000  # cubins from NVRTC 13 load on no older driver
 
 @cache
 def api() -> Any:
+    """Return the driver's bindings."""
     from cuda.bindings import driver
 
     return driver
 
 
 def call(name: str, *args: object) -> Any:
+    """Call a driver function by name, and return its result, or a list of them."""
     status, *results = getattr(api(), name)(*args)
     if status:
         raise DriverError(name, status.name)
@@ -23,6 +25,7 @@ def call(name: str, *args: object) -> Any:
 
 
 def start() -> None:
+    """Initialise the driver, and check that it is new enough."""
     try:
         call("cuInit", 0)
     except RuntimeError:
@@ -37,11 +40,13 @@ def start() -> None:
 
 
 def device_count() -> int:
+    """Return how many GPUs this process can see."""
     start()
     return int(call("cuDeviceGetCount"))
 
 
 def version() -> str:
+    """Return the CUDA version that the driver supports, such as `13.0`."""
     return _dotted(call("cuDriverGetVersion"))
 
 

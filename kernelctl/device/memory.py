@@ -1,6 +1,8 @@
-"""Device memory in the current context."""
+"""This module allocates and copies device memory, in the current context."""
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,24 +14,34 @@ OUT_OF_MEMORY = "CUDA_ERROR_OUT_OF_MEMORY"
 
 
 def allocate(size: int) -> int:
-    """Also while a stream is being captured, when the driver refuses to allocate unless told that it is safe."""
+    """Return the address of new device memory. This is safe while a stream is being captured."""
+    with _outside_capture():
+        return int(call("cuMemAlloc", max(size, 1)))
+
+
+def free(address: int) -> None:
+    """Free device memory, once the GPU has finished its work. This is safe while a stream is being captured."""
+    with _outside_capture():
+        call("cuMemFree", address)
+
+
+@contextmanager
+def _outside_capture() -> Iterator[None]:
+    """Tell the driver that this thread's calls are no part of any capture, which they would otherwise invalidate."""
     mode = call("cuThreadExchangeStreamCaptureMode", api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
     try:
-        return int(call("cuMemAlloc", max(size, 1)))
+        yield
     finally:
         call("cuThreadExchangeStreamCaptureMode", mode)
 
 
-def free(address: int) -> None:
-    call("cuMemFree", address)
-
-
 def free_bytes() -> int:
+    """Return how much device memory is free."""
     return int(call("cuMemGetInfo")[0])
 
 
 def upload(address: int, array: NDArray[Any]) -> None:
-    """Waits for all earlier work, and is complete on return."""
+    """Copy an array to the device, after all earlier work. The copy is complete on return."""
     if array.size:
         dense = np.ascontiguousarray(array)
         call("cuCtxSynchronize")
@@ -38,7 +50,7 @@ def upload(address: int, array: NDArray[Any]) -> None:
 
 
 def download(address: int, count: int, dtype: str) -> NDArray[Any]:
-    """Waits for all earlier work."""
+    """Return a copy of device memory, after all earlier work."""
     array = np.empty(count, dtype)
     call("cuCtxSynchronize")
     if count:
@@ -47,5 +59,5 @@ def download(address: int, count: int, dtype: str) -> NDArray[Any]:
 
 
 def host_word() -> ctypes.c_uint32:
-    """Four bytes of host memory that kernels can read at the same address."""
+    """Return four bytes of host memory that kernels can read at the same address."""
     return ctypes.c_uint32.from_address(int(call("cuMemHostAlloc", 4, api().CU_MEMHOSTALLOC_DEVICEMAP)))

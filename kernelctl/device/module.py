@@ -1,4 +1,4 @@
-"""Loaded kernels, and the driver's description of a launch."""
+"""This module loads kernels, and describes launches to the driver."""
 
 import math
 from typing import Any
@@ -7,7 +7,7 @@ from kernelctl.device.driver import api, call
 
 
 class Function:
-    """A kernel in the current context, allowed all the shared memory that the card has."""
+    """A `Function` is a kernel loaded into the current context, and allowed all the GPU's shared memory."""
 
     def __init__(self, image: bytes, symbol: str, max_shared: int) -> None:
         attributes = api().CUfunction_attribute
@@ -16,25 +16,39 @@ class Function:
         static = call("cuFuncGetAttribute", attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self.handle)
         dynamic = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         call("cuFuncSetAttribute", self.handle, dynamic, max_shared - static)
+        self._source = (image, symbol, max_shared)
+        self._idle = [self]
+
+    def acquire(self) -> "Function":
+        """Return a copy that nobody else has acquired, with constant memory of its own. The first is this function."""
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return Function(*self._source)
+
+    def release(self, copy: "Function") -> None:
+        """Take back a copy from `acquire`, which the GPU has finished with."""
+        self._idle.append(copy)
 
     def symbol(self, name: str) -> tuple[int, int]:
-        """The address and size of a global or __constant__ variable."""
+        """Return the address and size of a global or __constant__ variable."""
         address, size = call("cuModuleGetGlobal", self.module, name.encode())
         return int(address), size
 
     def resident_blocks(self, threads: int, shared: int) -> int:
-        """Per SM."""
+        """Return how many blocks of this kernel fit on one SM, according to the driver."""
         return int(call("cuOccupancyMaxActiveBlocksPerMultiprocessor", self.handle, threads, shared))
 
-    def resident_clusters(self, cluster: tuple[int, ...], threads: int, shared: int) -> int:
-        """On the whole card."""
-        config = launch_config(cluster, (threads, 1, 1), cluster, shared, False, 0)
+    def resident_clusters(self, cluster: tuple[int, ...], threads: int, shared: int, stream: int = 0) -> int:
+        """Return how many clusters of this kernel fit at once on the SMs that a stream may use."""
+        config = launch_config(cluster, (threads, 1, 1), cluster, shared, False, stream)
         return int(call("cuOccupancyMaxActiveClusters", self.handle, config))
 
 
 def launch_config(
     grid: tuple[int, ...], block: tuple[int, ...], cluster: tuple[int, ...], shared: int, pdl: bool, stream: int
 ) -> Any:
+    """Return the `CUlaunchConfig` of a launch. `pdl` lets it start before the kernel ahead of it has finished."""
     cu = api()
     attributes = []
     if math.prod(cluster) > 1:

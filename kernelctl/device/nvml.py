@@ -1,4 +1,4 @@
-"""What NVML says about a card. It is only ever read: no clock or limit is changed."""
+"""This module reads a GPU's state from NVML. It never changes a clock or a limit."""
 
 import uuid
 from contextlib import suppress
@@ -15,7 +15,7 @@ _THROTTLES = {
 
 
 class NvmlReader:
-    """Where NVML cannot say, as in a MIG slice, it reports nothing."""
+    """An `NvmlReader` reports on one GPU. Where NVML cannot say, as in a MIG slice, it reports nothing."""
 
     def __init__(self, card_uuid: str) -> None:
         self._device = None
@@ -24,13 +24,14 @@ class NvmlReader:
             self._device = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid.UUID(card_uuid)}")
 
     def other_processes(self) -> int:
-        """Besides this one. They are counted, because a container sees other process ids than the driver does."""
+        """Return how many other processes use the GPU. Their ids would not help, since a container sees other ones."""
         with suppress(pynvml.NVMLError):
             if self._device:
                 return max(len(pynvml.nvmlDeviceGetComputeRunningProcesses(self._device)) - 1, 0)
         return 0
 
     def throttles(self) -> tuple[str, ...]:
+        """Return the reasons for which the GPU is running slowly now."""
         with suppress(pynvml.NVMLError):
             if self._device:
                 reasons = pynvml.nvmlDeviceGetCurrentClocksEventReasons(self._device)

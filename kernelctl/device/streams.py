@@ -1,4 +1,4 @@
-"""Streams, events and graphs. A stream is its raw handle."""
+"""This module wraps streams, events and graphs. A stream is its raw handle."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,15 +9,17 @@ LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
 
 
 def new_stream() -> int:
+    """Return a new stream, which does not wait for the legacy default stream."""
     return int(call("cuStreamCreate", api().CUstream_flags.CU_STREAM_NON_BLOCKING))
 
 
 def synchronize(stream: int) -> None:
+    """Wait until a stream has finished its work."""
     call("cuStreamSynchronize", stream)
 
 
 def capture_id(stream: int) -> int | None:
-    """Which graph the stream is being captured into, if any."""
+    """Return the id of the capture that a stream is in, if any. No two captures have the same id."""
     status, identity, *_ = call("cuStreamGetCaptureInfo", stream)
     return int(identity) if status else None
 
@@ -31,6 +33,8 @@ def order_after(stream: int, earlier: int) -> None:
 
 
 class Event:
+    """An `Event` marks a point in a stream, for timing."""
+
     def __init__(self) -> None:
         self._handle = call("cuEventCreate", 0)
 
@@ -42,7 +46,7 @@ class Event:
 
 
 class Graph:
-    """All that `work` puts on the stream."""
+    """A `Graph` is an instantiated CUDA graph of all that `work` puts on a stream."""
 
     def __init__(self, stream: int, work: Callable[[], object]) -> None:
         call("cuStreamBeginCapture", stream, api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)

@@ -1,121 +1,179 @@
-"""From one description of an operator to its custom ops: one that returns its outputs, and one that writes them."""
+"""This module derives a kernel's torch custom ops from its manifest: their schemas, writes and fake outputs."""
 
-from collections.abc import Callable, Sequence
+import itertools
+import json
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from kernelctl.errors import InputError, KernelctlError
-from kernelctl.pytorch.gradients import requires_grad
-from kernelctl.pytorch.written_views import put_together, take_apart
+from kernelctl.errors import InputError, unknown
+from kernelctl.files import digest
+from kernelctl.pytorch.gradients import NO_GRADIENT, refuse_gradients
+from kernelctl.pytorch.output_shapes import missing_outputs
+from kernelctl.pytorch.routing import Target, constant_when_traced
+from kernelctl.pytorch.written_views import rebuild_views, split_views
+from kernelctl.spec.manifest.model import Manifest
 
-NO_GRADIENT = "kernelctl's operators have no gradients; call them under torch.no_grad(), or detach their inputs"
 _LIBRARY = torch.library.Library("kernelctl", "FRAGMENT")
+_WORKSPACE = "*"  # stands for `workspace=` among the names of the written tensors
+_ABSENT = torch.bool  # marks an output that a problem does not have, since no manifest has this type
+_ops: dict[str, "CustomOp"] = {}
+_lock = threading.Lock()
 
 
 class CustomOp:
-    """Registers `kernelctl::NAME`, and `NAME_out`, which the compiler turns into `NAME_in_place`.
+    """A `CustomOp` registers three ops for one kernel.
 
-    `operands` and `options` are parts of a schema. An option may be None, which leaves it out. `writes` names further
-    operands that the kernel changes; with any, there is no `kernelctl::NAME`. `allocate` gives the list of outputs, and
-    is the fake implementation too, so the two cannot disagree. `run` is called with the arguments, that list as `out`,
-    and any `workspace`.
+    `NAME` returns new outputs. `NAME_out` writes the tensors that it is given and returns the other outputs, and the
+    compiler turns it into allocations and `NAME_in_place`. All three take the manifest's inputs, scalars and problem
+    values, each of them optional. A kernel that takes text also takes that, with the inputs that the text adds.
     """
 
-    def __init__(
-        self,
-        name: str,
-        operands: str,
-        options: str,
-        allocate: Callable[..., list[Any]],
-        run: Callable[..., object],
-        writes: tuple[str, ...] = (),
-    ) -> None:
-        self._name, self._allocate, self._run, self._writes = name, allocate, run, writes
-        declared = [part.split() for part in f"{operands}, {options}".split(",") if part.strip()]
-        self.options = tuple(part.split()[1] for part in options.split(",") if part)
-        self._names = tuple(each for _, each in declared)
-        schema = ", ".join(f"{kind} {each}" + "=None" * (each in self.options) for kind, each in declared)
+    def __init__(self, name: str, manifest: Manifest, target: Callable[[str | None], Target]) -> None:
+        self.name, self.target = name, target
+        self.types = {each: "Tensor" for each, tensor in manifest.tensors.items() if tensor.role == "in"}
+        self.types |= dict.fromkeys(manifest.scalars, "float")
+        for each, key in manifest.problem.items():
+            self.types[each] = "SymInt" if all(isinstance(choice, int) for choice in key.choices) else "str"
+        self.takes_text = manifest.text is not None
+        parameters = [f"{kind}? {each}" for each, kind in self.types.items()] + ["SymInt? sms"]
+        if manifest.text:
+            parameters += [f"str? {manifest.text.key}", "str added_names", "Tensor[] added_tensors"]
+            parameters += ["float[] added_scalars"]
+        schema = ", ".join(parameters)
 
-        # What is written is the outputs, then the operands in `writes`, then any workspace.
-        out = f"{name}_out(Tensor(w!)[] written, int outputs, {schema}) -> ()"
+        out = f"{name}_out(Tensor(w!)[] written_tensors, str written_names, {schema}) -> Tensor[]"
         _LIBRARY.define(out, tags=[torch.Tag.pt2_compliant_tag])
-        _LIBRARY.impl(f"{name}_out", self._through_bases, "CompositeImplicitAutograd")
-        in_place = f"(Tensor(w!)[] bases, SymInt[] places, int outputs, {schema}) -> ()"
-        self._in_place = _define(f"{name}_in_place", in_place, self._writing, "bases")
-        if not writes:
-            op = _define(name, f"({schema}) -> Tensor[]", self._returning)
-            op.register_fake(lambda *values: allocate(**self._given(values)))
-            op.register_autograd(_backward, setup_context=_keep_shapes)
+        _LIBRARY.impl(f"{name}_out", self._allocate_and_write, "CompositeImplicitAutograd")
+        in_place = f"(Tensor(w!)[] written_bases, SymInt[] written_places, str written_names, {schema}) -> ()"
+        self._in_place = _define(f"{name}_in_place", in_place, self._write, "written_bases")
+        functional = _define(name, f"({schema}) -> Tensor[]", self._return)
+        functional.register_fake(lambda *values: list(self._allocate(values, {}).values()))
+        refuse_gradients(functional)
 
-    def __call__(self, *, out: Any = None, workspace: Any = None, stream: Any = None, **arguments: Any) -> Any:
-        """Returns the output, or a tuple of them. `out` may have None for those to allocate."""
-        if stream is not None:
+    def _unpack(self, values: Sequence[Any]) -> tuple[Target, dict[str, Any], int | None]:
+        """Return the kernel, its arguments by name and the cap on SMs, from an op's arguments."""
+        arguments = {name: value for name, value in zip(self.types, values, strict=False) if value is not None}
+        sms, *rest = values[len(self.types) :]
+        text, names, tensors, scalars = rest or (None, "", (), ())
+        arguments.update(zip(names.split(), [*tensors, *scalars], strict=True))
+        return self.target(text), arguments, sms
+
+    def _allocate(self, values: Sequence[Any], written: dict[str, Any]) -> dict[str, Any]:
+        (manifest, _), arguments, _ = self._unpack(values)
+        arguments |= written
+        like = next(value for value in arguments.values() if isinstance(value, torch.Tensor))
+        return {
+            name: like.new_empty_strided(layout.shape, layout.strides, dtype=getattr(torch, layout.dtype.common_name))
+            for name, layout in missing_outputs(manifest, arguments).items()
+        }
+
+    def _return(self, *values: Any) -> list[Any]:
+        (_, run), arguments, sms = self._unpack(values)
+        outputs = run(arguments, None, None, sms)
+        return list(outputs) if isinstance(outputs, tuple) else [outputs]
+
+    def _allocate_and_write(self, tensors: list[Any], names: str, *values: Any) -> list[Any]:
+        """Return one tensor for each output that is not given, since the caller cannot evaluate their conditions."""
+        given = dict(zip(names.split(), tensors, strict=True))
+        fresh = self._allocate(values, given)
+        self._in_place(*split_views([*tensors, *fresh.values()]), " ".join([*given, *fresh]), *values)
+        (manifest, _), _, _ = self._unpack(values)
+        return [
+            fresh[name] if name in fresh else tensors[0].new_empty(0, dtype=_ABSENT)
+            for name, tensor in manifest.tensors.items()
+            if tensor.role != "in" and name not in given
+        ]
+
+    def _write(self, bases: list[Any], places: list[int], names: str, *values: Any) -> None:
+        (_, run), arguments, sms = self._unpack(values)
+        written = dict(zip(names.split(), rebuild_views(bases, places), strict=True))
+        workspace = written.pop(_WORKSPACE, None)
+        run(arguments | written, None, workspace, sms)
+
+
+def register(manifest: Manifest, target: Callable[[str | None], Target], name: str | None = None) -> str:
+    """Register a kernel's ops, and return their name. `target` gives the kernel to run for a text, or for none.
+
+    The default name has a hash of the manifest, because torch's caches on disk know an op only by its name. A second
+    kernel from the same manifest, which may have other tables, gets a number too.
+    """
+    with _lock:
+        if name is None:
+            stem = f"{manifest.name}_{digest(json.dumps(manifest.document, default=str))[:8]}"
+            names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+            name = next(each for each in names if each not in _ops)
+        if name not in _ops:
+            _ops[name] = CustomOp(name, manifest, target)
+    return name
+
+
+def call(
+    name: str, text: str | None, arguments: Mapping[str, Any], stream: Any, workspace: Any, sms: int | None
+) -> Any:
+    """Call a kernel's op, and return its output or a tuple of them. torch.compile traces this."""
+    if stream is not None:
+        raise InputError(
+            f"{name}: a call that is compiled, or whose arguments require a gradient, takes no stream=; "
+            "use torch.cuda.stream()"
+        )
+    given = {key: value for key, value in arguments.items() if value is not None}
+    own, added, outputs, takes_text = _parameters(name, text, " ".join(given))
+    values = [_converted(name, key, kind, given[key]) if key in given else None for key, kind in own] + [sms]
+    if takes_text:
+        extras = [_converted(name, key, kind, given[key]) for key, kind in added]
+        tensors = [each for each in extras if isinstance(each, torch.Tensor)]
+        values += [text, " ".join([key for key, _ in added]), tensors, extras[len(tensors) :]]
+    written = {key: _converted(name, key, "Tensor", given[key]) for key in outputs if key in given}
+    if workspace is not None:
+        written[_WORKSPACE] = _converted(name, "workspace", "Tensor", workspace)
+    if written:
+        if torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in given.values()):
+            raise InputError(f"{name}: an argument requires a gradient, and {NO_GRADIENT}")
+        fresh = list(getattr(torch.ops.kernelctl, f"{name}_out")(list(written.values()), " ".join(written), *values))
+        results = [written[key] if key in written else fresh.pop(0) for key in outputs]
+        results = [each for each in results if each.dtype != _ABSENT]
+    else:
+        results = getattr(torch.ops.kernelctl, name)(*values)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+_Typed = tuple[tuple[str, str], ...]  # names, each with its type in a schema
+
+
+@constant_when_traced
+def _parameters(name: str, text: str | None, given: str) -> tuple[_Typed, _Typed, tuple[str, ...], bool]:
+    """Return an op's own parameters, those that the text adds, the written tensors, and whether the op takes text."""
+    op, names = _ops[name], given.split()
+    manifest, _ = op.target(text)
+    known = [*manifest.tensors, *manifest.scalars, *manifest.problem]
+    for each in set(names).difference(known):
+        raise InputError(f"{manifest.name}: {unknown('argument', each, known)}")
+    outputs = tuple(each for each, tensor in manifest.tensors.items() if tensor.role != "in")
+    inputs = [(each, "Tensor") for each in manifest.tensors] + [(each, "float") for each in manifest.scalars]
+    added = tuple((each, kind) for each, kind in inputs if each in names and each not in (*op.types, *outputs))
+    return tuple(op.types.items()), added, outputs, op.takes_text
+
+
+def _converted(op: str, name: str, kind: str, value: Any) -> Any:
+    """Return an argument as the type that the schema gives it."""
+    if kind == "Tensor":
+        tensor = value if isinstance(value, torch.Tensor) else getattr(value, "torch_tensor", None)
+        if tensor is None:
             raise InputError(
-                f"{self._name}: a call that is compiled, or whose arguments require a gradient, takes no stream=; "
-                "use torch.cuda.stream()"
+                f"{op}: {name} must be a torch tensor when the call is traced or an argument requires a gradient; "
+                "for a QuantizedWeight, import torch before calling cuda()"
             )
-        outputs = [] if out is None else list(out) if isinstance(out, (tuple, list)) else [out]
-        others = [arguments.pop(name) for name in self._writes] + ([] if workspace is None else [workspace])
-        if not others and all(each is None for each in outputs):
-            outputs = getattr(torch.ops.kernelctl, self._name)(**arguments)
-        else:
-            if torch.is_grad_enabled() and requires_grad([*outputs, *others, *arguments.values()], torch.Tensor):
-                raise InputError(f"{self._name}: an argument requires a gradient, and {NO_GRADIENT}")
-            if not outputs or any(each is None for each in outputs):
-                fresh = self._allocate(**{name: value for name, value in arguments.items() if value is not None})
-                outputs = [new if old is None else old for old, new in zip(outputs, fresh, strict=False)] or fresh
-            getattr(torch.ops.kernelctl, f"{self._name}_out")(outputs + others, len(outputs), **arguments)
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
-
-    def _given(self, values: Sequence[Any]) -> dict[str, Any]:
-        """The dispatcher drops the options at the end that are None."""
-        return {name: value for name, value in zip(self._names, values, strict=False) if value is not None}
-
-    def _returning(self, *values: Any) -> list[Any]:
-        arguments = self._given(values)
-        outputs = self._allocate(**arguments)
-        self._run(out=outputs, **arguments)
-        return outputs
-
-    def _through_bases(self, written: list[Any], *values: Any) -> None:
-        self._in_place(*take_apart(written), *values)
-
-    def _writing(self, bases: list[Any], places: list[int], outputs: int, *values: Any) -> None:
-        written = put_together(bases, places)
-        others = dict(zip((*self._writes, "workspace"), written[outputs:], strict=False))
-        self._run(out=written[:outputs], **others, **self._given(values))
+        return tensor
+    if kind == "float":
+        return float(value)
+    if kind == "str":
+        return str(value)
+    return value if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool) else int(value)
 
 
 def _define(name: str, schema: str, function: Callable[..., object], *writes: str) -> Any:
     tags = [torch.Tag.needs_exact_strides]
     return torch.library.custom_op(f"kernelctl::{name}", function, mutates_args=writes, schema=schema, tags=tags)
-
-
-def _refuse(gradient: Any, shape: Sequence[int], dtype: Any) -> Any:
-    raise KernelctlError(NO_GRADIENT)
-
-
-# torch.compile traces the backward pass along with the forward one. As an op, the refusal waits until it is run.
-_no_gradient = _define("no_gradient", "(Tensor of, SymInt[] shape, ScalarType dtype) -> Tensor", _refuse)
-_no_gradient.register_fake(lambda gradient, shape, dtype: gradient.new_empty(shape, dtype=dtype))
-
-
-def _keep_shapes(ctx: Any, inputs: Sequence[Any], output: object) -> None:
-    ctx.inputs = _each_tensor(inputs, lambda tensor: torch.empty_like(tensor, device="meta"))
-
-
-def _backward(ctx: Any, gradients: list[Any]) -> tuple[Any, ...]:
-    wanted = ctx.inputs[: len(ctx.needs_input_grad)]
-    return tuple(_each_tensor(wanted, lambda like: _no_gradient(gradients[0], like.shape, like.dtype)))
-
-
-def _each_tensor(values: Sequence[Any], function: Callable[[Any], Any]) -> list[Any]:
-    """In the form that autograd wants: lists of tensors stay lists, and whatever else is not a tensor becomes None."""
-    results: list[Any] = []
-    for value in values:
-        if isinstance(value, list) and all(isinstance(each, torch.Tensor) for each in value):
-            results.append([function(each) for each in value])
-        else:
-            results.append(function(value) if isinstance(value, torch.Tensor) else None)
-    return results

@@ -1,4 +1,4 @@
-"""Tensors that an op writes, as the tensors that they are views of and their places in those.
+"""This module passes each tensor that an op writes as its base tensor and its place in that.
 
 Given a view to write, torch's compiler rebuilds it from its base. Versions 2.11 and 2.13 put it in the wrong place if
 its offset is symbolic or the base has an offset of its own, as with `kv[1]` where `kv` is one layer of a pool. So the
@@ -10,8 +10,8 @@ from itertools import islice
 from typing import Any
 
 
-def take_apart(tensors: Sequence[Any]) -> tuple[list[Any], list[int]]:
-    """A place is a rank, where the first element ends, a shape and strides."""
+def split_views(tensors: Sequence[Any]) -> tuple[list[Any], list[int]]:
+    """Return the tensors' bases and places. A place is a rank, an offset plus one, a shape and strides."""
     bases, places = [], []
     for tensor in tensors:
         base = tensor._base if tensor._base is not None else getattr(tensor, "_inference_mode_base", None)
@@ -23,7 +23,8 @@ def take_apart(tensors: Sequence[Any]) -> tuple[list[Any], list[int]]:
     return bases, places
 
 
-def put_together(bases: Sequence[Any], places: Sequence[int]) -> list[Any]:
+def rebuild_views(bases: Sequence[Any], places: Sequence[int]) -> list[Any]:
+    """Return the views that `split_views` was given."""
     numbers, views = iter(places), []
     for base in bases:
         rank, end = islice(numbers, 2)

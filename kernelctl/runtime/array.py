@@ -1,4 +1,4 @@
-"""A device array for callers whose library kernelctl cannot allocate from."""
+"""This module has the device array for callers whose library kernelctl cannot allocate from."""
 
 import weakref
 from contextlib import suppress
@@ -13,10 +13,10 @@ from kernelctl.spec.problem import Layout
 
 
 class DeviceArray:
-    """Hand it to any library's `from_dlpack`, or to another kernel."""
+    """A `DeviceArray` is a tensor on a GPU, which any library's `from_dlpack` takes, and so does another kernel."""
 
     def __init__(self, context: Context, layout: Layout, stream: int, address: int | None = None) -> None:
-        """Allocates, unless it is given the address of memory that something else owns."""
+        """Allocate the array, unless it is given the address of memory that something else owns."""
         self._context, self._layout, self._stream = context, layout, stream or LEGACY_STREAM
         if address is None:
             with context.entered():

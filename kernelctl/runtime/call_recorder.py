@@ -107,7 +107,7 @@ def _write(descriptor: int, data: bytes, offset: int) -> None:
 
 class _CountedCall(PreparedCall):
     def __init__(self, call: PreparedCall, count: _CallCount) -> None:
-        super().__init__(call.label, call.context, call.executable, call.allocators, call.outputs, call.current_stream)
+        super().__init__(call.label, call.context, call.executable)
         self._count = count
 
     def launch(self, addresses: dict[str, int], scalars: dict[str, float], stream: int, workspace: Any) -> None:

@@ -1,4 +1,4 @@
-"""The DLPack exchange format, read and written through ctypes."""
+"""This module reads and writes the DLPack exchange format, through ctypes."""
 
 import ctypes
 from typing import Any
@@ -36,11 +36,11 @@ def _python_api(name: str, result: Any, *args: Any) -> Any:
 _new_capsule = _python_api("PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, _Callback)
 _has_name = _python_api("PyCapsule_IsValid", ctypes.c_int, ctypes.c_void_p, ctypes.c_char_p)
 _contents = _python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)
-_lent: dict[int, tuple[_ManagedTensor, object]] = {}  # exports that a consumer still holds, and their owners
+_exported: dict[int, tuple[_ManagedTensor, object]] = {}  # exports that a consumer still holds, and their owners
 
 
 def read(capsule: object) -> tuple[int, tuple[int, ...], tuple[int, ...] | None, str]:
-    """Address, shape, strides and element type. The capsule is only looked at, so it still frees itself."""
+    """Return a capsule's address, shape, strides and element type. It is not consumed, so it still frees itself."""
     tensor = _ManagedTensor.from_address(_contents(id(capsule), _NAME))
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None
     dtype = _NAMES.get((tensor.code, tensor.bits, tensor.lanes), f"DLPack type {tensor.code} of {tensor.bits} bits")
@@ -48,22 +48,23 @@ def read(capsule: object) -> tuple[int, tuple[int, ...], tuple[int, ...] | None,
 
 
 def export(address: int, layout: Layout, ordinal: int, owner: object) -> object:
+    """Return a capsule for a tensor. `owner` is kept alive until the consumer has finished with it."""
     extents = ctypes.c_int64 * len(layout.shape)
     tensor = _ManagedTensor(
         *(address, CUDA, ordinal, len(layout.shape), layout.dtype.dlpack_code, layout.dtype.size * 8, 1),
         *(extents(*layout.shape), extents(*layout.strides), 0, None, _release),
     )
-    _lent[ctypes.addressof(tensor)] = (tensor, owner)
+    _exported[ctypes.addressof(tensor)] = (tensor, owner)
     return _new_capsule(ctypes.addressof(tensor), _NAME, _drop_capsule)
 
 
 def _forget(tensor: int) -> None:
-    _lent.pop(tensor, None)
+    _exported.pop(tensor, None)
 
 
 def _forget_if_unused(capsule: int) -> None:
     if _has_name(capsule, _NAME):  # a consumer renames the capsule, and calls the deleter itself
-        _lent.pop(_contents(capsule, _NAME), None)
+        _exported.pop(_contents(capsule, _NAME), None)
 
 
 _release, _drop_capsule = _Callback(_forget), _Callback(_forget_if_unused)

@@ -1,4 +1,4 @@
-"""A plan with its cubins loaded into a context, ready to be bound to buffers."""
+"""This module turns a plan and its cubins into the driver's commands."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,12 +7,14 @@ from typing import Any
 from kernelctl.compiler.cubin import Cubin
 from kernelctl.device.commands import Arguments, Command, copy_bytes, set_bytes
 from kernelctl.device.context import Context
-from kernelctl.device.module import launch_config
+from kernelctl.device.module import Function, launch_config
 from kernelctl.errors import InputError
 from kernelctl.spec.plan import Plan
 
 
 class Executable:
+    """An `Executable` is a plan with its cubins loaded into a context, ready to be bound to buffers."""
+
     def __init__(self, context: Context, plan: Plan, cubins: Sequence[Cubin], pdl: bool = True) -> None:
         self.plan, self._pdl = plan, pdl
         self.functions = [context.function(cubin.image, cubin.hash, cubin.resources.symbol) for cubin in cubins]
@@ -20,9 +22,17 @@ class Executable:
         self._configs: dict[int, list[Any]] = {}
 
     def bind(
-        self, addresses: Mapping[str, int], scalars: Mapping[str, float], workspace: int, stream: int
+        self,
+        addresses: Mapping[str, int],
+        scalars: Mapping[str, float],
+        workspace: int,
+        stream: int,
+        functions: Sequence[Function] = (),
     ) -> list[Command]:
-        """The commands of one call. The workspace's self-resetting regions must be zero when they run."""
+        """Return the commands of one call. The workspace's self-resetting regions must be zero when they run.
+
+        `functions` are copies to launch instead of this executable's own, for the sake of their constant memory.
+        """
         plan = self.plan
         commands = [set_bytes(workspace + r.offset, 0, r.size, stream) for r in plan.regions if r.kind == "zeroed"]
         buffers = {**addresses, **{region.name: workspace + region.offset for region in plan.regions}}
@@ -31,7 +41,7 @@ class Executable:
                 launch_config(s.grid, s.block, s.cluster, s.shared, s.pdl and self._pdl, stream) for s in plan.steps
             ]
         for step, function, arguments, config in zip(
-            plan.steps, self.functions, self._arguments, self._configs[stream], strict=True
+            plan.steps, functions or self.functions, self._arguments, self._configs[stream], strict=True
         ):
             for symbol, tensor, size in step.constants:
                 address, room = function.symbol(symbol)
@@ -42,13 +52,13 @@ class Executable:
         return commands
 
     def residency(self) -> tuple[int, int | None]:
-        """From the driver: blocks per SM, and clusters on the card if there are any. Of several launches, the least."""
+        """Return how many blocks fit on one SM, and how many clusters, if any, on the GPU, for the worst launch."""
         pairs = list(zip(self.plan.steps, self.functions, strict=True))
         blocks = min(function.resident_blocks(step.threads, step.shared) for step, function in pairs)
         clusters = (f.resident_clusters(s.cluster, s.threads, s.shared) for s, f in pairs if math.prod(s.cluster) > 1)
         return blocks, min(clusters, default=None)
 
     def reset(self, workspace: int, stream: int) -> list[Command]:
-        """The commands that make any memory fit to be the workspace."""
+        """Return the commands that zero the self-resetting regions, so that any memory can be the workspace."""
         ends = [region.offset + region.size for region in self.plan.regions if region.kind == "self_resetting"]
         return [set_bytes(workspace, 0, max(ends), stream)] if ends else []

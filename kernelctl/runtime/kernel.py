@@ -1,19 +1,23 @@
-"""`Kernel`: a tuned kernel as a Python callable."""
+"""This module defines `Kernel`, a tuned kernel as a Python callable."""
 
 import itertools
 import os
 import threading
+import weakref
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from kernelctl.compiler.cubin import Cubin
-from kernelctl.device.context import context_for, current_id
-from kernelctl.device.streams import LEGACY_STREAM, order_after
-from kernelctl.errors import DriverError, InputError, during, unknown
-from kernelctl.runtime import batching, signature
+from kernelctl.device.context import context_for, current_id, green_context
+from kernelctl.device.streams import LEGACY_STREAM, PER_THREAD_STREAM, capture_id, order_after
+from kernelctl.errors import DriverError, InputError, during
+from kernelctl.pytorch.routing import call_custom_op, constant_when_traced, needs_custom_op
+from kernelctl.runtime import signature
 from kernelctl.runtime.call_recorder import Recorder
+from kernelctl.runtime.checked_call import CheckedCall
 from kernelctl.runtime.executable import Executable
-from kernelctl.runtime.interop import READERS, TensorInfo, allocator, read_torch, stream_handle, torch_stream_getter
+from kernelctl.runtime.interop import READERS, stream_handle
 from kernelctl.runtime.kernel_store import KernelStore
 from kernelctl.runtime.prepared_call import PreparedCall
 from kernelctl.runtime.select.lookup import Selection
@@ -27,14 +31,17 @@ MAX_SHAPES = 16384  # remembered for one kernel
 
 
 class Kernel:
-    """Call it with its tensors by name. Get one from `kernelctl.load`."""
+    """A `Kernel` is called with its tensors by name, and runs the best config for them. `kernelctl.load` makes one."""
 
     def __init__(self, store: KernelStore, recorder: Recorder | None = None) -> None:
         self._store = store
         self._recorder = recorder
         self._manifest = store.manifest
-        self._calls: dict[tuple[Any, ...], PreparedCall] = {}
+        self._calls: dict[tuple[Any, ...], CheckedCall] = {}
         self._lock = threading.RLock()
+        self._custom_op: str | None = None
+        self._serial = str(next(_serials))  # text, which torch.compile never takes for a dynamic size
+        _kernels[self._serial] = self
 
     def __repr__(self) -> str:
         return f"<kernelctl.Kernel {self._manifest.name}({', '.join(self._manifest.tensors)})>"
@@ -45,54 +52,9 @@ class Kernel:
         Outputs that are left out are allocated. Scalars, and problem values that no tensor's shape shows, go by name.
         The stream defaults to the current one of the tensors' library. `sms` caps how many SMs the kernel may use.
         """
+        if needs_custom_op(arguments):
+            return call_custom_op(_custom_op_of(self._serial), None, arguments, stream, workspace, sms)
         return self._run(arguments, stream, workspace, sms)
-
-    def _run(self, arguments: dict[str, Any], stream: Any, workspace: Any, sms: int | None) -> Any:
-        # This is the hot path: a call with shapes and buffers seen before costs two dictionary look-ups.
-        tensors = self._manifest.tensors
-        context_id = current_id()
-        if stream is not None:
-            stream = stream_handle(stream)
-        key: list[Any] = [context_id, sms]
-        addresses: dict[str, int] = {}
-        scalars: dict[str, float] = {}
-        producers: list[int] = []
-        for name, value in arguments.items():
-            if value is None:
-                continue
-            if name in tensors:
-                address, form, producer = READERS[type(value)](value, stream)
-                addresses[name] = address
-                key += (name, form, address % FULL_ALIGNMENT)
-                if producer is not None:
-                    producers.append(producer)
-            elif name in self._manifest.scalars:
-                scalars[name] = float(value)
-            else:
-                key += (name, value)
-        call = self._calls.get(tuple(key)) or self._prepare(tuple(key), arguments, addresses, stream, sms)
-        if self._manifest.scalars:
-            scalars = self._all_scalars(scalars)
-
-        context = call.context
-        if stream is not None:
-            producers = []  # a caller who names the stream has ordered the work
-        elif call.current_stream:
-            stream = call.current_stream(context.ordinal)
-        else:
-            stream = producers[0] if producers else 0
-        for name, allocate in call.allocators.items():
-            output = arguments[name] = allocate(stream)
-            addresses[name] = READERS[type(output)](output, stream)[0]
-        if context.id == context_id and not producers:
-            call.launch(addresses, scalars, stream, workspace)
-        else:
-            with context.entered():
-                for producer in set(producers) - {stream or LEGACY_STREAM}:
-                    order_after(stream, producer)
-                call.launch(addresses, scalars, stream, workspace)
-        outputs = call.outputs
-        return arguments[outputs[0]] if len(outputs) == 1 else tuple(arguments[name] for name in outputs)
 
     def preload(self, *, device: int | None = None, **choices: Any) -> None:
         """Compile and load all that lookup can choose on a device, so that no later call does.
@@ -102,7 +64,7 @@ class Kernel:
         """
         context = context_for(device)
         gpu, manifest, store = context.card.gpu, self._manifest, self._store
-        given = DocValue(self._spelled(choices), manifest.name).fields(
+        given = DocValue(signature.spelled(manifest, choices), manifest.name).fields(
             optional=manifest.choices, what="compile-time choice"
         )
         wanted = {name: item.choice(manifest.problem[name].choices) for name, item in given.items()}
@@ -115,24 +77,142 @@ class Kernel:
                             context.function(cubin.image, cubin.hash, cubin.resources.symbol)
 
     def explain(self, *, device: int | None = None, sms: int | None = None, **problem: Any) -> dict[str, Any]:
-        """What a call would run, as `kernelctl lookup --json` gives it."""
-        gpu = context_for(device).card.gpu
+        """Return what a call would run, as `kernelctl lookup --json` gives it."""
+        gpu, sms = context_for(device).available(LEGACY_STREAM, sms)
         with self._lock:
             return self._store.explain(self._problem(problem), gpu, sms)
 
     def workspace_size(self, *, device: int | None = None, sms: int | None = None, **problem: Any) -> int:
-        """The bytes that `workspace=` must have for this problem, with contiguous tensors."""
-        gpu = context_for(device).card.gpu
+        """Return the bytes that `workspace=` must have for this problem, with contiguous tensors."""
+        gpu, sms = context_for(device).available(LEGACY_STREAM, sms)
         case = Case.nominal(self._manifest, self._problem(problem), gpu.capped(sms))
         chosen = self._choose(case, gpu, sms)
         return chosen[0].plan.workspace_bytes if chosen else 0
 
-    def _problem(self, values: Mapping[str, Any]) -> Problem:
-        return read_problem(self._manifest, DocValue(self._spelled(values), self._manifest.name))
+    def register_custom_op(self) -> str:
+        """Register the kernel as a torch custom op, and return the op's name in `torch.ops.kernelctl`.
 
-    @staticmethod
-    def _spelled(values: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: v if isinstance(v, int) else signature.dtype_name(v) for name, v in values.items()}
+        The first traced call does this, so only a process that loads an exported program needs to.
+        """
+        from kernelctl.pytorch import custom_op
+
+        with self._lock:
+            if self._custom_op is None:
+                self._custom_op = custom_op.register(self._manifest, lambda _: (self._manifest, self._run))
+            return self._custom_op
+
+    def _run(self, arguments: dict[str, Any], stream: Any, workspace: Any, sms: int | None) -> Any:
+        """Enqueue the kernel without torch's dispatcher, and add the outputs that it allocates to `arguments`.
+
+        This is the hot path. A call with shapes and buffers seen before costs a few dictionary look-ups.
+        """
+        manifest = self._manifest
+        tensors = manifest.tensors
+        context_id = current_id()
+        if stream is not None:
+            stream = stream_handle(stream)
+        key: list[Any] = [context_id, sms]
+        addresses: dict[str, int] = {}
+        scalars: dict[str, float] = {}
+        producers: list[int] = []
+        try:
+            for name, value in arguments.items():
+                if value is None:
+                    continue
+                if name in tensors:
+                    kind = type(value)
+                    address, info, producer = READERS[kind](value, stream)
+                    addresses[name] = address
+                    key += (name, kind, info, address % FULL_ALIGNMENT)
+                    if producer is not None:
+                        producers.append(producer or LEGACY_STREAM)
+                elif name in manifest.scalars:
+                    scalars[name] = float(value)
+                else:
+                    key += (name, value)
+        except InputError as error:
+            raise InputError(f"{manifest.name}: {name} {error}") from None
+        call = self._calls.get(tuple(key)) or self._check(tuple(key), arguments, stream, sms)
+        if tuple(addresses.values()) not in call.valid_buffers:
+            call.check_buffers(arguments, addresses)
+        if manifest.scalars:
+            scalars = self._all_scalars(scalars)
+
+        context = call.context
+        if stream is not None:
+            producers = []  # a caller who names the stream has ordered the work
+        elif call.current_stream:
+            stream = call.current_stream(context.ordinal) or LEGACY_STREAM
+        else:
+            stream = producers[0] if producers else LEGACY_STREAM
+        if call.allocators:
+            for name, allocate in call.allocators.items():
+                output = arguments[name] = allocate(stream)
+                addresses[name] = READERS[type(output)](output, stream)[0]
+        if context.id == context_id and not producers:
+            self._launch(call, addresses, scalars, stream, workspace, sms)
+        else:
+            with context.entered():
+                others = set(producers) - {stream}
+                if others and capture_id(stream) is not None:  # a graph cannot wait for work outside it
+                    others = {other for other in others if capture_id(other) is not None}
+                for other in others:
+                    order_after(stream, other)
+                self._launch(call, addresses, scalars, stream, workspace, sms)
+                for other in others:  # its library will go on to read, overwrite or free the tensor there
+                    order_after(other, stream)
+        if call.versioned:
+            call.increment_version([arguments[name] for name in call.versioned])
+        outputs = call.outputs
+        return arguments[outputs[0]] if len(outputs) == 1 else tuple(arguments[name] for name in outputs)
+
+    def _check(
+        self, key: tuple[Any, ...], arguments: dict[str, Any], stream: int | None, sms: int | None
+    ) -> CheckedCall:
+        call = CheckedCall(self._manifest, arguments, stream, sms)
+        if len(self._calls) >= MAX_SHAPES:
+            self._calls.clear()
+        self._calls[key] = call
+        return call
+
+    def _launch(
+        self,
+        call: CheckedCall,
+        addresses: dict[str, int],
+        scalars: dict[str, float],
+        stream: int,
+        workspace: Any,
+        sms: int | None,
+    ) -> None:
+        # A default stream belongs to the current context, which is part of the call's key already.
+        green = green_context(stream) if stream > PER_THREAD_STREAM else False
+        prepared = call.prepared.get(green) or call.prepared.setdefault(green, self._prepare(call, stream, sms))
+        if workspace is not None:
+            workspace = call.claim_workspace(prepared, workspace, addresses, stream)
+        prepared.launch(addresses, scalars, stream, workspace)
+
+    def _prepare(self, call: CheckedCall, stream: int, sms: int | None) -> PreparedCall:
+        """Choose, compile and load the config for a call, on the SMs that its stream may use."""
+        gpu, sms = call.context.available(stream, sms)
+        case = replace(call.case, gpu=gpu.capped(sms))
+        if not (chosen := self._choose(case, gpu, sms)):
+            return PreparedCall(str(case), call.context, None)
+        selection, cubins = chosen
+        label = f"{case}, {selection.candidate}"
+        pdl = match(os.environ.get("KERNELCTL_PDL"), ["0", "false", "off"]) is None
+        try:
+            prepared = PreparedCall(label, call.context, Executable(call.context, selection.plan, cubins, pdl))
+        except DriverError as error:
+            raise during(label, error) from None
+        return self._recorder.counting(prepared, case, gpu.cap(sms)) if self._recorder else prepared
+
+    def _choose(self, case: Case, gpu: GpuModel, sms: int | None) -> tuple[Selection, list[Cubin]] | None:
+        case.check_contract()
+        with self._lock:
+            return None if case.is_empty else self._store.choose(case, gpu, sms)
+
+    def _problem(self, values: Mapping[str, Any]) -> Problem:
+        return read_problem(self._manifest, DocValue(signature.spelled(self._manifest, values), self._manifest.name))
 
     def _all_scalars(self, given: dict[str, float]) -> dict[str, float]:
         scalars = {}
@@ -142,50 +222,11 @@ class Kernel:
             scalars[name] = value
         return scalars
 
-    def _choose(self, case: Case, gpu: GpuModel, sms: int | None) -> tuple[Selection, list[Cubin]] | None:
-        case.check_contract()
-        with self._lock:
-            return None if case.is_empty else self._store.choose(case, gpu, sms)
 
-    def _prepare(
-        self, key: tuple[Any, ...], arguments: dict[str, Any], addresses: dict[str, int], stream: Any, sms: int | None
-    ) -> PreparedCall:
-        manifest = self._manifest
-        known = [*manifest.tensors, *manifest.scalars, *manifest.problem]
-        for name in arguments.keys() - known:
-            raise InputError(f"{manifest.name}: {unknown('argument', name, known)}")
-        tensors = {name: arguments[name] for name in addresses}
-        given: dict[str, TensorInfo] = {name: READERS[type(value)](value, stream)[1] for name, value in tensors.items()}
-        forms = batching.with_batch_axes(manifest, given)
-        device = signature.common_device(manifest.name, forms)
-        stated = {name: arguments[name] for name in manifest.problem if arguments.get(name) is not None}
-        problem = signature.infer_problem(manifest, forms, self._spelled(stated))
-        layouts = signature.check_tensors(manifest, problem, forms, addresses)
+_serials = itertools.count()
+_kernels: weakref.WeakValueDictionary[str, Kernel] = weakref.WeakValueDictionary()
 
-        context = context_for(device)
-        gpu = context.card.gpu
-        case = Case(manifest, problem, layouts, gpu.capped(sms))
-        label, executable = str(case), None
-        if chosen := self._choose(case, gpu, sms):
-            label = f"{case}, {chosen[0].candidate}"
-            pdl = match(os.environ.get("KERNELCTL_PDL"), ["0", "false", "off"]) is None
-            try:
-                executable = Executable(context, chosen[0].plan, chosen[1], pdl)
-            except DriverError as error:
-                raise during(label, error) from None
-        from_torch = [value for value in tensors.values() if READERS[type(value)] is read_torch]
-        like = next(iter([*from_torch, *tensors.values()]), None)
-        allocators = {
-            name: allocator(like, context, batching.as_allocated(manifest, name, layouts[name], given))
-            for name in case.outputs
-            if name not in tensors
-        }
-        call = PreparedCall(
-            label, context, executable, allocators, case.outputs, torch_stream_getter() if from_torch else None
-        )
-        if self._recorder and executable:
-            call = self._recorder.counting(call, case, gpu.cap(sms))
-        if len(self._calls) >= MAX_SHAPES:
-            self._calls.clear()
-        self._calls[key] = call
-        return call
+
+@constant_when_traced
+def _custom_op_of(serial: str) -> str:
+    return _kernels[serial].register_custom_op()

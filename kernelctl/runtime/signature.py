@@ -1,29 +1,32 @@
-"""From the tensors of a call to its problem, checking them against the manifest on the way."""
+"""This module reads a call's problem off its tensors, and checks them against the manifest."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from kernelctl.errors import InputError
-from kernelctl.runtime.interop import TensorInfo, strides_of
-from kernelctl.spec.document import DocValue
-from kernelctl.spec.dtypes import DTYPES
+from kernelctl.runtime.overlap import overlaps_itself
+from kernelctl.spec.document import DocValue, match
 from kernelctl.spec.expr.parser import stride_variable
 from kernelctl.spec.expr.tree import Undefined
 from kernelctl.spec.manifest.model import Manifest, Problem, Stride, Tensor
 from kernelctl.spec.problem import FULL_ALIGNMENT, Layout, nominal_layouts, read_problem
-
-_BY_COMMON_NAME = {dtype.common_name: dtype.name for dtype in DTYPES.values()}
-
-
-def dtype_name(library_type: object) -> str:
-    """`torch.bfloat16` and `bfloat16` are `bf16`; a type that kernelctl does not know keeps its own name."""
-    name = str(library_type).removeprefix("torch.")
-    return _BY_COMMON_NAME.get(name, name)
+from kernelctl.spec.tensor_info import TensorInfo, dtype_name, find_choice, strides_of
 
 
-def common_device(kernel: str, forms: Mapping[str, TensorInfo]) -> int | None:
-    devices = {name: form[3] for name, form in forms.items() if form[3] is not None}
+def spelled(manifest: Manifest, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a caller's problem values as a workload has them, with `bf16` for `torch.bfloat16`."""
+    result = {}
+    for name, value in values.items():
+        key = match(name, manifest.problem)
+        choice = find_choice(value, manifest.problem[key].choices) if key else None
+        result[name] = choice if choice is not None else value if isinstance(value, int | float) else dtype_name(value)
+    return result
+
+
+def common_device(kernel: str, infos: Mapping[str, TensorInfo]) -> int | None:
+    """Return the ordinal of the GPU that all the tensors are on, or None if none of them tells."""
+    devices = {name: info[3] for name, info in infos.items() if info[3] is not None}
     for name, device in devices.items():
         if device < 0:
             raise InputError(f"{kernel}: {name} is not on a GPU")
@@ -33,13 +36,13 @@ def common_device(kernel: str, forms: Mapping[str, TensorInfo]) -> int | None:
     return next(iter(devices.values()), None)
 
 
-def infer_problem(manifest: Manifest, forms: Mapping[str, TensorInfo], stated: Mapping[str, Any]) -> Problem:
-    """A problem value that stands alone as an extent or an element type is read off the first tensor that has it."""
+def infer_problem(manifest: Manifest, infos: Mapping[str, TensorInfo], stated: Mapping[str, Any]) -> Problem:
+    """Return a call's problem. A value that stands alone as an extent or a type comes from the first such tensor."""
     values = dict(stated)
     for name, tensor in manifest.tensors.items():
-        if name not in forms:
+        if name not in infos:
             continue
-        shape, _, library_type, _ = forms[name]
+        shape, _, library_type, _ = infos[name]
         if len(shape) != len(tensor.shape):
             raise InputError(f"{manifest.name}: {name} must have shape {_declared(tensor)}, not {list(shape)}")
         for expr, extent in zip(tensor.shape, shape, strict=True):
@@ -47,19 +50,18 @@ def infer_problem(manifest: Manifest, forms: Mapping[str, TensorInfo], stated: M
                 values.setdefault(expr.node.value, extent)
         if tensor.dtype.node.op == "var":
             choices = manifest.problem[tensor.dtype.text].choices
-            fitting = [choice for choice in choices if DTYPES[str(choice)].name == dtype_name(library_type)]
-            if not fitting:
+            if (choice := find_choice(dtype_name(library_type), choices)) is None:
                 allowed = " or ".join(map(str, choices))
                 raise InputError(f"{manifest.name}: {name} must be {allowed}, not {dtype_name(library_type)}")
-            values.setdefault(tensor.dtype.text, fitting[0])
-    return read_problem(manifest, DocValue(_shown_by_strides(manifest, forms) | values, manifest.name))
+            values.setdefault(tensor.dtype.text, choice)
+    return read_problem(manifest, DocValue(_shown_by_strides(manifest, infos) | values, manifest.name))
 
 
-def _shown_by_strides(manifest: Manifest, forms: Mapping[str, TensorInfo]) -> dict[str, Any]:
+def _shown_by_strides(manifest: Manifest, infos: Mapping[str, TensorInfo]) -> dict[str, Any]:
     scope = {
         stride_variable(name, axis): stride
         for name, tensor in manifest.tensors.items()
-        for axis, stride in enumerate(strides_of(forms[name]) if name in forms else [0] * len(tensor.shape))
+        for axis, stride in enumerate(strides_of(infos[name]) if name in infos else [0] * len(tensor.shape))
     }
     try:
         return {name: key.from_strides(scope) for name, key in manifest.problem.items() if key.from_strides}
@@ -68,15 +70,15 @@ def _shown_by_strides(manifest: Manifest, forms: Mapping[str, TensorInfo]) -> di
 
 
 def check_tensors(
-    manifest: Manifest, problem: Problem, forms: Mapping[str, TensorInfo], addresses: Mapping[str, int]
+    manifest: Manifest, problem: Problem, infos: Mapping[str, TensorInfo], addresses: Mapping[str, int]
 ) -> dict[str, Layout]:
-    """The layouts of all the problem's tensors. Outputs that were left out get the layout to allocate."""
+    """Return the layouts of all the problem's tensors. An output that was left out gets the layout to allocate."""
     layouts = nominal_layouts(manifest, problem)
     for name, tensor in manifest.tensors.items():
         try:
-            if name in forms and name in layouts:
-                layouts[name] = actual_layout(tensor, layouts[name], forms[name], addresses[name])
-            elif name in forms and tensor.when:
+            if name in infos and name in layouts:
+                layouts[name] = actual_layout(tensor, layouts[name], infos[name], addresses[name])
+            elif name in infos and tensor.when:
                 raise InputError(f"is used only when {tensor.when.text}")
             elif name in layouts and tensor.role != "out":
                 raise InputError("is missing")
@@ -85,8 +87,9 @@ def check_tensors(
     return layouts
 
 
-def actual_layout(tensor: Tensor, nominal: Layout, form: TensorInfo, address: int) -> Layout:
-    shape, given, library_type = form[0], strides_of(form), form[2]
+def actual_layout(tensor: Tensor, nominal: Layout, info: TensorInfo, address: int) -> Layout:
+    """Return a tensor's layout, if the manifest allows it. An error lacks only the tensor's name."""
+    shape, given, library_type = info[0], strides_of(info), info[2]
     if dtype_name(library_type) != nominal.dtype.name:
         raise InputError(f"must be {nominal.dtype.name}, not {dtype_name(library_type)}")
     if tuple(shape) != nominal.shape:
@@ -100,7 +103,7 @@ def actual_layout(tensor: Tensor, nominal: Layout, form: TensorInfo, address: in
         need = f"have strides [{', '.join(map(str, wanted))}]" if set(tensor.strides) != {Stride()} else "be contiguous"
         raise InputError(f"must {need}, but has strides {list(given)}")
     layout = replace(nominal, strides=strides, align=min(address & -address or FULL_ALIGNMENT, FULL_ALIGNMENT))
-    if tensor.role != "in" and layout.span < layout.count:
+    if tensor.role != "in" and overlaps_itself(layout):
         raise InputError(f"is written, but with strides {list(given)} its elements overlap")
     if layout.align < (needed := max(tensor.align, nominal.dtype.size)):
         raise InputError(f"must be aligned to {needed} bytes, but is aligned to {layout.align}")

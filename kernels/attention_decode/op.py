@@ -1,7 +1,9 @@
+"""This module maps the arguments of `ops.attention_decode` to its kernel's."""
+
 from typing import Any
 
 from kernelctl.errors import InputError
-from kernelctl.runtime.loading import built_in
+from kernelctl.runtime.built_in_call import call_built_in
 
 
 def attention_decode(
@@ -34,28 +36,29 @@ def attention_decode(
     workspace: Any = None,
     sms: int | None = None,
 ) -> Any:
-    """Attention of each request's newest tokens over its KV cache. docs/attention.md defines the options.
+    """Return the attention of each request's newest tokens over its KV cache. docs/attention.md has the options.
 
     `q` is [batch * q_tokens, heads, head_size]. The caches are [pages, page_size, kv_heads, head_size], with the middle
     two swapped for `layout="hnd"`; without a `page_table`, page i is the whole of request i. `lengths` are int32 on the
     device, and count the newest tokens. `typical_length` only selects the config.
 
-    Returns `out`, or `(out, lse)` if `return_lse` is set or `lse` is given. Both are allocated if they are not given.
+    The result is `out`, or `(out, lse)` if `return_lse` is set or `lse` is given. Each is allocated if it is not given.
     """
     shape: tuple[int, ...] = getattr(k_cache, "shape", ())
     if len(shape) != 4:
         raise InputError(f"attention_decode: k_cache must be a GPU tensor with 4 axes, not {len(shape)}")
     if soft_cap is not None and not 0 < soft_cap < float("inf"):
         raise InputError(f"attention_decode: soft_cap must be positive and finite, not {soft_cap}")
-    page_size, kv_heads = (shape[2], shape[1]) if str(layout).lower() == "hnd" else (shape[1], shape[2])
+    page_size, kv_heads = (shape[2], shape[1]) if _is(layout, "hnd") else (shape[1], shape[2])
     if typical_length is None:
         table_shape = getattr(page_table, "shape", ())
         typical_length = page_size * (table_shape[-1] if table_shape else 1)
     with_lse = return_lse or lse is not None
+    appends = rope is not None and not _is(rope, "none")
     arguments = {
         "q": q,
-        "k_append" if rope else "k_cache": k_cache,
-        "v_append" if rope else "v_cache": v_cache,
+        "k_append" if appends else "k_cache": k_cache,
+        "v_append" if appends else "v_cache": v_cache,
         "lengths": lengths,
         "page_table": page_table,
         "sinks": sinks,
@@ -86,5 +89,12 @@ def attention_decode(
         "beam_search": int(beam_sources is not None),
         "rope": rope,
     }
-    built_in("attention_decode")._run(arguments, stream, workspace, sms)
-    return (arguments["out"], arguments["lse"]) if with_lse else arguments["out"]
+    written = call_built_in("attention_decode", None, arguments, stream, workspace, sms)
+    if not appends:
+        return written
+    return written[2:] if with_lse else written[2]  # after the two caches
+
+
+def _is(value: Any, choice: str) -> bool:
+    """Return whether a value spells a choice, as a workload may: in any letter case."""
+    return str(value).strip().lower() == choice

@@ -1,4 +1,7 @@
-"""Calling a GEMM with an epilogue, whose inputs' forms and types are read off the tensors."""
+"""This module calls a GEMM with an epilogue, reading the form and type of each input off its tensor.
+
+torch.compile traces it, with sizes that may be symbolic. The parser runs only in functions of constants.
+"""
 
 from functools import lru_cache
 from typing import Any
@@ -7,18 +10,23 @@ from kernelctl.errors import InputError
 from kernelctl.files import KERNELS
 from kernelctl.kernels.epilogue.language import TYPES, Input, parse
 from kernelctl.kernels.epilogue.specialize import spelled_out, standard_form, tensor_names
-from kernelctl.runtime.interop import tensor_info
-from kernelctl.runtime.loading import built_in
-from kernelctl.runtime.signature import dtype_name
+from kernelctl.pytorch.routing import constant_when_traced
+from kernelctl.runtime.built_in_call import call_built_in
+from kernelctl.runtime.interop import first_row, tensor_info
 from kernelctl.spec.manifest.reader import load_manifest
+from kernelctl.spec.tensor_info import dtype_name
+
+_Described = tuple[tuple[str, str, str | None], ...]  # each input's name, form and type
+_Resolved = tuple[str, tuple[str, ...], tuple[str, ...]]
 
 
 def run_fused(
     kernel: str, operands: dict[str, Any], text: str | None, inputs: dict[str, Any], out: Any, *options: Any
 ) -> Any:
-    """For a GEMM of the operands `a` and `b`. `options` are the stream, the workspace and the cap on SMs."""
-    a, b = tensor_info(operands["a"]), tensor_info(operands["b"])
-    product = ((*a[0][-2:-1], *b[0][-2:-1]), dtype if (dtype := dtype_name(a[2])) in TYPES else "bf16")
+    """Run a GEMM of the operands `a` and `b` with an epilogue. `options` are the stream, workspace and cap on SMs."""
+    a, b = tensor_info(f"{kernel}: a", operands["a"]), tensor_info(f"{kernel}: b", operands["b"])
+    dtype = dtype_name(a[2])
+    product = ((*a[0][-2:-1], *b[0][-2:-1]), dtype if dtype in TYPES else "bf16")
     return run_product(kernel, operands, product, text, inputs, out, *options)
 
 
@@ -31,25 +39,24 @@ def run_product(
     out: Any,
     *options: Any,
 ) -> Any:
-    """`product` is the shape and the type of what the kernel gives with no epilogue."""
+    """Run any GEMM with an epilogue. `product` is the shape and the type of what it gives with none."""
     if not isinstance(text, str):
         raise InputError(f"{kernel}: expected the text of an epilogue, for the inputs {', '.join(inputs) or '(none)'}")
-    described = {name: _describe(name, value, *product) for name, value in inputs.items()}
-    forms = tuple((name, each) for name, (each, _) in described.items())
-    key, input_names, output_names = _resolve(kernel, text, forms)
-    outs = [None] * len(output_names) if out is None else list(out) if isinstance(out, tuple | list) else [out]
+    if len(product[0]) != 2:
+        raise InputError(f"{kernel}: both operands must be matrices")
+    described = [(name, *_describe(name, value, *product)) for name, value in inputs.items()]
+    key, input_names, output_names = _resolve(kernel, text, tuple([each[:3] for each in described]))
+    outs = [None] * len(output_names) if out is None else list(out) if isinstance(out, (tuple, list)) else [out]
     if len(outs) != len(output_names):
         raise InputError(f"{kernel}: the epilogue has {len(output_names)} output(s), and `out` has {len(outs)}")
-    arguments = operands | {input_names[name]: value for name, (_, value) in described.items()}
-    return built_in(kernel, key)._run(arguments | dict(zip(output_names, outs, strict=True)), *options)
+    values = [each[3] for each in described] + outs
+    arguments = {**operands, **dict(zip(input_names + output_names, values, strict=True))}
+    return call_built_in(kernel, key, arguments, *options)
 
 
-def shape_of(tensor: Any) -> tuple[int, ...]:
-    return tuple(tensor_info(tensor)[0])
-
-
+@constant_when_traced
 def uses(text: object, name: str) -> bool:
-    """Whether the text has an input of that name."""
+    """Return whether an epilogue has an input of this name."""
     return isinstance(text, str) and name in _inputs_of(text)
 
 
@@ -58,26 +65,37 @@ def _inputs_of(text: str) -> frozenset[str]:
     return frozenset(parse(spelled_out(text)).inputs)
 
 
-def _describe(name: str, value: Any, size: tuple[int, ...], own_type: str) -> tuple[Input, Any]:
-    if isinstance(value, int | float):
-        return Input("scalar"), value
-    shape, _, library_type, _ = tensor_info(value)
+def _describe(name: str, value: Any, size: tuple[int, ...], own_type: str) -> tuple[str, str | None, Any]:
+    """Return an input's form, its type unless that is the GEMM's own, and the value to pass."""
+    if isinstance(value, (int, float)) or type(value).__name__ in ("SymInt", "SymFloat"):
+        return "scalar", None, value
+    shape, _, library_type, _ = tensor_info(f"epilogue: »{name}«", value)
     if (dtype := dtype_name(library_type)) not in TYPES:
         raise InputError(f"epilogue: »{name}« must be a number, or a GPU tensor of {', '.join(TYPES)}")
-    forms = {(*size[:1], 1): "column", size[1:]: "row", size: "matrix"}
-    last = tuple(shape[-2:])  # the kernel checks a batch's axis
-    if last not in forms and last == (1, *size[1:]) and hasattr(value, "__getitem__"):
-        value, last = value[..., 0, :], size[1:]
-    if last not in forms:
-        options = ", ".join(f"{list(each)} for a {form}" for each, form in forms.items())
-        raise InputError(f"epilogue: »{name}« has shape {list(shape)}, which does not broadcast; expected {options}")
-    return Input(forms[last], None if dtype == own_type else dtype), value
+    (m, n), other_type = size, None if dtype == own_type else dtype
+    if len(shape) == 1 and shape[0] == n:
+        return "row", other_type, value
+    if len(shape) > 1:  # the kernel checks a batch's axis
+        if shape[-1] == n and shape[-2] == 1 and m != 1:
+            return "row", other_type, first_row(value)
+        if shape[-2] == m and (shape[-1] == n or shape[-1] == 1):
+            return "matrix" if shape[-1] == n else "column", other_type, value
+    raise InputError(
+        f"epilogue: »{name}« has shape {list(shape)}, which does not broadcast; expected {[m, 1]} for a column, "
+        f"{[n]} for a row, {[m, n]} for a matrix"
+    )
+
+
+@constant_when_traced
+def _resolve(kernel: str, text: str, inputs: _Described) -> _Resolved:
+    """Return the kernel's own text, its name for each of the caller's inputs in order, and its outputs' names."""
+    return _resolve_once(kernel, text, inputs)
 
 
 @lru_cache(maxsize=1024)
-def _resolve(kernel: str, text: str, inputs: tuple[tuple[str, Input], ...]) -> tuple[str, dict[str, str], list[str]]:
-    """The kernel's text, its name for each of the caller's inputs, and its outputs."""
-    written = parse(spelled_out(text), dict(inputs))
+def _resolve_once(kernel: str, text: str, inputs: _Described) -> _Resolved:
+    written = parse(spelled_out(text), {name: Input(form, dtype) for name, form, dtype in inputs})
     _, key, standard = standard_form(written.canonical)
     input_names, output_names = tensor_names(standard, load_manifest(KERNELS / kernel).document["tensors"])
-    return key, dict(zip(written.inputs, input_names, strict=True)), output_names
+    renamed = dict(zip(written.inputs, input_names, strict=True))
+    return key, tuple(renamed[name] for name, _, _ in inputs), tuple(output_names)

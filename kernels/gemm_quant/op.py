@@ -1,11 +1,14 @@
+"""This module maps the arguments of `ops.gemm_quant` and `ops.dequantize` to their kernels'."""
+
 from typing import Any
 
 import numpy as np
 
 from kernelctl.errors import InputError
-from kernelctl.kernels.epilogue.call import run_product, shape_of, uses
+from kernelctl.kernels.epilogue.call import run_product, uses
 from kernelctl.kernels.gemm_quant.weight import QuantizedWeight
-from kernelctl.runtime.loading import built_in
+from kernelctl.runtime.built_in_call import call_built_in
+from kernelctl.runtime.interop import tensor_info
 
 
 def gemm_quant(
@@ -20,9 +23,9 @@ def gemm_quant(
     sms: int | None = None,
     **inputs: Any,
 ) -> Any:
-    """`x @ dequantize(weight).T + bias` with fp32 accumulation, for `x` of shape [M, K] and the weight's dtype.
+    """Return `x @ dequantize(weight).T + bias`, summed in fp32, for `x` of shape [M, K] and the weight's dtype.
 
-    `bias` takes the place of the layer's own. Returns `out`, which is allocated if it is not given.
+    `bias` takes the place of the layer's own. `out` is allocated if it is not given.
     `epilogue` is as for `gemm`. Its `acc` includes the bias, unless the text uses `bias` itself.
     """
     arguments = _arguments("gemm_quant", weight)
@@ -31,15 +34,15 @@ def gemm_quant(
         inputs["bias"], bias = bias, None
     arguments.update(x=x, bias=bias, biased=int(bias is not None))
     if epilogue is not None or inputs:
-        product = ((*shape_of(x)[:1], weight.shape[0]), weight.problem["dtype"])
+        product = ((*tensor_info("gemm_quant: x", x)[0][:1], weight.shape[0]), weight.problem["dtype"])
         return run_product("gemm_quant", arguments, product, epilogue, inputs, out, stream, workspace, sms)
     arguments["y"] = out
-    return built_in("gemm_quant")._run(arguments, stream, workspace, sms)
+    return call_built_in("gemm_quant", None, arguments, stream, workspace, sms)
 
 
 def dequantize(weight: QuantizedWeight, *, out: Any = None, stream: Any = None) -> Any:
-    """The 16-bit matrix of shape [N, K] that `gemm_quant` multiplies by, with its columns in X's order."""
-    return built_in("dequantize")._run(_arguments("dequantize", weight) | {"matrix": out}, stream, None, None)
+    """Return the 16-bit matrix of shape [N, K] that `gemm_quant` multiplies by, with its columns in X's order."""
+    return call_built_in("dequantize", None, {**_arguments("dequantize", weight), "matrix": out}, stream, None, None)
 
 
 def _arguments(kernel: str, weight: QuantizedWeight) -> dict[str, Any]:

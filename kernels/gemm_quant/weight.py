@@ -1,4 +1,4 @@
-"""`QuantizedWeight`: one layer, packed for the kernels, on the host or on a GPU."""
+"""This module reads a quantised layer from a checkpoint, and puts it on a GPU."""
 
 import sys
 from collections.abc import Mapping
@@ -17,16 +17,19 @@ from kernelctl.kernels.gemm_quant.formats import read_layer
 from kernelctl.kernels.gemm_quant.packing import Layer, pack
 from kernelctl.runtime.array import DeviceArray
 from kernelctl.runtime.interop import READERS, View
-from kernelctl.runtime.signature import dtype_name
 from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.problem import Layout
+from kernelctl.spec.tensor_info import find_choice
 
 _LARGEST = {"bf16": 3.38e38, "f16": 65504.0}
 
 
 @dataclass(frozen=True, eq=False)
 class QuantizedWeight:
-    """The tensors and problem values that the kernels take, in Python and in C++. On the host they are NumPy arrays."""
+    """A `QuantizedWeight` is one layer, packed as the tensors and problem values that the kernels take.
+
+    On the host the tensors are NumPy arrays.
+    """
 
     data: Any
     order: Any  # or None
@@ -35,22 +38,23 @@ class QuantizedWeight:
 
     @staticmethod
     def from_layer(layer: Layer, dtype: str) -> "QuantizedWeight":
+        """Return a layer packed for activations of this type."""
         data, order, problem = pack(layer, dtype)
         return QuantizedWeight(data, order, None if layer.bias is None else encode(layer.bias, DTYPES[dtype]), problem)
 
     @property
     def shape(self) -> tuple[int, int]:
-        """N and K."""
+        """Return N and K."""
         return self.problem["n"], self.problem["k"]
 
     def cuda(self, device: int | None = None) -> "QuantizedWeight":
-        """A copy on the current GPU, or on the one given. It is complete on return, so any stream may use it."""
+        """Return a copy on the current GPU, or on the one given. It is complete on return, so any stream may use it."""
         if not isinstance(self.data, np.ndarray):
             raise InputError("the weight is on a GPU already")
         context = context_for(device)
         types = {"data": "u8", "order": "i32", "bias": self.problem["dtype"]}
         arrays = {name: getattr(self, name) for name in types if getattr(self, name) is not None}
-        copies: dict[str, Any] = {name: _Constant(context, array, types[name]) for name, array in arrays.items()}
+        copies: dict[str, Any] = {name: _WeightArray(context, array, types[name]) for name, array in arrays.items()}
         return replace(self, **copies)
 
     def __repr__(self) -> str:
@@ -58,12 +62,13 @@ class QuantizedWeight:
 
 
 def read_quantized(folder: str | Path, layer: str, *, dtype: Any = "f16", n: int | None = None) -> QuantizedWeight:
-    """One layer of a GPTQ, AWQ or EXL2 checkpoint, such as `model.layers.0.mlp.up_proj`. This needs no GPU.
+    """Return one layer of a GPTQ, AWQ or EXL2 checkpoint, such as `model.layers.0.mlp.up_proj`. This needs no GPU.
 
     `dtype` is that of the activations, f16 or bf16. EXL2 pads N to a multiple of 32: `n` gives the true one.
     """
-    if (dtype := dtype_name(dtype)) not in _LARGEST:
-        raise InputError(unknown("dtype", dtype, _LARGEST))
+    if (choice := find_choice(dtype, list(_LARGEST))) is None:
+        raise InputError(unknown("dtype", str(dtype), _LARGEST))
+    dtype = str(choice)
     checkpoint = Checkpoint(Path(folder), layer)
     found = read_layer(checkpoint, n)
     for name, values in (("scales", found.scales), ("bias", found.bias)):
@@ -72,8 +77,8 @@ def read_quantized(folder: str | Path, layer: str, *, dtype: Any = "f16", n: int
     return QuantizedWeight.from_layer(found, dtype)
 
 
-class _Constant(DeviceArray):
-    """Nothing writes it again, so a call need not ask where it is, nor order its stream behind another."""
+class _WeightArray(DeviceArray):
+    """A `_WeightArray` is uploaded once, so a call need not ask the driver where it is, nor wait for a stream."""
 
     def __init__(self, context: Context, values: Array, dtype: str) -> None:
         strides = (*values.shape[1:], 1)
@@ -86,7 +91,7 @@ class _Constant(DeviceArray):
         torch = sys.modules.get("torch")
         if torch and torch.cuda.is_available():
             # The same memory, for torch.compile. Its CUDA graphs would copy an input that is not a parameter.
-            self.tensor = torch.nn.Parameter(torch.from_dlpack(self._owner), requires_grad=False)
+            self.torch_tensor = torch.nn.Parameter(torch.from_dlpack(self._owner), requires_grad=False)
 
 
-READERS[_Constant] = lambda constant, _: constant.view
+READERS[_WeightArray] = lambda array, _: array.view

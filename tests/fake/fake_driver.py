@@ -1,4 +1,4 @@
-"""A CUDA driver with no GPU: device memory is host memory, kernels are NumPy, and time is simulated.
+"""This is a CUDA driver with no GPU: device memory is host memory, kernels are NumPy, and time is simulated.
 
 FAKE_GPU holds JSON that overrides `SETTINGS`. Everything above these functions is the shipped code.
 """
@@ -12,6 +12,7 @@ import os
 import signal
 import struct
 import threading
+import weakref
 import zlib
 from pathlib import Path
 from types import SimpleNamespace
@@ -49,10 +50,16 @@ _ids = itertools.count(1000)
 
 
 class Refused(Exception):
-    pass
+    """A fake function raises this to return an error status."""
+
+
+class CapturedGraph(list):
+    """A `CapturedGraph` lists a capture's work. It lives until the graph and its instantiations are destroyed."""
 
 
 class FakeDriver:
+    """A `FakeDriver` has one method for each driver function that kernelctl calls, and records what it was asked."""
+
     def __init__(self, cu, **overrides):
         self.cu = cu
         self.settings = SimpleNamespace(**SETTINGS | json.loads(os.environ.get("FAKE_GPU", "{}")) | overrides)
@@ -61,8 +68,11 @@ class FakeDriver:
         self.allocations = {}
         self.primaries = {device: next(_ids) for device in range(1 + len(self.settings.others))}
         self.captures = {}  # by stream: the id, and the work so far
+        self.green_streams = {}  # by stream: its green context's share of the SMs
+        self.waits = []  # each stream that waited for an event, with the stream that recorded it
         self.runs_graphs = False  # replays only advance the clock, unless a test looks at their results
         self._objects = {}
+        self._recorded_on = {}
         self._local = threading.local()
         self._clock = 0.0
         self._rested = 0.0  # the clock when the host last waited
@@ -180,6 +190,12 @@ class FakeDriver:
         if self.captures:
             raise Refused("STREAM_CAPTURE_UNSUPPORTED")
 
+    def cuStreamGetGreenCtx(self, stream):
+        return stream if stream in self.green_streams else 0
+
+    def cuGreenCtxGetDevResource(self, green, kind):
+        return SimpleNamespace(sm=SimpleNamespace(smCount=self.green_streams[green]))
+
     # Memory
 
     def cuMemAlloc(self, size):
@@ -192,6 +208,8 @@ class FakeDriver:
         return address
 
     def cuMemFree(self, address):
+        if self.captures and not getattr(self._local, "mode", 0):
+            raise Refused("STREAM_CAPTURE_UNSUPPORTED")
         if not self.allocations.pop(address, None):
             raise Refused("INVALID_VALUE")
 
@@ -242,7 +260,8 @@ class FakeDriver:
         return min(2048 // threads, 233472 // (shared + 1024), 32)
 
     def cuOccupancyMaxActiveClusters(self, function, config):
-        return CLUSTERS[config.gridDimX * config.gridDimY * config.gridDimZ - 1] * self.settings.sms // 132
+        sms = self.green_streams.get(int(config.hStream), self.settings.sms)
+        return CLUSTERS[config.gridDimX * config.gridDimY * config.gridDimZ - 1] * sms // 132
 
     def cuTensorMapEncodeTiled(self, dtype, rank, address, shape, strides, box, steps, interleave, swizzle, l2, fill):
         if address % 16 or any(int(stride) % 16 for stride in strides) or not all(map(int, shape)):
@@ -296,10 +315,10 @@ class FakeDriver:
         return previous
 
     def cuStreamGetCaptureInfo(self, stream):
-        return (1, self.captures[stream][0], None) if stream in self.captures else (0, 0, None)
+        return (1, *self.captures[stream]) if stream in self.captures else (0, 0, None)
 
     def cuStreamBeginCapture(self, stream, mode):
-        self.captures[stream] = (next(_ids), [])
+        self.captures[stream] = (next(_ids), CapturedGraph())
 
     def cuStreamEndCapture(self, stream):
         return self._handle(self.captures.pop(stream)[1])
@@ -307,6 +326,13 @@ class FakeDriver:
     def cuStreamWaitEvent(self, stream, event, flags):
         if stream in self.captures:
             raise Refused("STREAM_CAPTURE_ISOLATION")
+        self.waits.append((stream, self._recorded_on[event]))
+
+    def cuUserObjectCreate(self, pointer, destroy, references, flags):
+        return lambda: ctypes.CFUNCTYPE(None, ctypes.c_void_p)(destroy)(pointer)
+
+    def cuGraphRetainUserObject(self, graph, user_object, count, flags):
+        weakref.finalize(graph, user_object)
 
     def cuGraphInstantiate(self, graph, flags):
         number, kill = next(self._graphs), self.settings.kill_parent_at_graph
@@ -335,7 +361,7 @@ class FakeDriver:
         return self._handle(None)
 
     def cuEventRecord(self, event, stream):
-        self._objects[event] = self._clock
+        self._objects[event], self._recorded_on[event] = self._clock, stream
 
     def cuEventElapsedTime(self, start, end):
         return (self._objects[end] - self._objects[start]) / 1000

@@ -1,6 +1,5 @@
 """The built-in operators under torch.compile, in CUDA graphs and with autograd, against their plain calls."""
 
-import inspect
 import pickle
 import subprocess
 import sys
@@ -14,10 +13,11 @@ import yaml
 from support import ROOT
 from support.cli import BACKENDS
 from support.quantized import LAYER, gptq, write
+from support.torch_on_fake import cpu_tensors_as_gpu
 
 import kernelctl
 from kernelctl import ops
-from kernelctl.runtime import interop, kernel
+from kernelctl.runtime import kernel
 from kernelctl.runtime.prepared_call import PreparedCall
 
 torch = pytest.importorskip("torch")
@@ -45,7 +45,7 @@ def stand_in_for_a_gpu(monkeypatch):
     def run(self, arguments, *options, run=kernel.Kernel._run):
         result, tensors = run(self, arguments, *options), self._manifest.tensors
         given = {name: value for name, value in sorted(arguments.items()) if value is not None}
-        given = {name: getattr(value, "tensor", value) for name, value in given.items()}
+        given = {name: getattr(value, "torch_tensor", value) for name, value in given.items()}
         read = [value.tolist() for name, value in given.items() if name in tensors and tensors[name].role != "out"]
         read += [float(value) for name, value in given.items() if name in self._manifest.scalars]
         noise = torch.Generator().manual_seed(zlib.crc32(repr(read).encode()))
@@ -54,21 +54,14 @@ def stand_in_for_a_gpu(monkeypatch):
                 given[name].copy_(torch.rand(given[name].shape, generator=noise))
         return result
 
-    def allocator(like, context, layout):
-        return lambda _: torch.empty_strided(
-            layout.shape, layout.strides, dtype=getattr(torch, layout.dtype.common_name)
-        )
-
     def from_dlpack(array):
         import fake_kernels
 
         data = torch.from_numpy(fake_kernels.at(array._address, array._layout.nbytes, "u1"))
         return data.view(getattr(torch, array.dtype)).view(array.shape).clone()
 
-    for kind in (torch.Tensor, torch.nn.Parameter):
-        monkeypatch.setitem(interop.READERS, kind, lambda t, _: (t.data_ptr(), (t.shape, t.stride(), t.dtype, 0), None))
+    cpu_tensors_as_gpu(monkeypatch)
     monkeypatch.setattr(kernel.Kernel, "_run", run)
-    monkeypatch.setattr(kernel, "allocator", allocator)
     monkeypatch.setattr(torch, "from_dlpack", from_dlpack)
 
 
@@ -244,14 +237,26 @@ def test_every_operator_is_among_the_cases():
     assert set(ops.__all__) - used == {"QuantizedWeight", "read_quantized", "preload"}
 
 
-def test_every_option_has_its_place_in_a_schema():
-    import kernelctl.ops.torch_library  # noqa: F401
+def test_an_exported_program_with_an_epilogue_loads_in_a_process_that_only_registers_the_ops(runner):
+    class Layer(torch.nn.Module):
+        def forward(self, *inputs):
+            return gemm_with_two_outputs(*inputs)
 
-    passed_otherwise = {"out", "lse", "stream", "workspace"}
-    for name in set(ops.__all__) - {"QuantizedWeight", "read_quantized", "preload"}:
-        parameters = inspect.signature(getattr(ops, name)).parameters.values()
-        options = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY} - passed_otherwise
-        assert options <= {each.name for each in getattr(torch.ops.kernelctl, name).default._schema.arguments}, name
+    program = torch.export.export(Layer(), CASES[gemm_with_two_outputs](Inputs(runner.device, 7)))
+    torch.export.save(program, "layer.pt2")
+    code = "import torch, kernelctl.ops.torch_library; print(torch.export.load('layer.pt2').graph)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "torch.ops.kernelctl.gemm.default" in loaded.stdout, loaded.stderr
+
+
+@each_case
+def test_fake_outputs_have_the_real_ones_shapes_strides_and_types(runner, function):
+    inputs = CASES[function](Inputs(runner.device, 7))
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        fakes = function(*torch.utils._pytree.tree_map_only(torch.Tensor, mode.from_tensor, inputs))
+    assert not runner.calls
+    for fake, real in zip(tensors_in(fakes), tensors_in(function(*inputs)), strict=True):
+        assert (fake.shape, fake.stride(), fake.dtype) == (real.shape, real.stride(), real.dtype)
 
 
 @pytest.mark.gpu
@@ -330,7 +335,7 @@ def test_no_operator_loses_a_gradient_in_silence(runner, function):
 
 
 def test_plain_calls_stay_clear_of_the_dispatcher(runner, monkeypatch):
-    monkeypatch.delattr("kernelctl.ops.torch_library.gemm")
+    monkeypatch.delattr("kernelctl.pytorch.custom_op.call")
     a, b = CASES[gemm](Inputs(runner.device, 7))
     gemm(a, b)
     with torch.no_grad():
@@ -341,6 +346,8 @@ def test_plain_calls_stay_clear_of_the_dispatcher(runner, monkeypatch):
 def test_mistakes_are_named_under_the_compiler_too(runner):
     a, b, _ = CASES[gemm_into_a_slice](Inputs(runner.device, 7))
     with pytest.raises(kernelctl.InputError, match="b must have shape"):
+        torch.compile(ops.gemm, fullgraph=True, backend=runner.backend)(a, b[:, 8:])
+    with pytest.raises(Exception, match="b must have shape"):
         torch.compile(ops.gemm, fullgraph=True, backend=runner.backend)(a, b[0])
     with pytest.raises(Exception, match="takes no stream="):
         torch.compile(lambda: ops.gemm(a, b, stream=0), fullgraph=True, backend=runner.backend)()

@@ -6,7 +6,8 @@ import pytest
 from support import TRANSPOSE, edit
 
 from kernelctl.errors import InputError
-from kernelctl.runtime import batching, signature
+from kernelctl.runtime import signature
+from kernelctl.spec import batching
 from kernelctl.spec.manifest.reader import load_manifest
 from kernelctl.spec.problem import nominal_layouts
 

@@ -55,8 +55,8 @@ def test_the_public_names_are_those_that_the_docs_give():
     def public(owner):
         return {name for name, value in vars(owner).items() if name[0] != "_" and not inspect.ismodule(value)}
 
-    assert public(ops) - {"Any"} == set(ops.__all__)
-    assert public(kernelctl.Kernel) == {"explain", "preload", "workspace_size"}
+    assert public(ops) == set(ops.__all__)
+    assert public(kernelctl.Kernel) == {"explain", "preload", "register_custom_op", "workspace_size"}
     assert public(DeviceArray) == {"dtype", "shape"}
     page = (ROOT / "docs/python.md").read_text()
     for name in [*kernelctl.__all__, *ops.__all__, *public(kernelctl.Kernel), *public(DeviceArray)]:
@@ -95,7 +95,7 @@ def test_a_first_call_can_be_captured(any_driver):
             assert to_host(operands["sums"]).tolist() == [9, 29, 49]
 
 
-def test_each_stream_and_each_graph_has_its_own_workspace_and_none_is_freed(fake):
+def test_each_stream_and_each_graph_has_its_own_workspace_and_none_in_use_is_freed(fake):
     row_sums, operands, used = kernelctl.load(ROW_SUMS), sums_operands(), []
 
     def call(stream):

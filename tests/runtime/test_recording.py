@@ -186,7 +186,7 @@ def test_unset_it_is_not_on_the_call_path(fake, monkeypatch):
     monkeypatch.setenv("KERNELCTL_RECORD", "")
     row_sums = kernelctl.load(ROW_SUMS)
     row_sums(x=zeros(3, 4), weights=zeros(4))
-    assert [type(call) for call in row_sums._calls.values()] == [PreparedCall]
+    assert [type(each) for call in row_sums._calls.values() for each in call.prepared.values()] == [PreparedCall]
 
 
 @pytest.mark.parametrize("sms", [0, "many", [1, 2]])
