@@ -1,8 +1,8 @@
-"""Tensors on the host. Types that NumPy lacks (bf16 and FP8) are float32 there, holding the same values."""
+"""This module copies tensors to and from NumPy. On the host, bf16 and FP8 are float32 arrays of the same values."""
 
-from functools import cache
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,49 +12,43 @@ from kernelctl.spec.problem import Layout
 
 Array = NDArray[Any]
 
+_NARROW_FLOATS: dict[str, Any] = {
+    "bf16": ml_dtypes.bfloat16,
+    "e4m3": ml_dtypes.float8_e4m3fn,
+    "e5m2": ml_dtypes.float8_e5m2,
+}
+
 
 def decode(bits: Array, dtype: DType) -> Array:
-    if dtype.name == "bf16":
-        return (bits.astype(np.uint32) << 16).view(np.float32)
-    return _fp8_values(dtype.name)[bits] if dtype.name in ("e4m3", "e5m2") else bits
+    """Return the values that a tensor's stored elements stand for."""
+    narrow = _NARROW_FLOATS.get(dtype.name)
+    return bits.view(narrow).astype(np.float32) if narrow else bits
 
 
 def encode(values: Array, dtype: DType) -> Array:
-    """Rounds to the nearest value, ties to even. FP8 saturates."""
-    if dtype.name == "bf16":
-        bits = np.asarray(values, np.float32).view(np.uint32)
-        return np.where(np.isnan(values), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
-    if dtype.name in ("e4m3", "e5m2"):
-        finite = _fp8_values(dtype.name)[:128]
-        finite = finite[np.isfinite(finite)].astype(np.float64)
-        midpoints = (finite[1:] + finite[:-1]) / 2
-        below, above = (np.searchsorted(midpoints, np.abs(values), side) for side in ("left", "right"))
-        code = np.where(below % 2 == 0, below, above)
-        return np.where(np.isnan(values), 0x7F, code | np.signbit(values) << 7).astype(np.uint8)
-    return np.asarray(values).astype(dtype.storage)
+    """Return values as a tensor stores them, rounded to the nearest with ties to even. FP8 saturates, as in CUDA."""
+    values, narrow = np.asarray(values), _NARROW_FLOATS.get(dtype.name)
+    if not narrow:
+        return values.astype(dtype.storage)
+    if dtype.size == 1:
+        largest = np.float32(ml_dtypes.finfo(narrow).max)
+        values = np.asarray(np.clip(values, -largest, largest))
+    return values.astype(narrow).view(dtype.storage)
 
 
 def strided(storage: Array, layout: Layout) -> Array:
-    """The tensor within the flat array of its span."""
+    """Return a view of the tensor within the flat array of its span."""
     strides = [stride * storage.itemsize for stride in layout.strides]
     return np.lib.stride_tricks.as_strided(storage, layout.shape, strides)
 
 
 def download(address: int, layout: Layout) -> Array:
+    """Return the values of a tensor on the device."""
     return decode(strided(memory.download(address, layout.span, layout.dtype.storage), layout), layout.dtype)
 
 
 def upload(address: int, layout: Layout, values: Array) -> None:
+    """Write values to a tensor on the device, with zeros in any padding between its elements."""
     storage = np.zeros(layout.span, layout.dtype.storage)
     strided(storage, layout)[...] = encode(values, layout.dtype)
     memory.upload(address, storage)
-
-
-@cache
-def _fp8_values(name: str) -> Array:
-    codes = np.arange(256)
-    if name == "e5m2":
-        return (codes.astype(np.uint16) << 8).view(np.float16).astype(np.float32)
-    exponent, mantissa = codes >> 3 & 15, codes & 7
-    magnitude = np.where(exponent == 0, mantissa * 2.0**-9, (8 + mantissa) * 2.0 ** (exponent - 10))
-    return np.where(codes & 127 == 127, np.nan, np.where(codes & 128, -magnitude, magnitude)).astype(np.float32)

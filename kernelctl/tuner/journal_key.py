@@ -1,14 +1,16 @@
 """This module lists what a journaled verdict depends on, besides the config."""
 
-import re
-from collections.abc import Iterable
+import hashlib
+import uuid
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from kernelctl.compiler.cubin import Cubin
 from kernelctl.compiler.pool import CompilerPool
-from kernelctl.files import digest
-from kernelctl.spec.manifest.model import Candidate, Hook, Variant
+from kernelctl.errors import naming_file
+from kernelctl.spec.manifest.hook_dependencies import hook_dependencies, verification_hooks
+from kernelctl.spec.manifest.model import Candidate, Manifest, Variant
 from kernelctl.spec.plan import IllegalConfig, make_plan, units_of
 from kernelctl.spec.problem import Case
 
@@ -16,11 +18,10 @@ _JUDGING_KEYS = {"tensors", "scalars", "inputs", "reference", "tolerance", "work
 
 
 def verification_inputs(case: Case, pool: CompilerPool) -> list[object]:
-    """All that decides whether an output is right: inputs, reference and tolerance."""
+    """Return all that decides whether an output is right: the inputs, the reference and the tolerance."""
     manifest = case.manifest
     parts: list[object] = [{key: value for key, value in manifest.document.items() if key.lower() in _JUDGING_KEYS}]
-    hooks = [manifest.inputs, manifest.reference, *(tensor.fill for tensor in manifest.tensors.values())]
-    parts += _python_hashes(hook.file for hook in hooks if isinstance(hook, Hook))
+    parts += _python_inputs(manifest, pool)
     reference = manifest.reference
     if isinstance(reference, Candidate):
         with suppress(IllegalConfig):
@@ -33,14 +34,23 @@ def verification_inputs(case: Case, pool: CompilerPool) -> list[object]:
     return parts
 
 
-def _python_hashes(files: Iterable[Path]) -> list[str]:
-    """Of the files, and of the modules beside them that they mention."""
-    hashes: dict[Path, str] = {}
-    pending = list(files)
-    while pending:
-        if (file := pending.pop()) not in hashes:
-            text = file.read_bytes()
-            hashes[file] = digest(text)
-            imports = b" ".join(re.findall(rb"^\s*(?:from|import) .*", text, re.MULTILINE)).decode(errors="replace")
-            pending += [path for path in file.parent.glob("*.py") if path.stem in re.findall(r"\w+", imports)]
-    return sorted(hashes.values())
+@lru_cache(maxsize=64)
+def _python_inputs(manifest: Manifest, run: object) -> list[object]:
+    """Return the hashes of the hooks, of what they import and of their data, and the versions of their libraries.
+
+    Files are read once for each `run`. If some import is computed, the result is unique, so no other run shares it.
+    """
+    parts: list[object] = [_hash(path) for path in manifest.data]
+    for hook in verification_hooks(manifest):
+        found = hook_dependencies(hook)
+        files = found.own_modules | found.other_modules | found.named_files
+        parts += [_hash(hook.file), *sorted((name, _hash(path)) for name, path in files.items())]
+        parts += sorted(found.libraries.items())
+        if not found.is_complete:
+            parts.append(uuid.uuid4().hex)
+    return parts
+
+
+def _hash(path: Path) -> str:
+    with naming_file(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

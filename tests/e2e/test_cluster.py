@@ -9,16 +9,11 @@ import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+import distributed
 import numpy as np
 import pytest
 from support import H100, PLANTED, copy_kernel, edit, sizes, small_transpose
 from support.cli import Cli
-
-from kernelctl.errors import InputError
-
-distributed = pytest.importorskip("distributed")
-
-from kernelctl.measure.cluster import transfer  # noqa: E402
 
 SMALL = sizes(m=70, n=50)
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
@@ -28,6 +23,7 @@ from helpers.flip import flip
 
 def transpose(x):
     assert "workers" in Path(__file__).parts, "the original was read, not the copy that was sent"
+    assert {path.name for path in Path(__file__).parent.rglob("*.*")} == {"reference.py", "flip.py", "axes.txt"}
     return flip(x, Path(__file__).with_name("axes.txt").read_text())
 """
 
@@ -79,11 +75,12 @@ def test_a_killed_workers_work_is_done_once_elsewhere_and_each_model_gets_its_ta
     cluster.add("steady")
     doomed = cluster.add("doomed", kill_parent_at_graph=[3, "SIGKILL"])
     cluster.add("other", name="NVIDIA H200", speed=0.5)
-    problems = [small_transpose(), *sizes(m="70,71,72", n=50)]
+    problems = [small_transpose(top={"data": ["axes.txt"]}), *sizes(m="70,71,72", n=50)]
+    Path("kernel/axes.txt").write_text("1 0")
     alone = cli("tune", "--json", "--tables", "alone", *problems).json
     Path("kernel/helpers").mkdir()
     Path("kernel/helpers/flip.py").write_text("def flip(x, axes): return x.transpose(*map(int, axes.split()))")
-    Path("kernel/axes.txt").write_text("1 0")
+    Path("kernel/private.txt").touch()
     Path("kernel/reference.py").write_text(REFERENCE)
     addresses = cluster.addresses(3)
 
@@ -175,17 +172,6 @@ def test_a_bad_address_is_refused(cli):
         assert "name no CA file and certificate" in cli(*command, f"tls://{address}", status=2).stderr
         assert "--devices and --timing do not apply" in cli(*command, address, "--devices", "all", status=2).stderr
     assert "expected a scheduler's address" in cli(*command, "", status=2).stderr
-
-
-def test_hidden_files_are_not_sent_and_a_huge_folder_is_refused():
-    for name in ("small/a.py", "small/data/b", "small/.env", "small/.git/c", "small/__pycache__/a.pyc", "huge/a"):
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).touch()
-    assert {path.name for path in transfer.files_under(Path("small").resolve())} == {"a.py", "b"}
-    with Path("huge/a").open("wb") as file:
-        file.truncate(transfer.MAX_BYTES + 1)
-    with pytest.raises(InputError, match="move the kernel's Python files to a folder of their own"):
-        transfer.files_under(Path("huge").resolve())
 
 
 @pytest.mark.gpu

@@ -72,7 +72,7 @@ class DaskRunner:
         self._futures: set[Future] = set()  # the lease, and the task under way
         self._closed, self._lock = threading.Event(), threading.Lock()
         self._case: Case | None = None
-        self._sent: set[Path] = set()
+        self._sent: set[str] = set()  # the files that the worker has
 
     @property
     def is_closed(self) -> bool:
@@ -131,10 +131,10 @@ class DaskRunner:
 
     def _load(self, case: Case) -> None:
         if case is not self._case:
-            folders = transfer.hook_folders(case.manifest) - self._sent
-            files = {path: data for folder in folders for path, data in transfer.files_under(folder).items()}
-            self._call("load", case, files, transfer.compiled_reference(case))
-            self._case, self._sent = case, self._sent | folders
+            files = transfer.files_to_send(case.manifest, self._client.id)
+            unsent = {path: data for path, data in files.items() if path not in self._sent}
+            self._call("load", case, unsent, transfer.compiled_reference(case))
+            self._case, self._sent = case, self._sent | unsent.keys()
 
     def _call(self, method: str, *args: object) -> Any:
         arguments = transfer.pack(args)

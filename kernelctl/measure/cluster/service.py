@@ -1,6 +1,7 @@
 """What runs on a Dask worker: a rig, which is lent to one run for as long as that run holds its lease."""
 
 import pickle
+import re
 import tempfile
 import weakref
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 
 from kernelctl.compiler.backends import nvrtc
 from kernelctl.device.context import DeviceInfo
+from kernelctl.errors import InputError
 from kernelctl.files import digest
 from kernelctl.measure.cluster import transfer
 from kernelctl.measure.local_runner import DeviceLost, LocalRunner
@@ -19,6 +21,11 @@ from kernelctl.measure.worker.gpu_worker import CompiledConfig, ConfigOrPeer, Pr
 from kernelctl.measure.worker.timer import SamplingPlan
 from kernelctl.spec.problem import Case
 from kernelctl.version import __version__
+
+_WHAT_IS_SENT = (
+    "a cluster's workers get only the modules that a hook imports from its folder, and the files under the "
+    "manifest's `data`; packages must be installed there"
+)
 
 _services: dict[str, "RunnerService"] = {}
 
@@ -49,9 +56,9 @@ class RunnerService:
         assert self.runner
         return self.runner.try_claim()
 
-    def load(self, case: Case, files: Mapping[Path, bytes], reference: Precompiled) -> None:
+    def load(self, case: Case, files: Mapping[str, bytes], reference: Precompiled) -> None:
         assert self.runner
-        transfer.place(files)
+        transfer.place(files, self.root)
         self._case, self.runner.precompiled = case, reference
 
     def screen(self, build: CompiledConfig, cutoff: float, dump: Path | None) -> tuple[Result, bytes | None]:
@@ -95,6 +102,8 @@ def serve(name: str, method: str, arguments: bytes) -> bytes:
         answer = getattr(service, method)(*transfer.unpack(arguments, service.root)), None
     except Exception as error:
         error.args = tuple(map(service.at_home, error.args))
+        if isinstance(error, InputError) and re.search("raised (ModuleNotFound|FileNotFound)Error", str(error)):
+            error = InputError(f"{error}; {_WHAT_IS_SENT}")
         answer = None, error
     return pickle.dumps((*answer, service.runner and service.runner.log))
 

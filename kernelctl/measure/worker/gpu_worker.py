@@ -36,7 +36,7 @@ from kernelctl.runtime.executable import Executable
 from kernelctl.runtime.interop import READERS
 from kernelctl.runtime.signature import actual_layout
 from kernelctl.spec.expr.tree import round_up
-from kernelctl.spec.manifest.hooks import asked_for, call_hook, constants
+from kernelctl.spec.manifest.hooks import asked_for, call_hook, constants, scope_of
 from kernelctl.spec.manifest.model import Hook, Variant
 from kernelctl.spec.plan import CompileUnit, Plan
 from kernelctl.spec.problem import Case
@@ -256,4 +256,4 @@ class GpuWorker:
         values = {**dict.fromkeys(case.manifest.tensors), **tensors, **case.problem, **trial_scalars(case)}
         values.setdefault("pdl", not isinstance(hook, PeerWithoutPdl))
         call: Callable[[], object] = call_hook(hook, constants({**values, "stream": harness.stream}))
-        return call
+        return scope_of(hook).entered()(call)  # as a decorator, for the imports that it makes when it is called
