@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,28 +11,22 @@ from kernelctl.spec.problem import Layout
 
 Array = NDArray[Any]
 
-_NARROW_FLOATS: dict[str, Any] = {
-    "bf16": ml_dtypes.bfloat16,
-    "e4m3": ml_dtypes.float8_e4m3fn,
-    "e5m2": ml_dtypes.float8_e5m2,
-}
+_NARROW_FLOATS = {"bf16": "bfloat16", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}  # their names in ml_dtypes
+_LARGEST_FP8 = {"e4m3": np.float32(448), "e5m2": np.float32(57344)}
 
 
 def decode(bits: Array, dtype: DType) -> Array:
     """Return the values that a tensor's stored elements stand for."""
-    narrow = _NARROW_FLOATS.get(dtype.name)
-    return bits.view(narrow).astype(np.float32) if narrow else bits
+    return bits.view(_narrow_float(dtype)).astype(np.float32) if dtype.name in _NARROW_FLOATS else bits
 
 
 def encode(values: Array, dtype: DType) -> Array:
     """Return values as a tensor stores them, rounded to the nearest with ties to even. FP8 saturates, as in CUDA."""
-    values, narrow = np.asarray(values), _NARROW_FLOATS.get(dtype.name)
-    if not narrow:
-        return values.astype(dtype.storage)
-    if dtype.size == 1:
-        largest = np.float32(ml_dtypes.finfo(narrow).max)
-        values = np.asarray(np.clip(values, -largest, largest))
-    return values.astype(narrow).view(dtype.storage)
+    if dtype.name not in _NARROW_FLOATS:
+        return np.asarray(values).astype(dtype.storage)
+    if largest := _LARGEST_FP8.get(dtype.name):
+        values = np.clip(values, -largest, largest)
+    return np.asarray(values).astype(_narrow_float(dtype)).view(dtype.storage)
 
 
 def strided(storage: Array, layout: Layout) -> Array:
@@ -52,3 +45,9 @@ def upload(address: int, layout: Layout, values: Array) -> None:
     storage = np.zeros(layout.span, layout.dtype.storage)
     strided(storage, layout)[...] = encode(values, layout.dtype)
     memory.upload(address, storage)
+
+
+def _narrow_float(dtype: DType) -> Any:
+    import ml_dtypes  # slow to import, and most processes never need it
+
+    return getattr(ml_dtypes, _NARROW_FLOATS[dtype.name])
