@@ -1,4 +1,4 @@
-"""Work that mostly waits, for a GPU or a machine, done side by side."""
+"""This module runs work in threads. It is for work that mostly waits, on a GPU or another machine."""
 
 import queue
 import threading
@@ -11,9 +11,10 @@ R = TypeVar("R")
 
 
 def parallel_map(work: Callable[[T], R], items: Iterable[T], width: Callable[[], int]) -> Iterator[R]:
-    """Like `map`, with up to `width()` items under way. An item is not drawn until there is room for it.
+    """Yield the result of `work` for each item, in order, with up to `width()` items under way at once.
 
-    The first error is raised at once. The threads are daemons, so that neither it nor Ctrl-C waits for the others.
+    An item is not drawn until there is room for it. The first error is raised at once, and the threads are daemons,
+    so neither an error nor Ctrl-C waits for the others.
     """
     finished: queue.SimpleQueue[Future[R]] = queue.SimpleQueue()
     unreported: list[Future[R]] = []
@@ -46,5 +47,6 @@ def parallel_map(work: Callable[[T], R], items: Iterable[T], width: Callable[[],
 
 
 def parallel_all(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Return the result of `work` for each item, with all of them under way at once."""
     listed = list(items)
     return list(parallel_map(work, listed, listed.__len__))

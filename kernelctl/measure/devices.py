@@ -1,4 +1,4 @@
-"""Which GPUs are wanted, and how a worker process finds its own."""
+"""This module says which GPUs are wanted, and opens one in a worker process."""
 
 from dataclasses import dataclass
 
@@ -12,12 +12,13 @@ from kernelctl.spec.target import GpuModel
 
 @dataclass(frozen=True)
 class GpuFilter:
-    """What --target or --gpu asks for."""
+    """A `GpuFilter` accepts the GPUs that --target or --gpu asks for."""
 
     gpu: GpuModel | None
     by_name: bool
 
     def fits(self, gpu: GpuModel) -> bool:
+        """Return whether a model of GPU is wanted."""
         return not self.gpu or (gpu.name == self.gpu.name if self.by_name else gpu.target == self.gpu.target)
 
     def __str__(self) -> str:
@@ -25,7 +26,7 @@ class GpuFilter:
 
 
 class DeviceCounter:
-    """Counts the GPUs without making a context on any."""
+    """A `DeviceCounter` counts the GPUs, in a worker process, without making a context on any."""
 
     count = staticmethod(driver.device_count)
 

@@ -1,4 +1,4 @@
-"""What measuring a config gives."""
+"""This module defines what measuring a config gives: a `Timing` if it works, and a `Fault` if it does not."""
 
 import math
 import statistics
@@ -28,12 +28,19 @@ Cause = Literal[
 
 @dataclass(frozen=True)
 class Fault:
+    """A `Fault` says why a config cannot be used for a case."""
+
     cause: Cause
     detail: str
 
 
 @dataclass(frozen=True)
 class Timing:
+    """A `Timing` holds the times of a config that passed verification.
+
+    In a comparison the configs take turns on the GPU, and each turn adds the same number of samples.
+    """
+
     samples: tuple[float, ...]  # microseconds per call
     occupancy: int | None = None  # resident blocks per SM, from the driver
     clusters: int | None = None  # resident clusters on the card, from the driver
@@ -42,23 +49,25 @@ class Timing:
 
     @property
     def by_turn(self) -> list[tuple[float, ...]]:
+        """The samples of each turn."""
         size = len(self.samples) // self.turns
         return [self.samples[start : start + size] for start in range(0, len(self.samples), size)]
 
     @cached_property
     def us(self) -> float:
-        """The mean of the turns' medians. Of three or more, the highest and the lowest are left out."""
+        """The time in microseconds: the mean of the turns' medians, less the highest and lowest of three or more."""
         medians = sorted(map(statistics.median, self.by_turn))
         return statistics.fmean(medians[1:-1] or medians)
 
     @property
     def drift(self) -> float:
-        """How far the level moves, within a turn or between turns, as a fraction."""
+        """The fraction by which the time moves, within a turn or between turns."""
         third = math.ceil(len(self.samples) / self.turns / 3)
         levels = [statistics.median(part) for turn in self.by_turn for part in (turn[:third], turn[-third:])]
         return max(levels) / min(levels) - 1
 
     def then(self, turn: "Timing") -> "Timing":
+        """Return this timing with another turn's samples added."""
         samples, disturbed = (*self.samples, *turn.samples), self.disturbed or turn.disturbed
         return replace(self, samples=samples, turns=self.turns + 1, disturbed=disturbed)
 
@@ -74,7 +83,7 @@ Result = Timing | Fault
 
 @dataclass(frozen=True)
 class GpuState:
-    """The state of the card."""
+    """A `GpuState` is one reading of whether a GPU is busy or throttled."""
 
     control: tuple[float, ...]  # microseconds for each of several equal parts of a fixed piece of work
     other_processes: int = 0
@@ -82,10 +91,12 @@ class GpuState:
 
 
 def result_to_json(result: Result) -> dict[str, Any]:
+    """Return a result as the journal stores it."""
     return asdict(result)
 
 
 def result_from_json(fields: dict[str, Any]) -> Result:
+    """Return the result that `result_to_json` stored."""
     if "cause" in fields:
         return Fault(**fields)
     return replace(Timing(**fields), samples=tuple(fields["samples"]))

@@ -51,7 +51,7 @@ def compare(worker, pool, case):
     default = next(JitStore(case.manifest, []).lookup.choices(case, case.gpu, None)).plan
     finalists["default"] = CompiledConfig(default, pool.cubins(default))
     numbers = {name: worker.enter(config, FINAL) for name, config in finalists.items()}
-    rounds = [{name: worker.lap(number, FINAL).us for name, number in numbers.items()} for _ in range(ROUNDS)]
+    rounds = [{name: worker.take_turn(number, FINAL).us for name, number in numbers.items()} for _ in range(ROUNDS)]
     return {name: statistics.median(times[name] for times in rounds) for name in numbers}
 
 

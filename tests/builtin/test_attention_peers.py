@@ -64,7 +64,7 @@ def test_xqa_passes_its_check_and_would_not_without_a_scale(kv, layout):
     session().load(case_here(ATTENTION, PROBLEM | {"kv": kv, "layout": layout}, "tma"))
     number = session().enter(ATTENTION.peers["xqa"], FINAL)
     assert not isinstance(number, Fault), number
-    assert isinstance(session().lap(number, FINAL), Timing)
+    assert isinstance(session().take_turn(number, FINAL), Timing)
     assert session().recheck(number) is None
     for scale in ("k_scale", "v_scale"):
         Path(f"{scale}.py").write_text(FORGETFUL.format(scale))

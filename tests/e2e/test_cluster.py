@@ -12,8 +12,12 @@ from pathlib import Path
 import distributed
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from support import H100, PLANTED, copy_kernel, edit, sizes, small_transpose
-from support.cli import Cli
+from support.cli import Cli, Finished
+
+from kernelctl.cli import main
+from kernelctl.measure.cluster import connection, discovery
 
 SMALL = sizes(m=70, n=50)
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
@@ -26,6 +30,13 @@ def transpose(x):
     assert {path.name for path in Path(__file__).parent.rglob("*.*")} == {"reference.py", "flip.py", "axes.txt"}
     return flip(x, Path(__file__).with_name("axes.txt").read_text())
 """
+
+
+def run_here(*args, status=0):
+    """Run a command in this process, which has imported Dask already, and has no fake driver."""
+    result = CliRunner().invoke(main, [*map(str, args)], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return Finished(status, result.stdout, result.stderr)
 
 
 class Cluster:
@@ -49,7 +60,7 @@ class Cluster:
         return {worker["name"]: address for address, worker in self.client.scheduler_info(-1)["workers"].items()}
 
     def tune(self, *args, status=0):
-        return self._cli(*self.command, *args, status=status, present=False)
+        return run_here(*self.command, *args, status=status)
 
     def _dask(self, name, /, *args, **gpu):
         folder = Path("workers", name).resolve()
@@ -68,7 +79,12 @@ def cluster(cli):
 
 
 def read_until(process, text):
-    assert any(text in line for line in process.stderr), f"the run ended without saying {text!r}"
+    said = ""
+    for line in process.stderr:
+        if text in line:
+            return
+        said += line
+    pytest.fail(f"the run ended without saying {text!r}:\n{said}")
 
 
 def test_a_killed_workers_work_is_done_once_elsewhere_and_each_model_gets_its_table(cli, cluster):
@@ -118,7 +134,7 @@ def test_a_newcomer_takes_over_from_the_last_worker_and_a_killed_run_frees_it(cl
             stack.callback(run.kill)
             return run
 
-        endless = start(kernel, *sizes(m=",".join(map(str, range(70, 120))), n=50))
+        endless = start(kernel, *sizes(m=", ".join(map(str, range(70, 120))), n=50))
         read_until(endless, "waiting up to 60 s for another")
         cluster.add("second", processes=1)
         read_until(endless, "another process has this GPU open")
@@ -133,14 +149,15 @@ def test_a_newcomer_takes_over_from_the_last_worker_and_a_killed_run_frees_it(cl
         assert dump.is_relative_to(Path("cache").resolve())
         assert np.flatnonzero(np.load(dump)["y"] != np.load(dump)["y_expected"]).tolist() == [50]
 
-        orphan = start(kernel, *sizes(m=",".join(map(str, range(500, 550))), n=50))
+        orphan = start(kernel, *sizes(m=", ".join(map(str, range(500, 550))), n=50))
         read_until(orphan, "transpose m=500 n=50: ")
         cluster.scheduler.kill()
         assert "the same command resumes" in json.loads(orphan.communicate(timeout=50)[0])["error"]
         assert orphan.returncode == 3
 
 
-def test_a_cluster_that_cannot_do_the_work_is_refused_by_cause(cluster):
+def test_a_cluster_that_cannot_do_the_work_is_refused_by_cause(cluster, monkeypatch):
+    monkeypatch.setattr(discovery, "FIRST_WORKER_TIMEOUT", 0)
     cluster.add("plain", resources="MEMORY=1")
     problem = [small_transpose(), *SMALL]
     cluster.addresses(1)
@@ -161,17 +178,18 @@ def test_a_cluster_that_cannot_do_the_work_is_refused_by_cause(cluster):
     assert not Path("tables").exists()
 
 
-def test_a_bad_address_is_refused(cli):
+def test_a_bad_address_is_refused(monkeypatch):
+    monkeypatch.setattr(connection, "CONNECT_TIMEOUT", 0.3)
     command = ["tune", small_transpose(), *SMALL, "--cluster"]
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unheard.getsockname()[1]}"
-        assert f"cannot reach a Dask scheduler at {address}" in cli(*command, address, status=3).stderr
+        assert f"cannot reach a Dask scheduler at {address}" in run_here(*command, address, status=3).stderr
         unheard.listen()
-        assert "nothing answers as one" in cli(*command, address, status=3).stderr
-        assert "name no CA file and certificate" in cli(*command, f"tls://{address}", status=2).stderr
-        assert "--devices and --timing do not apply" in cli(*command, address, "--devices", "all", status=2).stderr
-    assert "expected a scheduler's address" in cli(*command, "", status=2).stderr
+        assert "nothing answers as one" in run_here(*command, address, status=3).stderr
+        assert "name no CA file and certificate" in run_here(*command, f"tls://{address}", status=2).stderr
+        assert "--devices and --timing do not apply" in run_here(*command, address, "--devices", "all", status=2).stderr
+    assert "expected a scheduler's address" in run_here(*command, "", status=2).stderr
 
 
 @pytest.mark.gpu

@@ -1,1 +1,1 @@
-"""Measuring on the GPUs of a Dask cluster."""
+"""This package measures on the GPUs of a Dask cluster."""

@@ -44,7 +44,7 @@ def connect_to_scheduler(address: str, allow_unencrypted: bool = False) -> Clien
 
     async def shake_hands() -> None:
         """Open and close a connection, since a client would wait for ever on a port that is open but silent."""
-        await (await asyncio.wait_for(connect(address, CONNECT_TIMEOUT, **options), CONNECT_TIMEOUT + 2)).close()
+        await (await asyncio.wait_for(connect(address, CONNECT_TIMEOUT, **options), 1.5 * CONNECT_TIMEOUT)).close()
 
     try:
         asyncio.run(shake_hands())

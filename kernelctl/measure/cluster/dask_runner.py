@@ -1,6 +1,6 @@
-"""A GPU of a cluster, as a fleet sees it.
+"""This module makes the GPU of a Dask worker into a `Runner`.
 
-Every task is pinned to the one worker, so Dask never repeats one elsewhere. That is left to the fleet.
+Every task is pinned to the one worker, so Dask never repeats it elsewhere. That is left to the `RunnerPool`.
 """
 
 import pickle
@@ -36,7 +36,10 @@ class VersionMismatch(MachineError):
 
 
 def check_installed(name: str, run: Callable[..., object]) -> None:
-    """By a function of the standard library, which works whatever is or is not installed there."""
+    """Raise VersionMismatch unless another machine has this version of kernelctl.
+
+    `run` is given a function of the standard library, which works whatever is or is not installed there.
+    """
     try:
         theirs = f"kernelctl {run(pkgutil.resolve_name, 'kernelctl.version:__version__')}"
     except ImportError:
@@ -51,7 +54,7 @@ def _check_same(name: str, theirs: str, ours: str) -> None:
 
 @contextmanager
 def _through_dask() -> Iterator[None]:
-    """Whatever Dask itself raises, the worker is of no more use."""
+    """Turn any error of Dask's own into DeviceLost, since the worker is then of no more use."""
     try:
         yield
     except KernelctlError:
@@ -63,6 +66,8 @@ def _through_dask() -> Iterator[None]:
 
 
 class DaskRunner:
+    """A `DaskRunner` passes each call to the `RunnerService` on one Dask worker."""
+
     card: DeviceInfo  # once it is open
 
     def __init__(self, client: Client, address: str, deadline: float, report: Callable[[str], None]) -> None:
@@ -79,6 +84,7 @@ class DaskRunner:
         return self._closed.is_set()
 
     def open(self) -> None:
+        """Check the worker's versions, and start a service on it."""
         with _through_dask():
             check_installed(self.name, self._run)
             try:
@@ -98,7 +104,7 @@ class DaskRunner:
                 self._closed.wait(CLAIM_INTERVAL)
 
     def close(self) -> None:
-        """A call that is under way raises Lost."""
+        """Give up the worker. A call that is under way raises DeviceLost."""
         with self._lock:
             self._closed.set()
             futures, self._futures = list(self._futures), set()
@@ -130,6 +136,7 @@ class DaskRunner:
         return fault
 
     def _load(self, case: Case) -> None:
+        """Send a case, with the files that the worker does not have yet, unless it was the last one sent."""
         if case is not self._case:
             files = transfer.files_to_send(case.manifest, self._client.id)
             unsent = {path: data for path, data in files.items() if path not in self._sent}
@@ -137,6 +144,7 @@ class DaskRunner:
             self._case, self._sent = case, self._sent | unsent.keys()
 
     def _call(self, method: str, *args: object) -> Any:
+        """Call a method of the service, and pass on its warnings and its error."""
         arguments = transfer.pack(args)
         with _through_dask():
             future = self._submit(service.serve, self._lease_name, method, arguments)
@@ -152,7 +160,7 @@ class DaskRunner:
         return result
 
     def _run(self, function: Callable[..., object], *args: object) -> Any:
-        """At once, even if the worker is busy with tasks."""
+        """Run a function on the worker at once, even if it is busy with tasks."""
         return self._client.run(function, *args, workers=[self._address])[self._address]
 
     def _submit(self, function: Callable[..., object], *args: object) -> Future:

@@ -1,4 +1,4 @@
-"""Which GPUs a cluster has, as they come and go: a fleet for each model."""
+"""This module follows a cluster's GPUs as they come and go."""
 
 import threading
 import time
@@ -15,12 +15,14 @@ from kernelctl.measure.runner_pool import RunnerPool
 from kernelctl.threads import parallel_all
 
 # In seconds.
-FIRST_WORKER = 3  # for workers that were started along with the run
-REPLACEMENT = 60  # for another worker, once the last of a model is lost
-ROLL_CALL = 0.5
+FIRST_WORKER_TIMEOUT = 3  # for workers that were started along with the run
+REPLACEMENT_TIMEOUT = 60  # for another worker, once the last of a model is lost
+POLL_INTERVAL = 0.5
 
 
 class WorkerDiscovery:
+    """A `WorkerDiscovery` keeps a `RunnerPool` for each model of GPU in a cluster, and adds workers as they join."""
+
     def __init__(
         self, address: str, wanted: GpuFilter, deadline: float, report: Callable[[str], None], allow_unencrypted: bool
     ) -> None:
@@ -39,28 +41,28 @@ class WorkerDiscovery:
         self._client.close()
 
     def runner_pools(self) -> list[RunnerPool]:
-        """Of the workers that are there now. Later ones join the fleet of their model."""
+        """Return the pools of the workers that are there now. Later workers join the pool of their model."""
         check_installed(f"the scheduler {self._address}", self._client.run_on_scheduler)
-        give_up = time.monotonic() + FIRST_WORKER
-        while not (first := self._roll_call()):
+        give_up = time.monotonic() + FIRST_WORKER_TIMEOUT
+        while not (first := self._poll_workers()):
             if time.monotonic() > give_up:
                 raise MachineError(
                     f"the cluster at {self._address} has no GPU worker; start one with "
                     f"`dask worker {self._address} --resources {RESOURCE}=1`"
                 )
-            time.sleep(ROLL_CALL)
+            time.sleep(POLL_INTERVAL)
         threading.Thread(target=self._watch, daemon=True).start()
         # In one order, so that two runs cannot each hold a GPU that the other is waiting for.
         for runner in sorted(filter(None, parallel_all(self._open, first)), key=lambda runner: runner.card.uuid):
-            self._enlist(runner)
+            self._add_to_pool(runner)
         if not self._runner_pools:
             kind = f" that is {self._wanted}" if self._wanted.gpu else ""
             raise MachineError(f"the cluster at {self._address} has no usable GPU{kind}")
         self._started.set()
         return [self._runner_pools[model] for model in sorted(self._runner_pools)]
 
-    def _roll_call(self) -> list[DaskRunner]:
-        """Closes the workers that have gone, and returns those that are new."""
+    def _poll_workers(self) -> list[DaskRunner]:
+        """Close the runners whose workers have gone, and return a runner for each new worker."""
         workers = self._client.sync(self._client.scheduler.identity, n_workers=-1)["workers"]
         addresses = {address for address, worker in workers.items() if worker["resources"].get(RESOURCE, 0) >= 1}
         for address in self._present.keys() - addresses:
@@ -71,17 +73,17 @@ class WorkerDiscovery:
 
     def _watch(self) -> None:
         with suppress(Exception):  # Dask reports a lost scheduler in many ways
-            while not self._ended.wait(ROLL_CALL) and self._client.status == "running":
-                for runner in self._roll_call():
-                    threading.Thread(target=self._welcome, args=[runner], daemon=True).start()
+            while not self._ended.wait(POLL_INTERVAL) and self._client.status == "running":
+                for runner in self._poll_workers():
+                    threading.Thread(target=self._add_latecomer, args=[runner], daemon=True).start()
         if not self._ended.is_set():
             self._report(f"lost the scheduler {self._address}")
             self._end()
 
-    def _welcome(self, runner: DaskRunner) -> None:
+    def _add_latecomer(self, runner: DaskRunner) -> None:
         self._started.wait()
         try:
-            if self._open(runner) and self._enlist(runner):
+            if self._open(runner) and self._add_to_pool(runner):
                 self._report(f"{runner.name} has joined")
         except Exception as error:  # a newcomer must not end the run
             self._leave_out(runner, error)
@@ -96,7 +98,8 @@ class WorkerDiscovery:
             return None
         return runner
 
-    def _enlist(self, runner: DaskRunner) -> bool:
+    def _add_to_pool(self, runner: DaskRunner) -> bool:
+        """Claim a runner's GPU and add it to its model's pool. Return False if it is left out."""
         gpu, twin = runner.card.gpu, self._by_card.get(runner.card.uuid)
         if not self._wanted.fits(gpu):
             return self._leave_out(runner, f"it is {gpu.name}, not {self._wanted}")
@@ -112,7 +115,7 @@ class WorkerDiscovery:
         if gpu.name in self._runner_pools:
             self._runner_pools[gpu.name].join(runner)
         else:
-            self._runner_pools[gpu.name] = RunnerPool([runner], self._report, REPLACEMENT)
+            self._runner_pools[gpu.name] = RunnerPool([runner], self._report, REPLACEMENT_TIMEOUT)
         return True
 
     def _leave_out(self, runner: DaskRunner, reason: object) -> bool:

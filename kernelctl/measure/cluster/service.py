@@ -1,4 +1,4 @@
-"""What runs on a Dask worker: a rig, which is lent to one run for as long as that run holds its lease."""
+"""This module runs on a Dask worker, and lends a `LocalRunner` to a run for as long as that run holds its lease."""
 
 import pickle
 import re
@@ -31,7 +31,7 @@ _services: dict[str, "RunnerService"] = {}
 
 
 class Lease:
-    """Dask keeps it while the run holds its future, and drops it however the run ends."""
+    """A `Lease` keeps a service alive. Dask holds it for the run's future, and drops it however the run ends."""
 
     def __init__(self, name: str) -> None:
         _services[name] = RunnerService()
@@ -39,6 +39,8 @@ class Lease:
 
 
 class RunnerService:
+    """A `RunnerService` answers one `DaskRunner`, with a `LocalRunner` and a folder for the files that it is sent."""
+
     def __init__(self) -> None:
         self._owned = ExitStack()
         self.root = Path(self._owned.enter_context(tempfile.TemporaryDirectory(prefix="kernelctl-")))
@@ -52,7 +54,10 @@ class RunnerService:
         return self.runner.card
 
     def claim(self) -> bool:
-        """Waiting here would hold Dask's GPU resource, which the run that has the card needs in order to finish."""
+        """Claim the GPU if it is free, and return whether this run has it.
+
+        Waiting here would hold Dask's GPU resource, which the run that has the GPU needs in order to finish.
+        """
         assert self.runner
         return self.runner.try_claim()
 
@@ -62,14 +67,14 @@ class RunnerService:
         self._case, self.runner.precompiled = case, reference
 
     def screen(self, build: CompiledConfig, cutoff: float, dump: Path | None) -> tuple[Result, bytes | None]:
-        """With the contents of the dump, if one was made."""
+        """Return a config's result, and the contents of the dump if one was made."""
         assert self.runner
         result = self.runner.screen(self._case, build, cutoff, dump)
         if not isinstance(result, Fault) or not dump or not dump.exists():
             return result, None
         dumped = dump.read_bytes()
         dump.unlink()
-        return replace(result, detail=self.at_home(result.detail)), dumped
+        return replace(result, detail=self.with_client_paths(result.detail)), dumped
 
     def compare(
         self, configs_or_peers: Mapping[int, ConfigOrPeer], rounds: int, sampling: SamplingPlan
@@ -87,13 +92,16 @@ class RunnerService:
         assert self.runner
         return self.runner.compare_rows(self._case, compiled, smaller_case, smaller_compiled)
 
-    def at_home(self, message: Any) -> Any:
-        """With the paths as the user knows them."""
+    def with_client_paths(self, message: Any) -> Any:
+        """Return a message with its paths as they are on the user's machine."""
         return message.replace(str(self.root), "") if isinstance(message, str) else message
 
 
 def serve(name: str, method: str, arguments: bytes) -> bytes:
-    """The result, the error and the rig's log. Errors are returned, so that any that Dask raises is Dask's own."""
+    """Call a service's method, and return its result, its error and its runner's log, pickled.
+
+    Errors are returned rather than raised, so that any that Dask raises is Dask's own.
+    """
     service = _services.get(name)
     if not service or not (service.runner or method == "open"):
         return pickle.dumps((None, DeviceLost("it was restarted"), None))
@@ -101,7 +109,7 @@ def serve(name: str, method: str, arguments: bytes) -> bytes:
     try:
         answer = getattr(service, method)(*transfer.unpack(arguments, service.root)), None
     except Exception as error:
-        error.args = tuple(map(service.at_home, error.args))
+        error.args = tuple(map(service.with_client_paths, error.args))
         if isinstance(error, InputError) and re.search("raised (ModuleNotFound|FileNotFound)Error", str(error)):
             error = InputError(f"{error}; {_WHAT_IS_SENT}")
         answer = None, error
@@ -109,7 +117,10 @@ def serve(name: str, method: str, arguments: bytes) -> bytes:
 
 
 def versions() -> tuple[str, str]:
-    """Of kernelctl and NVRTC. Two checkouts can share a version number, so the code that measures is hashed too."""
+    """Return the versions of kernelctl and NVRTC.
+
+    Two checkouts can share a version number, so the code that measures is hashed too.
+    """
     package = Path(__file__).parents[2]
     folders = [package / name for name in ("measure", "runtime", "compiler", "device", "spec")]
     files = sorted(path for folder in folders for path in folder.rglob("*") if path.suffix in (".py", ".cu"))

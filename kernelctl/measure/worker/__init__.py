@@ -1,1 +1,1 @@
-"""This package runs in the child process that owns the GPU: it makes inputs, verifies and times."""
+"""This package is what runs in a GPU's worker process: inputs, references, verification and timing."""

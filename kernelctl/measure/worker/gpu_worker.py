@@ -1,4 +1,4 @@
-"""What runs inside the GPU worker: one case at a time, and the contestants that are checked and timed on it."""
+"""This module is the entry to a GPU's worker process, where configs are verified and timed."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -46,7 +46,7 @@ PEER_SLACK = 8  # libraries round partial sums to the output's type, which a ker
 
 @dataclass(frozen=True)
 class CompiledConfig:
-    """A compiled config."""
+    """A `CompiledConfig` is all that a worker needs to launch a config: its plan and its cubins."""
 
     plan: Plan
     cubins: Sequence[Cubin]
@@ -64,22 +64,30 @@ Precompiled = Mapping[CompileUnit, Cubin | CompileFailure]  # a reference whose 
 
 @dataclass
 class _BoundCalls:
-    calls: list[Callable[[], object]]  # for whole rounds of the ring
-    facts: Timing
+    """A `_BoundCalls` holds a config's or a peer's calls, with the addresses of their tensors filled in."""
+
+    calls: list[Callable[[], object]]  # one for each set of the rotating buffers, or for each draw of the inputs
+    residency: Timing  # with no samples yet
     workspace: GuardedWorkspace | None = None
     is_peer: bool = False
 
 
 class GpuWorker:
+    """A `GpuWorker` holds one case on the GPU at a time, and verifies and times configs on it.
+
+    `load` comes first. A comparison is `enter` for each config or peer, then rounds of `take_turn`, then `recheck`.
+    """
+
     def __init__(self, benchmark: bool = False) -> None:
         self._harness, self._benchmark = Harness(), benchmark
         self._timer: GraphTimer | None = None
-        self._monitor = NvmlReader(self._harness.card.uuid)
+        self._nvml = NvmlReader(self._harness.card.uuid)
         self._owned = ExitStack()  # all that belongs to the case
-        self._comparison = ExitStack()  # all that belongs to the contestants that were entered
+        self._comparison = ExitStack()  # all that belongs to the configs and peers that were entered
         self._entered: list[tuple[_BoundCalls, TimedGraph]] = []
 
     def card(self) -> DeviceInfo:
+        """Return the description of the GPU."""
         return self._harness.card
 
     def load(self, case: Case, precompiled: Precompiled | None = None, for_timing: bool = True) -> None:
@@ -90,12 +98,12 @@ class GpuWorker:
         if for_timing:
             self._timer = self._timer or GraphTimer(harness)
             self._floor = floor_us(case, harness)
-        self._pace: float | None = None  # the best time so far, which says how many launches a graph needs
+        self._best_us: float | None = None  # the best time so far, which says how many launches a graph needs
         reference_bytes = sum(expected_layout(case, name).nbytes for name in case.outputs)
         self._buffers = RotatingBuffers(harness, case, reference_bytes, for_timing)
         self._owned.callback(self._buffers.free)
         fill_inputs(harness, case, self._buffers.pristine, self._benchmark)
-        self._turns = self._addresses_of_turns() if for_timing else [self._buffers.addresses(0)]
+        self._call_addresses = self._addresses_of_calls() if for_timing else [self._buffers.addresses(0)]
         self._verifier = self._verifier_for()
         self._peer_verifier: Verifier | None = None
         self._verifier.poison_outputs()
@@ -114,59 +122,62 @@ class GpuWorker:
         with ExitStack() as owned:
 
             def launch(config: CompiledConfig, addresses: Mapping[str, int]) -> None:
-                self._bound(config, owned, [dict(addresses)]).calls[0]()
+                self._bind(config, owned, [dict(addresses)]).calls[0]()
 
             return self._rows.compare(partial(launch, compiled), partial(launch, smaller_compiled), draw)
 
     def check(self, build: CompiledConfig) -> Fault | None:
-        """Verify, without timing."""
+        """Verify a config without timing it, and return its fault, if it has one."""
         with ExitStack() as owned:
-            return self._verify(self._bound(build, owned, self._turns[:1]))
+            return self._verify(self._bind(build, owned, self._call_addresses[:1]))
 
     def screen(self, build: CompiledConfig, cutoff: float, dump: Path | None) -> Result:
-        """Verify, then time briefly: two samples, and three more only if those are under `cutoff`."""
+        """Verify a config, then time it briefly: two samples, and three more only if one is under `cutoff`."""
         with ExitStack() as owned:
-            bound = self._bound(build, owned, self._turns)
+            bound = self._bind(build, owned, self._call_addresses)
             if fault := self._verify(bound):
                 if dump:
                     self._verifier.dump(dump)
                 return replace(fault, detail=f"{fault.detail}; see {dump}") if dump else fault
-            lap = self._lap(bound, owned, FIRST_LOOK)
-            samples = self._sample(lap, FIRST_LOOK)
+            timed = self._capture(bound, owned, FIRST_LOOK)
+            samples = self._sample(timed, FIRST_LOOK)
             if min(samples) < cutoff:
-                samples += self._sample(lap, SECOND_LOOK)
+                samples += self._sample(timed, SECOND_LOOK)
             if not implausible(samples, self._floor):
-                self._pace = min(self._pace or math.inf, *samples)
+                self._best_us = min(self._best_us or math.inf, *samples)
             # A workspace carries state from launch to launch, so what was right the first time need not stay right.
             fault = self._verify(bound) if bound.workspace else None
-            return fault or implausible(samples, self._floor) or replace(bound.facts, samples=tuple(samples))
+            return fault or implausible(samples, self._floor) or replace(bound.residency, samples=tuple(samples))
 
     def enter(self, config_or_peer: ConfigOrPeer, sampling: SamplingPlan) -> int | Fault:
-        """Verify a contestant and keep it for `lap`. Returns its number."""
-        bound = self._bound(config_or_peer, self._comparison, self._turns)
+        """Verify a config or a peer, add it to the comparison, and return its number there."""
+        bound = self._bind(config_or_peer, self._comparison, self._call_addresses)
         if fault := self._verify(bound):
             return fault
-        self._entered.append((bound, self._lap(bound, self._comparison, sampling)))
+        self._entered.append((bound, self._capture(bound, self._comparison, sampling)))
         return len(self._entered) - 1
 
     def take_turn(self, number: int, sampling: SamplingPlan) -> Result:
-        """One turn of an entered contestant."""
-        bound, lap = self._entered[number]
-        samples = self._sample(lap, sampling)
-        return implausible(samples, self._floor) or replace(bound.facts, samples=tuple(samples))
+        """Time one turn of a config or a peer that was entered."""
+        bound, timed = self._entered[number]
+        samples = self._sample(timed, sampling)
+        return implausible(samples, self._floor) or replace(bound.residency, samples=tuple(samples))
 
     def takes_pdl(self, peer: Hook) -> bool:
         """Return whether a peer's function has a `pdl` parameter, which turns its dependent launch on and off."""
         return bool(asked_for(peer, {"pdl": True}))
 
     def recheck(self, number: int) -> Fault | None:
+        """Verify a config or a peer that was entered once more, now that it has run many times."""
         return self._verify(self._entered[number][0])
 
     def gpu_state(self) -> GpuState:
+        """Run the control measurement, and ask NVML about other processes and throttling."""
         assert self._timer
-        return GpuState(self._timer.control(), self._monitor.other_processes(), self._monitor.throttles())
+        return GpuState(self._timer.control(), self._nvml.other_processes(), self._nvml.throttles())
 
     def clear_comparison(self) -> None:
+        """Free all that was entered."""
         self._entered.clear()
         self._comparison.close()
 
@@ -174,8 +185,8 @@ class GpuWorker:
         self.clear_comparison()
         self._owned.close()
 
-    def _addresses_of_turns(self) -> list[dict[str, int]]:
-        """The tensors of each call of a graph: a set of the ring, and a draw of its own if the inputs have draws."""
+    def _addresses_of_calls(self) -> list[dict[str, int]]:
+        """Return the tensors of each call in a graph: a set of buffers, and its own draw if the inputs have draws."""
         buffers = self._buffers
         count = round_up(MIN_LAUNCHES, buffers.sets)
         draws = [] if self._benchmark else other_draws(self._case, count, self._owned)
@@ -184,7 +195,7 @@ class GpuWorker:
         return [buffers.addresses(index % buffers.sets) | own for index, own in enumerate([{}, *draws])]
 
     def _verifier_for(self, reference: Hook | Variant | None = None) -> Verifier:
-        """By the manifest's own reference, unless another is given."""
+        """Return a verifier that goes by the manifest's own reference, unless another is given."""
         reference_outputs = ReferenceOutputs(self._harness, self._case, self._build)
         self._owned.callback(reference_outputs.free)
         reference_outputs.compute(self._buffers.pristine, reference)
@@ -203,7 +214,7 @@ class GpuWorker:
         return self._verifier.verify(launch, bound.workspace, PEER_SLACK if bound.is_peer else 1)
 
     def _run_first(self, bound: _BoundCalls) -> None:
-        """A peer that cannot write in place returns its output, which is copied there for the check only."""
+        """Make the first call. If a peer returns its output, copy that to where the verifier looks."""
         returned = bound.calls[0]()
         if returned is not None:
             name, stream = self._case.outputs[0], self._harness.stream
@@ -213,28 +224,33 @@ class GpuWorker:
             enqueue([copy_bytes(self._buffers.addresses(0)[name], address, layout.nbytes, stream)])
             synchronize(stream)
 
-    def _sample(self, lap: TimedGraph, sampling: SamplingPlan) -> list[float]:
-        """Where the manifest states no `work`, the rest goes by the kernel's own time."""
+    def _sample(self, timed: TimedGraph, sampling: SamplingPlan) -> list[float]:
+        """Return a graph's samples. If the manifest states no `work`, the rest before them goes by the best time."""
         assert self._timer
-        return self._timer.sample(lap, self._buffers, sampling, self._floor or (self._pace or 0) / 2)
+        return self._timer.sample(timed, self._buffers, sampling, self._floor or (self._best_us or 0) / 2)
 
-    def _lap(self, bound: _BoundCalls, owned: ExitStack, sampling: SamplingPlan) -> TimedGraph:
-        """All contestants of a heat get the same number of launches."""
-        if self._pace is None and math.isfinite(sampling.replay_us):
+    def _capture(self, bound: _BoundCalls, owned: ExitStack, sampling: SamplingPlan) -> TimedGraph:
+        """Capture the calls in a graph. All the graphs of one comparison get the same number of launches."""
+        if self._best_us is None and math.isfinite(sampling.replay_us):
             single = TimedGraph(self._harness.stream, bound.calls, 1)
             owned.callback(single.graph.destroy)
-            self._pace = max(1, min(self._sample(single, FIRST_LOOK)))
+            self._best_us = max(1, min(self._sample(single, FIRST_LOOK)))
         assert self._timer
         calls = list(map(self._timer.after_spacer, bound.calls)) if sampling.in_model else bound.calls
-        lap = TimedGraph(self._harness.stream, calls, sampling.launches(self._buffers.sets, self._pace or 1))
-        owned.callback(lap.graph.destroy)
-        return lap
+        timed = TimedGraph(self._harness.stream, calls, sampling.launches(self._buffers.sets, self._best_us or 1))
+        owned.callback(timed.graph.destroy)
+        return timed
 
-    def _bound(self, config_or_peer: ConfigOrPeer, owned: ExitStack, turns: Sequence[dict[str, int]]) -> _BoundCalls:
+    def _bind(
+        self, config_or_peer: ConfigOrPeer, owned: ExitStack, addresses_of_calls: Sequence[dict[str, int]]
+    ) -> _BoundCalls:
+        """Return a config's or a peer's call for each set of addresses. What that allocates is freed with `owned`."""
         harness, case = self._harness, self._case
         if isinstance(config_or_peer, Hook):
             return _BoundCalls(
-                [self._peer_call(config_or_peer, addresses) for addresses in turns], Timing(()), is_peer=True
+                [self._peer_call(config_or_peer, addresses) for addresses in addresses_of_calls],
+                Timing(()),
+                is_peer=True,
             )
         plan = config_or_peer.plan
         executable = Executable(harness.context, plan, config_or_peer.cubins, config_or_peer.pdl)
@@ -243,7 +259,8 @@ class GpuWorker:
             owned.callback(workspace.free)
         bind = partial(executable.bind, scalars=trial_scalars(case), stream=harness.stream)
         calls = [
-            partial(enqueue, bind(addresses, workspace=workspace.address if workspace else 0)) for addresses in turns
+            partial(enqueue, bind(addresses, workspace=workspace.address if workspace else 0))
+            for addresses in addresses_of_calls
         ]
         return _BoundCalls(list(calls), Timing((), *executable.residency()), workspace)
 

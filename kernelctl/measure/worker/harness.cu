@@ -1,4 +1,4 @@
-// The tuner's own kernels. They keep inputs, references and comparisons on the device, so that large shapes are cheap.
+// These kernels keep inputs, references and comparisons on the device, so that large shapes are cheap.
 // All loop over their elements, and work with any grid.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
@@ -56,14 +56,14 @@ static __device__ u64 encode(double value, int type) {
     }
 }
 
-// SplitMix64's output function.
+// Returns a well-mixed hash of x, by SplitMix64's output function.
 static __device__ u64 scramble(u64 x) {
     x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
     x = (x ^ x >> 27) * 0x94d049bb133111eb;
     return x ^ x >> 31;
 }
 
-// Normal with mean a and deviation b, or else uniform in [a, b).
+// Fills with normal values of mean a and deviation b, or else with uniform values in [a, b).
 extern "C" __global__ void fill(void* data, u64 count, int type, bool normal, double a, double b, u64 seed) {
     FOR_EACH(i, count) {
         const u64 bits = scramble(scramble(seed) + i * 0x9e3779b97f4a7c15);
@@ -90,7 +90,8 @@ extern "C" __global__ void sum_squares(const void* data, u64 count, int type, co
     if (terms) atomicAdd(totals, sum), atomicAdd(totals + 1, terms);
 }
 
-// How many elements a check found at fault, and the complement of the first one's index, so that zeros are a clean start.
+// A Finding counts the elements that a check found at fault. It holds the complement of the first one's index, so that
+// all zeros mean that nothing was found.
 struct Finding {
     u64 count, not_first;
 
@@ -100,7 +101,8 @@ struct Finding {
     }
 };
 
-// findings[0] is for elements that still hold their poison, and findings[1] for all other wrong ones.
+// Compares an output with its expected values. findings[0] gets the elements that still hold their poison, and
+// findings[1] all other wrong ones.
 // `before` is the buffer as it was before the launch. `scale` may be null; `marks` too.
 extern "C" __global__ void compare(const void* data, const void* before, u64 count, int type, bool poisoned,
                                    const void* expected, int expected_type, const u8* marks, const float* scale,

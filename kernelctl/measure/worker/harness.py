@@ -1,4 +1,4 @@
-"""The GPU as the tuner uses it: one context, one stream, and the kernels of harness.cu."""
+"""This module launches the kernels of harness.cu, which fill, compare and sweep memory on the GPU."""
 
 from functools import cache
 from pathlib import Path
@@ -27,6 +27,8 @@ _PARAMETERS = {
 
 
 class Harness:
+    """A `Harness` holds the context and the stream that a worker measures on, and the kernels of harness.cu."""
+
     def __init__(self) -> None:
         self.context = context_for()
         self.context.make_current()
@@ -35,7 +37,7 @@ class Harness:
         self._function = cache(self._load)
 
     def command(self, name: str, *values: int | float | DType, threads: int) -> Command:
-        """A launch with as many threads as are useful, up to `threads`."""
+        """Return a launch of one of the kernels, with as many threads as are useful, up to `threads`."""
         numbers = [list(DTYPES).index(value.name) if isinstance(value, DType) else value for value in values]
         arguments = Arguments([Number(*pair) for pair in zip(_PARAMETERS[name].split(), numbers, strict=True)])
         grid = (min(threads // BLOCK + 1, 8 * self.card.gpu.sms), 1, 1)
@@ -43,6 +45,7 @@ class Harness:
         return arguments.launch(self._function(name).handle, config, {}, {})
 
     def run(self, name: str, *values: int | float | DType, threads: int) -> None:
+        """Enqueue a launch of one of the kernels."""
         enqueue([self.command(name, *values, threads=threads)])
 
     def _load(self, name: str) -> Function:

@@ -1,4 +1,4 @@
-"""Seeded random contents for a case's inputs."""
+"""This module fills a case's inputs with seeded random values."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -19,7 +19,7 @@ SEED = 1
 
 
 def fill_inputs(harness: Harness, case: Case, addresses: Mapping[str, int], benchmark: bool = False) -> None:
-    """Floats are standard normal and integers are in [0, 100), unless the manifest says otherwise."""
+    """Fill the inputs as the manifest says. By default floats are standard normal, and integers are in [0, 100)."""
     manifest, made = case.manifest, _made_for(case, benchmark, 0)
     for name, layout in case.layouts.items():
         if manifest.tensors[name].role == "out":
@@ -41,7 +41,7 @@ def fill_inputs(harness: Harness, case: Case, addresses: Mapping[str, int], benc
 
 
 def other_draws(case: Case, count: int, owned: ExitStack) -> list[dict[str, int]]:
-    """If the manifest's `inputs` takes a `draw`: the addresses of what it makes for draws 1 to `count` - 1."""
+    """Return the addresses of the inputs for draws 1 to `count` - 1, if the `inputs` hook takes a `draw`."""
     hook = case.manifest.inputs
     if not hook or "draw" in case.problem or not asked_for(hook, {"draw": 0}):
         return []
@@ -58,6 +58,7 @@ def other_draws(case: Case, count: int, owned: ExitStack) -> list[dict[str, int]
 
 
 def _made_for(case: Case, benchmark: bool, draw: int) -> Mapping[str, Any]:
+    """Return the arrays that the manifest's `inputs` hook makes for a draw, by name."""
     hook, tensors = case.manifest.inputs, case.manifest.tensors
     if not hook:
         return {}
@@ -73,7 +74,7 @@ def _made_for(case: Case, benchmark: bool, draw: int) -> Mapping[str, Any]:
 
 @lru_cache(maxsize=1)
 def _made_by(hook: Hook, seed: int, /, **values: object) -> Any:
-    """Kept, since a layer's weights are slow to make, and the same for every size of a range."""
+    """Call a hook, and keep its last result: a layer's weights are slow to make, and serve every size of a range."""
     return call_hook(hook, constants({**values, "rng": np.random.default_rng(seed)}))
 
 

@@ -1,4 +1,4 @@
-"""What the outputs should be, worked out once per case by the manifest's reference and kept on the device."""
+"""This module runs the manifest's reference once for a case, and keeps the expected outputs on the GPU."""
 
 import math
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ CHECKED, UNSPECIFIED, UNCHANGED = range(3)  # the marks of elements, as in harne
 
 @dataclass
 class ReferenceOutput:
-    """One output. Its values, marks and scales all have the output's strides."""
+    """A `ReferenceOutput` is what one output should be. Its values, marks and scales have the output's strides."""
 
     layout: Layout
     values: int
@@ -39,9 +39,10 @@ class ReferenceOutput:
 
 
 def expected_layout(case: Case, name: str) -> Layout:
-    """Where rounding is tolerated, the reference is kept unrounded: in f32, or f64 for an f64 output.
+    """Return the layout in which an output's expected values are kept.
 
-    A trusted config writes the output's own type.
+    Where rounding is tolerated they are kept unrounded, in f32, or f64 for an f64 output. A trusted config writes
+    the output's own type.
     """
     layout, is_trusted = case.layouts[name], isinstance(case.manifest.reference, Candidate)
     if is_trusted or case.manifest.tolerance[name] is None or not layout.dtype.is_float or layout.dtype.name == "f64":
@@ -50,17 +51,20 @@ def expected_layout(case: Case, name: str) -> Layout:
 
 
 def trial_scalars(case: Case) -> dict[str, float]:
+    """Return the values that the kernel's scalars have while it is measured."""
     return {name: scalar.test for name, scalar in case.manifest.scalars.items()}
 
 
 class ReferenceOutputs:
+    """A `ReferenceOutputs` computes and owns the expected outputs of one case."""
+
     def __init__(self, harness: Harness, case: Case, build: Builder | None = None) -> None:
         self._harness, self._case, self._build = harness, case, build or RequestBuilder().build
         self._allocations: list[int] = []
         self.outputs: dict[str, ReferenceOutput] = {}
 
     def compute(self, inputs: Mapping[str, int], other: Hook | Variant | None = None) -> None:
-        """By the manifest's reference, or by `other`."""
+        """Fill `outputs` by running the manifest's reference, or `other`, on the inputs at these addresses."""
         case, reference = self._case, other or self._case.manifest.reference
         for name in case.outputs:
             layout = expected_layout(case, name)
@@ -90,7 +94,7 @@ class ReferenceOutputs:
         return address
 
     def _mark(self, expected: ReferenceOutput, marks: host_arrays.Array) -> None:
-        """The padding between a strided output's elements must stay as it is."""
+        """Upload an output's marks. The padding between a strided output's elements is marked as unchanged."""
         storage = np.full(expected.layout.span, UNCHANGED, np.uint8)
         host_arrays.strided(storage, expected.layout)[...] = marks
         expected.marks = expected.marks or self._allocate(storage.size, CHECKED)
@@ -143,7 +147,7 @@ class ReferenceOutputs:
         enqueue(executable.bind(addresses, trial_scalars(self._case), workspace, self._harness.stream))
 
     def _from_trusted(self, trusted: Candidate, inputs: Mapping[str, int]) -> None:
-        """On copies with room round them, so that a stray write of its own spoils no other config's check."""
+        """Run the trusted config on padded copies of the tensors, so that a stray write spoils no other check."""
         case, stream, role = self._case, self._harness.stream, f"the trusted config ({trusted})"
         copies = {}
         for name, layout in case.layouts.items():
@@ -177,6 +181,7 @@ class ReferenceOutputs:
         self._run(executable, addresses)
 
     def _rms(self, expected: ReferenceOutput) -> float:
+        """Return the root mean square of an output's finite, checked elements."""
         totals, layout = self._allocate(16, 0), expected.layout
         self._harness.run(
             "sum_squares", expected.values, layout.span, layout.dtype, expected.marks, totals, threads=layout.span

@@ -1,4 +1,4 @@
-"""A case's tensors on the device: a pristine set, and a ring of copies large enough to keep L2 cold."""
+"""This module allocates a case's tensors on the GPU, in enough copies to keep L2 cold."""
 
 from dataclasses import dataclass
 
@@ -25,7 +25,7 @@ class ProblemTooLarge(KernelctlError):
 
 @dataclass(frozen=True)
 class Slot:
-    """Where a tensor lies in a set: guard band, tensor, guard band."""
+    """A `Slot` gives the offsets of a tensor in a set, and of the guard bands before and after it."""
 
     start: int
     body: int
@@ -34,6 +34,11 @@ class Slot:
 
 
 class RotatingBuffers:
+    """A `RotatingBuffers` holds several sets of a case's tensors, which successive calls use in rotation.
+
+    By the time a set is used again, it has left L2. One more set, `pristine`, is never given to a config.
+    """
+
     def __init__(self, harness: Harness, case: Case, extra_bytes: int, for_timing: bool = True) -> None:
         """Allocate the sets, if they and `extra_bytes` fit the GPU. Only timing needs more than one copy."""
         self._harness = harness
@@ -63,10 +68,12 @@ class RotatingBuffers:
             memory.upload(self._base + tail, np.full((slot.end - tail) // 2, pattern, np.uint16))
 
     def addresses(self, index: int) -> dict[str, int]:
+        """Return the address of each tensor in a set."""
         start = self._base + (index + 1) * self._set_bytes
         return {name: start + slot.body for name, slot in self.slots.items()}
 
     def restore(self, index: int) -> Command:
+        """Return the command that copies the pristine set, guard bands included, over another."""
         return copy_bytes(self._base + (index + 1) * self._set_bytes, self._base, self._set_bytes, self._harness.stream)
 
     def restore_all(self) -> None:

@@ -1,4 +1,4 @@
-"""Cold timing: replays of one CUDA graph over the ring, between events."""
+"""This module times calls with L2 cold, by replaying a CUDA graph of them between events."""
 
 import ctypes
 import itertools
@@ -29,7 +29,7 @@ _ATTEMPTS_IF_SUSPENDED = 3
 
 
 class SamplingPlan(NamedTuple):
-    """One turn on the GPU."""
+    """A `SamplingPlan` says how one turn on the GPU is timed."""
 
     warm_ups: int
     replays: int
@@ -38,7 +38,7 @@ class SamplingPlan(NamedTuple):
     in_model: bool = False  # a spacer kernel precedes each call, and its own time is subtracted
 
     def launches(self, sets: int, us: float) -> int:
-        """In a graph of calls that take `us`: whole rounds of the ring, or a part of one."""
+        """Return how many calls of `us` microseconds a graph gets: whole rotations of the sets, or part of one."""
         wanted = max(int(min(self.replay_us / us, round_up(MIN_LAUNCHES, sets))), 1)
         return wanted - wanted % sets if wanted > sets else wanted
 
@@ -46,14 +46,14 @@ class SamplingPlan(NamedTuple):
 BENCHMARK = SamplingPlan(2, 9, math.inf)
 IN_MODEL = BENCHMARK._replace(in_model=True)
 FINAL = SamplingPlan(2, 9, 3)  # the same, except that work too short to heat the card gets a shorter rest
-# These only rank. They are cheap, and too short for the power limit to blur the ranking.
+# These plans only rank. They are cheap, and too short for the power limit to blur the ranking.
 SEMIFINAL = SamplingPlan(1, 3, 1.5, 1500)
 FIRST_LOOK = SamplingPlan(1, 2, 1, 600)
 SECOND_LOOK = SamplingPlan(0, 3, 1, 600)
 
 
 class TimedGraph:
-    """A graph that goes round the ring, with one call per set."""
+    """A `TimedGraph` is a CUDA graph of `launches` calls, which use the sets of buffers in rotation."""
 
     def __init__(self, stream: int, calls: Sequence[Callable[[], object]], launches: int) -> None:
         self.launches = launches
@@ -133,9 +133,9 @@ class GraphTimer:
         return min(end.microseconds_since(start) for start, end in events) / SPACER_LAUNCHES
 
     def control(self) -> tuple[float, ...]:
-        """Times of equal runs of sweeps, which go at the speed of memory whatever the SMs' clock.
+        """Return the times of equal runs of L2 sweeps, which go at the speed of memory whatever the SMs' clock.
 
-        Processes take turns on a card every 2 ms or so. Each run is shorter than that, and the whole is longer.
+        Processes take turns on a GPU every 2 ms or so. Each run is shorter than that, and the whole is longer.
         """
         marks = [start for start, _ in self._events[: CONTROL_PARTS + 1]]
         with self._gated():
@@ -148,7 +148,7 @@ class GraphTimer:
 
     @contextmanager
     def _gated(self) -> Iterator[None]:
-        """All that is queued meanwhile starts only at the end, and is then waited for."""
+        """Hold the stream until the block has enqueued all its work, and then wait for that work."""
         ticket = next(self._tickets)
         self._harness.run("gate", ctypes.addressof(self._opened), ticket, _GATE_PATIENCE_NS, threads=1)
         try:
@@ -159,7 +159,7 @@ class GraphTimer:
 
 
 def floor_us(case: Case, harness: Harness) -> float:
-    """No kernel is faster than the card's datasheet: its bandwidth, and its rate for the narrowest input."""
+    """Return the least time that the GPU's datasheet allows, by its bandwidth and its rate for the narrowest type."""
     card = harness.card
     flops, nbytes = case.work()
     bits = 8 * min(layout.dtype.size for layout in case.layouts.values())
@@ -171,6 +171,7 @@ def floor_us(case: Case, harness: Harness) -> float:
 
 
 def implausible(samples: Sequence[float], floor: float) -> Fault | None:
+    """Return a fault if a sample is not a positive number, or is below the floor."""
     if bad := [sample for sample in samples if not 0 < sample < math.inf]:
         return Fault("impossible_time", f"the clock gave a time of {bad[0]} µs")
     if min(samples) < floor:

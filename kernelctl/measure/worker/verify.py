@@ -1,4 +1,4 @@
-"""The check that a launch wrote what it should, all of it, and nothing else."""
+"""This module checks that a launch wrote what it should, all of it, and nothing else."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,11 +21,11 @@ _FINDING_BYTES = 16
 _MAX_FINDINGS = 1024
 _POISON = 0xFF
 
-Verdict = Callable[[int, int], Fault]  # from the number of elements at fault, and the first one's index
+DescribeFault = Callable[[int, int], Fault]  # from the number of elements at fault, and the first one's index
 
 
 class GuardedWorkspace:
-    """A plan's workspace between guard bands, with all but its self-resetting regions poisoned."""
+    """A `GuardedWorkspace` is a plan's workspace between guard bands, poisoned but for its self-resetting regions."""
 
     def __init__(self, harness: Harness, plan: Plan) -> None:
         self.plan, self._stream = plan, harness.stream
@@ -44,7 +44,7 @@ class GuardedWorkspace:
 
 
 class Verifier:
-    """Checks set 0 of a ring."""
+    """A `Verifier` runs a launch on the first set of buffers, and checks its outputs, inputs and guard bands."""
 
     def __init__(
         self, harness: Harness, case: Case, buffers: RotatingBuffers, reference_outputs: ReferenceOutputs
@@ -52,10 +52,10 @@ class Verifier:
         self._harness, self._case, self._buffers, self._expected = harness, case, buffers, reference_outputs.outputs
         self._addresses = buffers.addresses(0)
         self._findings = memory.allocate(_MAX_FINDINGS * _FINDING_BYTES)
-        self._checks: dict[float, tuple[list[Command], list[Verdict]]] = {}
+        self._checks: dict[float, tuple[list[Command], list[DescribeFault]]] = {}
 
     def poison_outputs(self) -> None:
-        """In the pristine set, so that restoring a set poisons its outputs."""
+        """Fill the pristine set's outputs with values that show whether a launch left an element unwritten."""
         for name, expected in self._expected.items():
             if self._case.manifest.tensors[name].role == "out":
                 layout = self._case.layouts[name]
@@ -71,26 +71,26 @@ class Verifier:
     def verify(
         self, launch: Callable[[], object], workspace: GuardedWorkspace | None = None, slack: float = 1
     ) -> Fault | None:
-        """Run `launch` on pristine data. `slack` multiplies the tolerance."""
+        """Run `launch` on pristine data, and return the first fault found. `slack` multiplies the tolerance."""
         if slack not in self._checks:
             self._checks[slack] = self._tensor_checks(slack)
-        commands, verdicts = self._checks[slack][0].copy(), self._checks[slack][1].copy()
+        commands, describers = self._checks[slack][0].copy(), self._checks[slack][1].copy()
         if workspace:
             workspace.poison_scratch()
-            self._add_workspace_checks(workspace, commands, verdicts)
-        clear = set_bytes(self._findings, 0, len(verdicts) * _FINDING_BYTES, self._harness.stream)
+            self._add_workspace_checks(workspace, commands, describers)
+        clear = set_bytes(self._findings, 0, len(describers) * _FINDING_BYTES, self._harness.stream)
         enqueue([self._buffers.restore(0), clear])
         launch()
         enqueue(commands)
-        findings = memory.download(self._findings, 2 * len(verdicts), "<u8").reshape(-1, 2)
-        for verdict, (count, not_first) in zip(verdicts, findings, strict=True):
+        findings = memory.download(self._findings, 2 * len(describers), "<u8").reshape(-1, 2)
+        for describe, (count, not_first) in zip(describers, findings, strict=True):
             if count:
-                fault: Fault = verdict(int(count), int(~not_first))
+                fault: Fault = describe(int(count), int(~not_first))
                 return fault
         return None
 
     def dump(self, path: Path) -> None:
-        """Every tensor of the last launch, and beside each output what was expected."""
+        """Save every tensor of the last launch, and beside each output what was expected, as an .npz file."""
         arrays = {
             name: host_arrays.download(self._addresses[name], layout) for name, layout in self._case.layouts.items()
         }
@@ -101,18 +101,21 @@ class Verifier:
     def free(self) -> None:
         memory.free(self._findings)
 
-    def _next_finding(self, verdicts: list[Verdict]) -> int:
-        return self._findings + len(verdicts) * _FINDING_BYTES
+    def _next_finding(self, describers: list[DescribeFault]) -> int:
+        return self._findings + len(describers) * _FINDING_BYTES
 
-    def _differ(self, address: int, original: int, size: int, value: int, verdicts: list[Verdict]) -> Command:
+    def _differ(self, address: int, original: int, size: int, value: int, describers: list[DescribeFault]) -> Command:
         return self._harness.command(
-            "differ", address, original, size, value, self._next_finding(verdicts), threads=size // 16
+            "differ", address, original, size, value, self._next_finding(describers), threads=size // 16
         )
 
-    def _tensor_checks(self, slack: float) -> tuple[list[Command], list[Verdict]]:
-        """Stray writes come first: they are the likelier cause of whatever else is wrong."""
+    def _tensor_checks(self, slack: float) -> tuple[list[Command], list[DescribeFault]]:
+        """Return the commands that check the tensors, and for each finding the function that describes it.
+
+        Stray writes come first, since they are the likelier cause of whatever else is wrong.
+        """
         commands: list[Command] = []
-        verdicts: list[Verdict] = []
+        describers: list[DescribeFault] = []
         case, buffers = self._case, self._buffers
         for name, slot in buffers.slots.items():
             size = slot.body_end - slot.body
@@ -122,11 +125,11 @@ class Verifier:
             ]
             if case.manifest.tensors[name].role == "in":
                 parts.append((0, size, partial(_stray, "input_changed", f"of the input {name}")))
-            for offset, length, verdict in parts:
+            for offset, length, describe in parts:
                 commands.append(
-                    self._differ(self._addresses[name] + offset, buffers.pristine[name] + offset, length, 0, verdicts)
+                    self._differ(self._addresses[name] + offset, buffers.pristine[name] + offset, length, 0, describers)
                 )
-                verdicts.append(verdict)
+                describers.append(describe)
         for name, expected in self._expected.items():
             layout = case.layouts[name]
             got = (
@@ -140,14 +143,14 @@ class Verifier:
             bounds = (expected.relative * slack, expected.of_scale * slack)
             commands.append(
                 self._harness.command(
-                    "compare", *got, *want, *bounds, self._next_finding(verdicts), threads=layout.span
+                    "compare", *got, *want, *bounds, self._next_finding(describers), threads=layout.span
                 )
             )
-            verdicts += [partial(self._unwritten, name), partial(self._wrong, name)]
-        return commands, verdicts
+            describers += [partial(self._unwritten, name), partial(self._wrong, name)]
+        return commands, describers
 
     def _add_workspace_checks(
-        self, workspace: GuardedWorkspace, commands: list[Command], verdicts: list[Verdict]
+        self, workspace: GuardedWorkspace, commands: list[Command], describers: list[DescribeFault]
     ) -> None:
         parts = [
             (-GUARD_BYTES, GUARD_BYTES, _POISON, "write_before", "before the start of the workspace"),
@@ -155,10 +158,11 @@ class Verifier:
             (0, COUNTER_BYTES, 0, "workspace_dirty", "of the self-resetting workspace, and did not reset them"),
         ]
         for offset, length, value, cause, place in parts:
-            commands.append(self._differ(workspace.address + offset, 0, length, value, verdicts))
-            verdicts.append(partial(_stray, cause, place))
+            commands.append(self._differ(workspace.address + offset, 0, length, value, describers))
+            describers.append(partial(_stray, cause, place))
 
     def _element(self, name: str, offset: int) -> str:
+        """Return the name and index of the element at an offset, as in `y[3, 4]`."""
         layout = self._case.layouts[name]
         index = [0] * len(layout.shape)
         for axis in sorted(range(len(index)), key=lambda axis: -layout.strides[axis]):
