@@ -95,16 +95,16 @@ def steady(us, spread=0.0):
 
 
 def test_the_incumbent_and_then_the_default_stay_unless_beaten_beyond_noise():
-    assert choose({A: steady(100), B: steady(100.4), C: steady(100.4)}, seeded=[C, B]) == C
-    assert choose({A: steady(100), B: steady(100.4), C: steady(102)}, seeded=[C, B]) == B
-    assert choose({A: steady(100), B: steady(102)}, seeded=[B]) == A
-    assert choose({A: steady(100, 0.02), B: steady(102, 0.02)}, seeded=[B]) == B
-    assert choose({A: steady(100, 0.5), B: steady(104, 0.5)}, seeded=[B]) == A
+    assert choose({A: steady(100), B: steady(100.4), C: steady(100.4)}, [C, B]) == C
+    assert choose({A: steady(100), B: steady(100.4), C: steady(102)}, [C, B]) == B
+    assert choose({A: steady(100), B: steady(102)}, [B]) == A
+    assert choose({A: steady(100, 0.02), B: steady(102, 0.02)}, [B]) == B
+    assert choose({A: steady(100, 0.5), B: steady(104, 0.5)}, [B]) == A
 
 
 def test_a_near_tie_goes_to_the_first_in_the_manifest():
-    assert choose({A: steady(100.3), B: steady(100)}, seeded=[]) == A
-    assert choose({A: steady(101), B: steady(100)}, seeded=[]) == B
+    assert choose({A: steady(100.3), B: steady(100)}, []) == A
+    assert choose({A: steady(101), B: steady(100)}, []) == B
 
 
 def test_on_a_gpu_occupancy_comes_from_the_driver_clusters_included(any_cli):
