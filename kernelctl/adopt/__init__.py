@@ -1,1 +1,1 @@
-"""From a kernel or a model of the user's to something that can be tuned."""
+"""This package turns a user's kernel or model into something that can be tuned."""

@@ -102,6 +102,16 @@ def test_the_example_builds_from_its_source_where_it_is():
     validator("manifest").validate(yaml_text.load(Path("k/kernel.yaml")))
 
 
+def test_a_scalar_that_equals_the_problem_size_cannot_change_without_it():
+    imported(t1(ProblemSize=[N], GridDivX=["1024"]), "--unverified")
+
+    def status(*values):
+        options = [word for value in values for word in ("-p", value)]
+        return CliRunner().invoke(main, ["candidates", "k", "--target", "sm90", *options]).exit_code
+
+    assert [status(), status("n=500"), status("n=500", "problem_size_x=500")] == [0, 2, 0]
+
+
 def test_an_unroll_factor_of_0_is_as_if_the_pragma_were_not_there():
     imported(Path(shutil.copytree(EXAMPLE, "t1")) / "filter.json")
     rolled, free = image(loop_unroll_factor_taps=1), image(loop_unroll_factor_taps=0)

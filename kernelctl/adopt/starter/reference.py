@@ -2,5 +2,5 @@ from typing import Any
 
 
 def reference(x: Any) -> dict[str, Any]:
-    """Takes inputs as NumPy arrays, and problem values, by name. Returns each output by name."""
+    """Return each output by name. Inputs arrive as NumPy arrays, and they and problem values are passed by name."""
     return {"y": x.T}

@@ -45,6 +45,7 @@ def import_t1(path: Path, folder: Path, gpu: GpuModel, trust: DocValue | None, u
     document = {
         "name": t1.name,
         "problem": t1.problem(),
+        **({"require": rules} if (rules := t1.size_rules()) else {}),
         "tensors": arguments.tensors,
         **({"scalars": arguments.scalars} if arguments.scalars else {}),
         "reference": "unverified" if unverified else f"{MODULE}:reference",

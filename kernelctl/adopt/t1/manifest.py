@@ -103,6 +103,17 @@ class T1File:
         }
         return sizes | self.arguments.problem
 
+    def size_rules(self) -> list[str]:
+        """Return a rule for each integer argument that equals an extent of ProblemSize, which keeps the two equal.
+
+        T1 does not link them. Changing only one would launch a grid for one size, and tell the kernel another.
+        """
+        rules = []
+        for name, value in self.arguments.problem.items():
+            equal = [f"{name} == {key}" for key, size in self._sizes.items() if size == value["default"] > 1]
+            rules += [" or ".join(equal)] if equal else []
+        return rules
+
     def variant(self) -> dict[str, Any]:
         """Return the manifest's only variant."""
         kernel, block = self._kernel, self._block()
