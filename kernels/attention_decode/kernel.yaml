@@ -122,7 +122,9 @@ tolerance:
   k_append: {relative: 0, of_scale: 0}
   v_append: {relative: 0, of_scale: 0}
 peers:
-  xqa: peers.py:xqa
+  xqa: peers.py:Xqa
+  fa3: peers.py:FlashAttention3
+  flashinfer: peers.py:FlashInferDecode
 # With an FP8 cache XQA rounds queries and weights to e4m3, so it is allowed half of an element's scale. Scales grow with
 # v_scale: the second launch keeps only those, for 256 times its test value, or the usual 8 times with other caches.
 peer_reference:

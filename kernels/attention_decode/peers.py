@@ -1,56 +1,186 @@
 """These are the peers that `kernelctl bench` compares decode attention with."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import lru_cache, partial
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from importlib import import_module
 from typing import Any
 
-from kernelctl.kernels.gemm.peers import on_stream
+from kernelctl.kernels.gemm.peers import prepared
 
-SCRATCH_BYTES = 32 << 20  # XQA splits requests only until each SM has a block, and a block's part is under 64 KiB
+SCRATCH_BYTES = 256 << 20  # for the partial results of split requests
+FA3_MAX_SPLITS = 32  # vLLM's limit under CUDA graphs
 
 
-def xqa(
-    kv: str, layout: str, paged: int, windowed: int, with_sinks: int, capped: int, with_lse: int, draft: str,
-    beam_search: int, rope: str, kv_heads: int, page_size: int, q_scale: float, k_scale: float, v_scale: float,
-    q: Any, k_cache: Any, v_cache: Any, page_table: Any, lengths: Any, out: Any, stream: int,
-) -> Callable[[], None]:  # fmt: skip
-    """Return a call of FlashInfer's XQA, with its own defaults for the split count and for dependent launch."""
-    import flashinfer  # type: ignore[import-not-found]
+@dataclass
+class _DecodePeer(ABC):
+    """This is a call of a library's paged decode attention, on one set of inputs."""
 
-    if not paged or kv == "i8":
-        raise NotImplementedError("it is compared only on paged caches of 16-bit floats or FP8")
-    if windowed or with_sinks or capped or with_lse or beam_search or draft != "none" or rope != "none":
-        raise NotImplementedError("it is compared only with no window, sinks, soft cap, LSE, drafts, beams or RoPE")
+    q: Any
+    k_cache: Any
+    v_cache: Any
+    page_table: Any
+    lengths: Any
+    out: Any
+    stream: int
+    batch: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    page_size: int
+    kv: str
+    layout: str
+    paged: int
+    windowed: int
+    with_sinks: int
+    capped: int
+    with_lse: int
+    beam_search: int
+    draft: str
+    rope: str
+    q_scale: float
+    k_scale: float
+    v_scale: float
 
-    def bind(q: Any, k_cache: Any, v_cache: Any, page_table: Any, lengths: Any, out: Any) -> Callable[[], None]:
-        # XQA has one scale for both caches, and ignores it unless they have 8 bits. So 16-bit values are scaled
-        # beforehand, as a model would store them. Each input set has its own copy, which keeps L2 cold.
-        kv_scale = v_scale if kv == "fp8" else 1.0
-        values = v_cache if kv == "fp8" else v_cache * v_scale
-        return partial(
-            flashinfer.xqa,
-            q[:, None],  # the axis of beams
-            k_cache,
-            values,
-            page_table,
-            lengths[:, None],
-            out[:, None],
-            *_workspace(q.device, len(q) * kv_heads),
-            kv_heads,
-            page_size,
-            q_scale=float(q_scale * k_scale / kv_scale),
-            kv_scale=float(kv_scale),
-            kv_layout=layout.upper(),
+    def __post_init__(self) -> None:
+        if not self.paged or self.kv == "i8":
+            raise NotImplementedError("it is compared only on paged caches of 16-bit floats or FP8")
+        options = (self.windowed, self.with_sinks, self.capped, self.with_lse, self.beam_search)
+        if any(options) or self.draft != "none" or self.rope != "none":
+            raise NotImplementedError("it is compared only with no window, sinks, soft cap, LSE, drafts, beams or RoPE")
+        tensors = (self.q, self.k_cache, self.v_cache, self.page_table, self.lengths, self.out)
+        self._call = prepared(self.stream, self._prepare, *tensors)
+
+    def __call__(self) -> None:
+        self._call()
+
+    @abstractmethod
+    def _prepare(self, q: Any, keys: Any, values: Any, page_table: Any, lengths: Any, out: Any) -> Callable[[], Any]:
+        """Do what an engine does once for all layers of a step, and return the call to time."""
+
+    @property
+    def _softmax_scale(self) -> float:
+        return float(self.q_scale * self.k_scale * self.head_size**-0.5)
+
+    def _scaled(self, values: Any) -> Any:
+        """Return the values times `v_scale`, as a model would store them for a kernel that takes no such scale.
+
+        Each set of inputs has its own copy, which keeps L2 cold.
+        """
+        wide = values.half() if self.kv == "fp8" else values
+        return (wide * self.v_scale).to(values.dtype)
+
+
+@dataclass
+class Xqa(_DecodePeer):
+    """This is a call of FlashInfer's XQA, which chooses its own number of splits."""
+
+    pdl: bool = True
+
+    def _prepare(self, q: Any, keys: Any, values: Any, page_table: Any, lengths: Any, out: Any) -> Callable[[], Any]:
+        import torch
+        from flashinfer import xqa  # type: ignore[import-not-found]
+
+        # XQA has one scale for both caches, and ignores it unless they have 8 bits.
+        kv_scale, values = (self.v_scale, values) if self.kv == "fp8" else (1.0, self._scaled(values))
+        scales = {"q_scale": float(self.q_scale * self.k_scale / kv_scale), "kv_scale": float(kv_scale)}
+        q, lengths, out = q[:, None], lengths[:, None].view(torch.uint32), out[:, None]  # the axis of beams
+        workspace = _scratch(q.device, "xqa"), _semaphores(q.device, self.batch * self.kv_heads)
+        options = {"num_kv_heads": self.kv_heads, "page_size": self.page_size, "kv_layout": self.layout.upper()}
+        return lambda: xqa(
+            q, keys, values, page_table, lengths, out, *workspace, **options, **scales, enable_pdl=self.pdl
         )
 
-    call = on_stream(stream, bind, q, k_cache, v_cache, page_table, lengths, out)()
-    return on_stream(stream, call)
+
+@dataclass
+class FlashInferDecode(_DecodePeer):
+    """This is a call of FlashInfer's tensor-core decode. Its plan is made on the host, and is not timed."""
+
+    pdl: bool = True
+
+    def _prepare(self, q: Any, keys: Any, values: Any, page_table: Any, lengths: Any, out: Any) -> Callable[[], Any]:
+        from flashinfer import BatchDecodeWithPagedKVCacheWrapper
+
+        wrapper = BatchDecodeWithPagedKVCacheWrapper(
+            _scratch(q.device, "decode"), self.layout.upper(), use_tensor_cores=True, backend="fa2"
+        )
+        sizes = (self.heads, self.kv_heads, self.head_size, self.page_size)
+        types = {"q_data_type": q.dtype, "kv_data_type": keys.dtype}
+        wrapper.plan(*page_lists(page_table, lengths, self.page_size), *sizes, **types, sm_scale=self._softmax_scale)
+        values = self._scaled(values)  # its own `v_scale` would add a launch
+        return lambda: wrapper.run(q, (keys, values), out=out, enable_pdl=self.pdl)
+
+
+class FlashAttention3(_DecodePeer):
+    """This is a call of vLLM's FlashAttention 3. Its schedule, and rounding the queries to FP8, are not timed."""
+
+    def _prepare(self, q: Any, keys: Any, values: Any, page_table: Any, lengths: Any, out: Any) -> Callable[[], Any]:
+        import torch
+
+        import_module("vllm.vllm_flash_attn._vllm_fa3_C")
+        ops, descales = torch.ops._vllm_fa3_C, dict.fromkeys(["q_descale", "k_descale", "v_descale"])
+        if self.kv == "fp8":
+            ones = q.new_ones(self.batch, self.kv_heads, dtype=torch.float32)
+            q, descales = q.to(keys.dtype), {"q_descale": ones, "k_descale": ones, "v_descale": ones * self.v_scale}
+        else:
+            values = self._scaled(values)
+        if self.layout == "hnd":
+            keys, values = keys.transpose(1, 2), values.transpose(1, 2)
+        shared = {
+            "cu_seqlens_q": torch.arange(self.batch + 1, dtype=torch.int32, device=q.device),
+            "seqused_k": lengths,
+            "max_seqlen_q": 1,
+            "max_seqlen_k": page_table.shape[1] * self.page_size,
+            "is_causal": True,
+            "window_size_left": -1,
+            "window_size_right": -1,
+            "num_splits": FA3_MAX_SPLITS,
+            "sm_margin": 0,
+            **dict.fromkeys(["cu_seqlens_k", "cu_seqlens_k_new", "seqused_q", "leftpad_k", "pack_gqa"]),
+        }
+        schedule = ops.get_scheduler_metadata(
+            batch_size=self.batch,
+            num_heads=self.heads,
+            num_heads_k=self.kv_heads,
+            headdim=self.head_size,
+            headdim_v=self.head_size,
+            qkv_dtype=keys.dtype,
+            page_size=self.page_size,
+            max_seqlen_k_new=0,
+            has_softcap=False,
+            **shared,
+        )
+        unused = {
+            **dict.fromkeys(["k_new", "v_new", "q_v", "kv_batch_idx", "s_aux", "cp_tot_seqused_k"]),
+            **dict.fromkeys(["rotary_cos", "rotary_sin", "seqlens_rotary"]),
+            **{"is_rotary_interleaved": True, "softcap": 0.0, "cp_world_size": 1, "cp_rank": 0},
+        }
+        own = {"page_table": page_table, "scheduler_metadata": schedule, "softmax_scale": self._softmax_scale}
+        return lambda: ops.fwd(q, keys, values, out=out, **own, **descales, **shared, **unused)
+
+
+def page_lists(page_table: Any, lengths: Any, page_size: int) -> tuple[Any, Any, Any]:
+    """Return a page table as FlashInfer takes it: each request's offset, the pages in use, and each last one's fill."""
+    import torch
+
+    counts = (lengths + page_size - 1) // page_size
+    in_use = torch.arange(page_table.shape[1], device=lengths.device) < counts[:, None]
+    offsets = torch.cat([counts.new_zeros(1), counts.cumsum(0, dtype=counts.dtype)])
+    return offsets, page_table[in_use], lengths - (counts - 1) * page_size
+
+
+@cache
+def _scratch(device: Any, owner: str) -> Any:
+    """Return the memory that all of one peer's sets of inputs share."""
+    import torch
+
+    return torch.zeros(SCRATCH_BYTES, dtype=torch.uint8, device=device)
 
 
 @lru_cache(maxsize=1)
-def _workspace(device: Any, counters: int) -> tuple[Any, Any]:
-    """Return the scratch memory and semaphores that all input sets share. A launch leaves the semaphores at zero."""
+def _semaphores(device: Any, count: int) -> Any:
+    """Return XQA's counters, which every launch leaves at zero."""
     import torch
 
-    scratch = torch.zeros(SCRATCH_BYTES, dtype=torch.uint8, device=device)
-    return scratch, torch.zeros(counters, dtype=torch.int32, device=device).view(torch.uint32)
+    return torch.zeros(count, dtype=torch.int32, device=device).view(torch.uint32)

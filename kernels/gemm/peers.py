@@ -1,6 +1,8 @@
 """This is the peer that `kernelctl bench` compares the GEMM with, and the helpers that all peers share."""
 
 from collections.abc import Callable
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 
@@ -38,3 +40,36 @@ def on_stream(stream: int, function: Callable[..., Any], *tensors: Any) -> Calla
             return function(*arguments)
 
     return run
+
+
+def prepared(stream: int, prepare: Callable[..., Callable[[], Any]], *tensors: Any) -> Callable[[], Any]:
+    """Return the call that `prepare` makes from the tensors, to run on that stream. Only the call is timed.
+
+    `prepare` runs on another stream, because torch reuses memory only within a stream. Memory that a call frees is
+    still written by the graph that captured it, and so must not come to hold another peer's weights.
+    """
+    import torch
+
+    def prepare_aside(*tensors: Any) -> Callable[[], Any]:
+        torch.cuda.synchronize()
+        with torch.cuda.stream(_preparing_stream()):
+            call = prepare(*tensors)
+        torch.cuda.synchronize()
+        return call
+
+    return on_stream(stream, on_stream(stream, prepare_aside, *tensors)())
+
+
+@cache
+def _preparing_stream() -> Any:
+    import torch
+
+    return torch.cuda.Stream()
+
+
+def vllm_ops() -> Any:
+    """Return the torch operators of vLLM's compiled library."""
+    import torch
+
+    import_module("vllm._C_stable_libtorch")
+    return torch.ops._C

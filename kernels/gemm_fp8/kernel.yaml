@@ -34,6 +34,9 @@ tolerance: {relative: 1 / 256, of_scale: 0.01}
 peers:
   cublaslt: peers.py:cublaslt
   deepgemm: peers.py:deepgemm
+  cutlass: peers.py:cutlass
+  humming: peers.py:humming
+  flashinfer_swapped: peers.py:flashinfer_swapped
 
 variants:
   wgmma: &wgmma

@@ -43,7 +43,7 @@ def cublaslt_per_group(
 
 def deepgemm(
     layout: str, dtype: str, m: int, a: Any, a_scales: Any, masked_a: Any, masked_a_scales: Any, b: Any, b_scales: Any,
-    row_groups: Any, counts: Any, d: Any, masked_d: Any, stream: int,
+    row_groups: Any, counts: Any, d: Any, masked_d: Any, stream: int, pdl: bool = True,
 ) -> Callable[[], None]:  # fmt: skip
     """Return a call of DeepGEMM's grouped FP8 GEMM, in the contiguous or the masked layout."""
     import deep_gemm  # type: ignore[import-not-found]
@@ -52,8 +52,9 @@ def deepgemm(
         raise NotImplementedError("it is compared only in FP8, in the contiguous and masked layouts")
 
     def run(a: Any, a_scales: Any, b: Any, b_scales: Any, d: Any, grouping: Any) -> None:
+        deep_gemm.set_pdl(pdl)
         if layout == "masked":
-            deep_gemm.fp8_m_grouped_gemm_nt_masked((a, a_scales), (b, b_scales), d, grouping, m)
+            deep_gemm.m_grouped_fp8_gemm_nt_masked((a, a_scales), (b, b_scales), d, grouping, m)
         else:
             deep_gemm.m_grouped_fp8_gemm_nt_contiguous((a, a_scales), (b, b_scales), d, grouping)
 

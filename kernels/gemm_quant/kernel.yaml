@@ -56,7 +56,10 @@ tolerance:
   of_scale: 0.0005 * (1 + k / 16384)
 peers:
   cublas_bf16: peers.py:cublas_bf16
-  torch_int4: peers.py:torch_int4
+  torch_int4: peers.py:TorchInt4
+  humming: peers.py:Humming
+  machete: peers.py:Machete
+  marlin: peers.py:Marlin
 
 variants:
   wgmma:

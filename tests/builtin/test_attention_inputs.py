@@ -64,8 +64,10 @@ def test_other_problems_have_even_lengths(values):
     assert np.array_equal(table.ravel(), np.random.default_rng(SEED).permutation(problem["pages"]))
 
 
-def test_the_holdout_uses_each_of_its_pages_once():
-    problems = [task.problem for task in resolve_tasks(["holdout"]) if task.manifest.name == ATTENTION.name]
+def test_the_untuned_suite_uses_no_page_twice():
+    problems = [task.problem for task in resolve_tasks(["untuned"]) if task.manifest.name == ATTENTION.name]
     assert problems
     for problem in problems:
-        assert sorted(made(problem)[2]) == list(range(problem["pages"]))
+        lengths, _, used = made(problem)
+        assert len(set(used)) == len(used)
+        assert len(set(lengths)) > 1 or problem["batch"] == 1

@@ -1,8 +1,6 @@
-"""These tests cover XQA as decode attention's peer, and the check that it must pass."""
+"""These tests cover decode attention's peers, and the check that they must pass."""
 
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from support import H100, entry
@@ -23,12 +21,12 @@ from kernelctl.spec.problem import Case
 
 PROBLEM = {"batch": 3, "length": 1001, "heads": 28, "kv_heads": 4, "max_pages": 64}
 FORGETFUL = """
-from kernelctl.kernels.attention_decode.peers import xqa
+from kernelctl.kernels.attention_decode.peers import Xqa
 from functools import wraps
 
-@wraps(xqa)
+@wraps(Xqa, updated=())
 def peer(**values):
-    return xqa(**values | {{"{}": 1.0}})
+    return Xqa(**values | {{"{}": 1.0}})
 """
 
 
@@ -49,12 +47,12 @@ def test_the_peers_reference_differs_only_in_its_scales(kv, slack):
 @pytest.mark.parametrize(
     "option", [{"kv": "i8"}, {"paged": 0, "max_pages": 1}, {"windowed": 1}, {"with_lse": 1}, {"draft": "causal"}]
 )
-def test_what_xqa_is_not_compared_on_is_refused(option, monkeypatch):
-    monkeypatch.setitem(sys.modules, "flashinfer", SimpleNamespace())
+@pytest.mark.parametrize("peer", ATTENTION.peers)
+def test_what_the_peers_are_not_compared_on_is_refused(option, peer):
     case = nominal(**option)
     values = {**dict.fromkeys(ATTENTION.tensors), **case.problem, **trial_scalars(case), "stream": 0}
     with pytest.raises(InputError, match="NotImplementedError: it is compared only"):
-        call_hook(ATTENTION.peers["xqa"], constants(values))
+        call_hook(ATTENTION.peers[peer], constants(values))
 
 
 @pytest.mark.gpu

@@ -16,6 +16,7 @@ COVERED = [
     "kernelctl/adopt/models",
     "kernelctl/bench",
     "kernelctl/tuner/cost",
+    "tests/bench",
     "tests/benchmarks",
     "tests/docs",
 ]
