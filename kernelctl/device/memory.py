@@ -10,8 +10,6 @@ from numpy.typing import NDArray
 
 from kernelctl.device.driver import api, call
 
-OUT_OF_MEMORY = "CUDA_ERROR_OUT_OF_MEMORY"
-
 
 def allocate(size: int) -> int:
     """Return the address of new device memory. This is safe while a stream is being captured."""

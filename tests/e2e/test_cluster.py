@@ -13,11 +13,14 @@ import distributed
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from support import H100, PLANTED, copy_kernel, edit, sizes, small_transpose
+from support import H100, PLANTED, ROW_SUMS, copy_kernel, edit, sizes, small_transpose
 from support.cli import Cli, Finished
+from support.runners import compile_on
 
 from kernelctl.cli import main
 from kernelctl.measure.cluster import connection, discovery
+from kernelctl.measure.devices import GpuFilter
+from kernelctl.spec.manifest.reader import load_manifest
 
 SMALL = sizes(m=70, n=50)
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
@@ -156,7 +159,7 @@ def test_a_newcomer_takes_over_from_the_last_worker_and_a_killed_run_frees_it(cl
         assert orphan.returncode == 3
 
 
-def test_a_cluster_that_cannot_do_the_work_is_refused_by_cause(cluster, monkeypatch):
+def test_a_cluster_checks_configs_and_one_that_cannot_do_the_work_is_refused_by_cause(cluster, monkeypatch):
     monkeypatch.setattr(discovery, "FIRST_WORKER_TIMEOUT", 0)
     cluster.add("plain", resources="MEMORY=1")
     problem = [small_transpose(), *SMALL]
@@ -169,6 +172,18 @@ def test_a_cluster_that_cannot_do_the_work_is_refused_by_cause(cluster, monkeypa
         cluster.client.run(exec, code, {}, workers=[address])
         return cluster.tune(*problem, status=status).json["error"]
 
+    with discovery.WorkerDiscovery(cluster.address, GpuFilter(None, False), 10, print, False) as found:
+        [pool], row_sums = found.runner_pools(), load_manifest(ROW_SUMS)
+        larger = compile_on(pool, row_sums, {"m": 50, "biased": 0}, SPLITS=4)
+        smaller = compile_on(pool, row_sums, {"m": 7, "biased": 0}, SPLITS=2, RESETS=0)
+        assert pool.check(larger[0], [larger[1]]) == [None]
+        assert pool.check(smaller[0], [smaller[1]])[0].cause == "workspace_dirty"
+        assert pool.compare_rows(*larger, *smaller).cause == "not_batch_invariant"
+
+    original = Path("kernel/reference.py").read_text()
+    Path("kernel/reference.py").write_text(f"open(__file__.replace('reference.py', 'kernel.yaml')).close()\n{original}")
+    assert "and the files under the manifest's `data`" in error_after("", 2)
+    Path("kernel/reference.py").write_text(original)
     edit("kernel/reference.py", "return", "return 1 / 0 +")
     assert error_after("", 2).startswith(f"{Path('kernel/reference.py').resolve()}:transpose raised ZeroDivisionError")
     other_nvrtc = "from kernelctl.compiler.backends import nvrtc; nvrtc.version = lambda: 'nvrtc 12.9.1'"

@@ -1,7 +1,7 @@
 """These tests cover what a runner verifies without timing: outputs, and the bits of rows across batch sizes."""
 
 import pytest
-from support import PLANTED, ROW_SUMS, copy_kernel
+from support import PLANTED, ROOT, ROW_SUMS, copy_kernel
 from support.runners import compile_on
 
 from kernelctl.measure.local_runner import LocalRunner
@@ -36,3 +36,14 @@ def test_rows_are_compared_bit_for_bit_even_if_the_manifests_inputs_are_whole_nu
     fault = runners.compare_rows(*larger, *unlike)
     assert fault.cause == "not_batch_invariant"
     assert "of 7 elements have other bits than for row_sums m=7" in fault.detail
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["nt", "tn"])
+def test_split_k_shows_in_a_bf16_gemm_though_rounding_hides_it_in_most_elements(layout):
+    manifest, problem = load_manifest(ROOT / "kernels/gemm"), {"n": 256, "k": 2048, "layout": layout}
+    with LocalRunner() as runner:
+        larger = compile_on(runner, manifest, problem | {"m": 512}, variant="mma")
+        alike, unlike = (compile_on(runner, manifest, problem | {"m": 8}, variant="mma", SPLIT_K=n) for n in (1, 2))
+        assert runner.compare_rows(*larger, *alike) is None
+        assert runner.compare_rows(*larger, *unlike).cause == "not_batch_invariant"
