@@ -163,4 +163,6 @@ def _serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    with suppress(ConnectionError):  # the parent ended while a reply was on its way
+        _serve(Connection(int(sys.argv[1])))
+    os._exit(1)

@@ -147,8 +147,8 @@ def stack(shape, address, *strides, dtype="<u2"):
 
 
 def product(a, b, d, out=DTYPES["bf16"]):
-    """The fake knows no macros, so every GEMM is bf16."""
-    d[:] = encode(decode(a, DTYPES["bf16"]) @ decode(b, DTYPES["bf16"]).swapaxes(1, 2), out)
+    """The fake knows no macros, so every GEMM is bf16. It adds in f64, as NumPy's order depends on the batch."""
+    d[:] = encode(decode(a, DTYPES["bf16"]).astype("f8") @ decode(b, DTYPES["bf16"]).swapaxes(1, 2), out)
 
 
 @kernel("^gemm_wgmma$", f"{TENSOR_MAP} {TENSOR_MAP} {TENSOR_MAP} i i i i")

@@ -38,6 +38,12 @@ def test_rows_are_compared_bit_for_bit_even_if_the_manifests_inputs_are_whole_nu
     assert "of 7 elements have other bits than for row_sums m=7" in fault.detail
 
 
+def test_a_bf16_gemm_that_adds_in_one_order_passes(runners):
+    manifest = load_manifest(ROOT / "kernels/gemm")
+    larger, smaller = (compile_on(runners, manifest, {"m": m, "n": 256, "k": 256}, variant="mma") for m in (96, 32))
+    assert runners.compare_rows(*larger, *smaller) is None
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", ["nt", "tn"])
 def test_split_k_shows_in_a_bf16_gemm_though_rounding_hides_it_in_most_elements(layout):

@@ -2,9 +2,11 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import pytest
@@ -114,3 +116,13 @@ def test_samples_that_include_a_suspension_are_taken_again(fake, work, monkeypat
     Suspensions.watch()
     assert timer.sample(timed, buffers, FIRST_LOOK, 0) == pytest.approx(undisturbed)
     assert not pauses
+
+
+def test_a_worker_whose_parent_is_gone_before_the_reply_ends_quietly():
+    ours, theirs = socket.socketpair()
+    ours.shutdown(socket.SHUT_RD)
+    with Connection(ours.detach()) as connection, theirs:
+        connection.send(("__init__", (dict,)))
+        command = [sys.executable, "-m", "kernelctl.worker", str(theirs.fileno())]
+        ended = subprocess.run(command, pass_fds=[theirs.fileno()], capture_output=True, text=True, timeout=100)
+    assert (ended.returncode, "Traceback" in ended.stderr) == (1, False)
