@@ -34,7 +34,7 @@ int main() {
     detail::Plan plan;
     constexpr int BF16 = 3, NT = 21;  // the header's numbers for those words
     const std::array<detail::Int, 18> values{1, M, N, K, BF16, NT, 256, unset, unset, unset, 256, unset, unset, unset, 256, unset, unset, unset};
-    check(detail::make_plan(detail::k_gemm::kernel, {values.begin(), values.end()}, 0, true, plan).ok());
+    check(detail::make_plan(detail::k_gemm::kernel, {values.begin(), values.end()}, 0, stream, true, plan).ok());
     const detail::PlannedLaunch& step = plan.launches[0];
     check(step.maps.size() == 3);
     const auto by_hand = [&](int set) {

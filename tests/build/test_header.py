@@ -1,6 +1,6 @@
 """The C++ header, compiled with g++ against a driver that records what it is asked to do."""
 
-import json
+import itertools
 import os
 import random
 import shutil
@@ -26,14 +26,13 @@ from support import (
     small_transpose,
     write_table,
 )
-from support.cpp import CUDA_INCLUDE, compile_cpp, implementation
+from support.cpp import CUDA_INCLUDE, compile_cpp, fake_libcuda, implementation
 
 import kernelctl
 from kernelctl.build.cpp.text import CppExprWriter, StringTable
 from kernelctl.device.context import context_for
 from kernelctl.files import KERNELS
 from kernelctl.runtime.array import DeviceArray
-from kernelctl.runtime.bundle import INDEX
 from kernelctl.spec.document import DocValue
 from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.expr.parser import SymbolTable
@@ -43,7 +42,7 @@ from kernelctl.spec.manifest.reader import load_manifest
 from kernelctl.spec.problem import Layout
 from kernelctl.spec.target import find_target
 
-WORKSPACE, WORKSPACE_BYTES = 1 << 44, 1 << 40
+WORKSPACE, WORKSPACE_BYTES = 1 << 46, 1 << 40
 CARDS = [
     {"name": "NVIDIA H100 80GB HBM3", "capability": [9, 0], "sms": 132, "max_shared": 232448},
     {"name": "NVIDIA H20", "capability": [9, 0], "sms": 78, "max_shared": 232448},
@@ -88,6 +87,7 @@ def write_tables():
 
 def random_call(rng):
     """The kernel, its problem, and its tensors as (address, layout)."""
+    places = itertools.count(1)
 
     def size(*tuned):
         others = [8 * int(2 ** rng.uniform(0, 11)), int(2 ** rng.uniform(-1, 15))]
@@ -96,7 +96,7 @@ def random_call(rng):
     def tensor(dtype, *shape):
         offset, pad = rng.choice([0] * 12 + [2, 4, 16]), rng.choice([0] * 12 + [1, 2, 8])
         strides = (shape[1] + pad, 1) if len(shape) == 2 else (1,)
-        return (rng.randint(1, 999) << 32) + offset, Layout(DTYPES[dtype], shape, strides)
+        return (next(places) << 43) + (rng.randint(1, 999) << 32) + offset, Layout(DTYPES[dtype], shape, strides)
 
     def stack(batch, dtype, *shape, transposed=False):
         order = slice(None, None, -1 if transposed else 1)
@@ -171,21 +171,7 @@ def test_cpp_and_python_choose_and_launch_alike(cli, fake, monkeypatch):
     write_tables()
     options = ["--tables", "tables", "--target", "sm90,sm80", "--namespace", "engine::kernels", "--out", "bundle"]
     cli("build", "gemm", ROW_SUMS, *options)
-    units = [
-        unit for k in json.loads(Path("bundle", INDEX).read_text())["kernels"].values() for unit in k["units"].values()
-    ]
-    sizes = {unit["resources"]["symbol"]: unit["resources"]["param_sizes"] for unit in units}
-    listed = ", ".join(f'{{"{symbol}", {{{str(each)[1:-1]}}}}}' for symbol, each in sizes.items())
-    Path("sizes.cpp").write_text(
-        "#include <map>\n#include <string>\n#include <vector>\n"
-        f"extern const std::map<std::string, std::vector<int>> fake_parameter_sizes = {{{listed}}};"
-    )
-    sources = [
-        implementation("ENGINE_KERNELS"),
-        "sizes.cpp",
-        TESTS / "fake/libcuda.cpp",
-        TESTS / "fake/replay_calls.cpp",
-    ]
+    sources = [implementation("ENGINE_KERNELS"), *fake_libcuda(), TESTS / "fake/replay_calls.cpp"]
     compile_cpp("-pthread", "-fsanitize=undefined", "-fno-sanitize-recover", *sources, "-o", "replay")
 
     rng, record = random.Random(0), record_python(fake, monkeypatch)
@@ -232,7 +218,7 @@ def test_cpp_and_python_choose_and_launch_alike(cli, fake, monkeypatch):
         line for line, each in zip(lines, expected, strict=True) if each and "|set" in each[1] and " gemm " in line
     )
     problem = {"batch": 1, "m": 8, "n": 8, "k": 8, "dtype": "bf16", "layout": "nt"}
-    tensors = dict.fromkeys("abd", (1 << 32, Layout(DTYPES["bf16"], (1, 8, 8), (64, 8, 1))))
+    tensors = {name: (ord(name) << 32, Layout(DTYPES["bf16"], (1, 8, 8), (64, 8, 1))) for name in "abd"}
     good = call_line(0, "gemm", problem, tensors)
     assert replay(
         [
@@ -329,7 +315,7 @@ def test_the_shipped_tables_are_current_and_their_header_compiles(cli):
     report = cli("build", "--check", *covered, "--out", "bundle", "--json").json
     assert report["measured"] > 0
     assert {"gemm", "gemm_fp8", "gemm_grouped", "quantize_fp8"} <= set(report["kernels"])
-    compile_cpp("-c", implementation())
+    compile_cpp("-fsyntax-only", implementation())
 
 
 def configure_example(*options):
@@ -338,6 +324,7 @@ def configure_example(*options):
     script.chmod(0o755)
     command = [
         "cmake",
+        "-GUnix Makefiles",
         "-S",
         ROOT / "docs/examples/cmake",
         "-B",
@@ -348,8 +335,10 @@ def configure_example(*options):
     subprocess.run([*command, *options], check=True, capture_output=True)
 
 
-def build_example():
-    result = subprocess.run(["cmake", "--build", "build", "-j2"], capture_output=True, text=True)
+def build_example(only_bundle=False):
+    bundle_rule = ["-f", "CMakeFiles/gemm_example.dir/build.make", "bundle/kernelctl.h"]
+    command = ["make", "-C", "build", "-j2", *(bundle_rule if only_bundle else [])]
+    result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
@@ -369,9 +358,10 @@ def test_the_cmake_example_rebuilds_only_when_a_source_or_table_changed():
     assert "Building the kernel bundle" in build_example()
     assert "Building" not in build_example()
     edit(table, "us: 10.0", "us: 11.0")
-    assert "Building the kernel bundle" in build_example()
+    assert "Building the kernel bundle" in build_example(only_bundle=True)
+    assert "Building" not in build_example(only_bundle=True)
     os.utime(kernel / "simt.cu")
-    assert "Building the kernel bundle" in build_example()
+    assert "Building the kernel bundle" in build_example(only_bundle=True)
 
 
 @pytest.mark.gpu

@@ -1,4 +1,5 @@
-// The expression language's operations, as spec/expr.py defines them. One that is undefined sets `undefined`.
+// These are the operations of the manifest's expressions, as kernelctl.spec.expr defines them.
+// One that overflows or divides by zero sets `undefined`.
 using Int = std::int64_t;
 
 struct Arithmetic {

@@ -23,9 +23,8 @@ from kernelctl.spec.target import targets
 BANNER = "// Written by `kernelctl build`. Do not edit."
 _OWN_NAMES = ["Code", "Status", "Options", "Selection", "preload", "detail", "is_fast_build"]
 _PUBLIC_INCLUDES = "cuda.h cmath cstddef cstdint limits"
-_PRIVATE_INCLUDES = (
-    "algorithm array cstdlib cstring iterator map mutex new numeric string tuple type_traits unordered_map vector"
-)
+_PRIVATE_INCLUDES = "algorithm array atomic cstdlib cstring iterator map mutex new numeric string thread tuple"
+_PRIVATE_INCLUDES += " type_traits unordered_map vector"
 _BYTES_PER_LINE = 256
 
 
@@ -55,7 +54,11 @@ def render_header(kernels: Sequence[BundledKernel], namespace: str, fast: bool) 
         *public(Signature.declaration),
     ]
     definitions = [
-        *("namespace detail {", "", *_implementation(kernels, signatures, strings), "}  // namespace detail", ""),
+        "namespace detail {",
+        "namespace {  // so that two shared libraries, each with a bundle of its own, share no loaded cubins",
+        *_implementation(kernels, signatures, strings),
+        "}",
+        "}  // namespace detail",
         "Status preload() noexcept { return detail::load_all(); }",
         *public(Signature.definition),
     ]
@@ -104,9 +107,9 @@ def _implementation(
     return [
         _part("arithmetic.h"),
         *_constants(kernels, strings),
-        *map(_part, ["planning.h", "tables.h"]),
+        *map(_part, ["overlap.h", "planning.h", "tables.h"]),
         *_images(list(images), strings),
-        *map(_part, ["context.h", "lookup.h", "dispatch.h"]),
+        *map(_part, ["context.h", "streams.h", "lookup.h", "enqueue.h", "dispatch.h"]),
         *generated,
     ]
 

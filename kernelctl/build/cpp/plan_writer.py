@@ -54,10 +54,12 @@ class PlanWriter:
             strides = braces(cpp(stride.nominal) if stride.nominal else "unset" for stride in tensor.strides)
             message = literal(f"{name} is null or misaligned, or has an impossible shape or stride")
             facts = f"{cpp(tensor.dtype)}, {tensor.align}, {str(tensor.role != 'in').lower()}, {cpp.all(tensor.shape)}"
-            call = f"s.tensor({index}, {slot}, {facts}, {strides}, {message});"
+            call = f"s.tensor({index}, {slot}, {literal(name)}, {facts}, {strides}, {message});"
             body.append(
                 f"if (!{cpp(tensor.when)}) s.absent_tensor({slot}, {rank}); else {call}" if tensor.when else call
             )
+            if allowed_views := [i for i, other in enumerate(manifest.tensors) if other in tensor.may_alias]:
+                body.append(f"s.tensors[{index}].may_alias = {braces(allowed_views)};")
         body += _rules(manifest.require, cpp, "return")
         yield from _function("void describe(Scope& s)", cpp, body)
 
@@ -88,7 +90,7 @@ class PlanWriter:
         yield from self._arguments(variant, launch.args, 0, cpp)
         for symbol, name in launch.constants.items():
             tensor = list(self._manifest.tensors).index(name)
-            constant = braces([literal(symbol), tensor, f"std::size_t(s.tensors[{tensor}].bytes)", 0])
+            constant = braces([literal(symbol), tensor, f"std::size_t(s.tensors[{tensor}].bytes)"])
             yield f"if (s.tensors[{tensor}].exists) launch.constants.push_back({constant});"
 
     def _arguments(self, variant: Variant, args: Sequence[Arg], base: int, cpp: CppExprWriter) -> Iterator[str]:

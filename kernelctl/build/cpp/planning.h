@@ -1,12 +1,16 @@
-// From a call's values to a plan, as spec/plan.py and runtime/signature.py do it. Generated code fills these in.
+// These types take a call's values to a plan, as kernelctl.spec.plan does. The generated functions fill them in.
 
+struct Context;
+
+// What a plan may know of the GPU.
 struct GpuModel {
     std::string name, architecture;
     Int target = -1, sms = 0, max_shared = 0;
-    Int clusters[8] = {};  // resident at once, by size
+    Int clusters[8] = {};  // how many fit at once, by size
 
     Int resident_clusters(Int size) const { return size >= 1 && size <= 8 ? clusters[size - 1] : 0; }
 
+    // Returns the part of the GPU that has `cap` SMs. A cap of 0 is the whole.
     GpuModel capped(Int cap) const {
         GpuModel part = *this;
         if (cap == 0) return part;
@@ -16,29 +20,28 @@ struct GpuModel {
     }
 };
 
-struct TensorLayout {
-    bool exists = false;
-    Int bytes = 0, align = 256;
-};
-
-// What expressions see. `values` has the problem, and then each tensor's alignment and strides.
+// What expressions can read. `values` has the problem, and then each tensor's alignment and strides.
 struct Scope : Arithmetic {
     std::vector<Int> values;
     std::vector<TensorLayout> tensors;
     GpuModel gpu;
     const Int* params = nullptr;
     bool has_output = false;
-    bool needs_pointers = false;  // a query about a problem does not
+    bool needs_pointers = false;  // false for a query, which may leave them null
     const char* refusal = nullptr;
 
+    // Keeps the first reason to refuse the call, and returns whether there is none.
     bool require(bool condition, const char* message) {
         if (!refusal && (undefined || !condition)) refusal = undefined ? "an expression overflows or divides by zero" : message;
         return !refusal;
     }
 
-    // `slot` is the tensor's alignment, and its strides follow. `strides` has the declared ones, or `unset`.
-    void tensor(int index, int slot, Int type, Int align, bool written, std::initializer_list<Int> shape,
+    // Checks a tensor, fills in its strides and records its layout.
+    // `slot` is that of its alignment, and its strides follow. `strides` has the declared ones, or `unset`.
+    void tensor(int index, int slot, const char* name, Int type, Int align, bool written, std::initializer_list<Int> shape,
                 std::initializer_list<Int> strides, const char* message) {
+        const Int size = element_types[type].size;
+        std::vector<Axis> axes(shape.size());
         Int dense = 1, count = 1, span = 1;
         for (const Int extent : shape) count = mul(count, extent);
         for (std::size_t axis = shape.size(); axis-- > 0;) {
@@ -49,20 +52,25 @@ struct Scope : Arithmetic {
             require(extent >= 0 && stride >= 0, message);
             dense = std::max(dense, mul(nominal, extent));
             span = add(span, mul(extent - 1, stride));
+            axes[axis] = {extent, extent > 1 ? mul(stride, size) : 0};
         }
         if (count != 0 && needs_pointers) require(values[slot] != 0, message);
         if (count == 0 || values[slot] == 0) values[slot] = 256;
-        require(values[slot] >= std::max(align, element_types[type].size) && (!written || !count || span >= count), message);
-        tensors[index] = {true, count ? mul(span, element_types[type].size) : 0, values[slot]};
+        TensorLayout& layout = tensors[index];
+        layout = {name, true, written, type, size, count ? mul(span, size) : 0, values[slot], std::move(axes)};
+        if (require(values[slot] >= std::max(align, size) && layout.bytes < Int(1) << 60, message) && written)
+            require(!overlaps_itself(layout), message);
         has_output |= written && count != 0;
     }
 
+    // Gives a tensor whose `when` is false the values that expressions expect.
     void absent_tensor(int slot, int rank) {
         values[slot] = 256;
         std::fill_n(values.begin() + slot + 1, rank, 0);
     }
 };
 
+// A TMA descriptor among a launch's arguments. It is encoded at each call, since it holds an address.
 struct TensorMapArg {
     int offset, buffer;
     CUtensorMapDataType type;
@@ -73,26 +81,29 @@ struct TensorMapArg {
     CUtensorMapL2promotion promotion;
 };
 
+// One evaluated launch. `fixed` has its arguments' bytes, less the pointers, scalars and maps that each call adds.
 struct PlannedLaunch {
     struct Pointer { int offset, buffer; };
     struct Scalar { int offset, index; bool is_double; };
-    struct Constant { const char* symbol; int tensor; std::size_t bytes; CUdeviceptr address; };
+    struct Constant { const char* symbol; int tensor; std::size_t bytes; };
 
     int index;  // among the variant's launches
     std::array<Int, 3> grid, block, cluster;
     Int shared;
     bool pdl;
-    std::vector<int> starts;  // of the arguments, and then where the last one ends
+    std::vector<int> starts;  // each argument's offset, and then where the last one ends
     std::vector<unsigned char> fixed = {};
     std::vector<Pointer> pointers = {};
     std::vector<Scalar> scalars = {};
     std::vector<TensorMapArg> maps = {};
     std::vector<Constant> constants = {};
+    int image = 0;  // an index into `images`
     CUfunction function = nullptr;
 
     Int threads() const { return block[0] * block[1] * block[2]; }
     Int cluster_size() const { return cluster[0] * cluster[1] * cluster[2]; }
 
+    // Returns whether the grid, block and cluster fit the GPU.
     bool check_geometry(Scope& s) {
         fixed.resize(starts.back());
         const Int max_grid[] = {INT32_MAX, 65535, 65535}, max_block[] = {1024, 1024, 64};
@@ -112,7 +123,7 @@ struct PlannedLaunch {
         put(offset, Value(value));
     }
 
-    // Dimensions come outermost first, and the driver wants them the other way round.
+    // Checks and adds a tensor map. Dimensions come outermost first, and the driver wants them the other way round.
     void put_map(Scope& s, int offset, int buffer, Int type, std::initializer_list<Int> shape, std::initializer_list<Int> strides,
                  std::initializer_list<Int> box, Int swizzle, int promotion) {
         const Int size = element_types[type].size;
@@ -136,6 +147,7 @@ struct PlannedLaunch {
 
 enum class WorkspaceKind { scratch, zeroed, self_resetting };
 
+// A config evaluated for one call: its launches, and the regions of its workspace.
 struct Plan {
     struct Region { WorkspaceKind kind; Int offset, size; };
 
@@ -144,7 +156,11 @@ struct Plan {
     Int counter_end = 0, scratch_end = counter_bytes;
     Int reset_bytes = 0;
     Selection selection;
+    std::vector<TensorLayout> tensors;
+    Context* context = nullptr;  // the one that its cubins are loaded into
+    bool has_constants = false;
 
+    // Adds a region. Self-resetting ones go in the first `counter_bytes`, which nothing else ever uses.
     void add_region(Scope& s, WorkspaceKind kind, Int size) {
         Int& end = kind == WorkspaceKind::self_resetting ? counter_end : scratch_end;
         if (!s.require(size >= 0 && size < Int(1) << 48, "a workspace's size is out of range")) return;
