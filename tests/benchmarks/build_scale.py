@@ -1,6 +1,8 @@
 """Print what `build`, `build --check` and g++ -O2 cost as a table and a workload grow. It needs no GPU.
 
 python tests/benchmarks/build_scale.py [ENTRIES...]
+
+A workload has at most 10,000 rows, so ENTRIES does too.
 """
 
 import os

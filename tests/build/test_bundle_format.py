@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import yaml
 from support import H100, TESTS, edit, sizes, small_transpose, to_device, to_host
+from support.cpp import CUDA_INCLUDE
 from support.fuzzing import fuzz, mutate_document
 
 import kernelctl
@@ -106,3 +107,13 @@ def test_a_bundle_holds_no_path_and_is_the_same_wherever_its_sources_lie(cli, tm
     units = Bundle(Path("bundle")).kernels["transpose"]["units"]
     assert len({unit["file"] for unit in units.values()}) == 2
     assert cli("lookup", "transpose", *sizes(m=3, n=4), "--bundle", "bundle", "--json").json["variant"] == "odd"
+
+
+def test_line_information_names_no_folder_of_this_machine(cli, tmp_path):
+    kernel = small_transpose(flags=["-lineinfo"])
+    edit(kernel / "transpose.cu", "// Each block", "#include <cuda/std/bit>\n// Each block")
+    edit(kernel / "transpose.cu", "= threadIdx.x;", "= cuda::std::popcount(threadIdx.x);")
+    cli("build", kernel, "--target", "sm90", "--out", "bundle")
+    [cubin] = Bundle(Path("bundle")).files.values()
+    assert b".debug_line" in cubin and b"/cuda/std/__bit" in cubin
+    assert not [folder for folder in (tmp_path.parents[1], CUDA_INCLUDE) if bytes(folder) in cubin]

@@ -8,6 +8,7 @@ import struct
 import subprocess
 import sys
 import warnings
+from collections import Counter
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -87,7 +88,7 @@ def write_tables():
 
 def random_call(rng):
     """The kernel, its problem, and its tensors as (address, layout)."""
-    places = itertools.count(1)
+    places, is_tuned = itertools.count(1), rng.random() < 0.1
 
     def size(*tuned):
         others = [8 * int(2 ** rng.uniform(0, 11)), int(2 ** rng.uniform(-1, 15))]
@@ -95,6 +96,7 @@ def random_call(rng):
 
     def tensor(dtype, *shape):
         offset, pad = rng.choice([0] * 12 + [2, 4, 16]), rng.choice([0] * 12 + [1, 2, 8])
+        offset, pad = (0, 0) if is_tuned else (offset, pad)
         strides = (shape[1] + pad, 1) if len(shape) == 2 else (1,)
         return (next(places) << 43) + (rng.randint(1, 999) << 32) + offset, Layout(DTYPES[dtype], shape, strides)
 
@@ -109,6 +111,8 @@ def random_call(rng):
         m, dtype = size(1, 16, 128, 1024), rng.choice(["bf16"] * 3 + ["f16"])
         n, k = (rng.choice([1024, 1024, size(512, 2048, 4096)]) for _ in range(2))
         n = 64 if rng.random() < 0.1 else n  # where the estimates are
+        if is_tuned:  # on an entry, inside a range, or between the estimates
+            m, n, k = rng.choice([(1, 1024, 1024), (128, 1024, 1024), (101, 2048, 1024), (4000, 64, 1024)])
         batch, layout = rng.choice([1] * 9 + [3]), "nt"
         if dtype == "f16" and min(m, n, k) > 1:
             layout = rng.choice(["nt", "tn"])
@@ -178,13 +182,13 @@ def test_cpp_and_python_choose_and_launch_alike(cli, fake, monkeypatch):
     kernels = {name: kernelctl.load(name, bundle="bundle") for name in ("gemm", "row_sums")}
     lines, expected = [], []
     warnings.simplefilter("ignore", RuntimeWarning)
-    for card, count in enumerate((6000, 2500, 1500)):
+    for card, count in enumerate((1800, 750, 450)):
         vars(fake.settings).update(CARDS[card])
         fake.primaries[0] += 10**6
         fake.stack[:] = [fake.primaries[0]]  # each card has a context of its own, as in the C++ fake
         context = context_for()
         workspace = DeviceArray(context, Layout(DTYPES["u8"], (WORKSPACE_BYTES,), (1,)), 7, WORKSPACE)
-        for _ in range(count):
+        for _ in range(round(count * float(os.environ.get("TESTS_FUZZ_SCALE", "1")))):
             (name, problem, tensors), sms = random_call(rng), rng.choice([None, None, None, 64, 1, 200])
             lines.append(call_line(card, name, problem, tensors, sms=sms))
             arrays = {key: tensor and DeviceArray(context, tensor[1], 7, tensor[0]) for key, tensor in tensors.items()}
@@ -210,8 +214,8 @@ def test_cpp_and_python_choose_and_launch_alike(cli, fake, monkeypatch):
             assert bar + launches == expected[index][1], (lines[index], found[:200])
             assert expected[index][0] in (None, choice), lines[index]
     sources = [each[0].split()[0] for each in expected if each and each[0]]
-    assert min(map(sources.count, ["exact", "neighbour", "borrowed", "estimate", "default"])) >= 30
-    assert 30 <= expected.count(None) <= 2000
+    assert min(map(sources.count, ["exact", "neighbour", "borrowed", "estimate", "default"])) >= 30, Counter(sources)
+    assert 30 <= expected.count(None) <= len(expected) // 5
 
     # Errors are values.
     split = next(

@@ -4,7 +4,7 @@ import mmap
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -89,7 +89,7 @@ def compile(request: CompileRequest) -> Cubin | CompileFailure:
     os.environ.pop("NVRTC_APPEND_FLAGS", None)  # it is no part of the cache key
     sources = request.sources
     flags = [*request.options, *(f"-I{folder}" for folder in request.include_folders), _TRACE_INCLUDES]
-    with _captured_stderr() as trace:
+    with _captured_stderr() as trace, chdir("/"):  # -lineinfo records the working directory
         output = run(request.text, sources.name, sources.headers, request.entry, flags)
     if not output.ok:
         return failure_from_log(output.log, request.entry)
@@ -104,13 +104,22 @@ def compile(request: CompileRequest) -> Cubin | CompileFailure:
             return CompileFailure(f"the toolkit's {header} overrides the manifest's {macro}; rename it", output.log)
     if not output.cubin:
         return CompileFailure("the flags make NVRTC emit no machine code; remove -dlto or -arch=compute_*")
-    cubin = Cubin(output.cubin, read_resources(output.cubin, output.symbol, output.log))
+    cubin = Cubin(
+        _without_paths(output.cubin, request.include_folders), read_resources(output.cubin, output.symbol, output.log)
+    )
     if missing := cubin.undefined_symbols:
         return CompileFailure(
             f"the cubin needs linking, which kernelctl does not do: it has the undefined symbols {', '.join(missing)}; "
             "define them in the source or its headers, and launch child kernels from the manifest's `launches`"
         )
     return cubin
+
+
+def _without_paths(image: bytes, folders: tuple[Path, ...]) -> bytes:
+    """Return a cubin in which slashes blank out the toolkit's folders, which -lineinfo records."""
+    for path in sorted(map(os.fsencode, folders), key=len, reverse=True):
+        image = image.replace(path, b"/" * len(path))
+    return image
 
 
 def _is_outside(name: str, folders: tuple[Path, ...]) -> bool:
