@@ -17,7 +17,7 @@ from kernelctl.errors import InputError, KernelctlError, StorageError, naming_fi
 from kernelctl.files import KERNELS, cache_folder
 from kernelctl.spec.document import DocValue
 from kernelctl.spec.manifest.reader import FILE_NAME, load_manifest
-from kernelctl.spec.tables.folders import SHIPPED
+from kernelctl.spec.tables.folders import SHIPPED, table_files, table_folders
 from kernelctl.spec.tables.table import load_table, read_header
 from kernelctl.spec.target import GpuModel, targets
 from kernelctl.tuner.journal_file import JournalFile
@@ -135,11 +135,12 @@ def _tables_output(folder: Path) -> list[DoctorCheck]:
 def _tables(folders: Sequence[Path], gpu: GpuModel | None) -> Iterator[DoctorCheck]:
     sound: list[Path] = []
     for folder in folders:
-        if not folder.is_dir():
-            yield DoctorCheck(
-                "tables", "warning", f"{folder}: no such folder", "Correct KERNELCTL_TABLES, or tune into it."
-            )
-        for path in sorted(folder.glob("*/*.yaml")):
+        try:
+            paths = table_files(table_folders([folder]))
+        except InputError as error:
+            yield DoctorCheck("tables", "failed", str(error), "Correct its name or its permissions, or tune into it.")
+            continue
+        for path in paths:
             try:
                 _read(path, is_shipped=folder == SHIPPED)
                 sound.append(path)

@@ -7,11 +7,12 @@ from kernelctl.compiler.cache import CompileFailure
 from kernelctl.compiler.cubin import Cubin
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.errors import InputError, KernelctlError
-from kernelctl.runtime.kernel_store import JitStore
+from kernelctl.runtime.select.lookup import Lookup
 from kernelctl.spec.manifest.model import Candidate, Manifest, Problem
 from kernelctl.spec.plan import CompileUnit, IllegalConfig, make_plan, units_of
 from kernelctl.spec.space import fast_substitute, is_fast, open_requirements
-from kernelctl.spec.tables.table import Entry, Table
+from kernelctl.spec.tables.entry import Entry
+from kernelctl.spec.tables.table import Table
 from kernelctl.spec.target import all_targets, targets
 
 
@@ -54,9 +55,17 @@ class BundledKernel:
 
 
 def select_tables(tables: Sequence[Table], target_names: Sequence[str], gpus: Sequence[str]) -> list[Table]:
-    """Return the tables for the named targets and GPU models. A model keeps its target's estimates too."""
-    kept = [table for table in tables if not target_names or table.gpu.target in target_names]
-    return [table for table in kept if not gpus or table.gpu.name in (*gpus, table.gpu.target)]
+    """Return the tables for the named targets and GPU models. A model keeps its target's estimates too.
+
+    Another table stays without its entries if it has rejections, since those count on every GPU.
+    """
+
+    def is_named(table: Table) -> bool:
+        gpu = table.gpu
+        return (not target_names or gpu.target in target_names) and (not gpus or gpu.name in (*gpus, gpu.target))
+
+    kept = (table for table in tables if is_named(table) or table.rejected)
+    return [table if is_named(table) else replace(table, entries=()) for table in kept]
 
 
 def gather(
@@ -69,7 +78,7 @@ def gather(
     wanted = [*(entry.problem for table in tables for entry in table.entries), *problems]
     wanted = wanted or [{name: manifest.problem[name].choices[0] for name in manifest.choices}]
     distinct = {tuple(choices.values()): choices for choices in map(manifest.choices_of, wanted)}
-    store = JitStore(manifest, tables)
+    lookup = Lookup(manifest, tables)
     coverage = []
     for target in all_targets().values():
         if target.name not in target_names or not manifest.variants_for(target.name):
@@ -78,12 +87,13 @@ def gather(
         for _, choices in sorted(distinct.items()):
             fallbacks = []
             for gpu in {gpu.max_shared: gpu for gpu in gpus}.values():
-                for candidate in store.fallbacks(choices, gpu):
+                for candidate in lookup.defaults.configs(choices, gpu):
                     quick = fast_substitute(candidate, fast)
                     covers_as_much = open_requirements(manifest, quick, choices, gpu) == open_requirements(
                         manifest, candidate, choices, gpu
                     )
-                    fallbacks.append(quick if covers_as_much else candidate)
+                    is_rejected = lookup.rejections.against(quick, choices, target.name)
+                    fallbacks.append(quick if covers_as_much and not is_rejected else candidate)
             coverage.append(TargetConfigs(target.name, choices, list(dict.fromkeys(fallbacks))))
     if not coverage:
         raise InputError(f"{manifest.name} has no variant for {', '.join(target_names)}")
@@ -114,6 +124,6 @@ def _with_fast_configs(manifest: Manifest, table: Table) -> Table:
         except IllegalConfig:
             continue
         if is_fast(quick):
-            estimate = Entry(entry.problem, quick, entry.gpu, entry.sms, span=entry.span)
+            estimate = Entry(entry.problem, quick, entry.gpu, entry.sms, size_range=entry.size_range)
             entries.append(entry if quick == entry.candidate else estimate)
     return replace(table, entries=tuple(entries))

@@ -26,7 +26,7 @@ class CheckReport:
     def add_tables(self, manifest: Manifest, tables: Sequence[Table], pool: CompilerPool) -> None:
         """Count the entries, and record the stale ones. An entry that cannot run at all raises an error."""
         owners = [table for table in tables for _ in table.entries]
-        checks = check_entries(manifest, [entry for table in tables for entry in table.entries], pool)
+        checks = check_entries(manifest, tables, pool)
         for table, check in zip(owners, checks, strict=True):
             entry = check.entry
             place = f"{table.file}: the entry for {entry} ({entry.candidate})"
@@ -37,7 +37,7 @@ class CheckReport:
             self.estimated += entry.estimated
             self.measured += not entry.estimated
             if check.stale:
-                about = _about(manifest, table.gpu.name, as_written(entry.problem, entry.span), check.stale)
+                about = _about(manifest, table.gpu.name, as_written(entry.problem, entry.size_range), check.stale)
                 self.stale.append({**about, "table": table.file, "estimated": entry.estimated})
 
     def add_workload(

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from kernelctl.spec.manifest.model import Manifest
-from kernelctl.spec.size_range import SizeRange, resized
-from kernelctl.spec.tables.table import Entry
+from kernelctl.spec.size_range import SizeRange
+from kernelctl.spec.tables.entry import Entry, line_key
 from kernelctl.spec.workload import Task
 
 Key = tuple[int | str, ...]
@@ -18,30 +18,30 @@ class EntryIndex:
     def __init__(self, manifest: Manifest, entries: Iterable[Entry]) -> None:
         self._manifest, self._entries = manifest, list(entries)
         self._keys = {entry.key for entry in self._entries}
-        self._range_axes = sorted({entry.span.axis for entry in self._entries if entry.span})
+        self._range_axes = sorted({entry.size_range.axis for entry in self._entries if entry.size_range})
         self._lines: dict[tuple[str, bool], dict[Key, list[SizeRange]]] = {}
 
     def touches(self, task: Task) -> bool:
         """Return whether an entry serves the task's problem, or any size of its range."""
-        if task.span:
-            return any(self._overlapping(task, task.span))
+        if task.size_range:
+            return any(self._overlapping(task, task.size_range))
         points = (SizeRange(axis, int(task.problem[axis]), int(task.problem[axis])) for axis in self._range_axes)
         key = (*task.problem.values(), task.sms or 0)
         return key in self._keys or any(any(self._overlapping(task, point)) for point in points)
 
     def gaps(self, task: Task) -> list[SizeRange | None]:
         """Return the parts of the task's range that no entry serves. None stands for a task's single problem."""
-        if not task.span:
+        if not task.size_range:
             return [] if self.touches(task) else [None]
-        gaps = [task.span]
-        for served in self._overlapping(task, task.span):
+        gaps = [task.size_range]
+        for served in self._overlapping(task, task.size_range):
             gaps[-1:] = gaps[-1].without(served)
         return list(gaps)
 
     def _overlapping(self, task: Task, sizes: SizeRange) -> Iterator[SizeRange]:
         """Yield the served ranges that overlap `sizes`, in order, with the task's other values held fixed."""
-        line = (*resized(self._manifest, task.problem, sizes.axis, 1).values(), task.sms or 0)
-        served = self._served_along(sizes.axis, ranges_only=task.span is None).get(line, [])
+        line = line_key(self._manifest, task.problem, sizes.axis, task.sms)
+        served = self._served_along(sizes.axis, ranges_only=task.size_range is None).get(line, [])
         for index in range(bisect_left(served, sizes.first, key=lambda each: each.last), len(served)):
             if served[index].first > sizes.last:
                 break
@@ -51,7 +51,11 @@ class EntryIndex:
         """Return the sorted, disjoint ranges of one size that are served, for each setting of the other values."""
         if (axis, ranges_only) not in self._lines:
             lines = self._lines[axis, ranges_only] = defaultdict[Key, list[SizeRange]](list)
-            entries = [entry for entry in self._entries if not ranges_only or (entry.span and entry.span.axis == axis)]
+            entries = [
+                entry
+                for entry in self._entries
+                if not ranges_only or (entry.size_range and entry.size_range.axis == axis)
+            ]
             for entry in sorted(entries, key=lambda entry: entry.bounds(axis)):
                 served, (first, last) = lines[entry.line(self._manifest, axis)], entry.bounds(axis)
                 if served and first <= served[-1].last + 1:

@@ -19,7 +19,7 @@ from kernelctl.measure.local_runner import LocalRunner
 from kernelctl.runtime.kernel_store import JitStore
 from kernelctl.spec.document import DocValue
 from kernelctl.spec.manifest.model import Manifest, describe
-from kernelctl.spec.tables.folders import find_tables
+from kernelctl.spec.tables.folders import find_tables, table_folders
 from kernelctl.spec.workload import benchmark_sizes, resolve_tasks
 
 
@@ -53,7 +53,7 @@ def command(
 ) -> None:
     """Time the config that lookup chooses against the default and the kernel's peers, interleaved."""
     tasks = [each for task in resolve_tasks(subjects, values) for each in benchmark_sizes(task)]
-    folders = options.tables_to_read(tables)
+    folders = table_folders(tables)
 
     @cache
     def store(manifest: Manifest) -> JitStore:

@@ -13,7 +13,7 @@ from kernelctl.cli import compile_options, options
 from kernelctl.cli.output import note, print_json, say
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.errors import InputError, KernelctlError
-from kernelctl.spec.tables.folders import SHIPPED, find_gpu, find_tables
+from kernelctl.spec.tables.folders import SHIPPED, find_gpu, find_tables, table_folders
 from kernelctl.spec.target import find_target
 from kernelctl.spec.workload import resolve_kernels, resolve_tasks
 
@@ -63,7 +63,7 @@ def command(
     if fast and check:
         raise InputError("--fast does not build the configs that were measured, so it cannot be checked")
     check_namespace(namespace)
-    folders = options.tables_to_read(tables)
+    folders = table_folders(tables)
     tasks = resolve_tasks(workloads)
     own_folders = [folder for folder in folders if folder != SHIPPED] or folders
     manifests = resolve_kernels(kernels, own_folders, known=[task.manifest for task in tasks])

@@ -6,13 +6,15 @@ from typing import Any
 
 import click
 
+from kernelctl.api.named_gpu import named_or_local_gpu
 from kernelctl.cli import compile_options, options
-from kernelctl.cli.output import print_json, print_table, say
+from kernelctl.cli.output import note, print_json, print_table, say
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.errors import InputError, KernelctlError
 from kernelctl.spec.manifest.model import describe
 from kernelctl.spec.manifest.reader import load_manifest
 from kernelctl.spec.problem import Case
+from kernelctl.spec.tables.folders import table_folders
 from kernelctl.tuner.candidates import SpaceFilter, describe_candidates
 from kernelctl.tuner.driver_occupancy import use_driver_occupancy
 
@@ -52,7 +54,7 @@ def command(
 ) -> None:
     """List every config of KERNEL for one problem, and why any is rejected. Needs no GPU."""
     task = options.one_task(load_manifest(kernel), values)
-    gpu = options.named_or_local_gpu(target, gpu_name, options.tables_to_read([]))
+    gpu = named_or_local_gpu(target, gpu_name, table_folders(), note)
     case = Case.nominal(task.manifest, task.problem, gpu.capped(sms))
     case.check_contract()
     subset = SpaceFilter(fast, variants)

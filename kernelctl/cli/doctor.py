@@ -9,6 +9,7 @@ from kernelctl.adopt.doctor import examine
 from kernelctl.cli import options
 from kernelctl.cli.output import print_json, say
 from kernelctl.errors import MachineError
+from kernelctl.spec.tables.folders import table_folders
 
 STYLES = {"ok": None, "warning": "yellow", "failed": "red"}
 
@@ -19,7 +20,7 @@ STYLES = {"ok": None, "warning": "yellow", "failed": "red"}
 @options.as_json
 def command(tables: tuple[Path, ...], need_gpu: bool, as_json: bool) -> None:
     """Check the driver, GPU, compiler, headers, cache and tables, and say how to mend each."""
-    checks = examine(options.tables_to_read(tables), need_gpu)
+    checks = examine(table_folders(tables, must_exist=False), need_gpu)
     if as_json:
         print_json({"checks": [asdict(check) for check in checks]})
     else:

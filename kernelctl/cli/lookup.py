@@ -1,12 +1,15 @@
+"""This is `kernelctl lookup`, which says what a call would run."""
+
 from pathlib import Path
 
 import click
 
+from kernelctl.api.named_gpu import named_or_local_gpu
 from kernelctl.cli import options
-from kernelctl.cli.output import print_json, say
-from kernelctl.files import folders_in
+from kernelctl.cli.output import note, print_json, say
 from kernelctl.runtime.loading import open_store
 from kernelctl.spec.manifest.model import describe
+from kernelctl.spec.tables.folders import table_folders
 
 
 @click.command("lookup")
@@ -29,14 +32,13 @@ def command(
     as_json: bool,
 ) -> None:
     """Say which config of KERNEL a call would run, and why. Needs no GPU."""
-    folders = options.tables_to_read(tables)
-    named = tables if bundle or folders_in("KERNELCTL_BUNDLE") else folders
-    store = open_store(kernel, named, bundle)
+    folders = table_folders(tables, must_exist=False)  # opening the store refuses a missing one that it needs
+    store = open_store(kernel, tables, bundle)
     task = options.one_task(store.manifest, values)
     if task.manifest.specializes and task.manifest is not store.manifest:
-        store = open_store(kernel, named, bundle, task.manifest.specializes[1])
+        store = open_store(kernel, tables, bundle, task.manifest.specializes[1])
     known = {table.gpu.name: table.gpu for table in store.tables}
-    gpu = known.get(gpu_name or "") or options.named_or_local_gpu(target, gpu_name, folders)
+    gpu = known.get(gpu_name or "") or named_or_local_gpu(target, gpu_name, folders, note)
     answer = store.explain(task.problem, gpu, sms)
     if as_json:
         print_json(answer)

@@ -6,8 +6,6 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
-METHOD = "cold-1"  # changes whenever times or checks stop being comparable with earlier ones
-
 Cause = Literal[
     "compile_error",
     "resources",  # it compiles, but cannot be launched: registers, shared memory, arguments
@@ -21,6 +19,7 @@ Cause = Literal[
     "crash",
     "timeout",
     "impossible_time",
+    "no_reference",  # the inputs or the reference could not be made at a size that the config would serve
     "not_batch_invariant",
     "environment",  # not the config's fault, so it is tried again
 ]

@@ -13,6 +13,7 @@ from kernelctl.compiler.cubin import Cubin, Resources
 from kernelctl.errors import InputError, MachineError, unknown
 from kernelctl.files import digest, locked
 from kernelctl.runtime.kernel_store import KernelStore
+from kernelctl.runtime.select.lookup import Lookup
 from kernelctl.spec.document import DocValue
 from kernelctl.spec.manifest.model import Candidate, Manifest, Problem, describe
 from kernelctl.spec.manifest.reader import FILE_NAME, load_manifest, read_manifest
@@ -139,7 +140,8 @@ class BundleStore(KernelStore):
         manifest = read_manifest(kernel["manifest"], None)
         if bundle.index["format"] == 1:
             manifest = _with_may_alias(manifest)
-        super().__init__(manifest, [read_table(manifest, table) for table in kernel["tables"].elements()])
+        tables = [read_table(manifest, table) for table in kernel["tables"].elements()]
+        super().__init__(manifest, tables, Lookup(manifest, tables, bundled=self._fallbacks))
         self._bundle = bundle
         self._coverage = [_read_coverage(manifest, each, bundle) for each in kernel["coverage"].elements()]
         units = kernel["units"]
@@ -156,7 +158,7 @@ class BundleStore(KernelStore):
     def choices(self, gpu: GpuModel, given: Problem) -> list[Problem]:
         return [covered.choices for covered in self._covered(gpu) if given.items() <= covered.choices.items()]
 
-    def fallbacks(self, problem: Problem, gpu: GpuModel) -> list[Candidate]:
+    def _fallbacks(self, problem: Problem, gpu: GpuModel) -> list[Candidate]:
         choices = self.manifest.choices_of(problem)
         for covered in self._covered(gpu):
             if covered.choices == choices:

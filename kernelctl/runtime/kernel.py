@@ -20,7 +20,7 @@ from kernelctl.runtime.executable import Executable
 from kernelctl.runtime.interop import READERS, stream_handle
 from kernelctl.runtime.kernel_store import KernelStore
 from kernelctl.runtime.prepared_call import PreparedCall
-from kernelctl.runtime.select.lookup import Selection
+from kernelctl.runtime.select.selector import Selection
 from kernelctl.spec.document import DocValue, match
 from kernelctl.spec.manifest.model import Problem
 from kernelctl.spec.plan import units_of
@@ -70,8 +70,7 @@ class Kernel:
         wanted = {name: item.choice(manifest.problem[name].choices) for name, item in given.items()}
         with self._lock:
             for problem in store.choices(gpu, wanted):
-                tuned = store.lookup.tuned(problem, gpu)
-                for candidate in dict.fromkeys(itertools.chain(tuned, store.fallbacks(problem, gpu))):
+                for candidate in store.lookup.configs(problem, gpu):
                     for unit in units_of(manifest, candidate, problem, gpu.target):
                         if isinstance(cubin := store.cubin(unit), Cubin):
                             context.function(cubin.image, cubin.hash, cubin.resources.symbol)

@@ -1,4 +1,4 @@
-"""Where a kernel's configs and cubins come from: sources and tables here, or a bundle."""
+"""This module says where a kernel's configs and cubins come from: the compiler, or a bundle."""
 
 import itertools
 import math
@@ -12,11 +12,12 @@ from kernelctl.compiler.cubin import Cubin
 from kernelctl.compiler.request import RequestBuilder, compiler_for
 from kernelctl.errors import KernelctlError
 from kernelctl.runtime.entry_check import check_entry, launchable
-from kernelctl.runtime.select.lookup import Lookup, Selection
+from kernelctl.runtime.select.lookup import Lookup
+from kernelctl.runtime.select.selector import Selection
 from kernelctl.spec.manifest.model import Candidate, Manifest, Problem
 from kernelctl.spec.plan import CompileUnit
 from kernelctl.spec.problem import Case
-from kernelctl.spec.space import defaults, legal_for_some_size, open_requirements, undecided
+from kernelctl.spec.space import undecided
 from kernelctl.spec.tables.table import Table
 from kernelctl.spec.target import GpuModel
 
@@ -25,31 +26,26 @@ MAX_PRELOADED_CHOICES = 8  # combinations; past that, preload() covers the defau
 
 
 class KernelStore(ABC):
-    def __init__(self, manifest: Manifest, tables: Sequence[Table]) -> None:
-        self.manifest, self.tables = manifest, tables
-        self.lookup = Lookup(manifest, tables, lambda case: self.fallbacks(case.problem, case.gpu), self._spares)
+    """A `KernelStore` gives one kernel's config for a case, together with its cubins."""
+
+    def __init__(self, manifest: Manifest, tables: Sequence[Table], lookup: Lookup) -> None:
+        self.manifest, self.tables, self.lookup = manifest, tables, lookup
         self._warned: set[str] = set()
 
     @abstractmethod
     def compiler(self, target: str) -> str:
-        """The version that the cubins come from."""
+        """Return the version of the compiler that the cubins come from."""
 
     @abstractmethod
-    def cubin(self, unit: CompileUnit) -> Cubin | CompileFailure: ...
-
-    @abstractmethod
-    def fallbacks(self, problem: Problem, gpu: GpuModel) -> Iterable[Candidate]:
-        """Configs of which one is legal for any size that any config is legal for, the defaults first."""
+    def cubin(self, unit: CompileUnit) -> Cubin | CompileFailure:
+        """Return a unit's cubin, or the reason why there is none."""
 
     @abstractmethod
     def choices(self, gpu: GpuModel, given: Problem) -> Iterable[Problem]:
-        """The sets of compile-time choices to preload, of those that agree with `given`."""
-
-    def _spares(self, case: Case) -> Iterable[Candidate]:
-        return ()
+        """Return the sets of compile-time choices to preload, of those that agree with `given`."""
 
     def choose(self, case: Case, gpu: GpuModel, sms: int | None) -> tuple[Selection, list[Cubin]]:
-        """The best choice that builds, and fits the GPU once built."""
+        """Return the best choice that compiles and then fits the GPU, and its cubins."""
         failures: dict[Candidate, str] = {}
         try:
             for choice in self.lookup.choices(case, gpu, sms):
@@ -70,6 +66,7 @@ class KernelStore(ABC):
         raise KernelctlError(f"{case}: {candidate}: {reason}")
 
     def explain(self, problem: Problem, gpu: GpuModel, sms: int | None) -> dict[str, Any]:
+        """Return what a call would run and why, as `kernelctl lookup --json` prints it."""
         case = Case.nominal(self.manifest, problem, gpu.capped(sms))
         case.check_contract()
         asked = {"kernel": self.manifest.name, "problem": dict(problem), "gpu": gpu.name}
@@ -77,10 +74,7 @@ class KernelStore(ABC):
             nothing = {"variant": None, "config": None, "source": "default", "reason": "empty outputs need no launch"}
             return {**asked, **nothing, "stale": False, "stale_reason": None, "workspace_bytes": 0}
         choice, _ = self.choose(case, gpu, sms)
-        verdict = (
-            check_entry(self.manifest, choice.entry, self.cubin, self.compiler(gpu.target)) if choice.entry else None
-        )
-        why = verdict.fault if verdict else None
+        why = choice.entry and check_entry(self.manifest, choice.entry, self.cubin, self.compiler(gpu.target)).fault
         size = choice.plan.workspace_bytes
         return {**asked, **choice.to_json(), "stale": why is not None, "stale_reason": why, "workspace_bytes": size}
 
@@ -91,11 +85,18 @@ class KernelStore(ABC):
 
 
 class JitStore(KernelStore):
-    """Compiles a config when it is first needed."""
+    """A `JitStore` compiles each config when it is first needed."""
 
-    def __init__(self, manifest: Manifest, tables: Sequence[Table], compile_deadline: float | None = None) -> None:
-        super().__init__(manifest, tables)
-        self._jobs = RequestBuilder(deadline=compile_deadline)
+    def __init__(
+        self,
+        manifest: Manifest,
+        tables: Sequence[Table],
+        compile_deadline: float | None = None,
+        plain: Lookup | None = None,
+    ) -> None:
+        """`plain` is the lookup of the kernel that this one specialises."""
+        super().__init__(manifest, tables, Lookup(manifest, tables, plain=plain))
+        self._requests = RequestBuilder(deadline=compile_deadline)
         self._built: dict[CompileUnit, Cubin | CompileFailure] = {}
 
     def compiler(self, target: str) -> str:
@@ -116,25 +117,5 @@ class JitStore(KernelStore):
 
     def cubin(self, unit: CompileUnit) -> Cubin | CompileFailure:
         if unit not in self._built:
-            self._built[unit] = self._jobs.build(unit)
+            self._built[unit] = self._requests.build(unit)
         return self._built[unit]
-
-    def fallbacks(self, problem: Problem, gpu: GpuModel) -> Iterator[Candidate]:
-        # A config is needed only if it asks less of a call than each one before it does.
-        covered: list[frozenset[object]] = []
-        for candidate in itertools.chain(*self._by_preference(problem, gpu)):
-            if self.lookup.batch_invariant and candidate.order is None:
-                continue
-            asks = open_requirements(self.manifest, candidate, problem, gpu)
-            if asks is not None and not any(earlier <= asks for earlier in covered):
-                yield candidate
-                covered.append(asks)
-                if not asks:
-                    return
-
-    def _spares(self, case: Case) -> Iterable[Candidate]:
-        """With a compiler at hand, any config can step in when a fallback does not build or its grid is too large."""
-        return itertools.chain(*self._by_preference(case.problem, case.gpu))
-
-    def _by_preference(self, problem: Problem, gpu: GpuModel) -> list[Iterable[Candidate]]:
-        return [defaults(self.manifest, gpu.target), legal_for_some_size(self.manifest, problem, gpu)]

@@ -1,4 +1,4 @@
-"""From a kernel's name or folder to a `Kernel`."""
+"""This module turns a kernel's name or folder into a `Kernel`."""
 
 import os
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from kernelctl.runtime.bundle import Bundle
 from kernelctl.runtime.call_recorder import Recorder
 from kernelctl.runtime.kernel import Kernel
 from kernelctl.runtime.kernel_store import JitStore, KernelStore
+from kernelctl.runtime.select.lookup import Lookup
 from kernelctl.spec.manifest.reader import load_manifest
 from kernelctl.spec.manifest.specialize import for_text
 from kernelctl.spec.tables.folders import find_tables, table_folders
@@ -25,11 +26,12 @@ def load(
     bundle: Folder | None = None,
     text: str | None = None,
 ) -> Kernel:
-    """A built-in kernel by its name, or any kernel by its folder. This does not touch the GPU.
+    """Return a built-in kernel by its name, or any kernel by its folder. This does not touch the GPU.
 
     With `tables` (a folder, or several with the first winning), configs come from those tables and are compiled on
     first use. With `bundle`, `kernel` is a name in that bundle, and nothing is compiled. With neither, the kernel
-    comes from KERNELCTL_BUNDLE if that has it, or else uses KERNELCTL_TABLES over the shipped tables.
+    comes from KERNELCTL_BUNDLE if that has it, or else uses KERNELCTL_TABLES, ./profiles/tables and the
+    shipped tables, in that order.
 
     `text` specialises a kernel that takes any, as an epilogue does a GEMM.
     """
@@ -40,11 +42,12 @@ def load(
 
 @cache
 def built_in(name: str, text: str | None = None) -> Kernel:
-    """The kernel behind one of the ops, whatever folders the working directory has."""
+    """Return the kernel behind one of the ops, even if the working directory has a folder of the same name."""
     return load(KERNELS / name, text=text)
 
 
 def open_store(kernel: Folder, tables: Sequence[Folder], bundle: Folder | None, text: str | None = None) -> KernelStore:
+    """Return the store that `load` gives its kernel: a bundle's, or one that compiles what the tables name."""
     plain = None if text is None else load_manifest(kernel)
     special = for_text(plain, text) if plain else None
     name = special.name if special else kernel
@@ -52,14 +55,15 @@ def open_store(kernel: Folder, tables: Sequence[Folder], bundle: Folder | None, 
         if tables:
             raise InputError("give tables or a bundle, not both: a bundle holds its own tables")
         return Bundle(Path(bundle)).store(name)
-    if not tables:
-        for folder in folders_in("KERNELCTL_BUNDLE"):
-            if (opened := Bundle(folder)).name_of(name) in opened.kernels:
-                return opened.store(name)
+    bundles = []
+    for folder in () if tables else folders_in("KERNELCTL_BUNDLE"):
+        bundles.append(opened := Bundle(folder))
+        if opened.name_of(name) in opened.kernels:
+            return opened.store(name)
     folders = table_folders(tables)
-    manifest = special or load_manifest(kernel)
-    store = JitStore(manifest, find_tables(manifest, folders))
-    store.lookup.donors.append(store.lookup)
-    if plain:
-        store.lookup.donors.append(JitStore(plain, find_tables(plain, folders)).lookup)
-    return store
+    if not plain or not special:
+        manifest = load_manifest(kernel)
+        return JitStore(manifest, find_tables(manifest, folders))
+    of_plain = find_tables(plain, folders)
+    bundled = [table for each in bundles if plain.name in each.kernels for table in each.store(plain.name).tables]
+    return JitStore(special, find_tables(special, folders, [*of_plain, *bundled]), plain=Lookup(plain, of_plain))

@@ -1,4 +1,4 @@
-"""A config evaluated for one case: what to compile and exactly how to launch it, or why it is illegal."""
+"""This module evaluates a config for a case. The result is a plan: what to compile, and exactly how to launch it."""
 
 import json
 import math
@@ -47,7 +47,7 @@ class IllegalConfig(Exception):
 
 @dataclass(frozen=True)
 class CompileUnit:
-    """One run of the compiler."""
+    """A `CompileUnit` describes one run of the compiler."""
 
     folder: Path
     source: str
@@ -61,7 +61,7 @@ class CompileUnit:
 
     @property
     def label(self) -> str:
-        """Tells apart the units of one kernel, wherever its folder is."""
+        """Return text that tells apart the units of one kernel, wherever its folder is."""
         return json.dumps([self.target, self.source, self.entry, self.defines, self.flags, self.include])
 
 
@@ -92,7 +92,7 @@ Operand = Pointer | Number | TensorMap | Struct
 
 
 class Region(NamedTuple):
-    """A part of the workspace."""
+    """A `Region` is a part of the workspace."""
 
     name: str
     kind: str
@@ -102,6 +102,8 @@ class Region(NamedTuple):
 
 @dataclass(frozen=True)
 class PlannedLaunch:
+    """A `PlannedLaunch` is one launch, with everything known but the buffers' addresses and the run-time scalars."""
+
     unit: CompileUnit
     grid: tuple[int, ...]
     block: tuple[int, ...]
@@ -118,6 +120,8 @@ class PlannedLaunch:
 
 @dataclass(frozen=True)
 class Plan:
+    """A `Plan` is a config's launches for one case, and the workspace that they need."""
+
     steps: tuple[PlannedLaunch, ...]
     regions: tuple[Region, ...]
 
@@ -127,13 +131,13 @@ class Plan:
 
     @cached_property
     def hash(self) -> str:
-        """Tables store this, so what goes into it is part of the table format."""
+        """Return a hash of the launches. Tables store it, so what goes into it is part of their format."""
         steps = [[s.grid, s.block, s.cluster, s.shared, _hashed(s.args), s.constants, s.pdl] for s in self.steps]
         return digest(json.dumps([steps, self.regions]))[:16]
 
 
 def _hashed(args: tuple[Operand, ...]) -> list[Any]:
-    """A field that has a default counts only when it is set, so that adding one leaves stored hashes as they are."""
+    """Return the arguments as lists. A field at its default is left out, so that adding one changes no hash."""
     return [
         [_hashed(arg.fields)]
         if isinstance(arg, Struct)
@@ -143,6 +147,7 @@ def _hashed(args: tuple[Operand, ...]) -> list[Any]:
 
 
 def make_plan(case: Case, candidate: Candidate) -> Plan:
+    """Return a config's plan for a case, or raise IllegalConfig with the reason why it cannot run there."""
     variant = candidate.variant
     if case.gpu.target not in variant.targets:
         raise IllegalConfig(
@@ -166,7 +171,7 @@ def make_plan(case: Case, candidate: Candidate) -> Plan:
 
 
 def units_of(manifest: Manifest, candidate: Candidate, problem: Problem, target: str) -> list[CompileUnit]:
-    """One unit for each of the variant's launches. Only the problem's compile-time choices matter."""
+    """Return a unit for each of the variant's launches. Only the problem's compile-time choices matter."""
     variant = candidate.variant
     choices = manifest.choices_of(problem)
     macros = {name: value for name, value in candidate.config.items() if variant.params[name].scope == "macro"}
@@ -182,7 +187,7 @@ def units_of(manifest: Manifest, candidate: Candidate, problem: Problem, target:
 
 
 def _defines(variant: Variant, values: Mapping[str, Value]) -> Iterator[str]:
-    """One whose expression has no value is left undefined."""
+    """Yield the variant's defines. One whose expression has no value is left undefined."""
     for name, value in variant.defines.items():
         with suppress(Undefined):
             found = value if isinstance(value, str) else value(dict(values))
@@ -190,7 +195,7 @@ def _defines(variant: Variant, values: Mapping[str, Value]) -> Iterator[str]:
 
 
 def _macros(values: Mapping[str, Value]) -> list[str]:
-    """The preprocessor cannot compare names, so `dtype=f16` comes with `dtype_f16=1`."""
+    """Return the values as macros. The preprocessor cannot compare names, so `dtype=f16` adds `dtype_f16=1`."""
     flags = [f"{name}_{value}=1" for name, value in values.items() if isinstance(value, str) and value.isidentifier()]
     return [f"{name}={value}" for name, value in values.items()] + flags
 
@@ -250,7 +255,7 @@ def _tensor_map(arg: MapArg, case: Case, scope: Scope) -> TensorMap:
 
 
 def _map_fault(tensor_map: TensorMap) -> str | None:
-    """The rules of cuTensorMapEncodeTiled."""
+    """Return the rule of cuTensorMapEncodeTiled that the map breaks, if any."""
     _, dtype, shape, strides, box, swizzle, _ = tensor_map
     size = DTYPES[dtype].size
     if not all(1 <= n <= 1 << 32 for n in shape):

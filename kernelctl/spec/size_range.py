@@ -1,4 +1,4 @@
-"""Ranges of one size, such as m=1..16384, in workloads and tables."""
+"""This module reads ranges of one size, such as m=1..16384, in workloads and tables."""
 
 import re
 from contextlib import suppress
@@ -16,7 +16,7 @@ _RANGE = re.compile(r"([^.]*)\.\.(.*)", re.DOTALL)
 
 @dataclass(frozen=True, order=True)
 class SizeRange:
-    """Both ends are included."""
+    """A `SizeRange` is the values of one size from `first` to `last`, both included."""
 
     axis: str
     first: int
@@ -26,38 +26,38 @@ class SizeRange:
         return f"{self.first}..{self.last}"
 
     def without(self, other: "SizeRange") -> list["SizeRange"]:
+        """Return the parts of this range that lie below and above the other."""
         below = replace(self, last=min(self.last, other.first - 1))
         above = replace(self, first=max(self.first, other.last + 1))
         return [part for part in (below, above) if part.first <= part.last]
 
 
-def as_written(problem: Problem, span: SizeRange | None) -> dict[str, int | str]:
-    """The problem as files and messages have it."""
-    return {**problem, **({span.axis: str(span)} if span else {})}
+def as_written(problem: Problem, *ranges: SizeRange | None) -> dict[str, int | str]:
+    """Return the problem as files and messages show it, with each range in place of its size."""
+    return {**problem, **{each.axis: str(each) for each in ranges if each}}
 
 
 def read_problem_or_range(
     manifest: Manifest, item: DocValue, at: int | None = None
 ) -> tuple[Problem, SizeRange | None]:
-    """A problem of which one size may be a range. That size is then `at`, or else the range's last."""
-    values, spans = dict(item.pairs()), []
+    """Return a problem, and the range of one of its sizes if it has one. That size is `at`, or else the last."""
+    values, ranges = dict(item.pairs()), []
     for typed, value in item.pairs().items():
-        axis = match(typed, manifest.problem)
-        if axis and isinstance(value, str) and (ends := _RANGE.fullmatch(value)):
-            spans.append(_span(manifest, axis, item.child(axis, value), ends[1], ends[2]))
-            values[typed] = at or spans[-1].last
-    if len(spans) > 1:
-        raise item.error(f"only one size can be a range, and both {spans[0].axis} and {spans[1].axis} are")
+        if isinstance(value, str) and (ends := _RANGE.fullmatch(value)) and (axis := match(typed, manifest.problem)):
+            ranges.append(_read_range(manifest, axis, item.child(axis, value), ends[1], ends[2]))
+            values[typed] = at or ranges[-1].last
+    if len(ranges) > 1:
+        raise item.error(f"only one size can be a range, and both {ranges[0].axis} and {ranges[1].axis} are")
     problem = read_problem(manifest, item.holding(values))
-    for span in spans:
+    for each in ranges:
         for name in manifest.selectors:
             default = manifest.problem[name].default
-            if default and span.axis in default.node.variables and not match(name, values):
-                raise item.error(f"{name} would vary with {span.axis}; give it a value")
-    return problem, next(iter(spans), None)
+            if default and each.axis in default.node.variables and not match(name, values):
+                raise item.error(f"{name} would vary with {each.axis}; give it a value")
+    return problem, next(iter(ranges), None)
 
 
-def _span(manifest: Manifest, axis: str, item: DocValue, *ends: str) -> SizeRange:
+def _read_range(manifest: Manifest, axis: str, item: DocValue, *ends: str) -> SizeRange:
     if axis not in manifest.selectors:
         raise item.error(f"cannot be a range; the sizes that lookup goes by are {', '.join(manifest.selectors)}")
     with suppress(InputError):
@@ -68,7 +68,7 @@ def _span(manifest: Manifest, axis: str, item: DocValue, *ends: str) -> SizeRang
 
 
 def resized(manifest: Manifest, problem: Problem, axis: str, size: int) -> Problem:
-    """Values that lookup ignores, and that are at their defaults, follow the size."""
+    """Return the problem with one size changed. Sizes that lookup ignores follow it, if they are at their defaults."""
     new = {**problem, axis: size}
     for name, key in manifest.problem.items():
         try:

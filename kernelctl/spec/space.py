@@ -1,4 +1,4 @@
-"""A variant's configs: all of them, those that arithmetic does not rule out, and those that cover every size."""
+"""This module enumerates configs: all of a variant's, those that suit a case, and those that suit some size."""
 
 import itertools
 import math
@@ -23,7 +23,7 @@ def defaults(manifest: Manifest, target: str) -> list[Candidate]:
 
 
 def is_fast(candidate: Candidate) -> bool:
-    """In the subset that --fast keeps. A variant that declares none has just its default there."""
+    """Return whether --fast keeps the config. Of a variant that declares no fast subset, it keeps the default."""
     fast = candidate.variant.fast
     if fast is None:
         return candidate.config == candidate.variant.default
@@ -31,7 +31,7 @@ def is_fast(candidate: Candidate) -> bool:
 
 
 def fast_substitute(candidate: Candidate, fast: bool) -> Candidate:
-    """Under --fast, the config with each value that the fast subset forbids replaced by the first that it allows."""
+    """Return the config with, under --fast, each value that the subset forbids replaced by the first it allows."""
     allowed = {name: values for name, values in (candidate.variant.fast or {}).items() if fast and values}
     replaced = {name: values[0] for name, values in allowed.items() if candidate.config[name] not in values}
     return Candidate(candidate.variant, {**candidate.config, **replaced}) if replaced else candidate
@@ -49,13 +49,13 @@ def count_combinations(variant: Variant, fast: bool = False) -> int:
 
 
 def combinations(variant: Variant, fast: bool = False, limit: int | None = None) -> Iterator[Candidate]:
-    """In order. If there are more than `limit`, a sample of that many."""
+    """Yield a variant's configs in order. If there are more than `limit`, yield a sample of that many."""
     count = count_combinations(variant, fast)
     return _candidates(variant, axes_of(variant, fast), _sample(np.arange(count), limit or count))
 
 
-def plan_or_rejection(case: Case, candidate: Candidate, fast: bool = False) -> Plan | str:
-    """The plan of a config that is worth measuring, or the reason why it is not.
+def plan_or_reason(case: Case, candidate: Candidate, fast: bool = False) -> Plan | str:
+    """Return the plan of a config that is worth measuring, or the reason why it is not.
 
     A default is worth it wherever it is legal. Under --fast, so is the config that stands in for the default.
     """
@@ -74,7 +74,7 @@ def plan_or_rejection(case: Case, candidate: Candidate, fast: bool = False) -> P
 
 
 class Space:
-    """What `plan_or_rejection` accepts for one case. Until their plans are asked for, configs are held as numbers."""
+    """A `Space` is the configs that are worth measuring at one case. It holds them as numbers until they are drawn."""
 
     def __init__(self, case: Case, fast: bool = False, variants: Iterable[Variant] | None = None) -> None:
         self._case, self._fast = case, fast
@@ -93,10 +93,11 @@ class Space:
         self.size = sum(map(len, self._places.values()))
 
     def draw(self, limit: int | None = None) -> Iterator[tuple[Candidate, Plan]]:
-        return self.among(self.sieved(limit))
+        """Yield the configs with their plans, or a sample of about `limit` of them."""
+        return self.among(self.configs(limit))
 
-    def sieved(self, limit: int | None = None) -> Iterator[Candidate]:
-        """Each variant's default, then its other configs in order. Past `limit`, the large variants are sampled."""
+    def configs(self, limit: int | None = None) -> Iterator[Candidate]:
+        """Yield each variant's default, and then its other configs. Past `limit`, large variants are sampled."""
         shares, left = {}, min(self.size, limit or self.size)
         for rank, variant in enumerate(sorted(self._places, key=lambda variant: len(self._places[variant]))):
             shares[variant] = min(len(self._places[variant]), left // (len(self._places) - rank))
@@ -107,7 +108,7 @@ class Space:
             yield from itertools.chain([default], filter(default.__ne__, others))
 
     def among(self, candidates: Iterable[Candidate]) -> Iterator[tuple[Candidate, Plan]]:
-        """Those of the candidates that belong to the space."""
+        """Yield those of the candidates that belong to the space, with their plans."""
         for candidate in candidates:
             variant = candidate.variant
             if variant not in self._axes or (self._fast and not is_fast(candidate)):
@@ -123,17 +124,19 @@ def candidate_plans(case: Case, fast: bool = False) -> dict[Candidate, Plan]:
 
 
 def neighbours(candidate: Candidate) -> Iterator[Candidate]:
-    """The combinations that differ from it in one param."""
+    """Yield the configs that differ from this one in one param."""
     for name, param in candidate.variant.params.items():
         for value in param.values:
             if value != candidate.config[name]:
                 yield Candidate(candidate.variant, {**candidate.config, name: value})
 
 
-def legal_for_some_size(manifest: Manifest, problem: Problem, gpu: GpuModel) -> Iterator[Candidate]:
-    """Each variant's configs that no rule forbids outright, those most like the default first."""
+def legal_for_some_size(
+    manifest: Manifest, problem: Problem, gpu: GpuModel, variants: Sequence[Variant] | None = None
+) -> Iterator[Candidate]:
+    """Yield each variant's configs that no rule forbids outright, those most like the default first."""
     facts = {**manifest.choices_of(problem), **gpu.scope()}
-    for variant in manifest.variants_for(gpu.target):
+    for variant in manifest.variants_for(gpu.target) if variants is None else variants:
         axes = axes_of(variant)
         rules = tuple(rule for rule in variant.require if rule.condition.node.variables <= {*facts, *axes})
         places = passing_combinations(axes, [rule.condition.node for rule in rules], facts)
@@ -149,12 +152,13 @@ def legal_for_some_size(manifest: Manifest, problem: Problem, gpu: GpuModel) -> 
 def open_requirements(
     manifest: Manifest, candidate: Candidate, problem: Problem, gpu: GpuModel
 ) -> frozenset[Node] | None:
-    """The `require` conditions that still depend on the call, or None if one can never hold."""
+    """Return the `require` conditions that still depend on the call, or None if one can never hold."""
     known = {**manifest.choices_of(problem), **candidate.config, "max_shared": gpu.max_shared, TARGET: gpu.target}
     return undecided(candidate.variant.require, known)
 
 
 def undecided(rules: Sequence[Rule], known: Mapping[str, object]) -> frozenset[Node] | None:
+    """Return what the known values leave of the rules, or None if they break one."""
     left = [rule.condition.node.given(known) for rule in rules]
     if any(node.op == "const" and not node.value for node in left):
         return None
@@ -162,14 +166,14 @@ def undecided(rules: Sequence[Rule], known: Mapping[str, object]) -> frozenset[N
 
 
 def _sample(places: NDArray[np.intp], count: int) -> NDArray[np.intp]:
-    """In order, and the same every time."""
+    """Return a sample of the places, in order, which is the same every time."""
     if count >= len(places):
         return places
     return places[np.sort(np.random.default_rng(0).choice(len(places), count, replace=False, shuffle=False))]
 
 
 def _candidates(variant: Variant, axes: Axes, places: NDArray[np.intp]) -> Iterator[Candidate]:
-    """Those at these places in the product of the axes."""
+    """Yield the configs at these places in the product of the axes."""
     sizes = [len(values) for values in axes.values()]
     digits = [(name, values, math.prod(sizes[axis + 1 :])) for axis, (name, values) in enumerate(axes.items())]
     for place in map(int, places):

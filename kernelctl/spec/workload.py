@@ -15,6 +15,7 @@ from kernelctl.spec.manifest.reader import FILE_NAME, built_in_kernels, find_man
 from kernelctl.spec.manifest.specialize import for_text, specialized
 from kernelctl.spec.number_lists import ambiguous_comma
 from kernelctl.spec.size_range import SizeRange, read_problem_or_range, resized
+from kernelctl.spec.tables.folders import table_files
 
 FORMAT = 1
 MAX_PROBLEMS = 10_000
@@ -31,16 +32,16 @@ class Task:
     problem: Problem
     sms: int | None = None
     weight: float = 1.0  # how much the problem counts, where several share a config
-    span: SizeRange | None = None  # a range of one size, of which `problem` has the last
+    size_range: SizeRange | None = None  # a range of one size, of which `problem` has the last
 
 
 def benchmark_sizes(task: Task) -> list[Task]:
     """Return the task itself or, for a range, tasks at its two ends and the powers of two between."""
-    if (span := task.span) is None:
+    if (sizes := task.size_range) is None:
         return [task]
-    powers = (1 << bits for bits in range(span.first.bit_length(), span.last.bit_length()))
-    problems = (resized(task.manifest, task.problem, span.axis, n) for n in sorted({span.first, *powers, span.last}))
-    return [replace(task, problem=problem, span=None) for problem in problems]
+    powers = (1 << bits for bits in range(sizes.first.bit_length(), sizes.last.bit_length()))
+    problems = (resized(task.manifest, task.problem, sizes.axis, n) for n in sorted({sizes.first, *powers, sizes.last}))
+    return [replace(task, problem=problem, size_range=None) for problem in problems]
 
 
 def built_in_workloads() -> dict[str, Path]:
@@ -67,7 +68,7 @@ def resolve_tasks(subjects: Sequence[str], options: Sequence[str] = ()) -> list[
     _check_names(task.manifest for task in tasks)
     distinct: dict[tuple[object, ...], Task] = {}
     for task in tasks:
-        key = (task.manifest.name, task.sms, task.span, *task.problem.values())
+        key = (task.manifest.name, task.sms, task.size_range, *task.problem.values())
         distinct[key] = replace(task, weight=task.weight + distinct[key].weight) if key in distinct else task
     return list(distinct.values())
 
@@ -89,7 +90,7 @@ def resolve_kernels(
             manifests += [task.manifest for task in _read_workload(workload, load)]
         else:
             manifests.append(load(find_manifest(subject).resolve()))
-    for table in [path for folder in table_folders for path in sorted(folder.glob("*/*.yaml"))]:
+    for table in table_files(table_folders):
         by_name = {manifest.name: manifest for manifest in manifests}
         if table.stem in by_name or (subjects and not table.stem.startswith(tuple(f"{name}_" for name in by_name))):
             continue
@@ -154,7 +155,7 @@ def expand(manifest: Manifest, item: DocValue, so_far: int = 0) -> list[Task]:
     rows = (dict(zip(lists, row, strict=True)) for row in itertools.product(*lists.values()))
     pairs = (specialized(manifest, item.holding(row)) for row in rows)
     read = ((its_own, *read_problem_or_range(its_own, values)) for its_own, values in pairs)
-    return [Task(its_own, problem, span=span) for its_own, problem, span in read]
+    return [Task(its_own, problem, size_range=size_range) for its_own, problem, size_range in read]
 
 
 def _find_workload(subject: str) -> Path | None:

@@ -1,1 +1,1 @@
-"""Candidates, estimates, the journal, and choosing winners."""
+"""This package finds the best configs. `tuner.py` runs a job for each problem or range, and writes the tables."""

@@ -1,4 +1,4 @@
-"""`--batch-invariant`: one order of summation for all the problems that differ only in their batch."""
+"""This module chooses, for --batch-invariant, one order of summation for the problems that differ only in batch."""
 
 import math
 from collections import defaultdict
@@ -11,49 +11,58 @@ from kernelctl.spec.manifest.model import Candidate, Manifest, Order, Problem
 from kernelctl.spec.plan import IllegalConfig, make_plan
 from kernelctl.spec.problem import Case
 from kernelctl.spec.size_range import SizeRange, as_written
-from kernelctl.spec.tables.table import Entry
+from kernelctl.spec.tables.entry import Entry
 from kernelctl.tuner.job import TuneJob
 
+Layer = tuple[int | str, ...]  # a problem without its batch
 
-def hold_orders(jobs: Sequence[TuneJob], entries: Sequence[Entry], is_one_for_all: bool) -> None:
-    """For one kernel's jobs. An order that the table already has is kept, since another would change results."""
-    groups: dict[tuple[int | str, ...], list[TuneJob]] = defaultdict(list)
+
+def restrict_to_one_order(jobs: Sequence[TuneJob], entries: Sequence[Entry], is_one_for_all: bool) -> None:
+    """Restrict each layer's jobs to the order that loses least, or all of one kernel's jobs if `is_one_for_all`.
+
+    An order that the table's entries already have is kept, since another would change users' results.
+    """
+
+    def layer_of(problem: Problem, size_range: SizeRange | None) -> Layer:
+        return () if is_one_for_all else _layer(jobs[0].task.manifest, problem, size_range)
+
+    groups: dict[Layer, list[TuneJob]] = defaultdict(list)
     for job in jobs:
-        if job.tried():
-            groups[() if is_one_for_all else _layer(job.task.manifest, job.task.problem, job.task.span)].append(job)
+        if job.working_configs():
+            groups[layer_of(job.task.problem, job.task.size_range)].append(job)
+    known: dict[Layer, list[Order | None]] = defaultdict(list)
+    for entry in entries if jobs else ():
+        known[layer_of(entry.problem, entry.size_range)].append(entry.candidate.order)
     for layer, group in groups.items():
-        manifest = group[0].task.manifest
-        known = [e.candidate.order for e in entries if is_one_for_all or _layer(manifest, e.problem, e.span) == layer]
-        losses = _losses(group)
-        if not losses:
+        if not (losses := _losses(group)):
             raise KernelctlError(
                 f"--batch-invariant: {group[0].case}: no order of summation has, for each batch, a config that works "
                 "and is legal for large batches too; no entry is written"
             )
-        order = next((each for each in known if each and each in losses), None) or min(losses, key=losses.__getitem__)
+        stored = next((order for order in known[layer] if order and order in losses), None)
         for job in group:
-            job.hold(partial(_keeps, order, job.case))
+            job.restrict(partial(_has_order, stored or min(losses, key=losses.__getitem__), job.case))
 
 
-def _layer(manifest: Manifest, problem: Problem, span: SizeRange | None) -> tuple[int | str, ...]:
-    values = as_written(problem, span)
+def _layer(manifest: Manifest, problem: Problem, size_range: SizeRange | None) -> Layer:
+    values = as_written(problem, size_range)
     return tuple(values[name] for name in (*manifest.choices, *manifest.selectors) if name not in manifest.batch_sizes)
 
 
 def _losses(jobs: Sequence[TuneJob]) -> dict[Order, float]:
-    """Of the orders that serve all the jobs."""
-    orders = sorted({config.order for config in jobs[0].tried() if config.order}, key=str)
+    """Return the weighted loss of each order that can serve all the jobs."""
+    orders = sorted({config.order for config in jobs[0].working_configs() if config.order}, key=str)
     losses = dict.fromkeys(orders, 0.0)
     for job in jobs:
-        tried = job.tried()
-        groups = [[config for config in tried if _keeps(order, job.case, config)] for order in orders]
+        working = job.working_configs()
+        groups = [[config for config in working if _has_order(order, job.case, config)] for order in orders]
         for order, loss in zip(orders, job.losses(groups), strict=True):
             losses[order] += job.task.weight * loss
     return {order: loss for order, loss in losses.items() if math.isfinite(loss)}
 
 
-def _keeps(order: Order, case: Case, config: Candidate) -> bool:
-    """Lookup takes a call's order from a config that is legal for a large batch."""
+def _has_order(order: Order, case: Case, config: Candidate) -> bool:
+    """Return whether the config adds in this order and is legal for a large batch, where lookup finds the order."""
     try:
         return config.order == order and bool(make_plan(at_probe(case), config))
     except IllegalConfig:

@@ -1,4 +1,4 @@
-"""The field of a case: the configs that compete, and what compiling each reveals."""
+"""This module lists the configs that compete for a case, and says what compiling each reveals."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -14,15 +14,15 @@ from kernelctl.measure.worker.gpu_worker import CompiledConfig
 from kernelctl.spec.manifest.model import Candidate, Variant
 from kernelctl.spec.plan import Plan
 from kernelctl.spec.problem import Case
-from kernelctl.spec.space import Space, combinations, count_combinations, defaults, plan_or_rejection
+from kernelctl.spec.space import Space, combinations, count_combinations, defaults, plan_or_reason
 
-MAX_SURVEYED = 1_000_000  # combinations of one variant that are judged one by one
+MAX_LISTED = 1_000_000  # combinations of one variant that are judged one by one
 MAX_EXPLAINED = 100_000  # combinations of one variant whose reasons are counted when none is left
 
 
 @dataclass(frozen=True)
 class SpaceFilter:
-    """The part of a space that the user asked for."""
+    """A `SpaceFilter` is the part of a space that --fast and --variant leave."""
 
     fast: bool = False
     variants: tuple[str, ...] = ()
@@ -39,7 +39,7 @@ class SpaceFilter:
         return [variant for name, variant in known.items() if name in (self.variants or known)]
 
     def space(self, case: Case) -> Space:
-        """The configs that arithmetic does not rule out. There is at least one."""
+        """Return the configs that arithmetic does not rule out, or raise InputError if there are none."""
         variants = self.variants_of(case)
         space = Space(case, self.fast, variants)
         if not any(space.draw(MAX_EXPLAINED)):
@@ -51,11 +51,12 @@ class SpaceFilter:
 
 
 def default_in(case: Case, plans: dict[Candidate, Plan]) -> Candidate | None:
-    """The config that runs when there is no table: the first variant's default that is legal."""
+    """Return the config that runs when there is no table: the first variant's default that is legal."""
     return next((candidate for candidate in defaults(case.manifest, case.gpu.target) if candidate in plans), None)
 
 
 def compiled(pool: CompilerPool, case: Case, plan: Plan) -> CompiledConfig | Fault:
+    """Return the plan with its cubins, waiting for them if need be, or the fault that keeps it from launching."""
     cubins = pool.cubins(plan)
     if isinstance(cubins, CompileFailure):
         return Fault("compile_error", cubins.reason)
@@ -64,16 +65,16 @@ def compiled(pool: CompilerPool, case: Case, plan: Plan) -> CompiledConfig | Fau
 
 
 def describe_candidates(case: Case, space_filter: SpaceFilter, pool: CompilerPool | None) -> Iterator[dict[str, Any]]:
-    """A row for every combination. With a pool, those that arithmetic lets through are compiled."""
+    """Yield a row for every combination. With a pool, those that arithmetic lets through are compiled."""
     variants = space_filter.variants_of(case)
     for variant in variants:
-        if (count := count_combinations(variant, space_filter.fast)) > MAX_SURVEYED:
+        if (count := count_combinations(variant, space_filter.fast)) > MAX_LISTED:
             raise InputError(
-                f"the variant {variant.name} has {count:,} combinations, more than the {MAX_SURVEYED:,} that can be "
+                f"the variant {variant.name} has {count:,} combinations, more than the {MAX_LISTED:,} that can be "
                 "listed; --fast lists a part, and `tune --budget` searches them all"
             )
     verdicts = [
-        (c, plan_or_rejection(case, c, space_filter.fast))
+        (c, plan_or_reason(case, c, space_filter.fast))
         for variant in variants
         for c in combinations(variant, space_filter.fast)
     ]
@@ -96,7 +97,7 @@ def describe_candidates(case: Case, space_filter: SpaceFilter, pool: CompilerPoo
 
 
 def resource_usage(build: CompiledConfig) -> dict[str, Any]:
-    """Of several launches, the worst."""
+    """Return a config's registers, shared memory, spills and occupancy. Of several launches, each is the worst."""
     pairs = [(step, cubin.resources) for step, cubin in zip(build.plan.steps, build.cubins, strict=True)]
     return {
         "registers": max(used.registers for _, used in pairs),
@@ -109,7 +110,7 @@ def resource_usage(build: CompiledConfig) -> dict[str, Any]:
 
 def _why_empty(case: Case, variants: list[Variant]) -> str:
     reasons = Counter(
-        plan_or_rejection(case, c) for variant in variants for c in combinations(variant, limit=MAX_EXPLAINED)
+        plan_or_reason(case, c) for variant in variants for c in combinations(variant, limit=MAX_EXPLAINED)
     )
     listed = [f"{count} x {reason}" for reason, count in reasons.most_common(3) if isinstance(reason, str)]
     return "; ".join(listed) or "the fast subset is empty"

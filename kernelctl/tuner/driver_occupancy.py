@@ -1,4 +1,4 @@
-"""Occupancy as the local GPU's driver reports it, for `candidates`."""
+"""This module asks the local GPU's driver for the occupancy that `candidates` shows."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from kernelctl.tuner.candidates import compiled
 
 
 def use_driver_occupancy(case: Case, rows: list[dict[str, Any]], pool: CompilerPool) -> None:
-    """Replace the computed occupancy in a survey's rows, if there is a GPU. Nothing is launched."""
+    """Replace the computed occupancy in the rows of `candidates`, if there is a GPU. Nothing is launched."""
     try:
         context = context_for()
     except MachineError:

@@ -1,191 +1,113 @@
-"""What tuning one problem and tuning a range have in common."""
+"""This module has what tuning one problem and tuning a range have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import NamedTuple, Protocol
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-from kernelctl.compiler.pool import CompilerPool
 from kernelctl.compiler.request import compiler_for
-from kernelctl.errors import InputError
-from kernelctl.files import cache_folder
-from kernelctl.measure.results import METHOD, Timing
-from kernelctl.measure.runner_pool import RunnerPool
-from kernelctl.measure.worker.gpu_worker import CompiledConfig
+from kernelctl.runtime.entry_check import symbols_of
 from kernelctl.spec.manifest.model import Candidate
-from kernelctl.spec.plan import Plan
 from kernelctl.spec.problem import Case
-from kernelctl.spec.space import Space, defaults
-from kernelctl.spec.tables.table import Entry
-from kernelctl.spec.target import GpuModel
+from kernelctl.spec.tables.entry import METHOD, Entry
 from kernelctl.spec.workload import Task
-from kernelctl.tuner.candidates import MAX_EXPLAINED, SpaceFilter
-from kernelctl.tuner.journal import CaseJournal, Journal
-from kernelctl.tuner.race import Race
+from kernelctl.tuner.context import TuneContext
+from kernelctl.tuner.evaluators.base import ConfigFilter, Evaluator
 from kernelctl.tuner.result import TuneResult
-from kernelctl.tuner.search.budget import Budget
-from kernelctl.tuner.search.loop import SAMPLE, SearchLoop, Spread, Trial
-from kernelctl.tuner.search.warm_start import WarmStart
+from kernelctl.tuner.table_update import TableUpdate
+from kernelctl.tuner.verify.verifier import Failure
 
-MAX_EXHAUSTIVE = 1_000_000  # configs of one problem, without a budget
 OUT_OF_TIME = "the time ran out before a config was found"
-
-ConfigFilter = Callable[[Candidate], bool]
-
-
-class Progress(Protocol):
-    def begin(self, total: int) -> None:
-        """How many configs there are, over all the problems."""
-
-    def advance(self, case: Case, best_us: float | None, configs: int = 1) -> None: ...
-
-
-@dataclass(frozen=True)
-class TuneOptions:
-    tables: Path
-    space_filter: SpaceFilter
-    sms: int | None = None
-    thorough: bool = False
-    budget: Budget | None = None
-    other_tables: Sequence[Path] = ()  # read only, for where a search starts
-    max_kernels: int | None = None
-    batch_invariant: bool = False
-
-
-@dataclass(frozen=True)
-class TuneContext:
-    """With GPUs and a journal it measures. Without, it estimates."""
-
-    gpu: GpuModel
-    options: TuneOptions
-    pool: CompilerPool
-    progress: Progress
-    gear: tuple[RunnerPool, Journal] | None
-    warm_start: WarmStart
-
-    @property
-    def spread(self) -> Spread:
-        return self.gear[0].each_config if self.gear else map
-
-    def race(self, case: Case) -> Race | None:
-        if self.gear is None:
-            return None
-        runner, journal = self.gear
-        page = CaseJournal(journal, case, runner.card, self.pool, runner.deadline)
-        return Race(case, runner, page, self.options.thorough, cache_folder() / "dumps" if self.pool.debug else None)
-
-    @contextmanager
-    def attending(self, case: Case) -> Iterator[None]:
-        if self.gear is None:
-            yield
-            return
-        with self.gear[0].attending(case):
-            yield
-
-    def plans(self, case: Case) -> tuple[Space, dict[Candidate, Plan]]:
-        """The case's configs or, if a budget cannot reach them all, a sample of them."""
-        space, budget = self.options.space_filter.space(case), self.options.budget
-        if not budget and space.size > MAX_EXHAUSTIVE:
-            raise InputError(f"{case}: {space.size:,} configs are too many to try them all; give a --budget")
-        limit = None if not budget or space.size <= budget.count <= MAX_EXHAUSTIVE else SAMPLE
-        return space, dict(space.draw(limit)) or dict(space.draw(MAX_EXPLAINED))
-
-    def search(
-        self, case: Case, space: Space, plans: dict[Candidate, Plan], first: list[Candidate], trial: Trial, ends: float
-    ) -> None:
-        """Try every config, or those that the budget's search asks for."""
-        if budget := self.options.budget:
-            known = [*first, *self.warm_start.near(case, space), *defaults(case.manifest, case.gpu.target)]
-            SearchLoop(case, space, plans, self.pool, budget, self.spread).run(known, trial, ends)
-        else:
-            list(self.spread(trial, sorted(plans, key=lambda candidate: candidate not in first)))
 
 
 class WeightedProblem(NamedTuple):
-    """A problem that has been measured, for --max-kernels to weigh."""
+    """A `WeightedProblem` is a measured problem, for --max-kernels to weigh against the others."""
 
-    race: Race
+    evaluator: Evaluator
     winner: Candidate
     weight: float
 
 
 class TuneJob(ABC):
-    """One task. Its steps come in this order, and those between `survey` and `finish` are optional.
+    """A `TuneJob` tunes one task. With several GPUs, several jobs run at once.
 
-    With several GPUs, several jobs run at once.
+    Its methods are called in the order below. Those between `screen` and `finish` serve only --batch-invariant and
+    --max-kernels, under which one problem's choice depends on the others'.
     """
 
-    def __init__(self, context: TuneContext, task: Task) -> None:
-        """Refuses bad input."""
-        self.context, self.task, self.sms = context, task, context.gpu.cap(task.sms or context.options.sms)
+    def __init__(self, context: TuneContext, task: Task, table: TableUpdate) -> None:
+        """Prepare the job, and raise InputError if its task cannot be tuned."""
+        self.context, self.task, self.table = context, task, table
+        self.sms = context.gpu.cap(task.sms or context.options.sms)
         self.case = Case.nominal(task.manifest, task.problem, context.gpu.capped(self.sms))
-        self.ended: TuneResult | None = None  # if it can go no further
+        self.ended: TuneResult | None = None  # set if the job can go no further
 
     @abstractmethod
     def size(self) -> int:
-        """About how many configs it will try."""
+        """Return about how many configs the job will try."""
 
     @abstractmethod
     def start_compiling(self) -> None:
-        """Without a budget, only."""
+        """Queue every candidate for compilation. It is not called under a budget, where the search chooses."""
 
     @abstractmethod
-    def survey(self, problems_left: int) -> None:
-        """Take a first look at the configs."""
+    def screen(self, problems_left: int) -> None:
+        """Take a first look at the configs. A time budget is shared with the problems that are left."""
 
     @abstractmethod
-    def tried(self) -> list[Candidate]:
-        """The configs that have worked so far."""
+    def working_configs(self) -> list[Candidate]:
+        """Return the configs that have worked so far."""
 
     @abstractmethod
     def losses(self, groups: Sequence[Sequence[Candidate]]) -> list[float]:
-        """For each group, the log of the slowdown if only its configs may win. Infinite if they will not do."""
+        """Return, for each group, the log of the slowdown if only its configs may win, or infinity if none can."""
 
     @abstractmethod
-    def hold(self, admits: ConfigFilter) -> None:
-        """Only these may win."""
+    def restrict(self, admits: ConfigFilter) -> None:
+        """Let only the configs that `admits` accepts win."""
 
     @abstractmethod
-    def samples(self) -> list[WeightedProblem]: ...
+    def weighted_problems(self) -> list[WeightedProblem]:
+        """Return the measured problems that stand for this job when configs are shared."""
 
     @abstractmethod
     def keep(self, kept: Sequence[Candidate], chosen: Sequence[tuple[Candidate, float]]) -> None:
-        """Keep to a cap's configs. `chosen` has the one for each sample, and its slowdown."""
+        """Use only the shared configs. `chosen` has the config and the slowdown of each weighted problem."""
 
     @abstractmethod
-    def finish(self, problems_left: int) -> TuneResult: ...
+    def finish(self, problems_left: int) -> TuneResult:
+        """Decide the winners, and return them."""
 
-    def _entry(
-        self,
-        case: Case,
-        winner: Candidate,
-        build: CompiledConfig,
-        tried: int,
-        results: Mapping[Candidate, object],
-        default: Candidate | None,
-    ) -> Entry:
-        """An estimate, unless the winner has a timing among the results."""
+    @abstractmethod
+    def evaluators(self) -> Iterable[Evaluator]:
+        """Return the evaluator of each case that the job has visited."""
+
+    def failures(self) -> list[Failure]:
+        return [Failure(each.case, *pair) for each in self.evaluators() for pair in each.faults().items()]
+
+    def _entry(self, evaluator: Evaluator, winner: Candidate, tried: int, default: Candidate | None) -> Entry:
+        """Return the winner's entry, which is an estimate unless the evaluator has timed it."""
+        case, compiled = evaluator.case, evaluator.compiled[winner]
         entry = Entry(
             case.problem,
             winner,
             self.context.gpu,
             self.sms,
             tried=tried,
-            cubins=tuple(cubin.hash for cubin in build.cubins),
-            launch=build.plan.hash,
+            cubins=tuple(cubin.hash for cubin in compiled.cubins),
+            symbols=symbols_of(compiled.cubins),
+            launch=compiled.plan.hash,
             compiler=compiler_for(case.gpu.target),
-            partial=not self.context.options.space_filter.is_whole,
+            partial=not self.context.space_filter.is_whole,
         )
-        timing, of_default = results.get(winner), results.get(default) if default else None
-        if not isinstance(timing, Timing):
+        timing, of_default = evaluator.timing(winner), evaluator.timing(default)
+        if not timing:
             return entry
         return replace(
             entry,
             us=_rounded(timing.us),
             noise=round(timing.noise, 4),
-            default_us=_rounded(of_default.us) if isinstance(of_default, Timing) else None,
+            default_us=_rounded(of_default.us) if of_default else None,
             checked=case.manifest.checked,
             method=METHOD,
         )

@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.device.context import DeviceInfo
 from kernelctl.files import digest
-from kernelctl.measure.results import METHOD, Result, Timing
+from kernelctl.measure.results import Result, Timing
 from kernelctl.measure.worker.gpu_worker import CompiledConfig
 from kernelctl.measure.worker.inputs import SEED
 from kernelctl.spec.manifest.model import Candidate
 from kernelctl.spec.problem import Case
+from kernelctl.spec.tables.entry import METHOD
 from kernelctl.tuner.journal_file import JournalFile, JournalRow
 from kernelctl.tuner.journal_key import verification_inputs
 
@@ -64,6 +65,15 @@ class CaseJournal:
         ]
         self._journal.add(rows)
         self._rows |= {(stage, row.build): row for row in rows}
+
+    def passes(self) -> set[str]:
+        """Return the keys of the untimed checks that have passed at this case."""
+        return set() if self._journal.fresh else self._journal.passes_with(self._setting)
+
+    def set_passes(self, verdicts: Mapping[str, bool]) -> None:
+        """Store whether each of these untimed checks has passed."""
+        if verdicts:
+            self._journal.set_passes(self._setting, verdicts)
 
     def _still_holds(self, row: JournalRow) -> bool:
         """Return False for a result that another try might change."""

@@ -12,7 +12,7 @@ import sqlite3
 import tempfile
 import threading
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -31,6 +31,7 @@ CREATE TABLE IF NOT EXISTS results (
     kernel TEXT, gpu TEXT, problem TEXT, variant TEXT, config TEXT, result TEXT,
     PRIMARY KEY (setting, stage, build)
 );
+CREATE TABLE IF NOT EXISTS passes (setting TEXT, build TEXT, PRIMARY KEY (setting, build));
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
@@ -104,6 +105,21 @@ class JournalFile:
         encoded = list(map(_encode, rows))
         with self._transaction() as database:
             database.executemany("INSERT OR REPLACE INTO results VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", encoded)
+
+    def passes_with(self, setting: str) -> set[str]:
+        """Return the builds that have passed an untimed check under one setting."""
+        with self._transaction() as database:
+            return {build for (build,) in database.execute("SELECT build FROM passes WHERE setting = ?", [setting])}
+
+    def set_passes(self, setting: str, verdicts: Mapping[str, bool]) -> None:
+        """Store which builds have passed an untimed check, and forget any earlier pass of those that have not."""
+        with self._transaction() as database:
+            for build, has_passed in verdicts.items():
+                insert, delete = (
+                    "INSERT OR IGNORE INTO passes VALUES (?, ?)",
+                    "DELETE FROM passes WHERE (setting, build) = (?, ?)",
+                )
+                database.execute(insert if has_passed else delete, [setting, build])
 
     def check_all(self) -> None:
         """Read every page and every row, and raise MachineError if one is damaged."""
@@ -229,8 +245,7 @@ def _explaining_errors(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         name = error.filename if isinstance(error, StorageError) else path
-        remedy = f"{remedy_for(error)}, {_ELSEWHERE}"
-        raise MachineError(f"{name}: {error.strerror or error}; {remedy}") from None
+        raise MachineError(f"{name}: {error.strerror or error}; {remedy_for(error)}, {_ELSEWHERE}") from None
     except (sqlite3.Error, UnicodeDecodeError) as error:
         if remedy := _REMEDIES.get(getattr(error, "sqlite_errorcode", 0) & 0xFF):
             raise MachineError(f"{path}: {error}; {remedy}, {_ELSEWHERE}") from None

@@ -1,4 +1,4 @@
-"""What tuning one problem came to."""
+"""This module defines the result of tuning one problem or range."""
 
 import math
 import statistics
@@ -12,13 +12,13 @@ from kernelctl.measure.results import Fault, Result, Timing
 from kernelctl.spec.manifest.model import Candidate
 from kernelctl.spec.problem import Case
 from kernelctl.spec.size_range import SizeRange, as_written
-from kernelctl.spec.tables.table import Entry
+from kernelctl.spec.tables.entry import Entry
 
 Status = Literal["measured", "estimated", "skipped", "failed"]
 
 
 class ValidationPoint(NamedTuple):
-    """A range's config against the best of those that were tried, at a size that was not tuned."""
+    """A `ValidationPoint` has the times of a range's config and of the best one, at a size that was not tuned."""
 
     size: int
     us: float
@@ -28,6 +28,8 @@ class ValidationPoint(NamedTuple):
 
 @dataclass
 class TuneResult:
+    """A `TuneResult` has a task's winner, and what became of every other config."""
+
     case: Case
     status: Status
     reason: str | None = None
@@ -41,12 +43,14 @@ class TuneResult:
     weight: float = 1.0
     slowdown: float | None = None  # under a cap or batch invariance: the time over that of the problem's own winner
     batch_invariant: bool = False
-    span: SizeRange | None = None  # a range has pieces in place of an entry, and only failures among its results
+    size_range: SizeRange | None = (
+        None  # a range has segments in place of an entry, and only failures among its results
+    )
     segments: Sequence[Entry] = ()
     checks: Sequence[ValidationPoint] = ()
 
     def __str__(self) -> str:
-        return str(replace(self.case, problem=as_written(self.case.problem, self.span)))
+        return str(replace(self.case, problem=as_written(self.case.problem, self.size_range)))
 
     @property
     def entries(self) -> Sequence[Entry]:
@@ -54,7 +58,7 @@ class TuneResult:
 
     @property
     def loss(self) -> float | None:
-        """The geometric mean of the checks' slowdowns."""
+        """Return the geometric mean of the checks' slowdowns."""
         return statistics.geometric_mean(check.us / check.best_us for check in self.checks) if self.checks else None
 
     @property
@@ -67,12 +71,15 @@ class TuneResult:
 
     def to_json(self) -> dict[str, Any]:
         entry = self.entry
-        row: dict[str, Any] = {"kernel": self.case.manifest.name, "problem": as_written(self.case.problem, self.span)}
+        row: dict[str, Any] = {
+            "kernel": self.case.manifest.name,
+            "problem": as_written(self.case.problem, self.size_range),
+        }
         row |= {"status": self.status, "reason": self.reason}
         if entry:
             row |= {**entry.candidate.to_json(), "us": entry.us, "noise": entry.noise, "default_us": entry.default_us}
             row |= {"tried": entry.tried, **self.usage} | ({"sms": entry.sms} if entry.sms else {})
-        if self.span:
+        if self.size_range:
             row |= {**self.usage, "entries": [segment.to_json(segment.gpu) for segment in self.segments]}
             row["checks"] = [{key: round(value, 3) for key, value in each._asdict().items()} for each in self.checks]
             row |= {"loss": self.loss and round(self.loss, 4), "worst": self.worst and round(self.worst, 4)}
@@ -84,11 +91,11 @@ class TuneResult:
         return row
 
 
-def costs(outcomes: Sequence[TuneResult]) -> dict[str, dict[str, Any]]:
-    """For each restrained kernel: how many configs it has, and its slowdowns' weighted geometric mean and worst."""
+def restriction_costs(results: Sequence[TuneResult]) -> dict[str, dict[str, Any]]:
+    """Return, for each restricted kernel, its number of configs and its slowdowns' weighted mean and worst."""
     found = {}
-    for kernel in dict.fromkeys(outcome.case.manifest.name for outcome in outcomes if outcome.slowdown):
-        own = [each for each in outcomes if each.case.manifest.name == kernel]
+    for kernel in dict.fromkeys(result.case.manifest.name for result in results if result.slowdown):
+        own = [each for each in results if each.case.manifest.name == kernel]
         configs = {entry.candidate for each in own for entry in each.entries}
         slowdowns, worst, weights = zip(*((e.slowdown, e.worst, e.weight) for e in own if e.slowdown), strict=True)
         mean = math.exp(statistics.fmean(map(math.log, slowdowns), weights))

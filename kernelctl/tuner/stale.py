@@ -1,39 +1,36 @@
-"""Finding the entries that `tune --stale` refreshes."""
+"""This module finds the entries that `tune --stale` tunes again."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
-from kernelctl.compiler.pool import CompilerPool
 from kernelctl.runtime.entry_check import check_entries
 from kernelctl.spec.manifest.model import Manifest
 from kernelctl.spec.size_range import resized
+from kernelctl.spec.tables.entry import Entry
 from kernelctl.spec.tables.folders import table_path
-from kernelctl.spec.tables.table import Entry, load_table
-from kernelctl.spec.target import GpuModel
+from kernelctl.spec.tables.table import load_table
 from kernelctl.spec.workload import Task
+from kernelctl.tuner.context import TuneContext
 
 
-def stale_tasks(
-    manifests: Sequence[Manifest], folder: Path, gpu: GpuModel, pool: CompilerPool, measured: bool
-) -> list[Task]:
-    """An estimate cannot replace a measurement, so without `measured` only estimates are refreshed."""
+def stale_tasks(context: TuneContext, manifests: Sequence[Manifest]) -> list[Task]:
+    """Return a task for each stale entry. An estimate cannot replace a time, so with no GPU only estimates count."""
     tasks: list[Task] = []
     for manifest in manifests:
-        if (path := table_path(folder, gpu.name, manifest.name)).exists():
-            for verdict in check_entries(manifest, load_table(manifest, path, keep_outdated=True).entries, pool):
-                if verdict.fault and (measured or verdict.entry.estimated):
-                    _add(tasks, manifest, verdict.entry)
+        if (path := table_path(context.folder, context.gpu.name, manifest.name)).exists():
+            for check in check_entries(manifest, [load_table(manifest, path, keep_outdated=True)], context.pool):
+                if check.fault and (context.backend.status == "measured" or check.entry.estimated):
+                    _add(tasks, manifest, check.entry)
     return tasks
 
 
 def _add(tasks: list[Task], manifest: Manifest, entry: Entry) -> None:
-    """Ranges that meet are tuned as one."""
-    span = entry.span
-    if span and tasks and (last := tasks[-1]).span and last.manifest is manifest and last.sms == entry.sms:
-        before = resized(manifest, entry.problem, span.axis, last.span.last)
-        if (last.span.axis, last.span.last + 1, last.problem) == (span.axis, span.first, before):
-            span = replace(span, first=last.span.first)
+    """Append the entry's task. A range that starts where the last task's ends is joined to it."""
+    sizes = entry.size_range
+    if sizes and tasks and (last := tasks[-1]).size_range and last.manifest is manifest and last.sms == entry.sms:
+        before = resized(manifest, entry.problem, sizes.axis, last.size_range.last)
+        if (last.size_range.axis, last.size_range.last + 1, last.problem) == (sizes.axis, sizes.first, before):
+            sizes = replace(sizes, first=last.size_range.first)
             tasks.pop()
-    problem = resized(manifest, entry.problem, span.axis, span.last) if span else entry.problem
-    tasks.append(Task(manifest, problem, entry.sms, span=span))
+    problem = resized(manifest, entry.problem, sizes.axis, sizes.last) if sizes else entry.problem
+    tasks.append(Task(manifest, problem, entry.sms, size_range=sizes))

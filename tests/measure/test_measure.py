@@ -1,8 +1,7 @@
-"""Verification, cold timing and the choice among finalists."""
+"""These tests cover verification and cold timing."""
 
 from collections import Counter
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from support import H100, TRANSPOSE, copy_kernel, entry, sizes
@@ -10,15 +9,14 @@ from support import H100, TRANSPOSE, copy_kernel, entry, sizes
 from kernelctl.compiler.request import RequestBuilder
 from kernelctl.device import memory
 from kernelctl.measure.local_runner import orders
-from kernelctl.measure.results import Fault, Timing
+from kernelctl.measure.results import Timing
 from kernelctl.measure.worker.gpu_worker import CompiledConfig, GpuWorker
 from kernelctl.measure.worker.harness import Harness
 from kernelctl.measure.worker.rotating_buffers import COLD_BYTES, RotatingBuffers
-from kernelctl.measure.worker.timer import FINAL, FIRST_LOOK, SEMIFINAL, GraphTimer, TimedGraph, implausible
+from kernelctl.measure.worker.timer import FINAL, FIRST_LOOK, GraphTimer, TimedGraph, implausible
 from kernelctl.spec.manifest.reader import load_manifest
 from kernelctl.spec.plan import make_plan
 from kernelctl.spec.problem import Case
-from kernelctl.tuner.race import Race, choose
 
 KERNEL = load_manifest(TRANSPOSE)
 A, B, C = (entry(KERNEL, {"m": 1, "n": 1}, ROWS=rows).candidate for rows in (2, 4, 8))
@@ -90,23 +88,6 @@ def test_an_impossible_sample_is_a_fault(sample):
     assert implausible([5, 1, 5], floor=1) is None
 
 
-def steady(us, spread=0.0):
-    return Timing(tuple(us * (1 + spread * step) for step in (-1, 0, 1) * 9))
-
-
-def test_the_incumbent_and_then_the_default_stay_unless_beaten_beyond_noise():
-    assert choose({A: steady(100), B: steady(100.4), C: steady(100.4)}, [C, B]) == C
-    assert choose({A: steady(100), B: steady(100.4), C: steady(102)}, [C, B]) == B
-    assert choose({A: steady(100), B: steady(102)}, [B]) == A
-    assert choose({A: steady(100, 0.02), B: steady(102, 0.02)}, [B]) == B
-    assert choose({A: steady(100, 0.5), B: steady(104, 0.5)}, [B]) == A
-
-
-def test_a_near_tie_goes_to_the_first_in_the_manifest():
-    assert choose({A: steady(100.3), B: steady(100)}, []) == A
-    assert choose({A: steady(101), B: steady(100)}, []) == B
-
-
 def test_on_a_gpu_occupancy_comes_from_the_driver_clusters_included(any_cli):
     command = [
         "candidates",
@@ -125,42 +106,6 @@ def test_on_a_gpu_occupancy_comes_from_the_driver_clusters_included(any_cli):
     assert [row["occupancy"] for row in rows[0]] == [row["occupancy"] for row in rows[1]]
     assert {row["config"]["SPLIT_K"] > 1 for row in rows[0] if row["resident_clusters"]} == {True}
     assert not any("resident_clusters" in row for row in rows[1])
-
-
-@pytest.mark.parametrize("stage", [SEMIFINAL, FINAL])
-def test_a_default_that_is_wrong_only_once_cannot_win(stage):
-    field = [entry(KERNEL, {"m": 1, "n": 1}, ROWS=rows, PAD=pad).candidate for rows in (2, 4, 8) for pad in (0, 1)]
-    default, failures = field[0], [Fault("wrong_value", "a race")]
-
-    def compare(case, builds, rounds, sampling):
-        flaky = {default: failures.pop()} if sampling is stage and failures else {}
-        return dict.fromkeys(builds, steady(100)) | flaky
-
-    runner = SimpleNamespace(screen=lambda *_: steady(100), compare=compare)
-    race = Race(None, runner, SimpleNamespace(read=lambda *_: None, write=lambda *_: None))
-    for candidate in field:
-        race.screen(candidate, object())
-    assert race.decide(default, None, field) in field[1:]
-
-
-def test_turns_that_disagree_widen_the_margin_however_steady_each_is():
-    def turns(*levels):
-        return Timing(tuple(level for level in levels for _ in range(9)), turns=len(levels))
-
-    assert choose({A: turns(100, 100, 100), B: turns(102, 102, 102)}, [B], B) == A
-    assert choose({A: turns(100, 100, 104), B: turns(102, 102, 102)}, [B], B) == B
-
-
-@pytest.mark.parametrize(("final", "rematch", "winner"), [(99, None, B), (97, 99.5, B), (97, 97, A)])
-def test_an_incumbent_goes_only_when_it_is_clearly_beaten_twice(final, rematch, winner):
-    times = [final, rematch]
-    runner = SimpleNamespace(
-        screen=lambda *_: steady(100), compare=lambda *_: {A: steady(times.pop(0)), B: steady(100)}
-    )
-    race = Race(None, runner, SimpleNamespace(read=lambda *_: None, write=lambda *_: None))
-    for candidate in (A, B):
-        race.screen(candidate, object())
-    assert race.decide(None, B, [A, B]) == winner
 
 
 def test_a_time_is_the_mean_of_its_turns_without_the_extremes():

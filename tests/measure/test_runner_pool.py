@@ -20,7 +20,7 @@ from kernelctl.threads import parallel_map
 TUNE = ["tune", "--json", "--tables"]
 
 
-class Station:
+class SimulatedRunner:
     """Its times are its number, and it is lost after `lasts` calls."""
 
     card, deadline, log = SimpleNamespace(gpu=H100), 1, InterferenceLog()
@@ -58,7 +58,10 @@ def tune(runner_pool, problems, configs=12):
 @pytest.mark.parametrize("seed", range(20))
 def test_whichever_gpus_are_lost_all_the_work_is_done_once_and_each_heat_on_one(seed):
     rng, lines = random.Random(seed), []
-    runners = [Station(0), *(Station(n, rng.choice([None, rng.randrange(20)])) for n in range(1, rng.randint(1, 6)))]
+    runners = [
+        SimulatedRunner(0),
+        *(SimulatedRunner(n, rng.choice([None, rng.randrange(20)])) for n in range(1, rng.randint(1, 6))),
+    ]
     problems = rng.randint(1, 7)
     runner_pool = RunnerPool(rng.sample(runners, len(runners)), lines.append)
     results = tune(runner_pool, problems)
@@ -74,16 +77,18 @@ def test_whichever_gpus_are_lost_all_the_work_is_done_once_and_each_heat_on_one(
 
 def test_the_loss_of_the_last_gpu_is_an_error_unless_another_joins():
     with pytest.raises(MachineError, match="was lost; the same command resumes"):
-        tune(RunnerPool([Station(0, lasts=3), Station(1, lasts=5)], print), 3)
+        tune(RunnerPool([SimulatedRunner(0, lasts=3), SimulatedRunner(1, lasts=5)], print), 3)
     runner_pool = RunnerPool(
-        [Station(0, lasts=3)], lambda _: threading.Timer(0.01, runner_pool.join, [Station(1)]).start(), 60
+        [SimulatedRunner(0, lasts=3)],
+        lambda _: threading.Timer(0.01, runner_pool.join, [SimulatedRunner(1)]).start(),
+        60,
     )
     assert tune(runner_pool, 1)[0][2]["a"].us == 1
 
 
 def test_a_failure_of_the_environment_gets_one_more_try():
     answers = [Fault("environment", "killed"), Timing((1,)), *[Fault("environment", "full")] * 2, Fault("crash", "")]
-    runner = Station(0)
+    runner = SimulatedRunner(0)
     runner.screen = lambda *_: answers.pop(0)
     runner_pool = RunnerPool([runner], print)
     assert [getattr(runner_pool.screen(1, None, 0), "cause", None) for _ in range(3)] == [None, "environment", "crash"]

@@ -56,7 +56,9 @@ def test_a_table_for_another_architecture_is_never_used():
 
 def test_problems_that_differ_in_a_choice_never_share_an_entry():
     gemm, problem = load_manifest("gemm"), {"m": 8, "n": 8, "k": 8}
-    assert choose([entry(gemm, problem, "simt")], problem | {"dtype": "f16"}, gemm).source == "default"
+    assert choose([entry(gemm, problem, "simt")], problem | {"dtype": "f16"}, gemm).entry is None
+    tuned = entry(gemm, problem | {"dtype": "f32"}, "simt")
+    assert choose([tuned], problem | {"dtype": "f16"}, gemm).source == "default"
 
 
 def test_a_cap_on_sms_prefers_its_own_entry():
@@ -130,4 +132,4 @@ def test_an_untuned_choice_borrows_the_first_ones_configs_where_they_are_legal(c
     case = Case.nominal(store.manifest, entry(store.manifest, sizes | choices).problem, H100)
     choice = next(store.lookup.choices(case, H100, None))
     assert (choice.source, choice.candidate.config["TILE_N"]) == (source, tile)
-    assert source == "default" or choice.candidate in store.lookup.tuned(case.problem, H100)
+    assert source == "default" or choice.candidate in store.lookup.configs(case.problem, H100)

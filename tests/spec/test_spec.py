@@ -14,7 +14,7 @@ from kernelctl.spec.expr.tree import Undefined, cdiv, round_up
 from kernelctl.spec.manifest.reader import load_manifest
 from kernelctl.spec.plan import Plan, make_plan
 from kernelctl.spec.problem import Case
-from kernelctl.spec.space import candidate_plans, combinations, plan_or_rejection
+from kernelctl.spec.space import candidate_plans, combinations, plan_or_reason
 from kernelctl.spec.tables.table import load_table
 from kernelctl.spec.target import find_target, gpu_name, targets
 from kernelctl.spec.workload import resolve_tasks
@@ -198,7 +198,7 @@ def test_the_quick_enumeration_finds_what_judging_every_combination_does():
         c
         for variant in gemm.variants.values()
         for c in combinations(variant)
-        if isinstance(plan_or_rejection(case, c), Plan)
+        if isinstance(plan_or_reason(case, c), Plan)
     ]
     assert set(candidate_plans(case)) == set(every)
 

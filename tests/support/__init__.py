@@ -14,9 +14,9 @@ from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.manifest.model import Candidate
 from kernelctl.spec.problem import Layout
 from kernelctl.spec.size_range import read_problem_or_range
+from kernelctl.spec.tables.entry import Entry
 from kernelctl.spec.tables.folders import table_path
-from kernelctl.spec.tables.merge import merge_entries
-from kernelctl.spec.tables.table import Entry
+from kernelctl.spec.tables.writer import TableWriter
 from kernelctl.spec.target import find_target
 
 TESTS = Path(__file__).parents[1]
@@ -54,14 +54,14 @@ def edit(path, old, new):
 
 def entry(manifest, problem, variant=None, gpu=H100, evidence=None, **config):
     chosen = manifest.variants[variant or next(iter(manifest.variants))]
-    full, span = read_problem_or_range(manifest, DocValue(problem, "test"))
-    evidence = {"us": 10.0, "span": span} | (evidence or {})
+    full, size_range = read_problem_or_range(manifest, DocValue(problem, "test"))
+    evidence = {"us": 10.0, "size_range": size_range} | (evidence or {})
     return Entry(full, Candidate(chosen, {**chosen.default, **config}), gpu, **evidence)
 
 
-def write_table(manifest, entries, folder="tables", batch_invariant=False):
+def write_table(manifest, entries, folder="tables", batch_invariant=False, rejected=()):
     path = table_path(Path(folder), entries[0].gpu.name, manifest.name)
-    merge_entries(manifest, path, entries[0].gpu, entries, batch_invariant)
+    TableWriter(manifest, path, entries[0].gpu).merge(entries, batch_invariant, rejected)
     return path
 
 

@@ -1,20 +1,23 @@
 """A GPU that runs nothing, and whose times are a function of the problem and the launch."""
 
 import random
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.measure.results import Fault, Timing
 from kernelctl.measure.runner_pool import RunnerPool
-from kernelctl.tuner.candidates import SpaceFilter
-from kernelctl.tuner.job import TuneOptions
+from kernelctl.tuner.context import TuneContext
+from kernelctl.tuner.evaluators.measuring import MeasuringBackend
 from kernelctl.tuner.journal import Journal
+from kernelctl.tuner.options import TuneOptions
+from kernelctl.tuner.progress import Progress
 from kernelctl.tuner.tuner import Tuner
 from support import H100
 
 
-class Station:
+class SimulatedRunner:
     """`clock(case, build)` gives microseconds or a fault. The card's speed wanders from one problem to the next."""
 
     name, deadline, card = "simulated", 10.0, SimpleNamespace(gpu=H100, driver=1)
@@ -46,13 +49,18 @@ class Station:
         pass
 
 
-def tune(tasks, runner, tables="tables", fresh=True, **settings):
-    progress = SimpleNamespace(begin=lambda *_: None, advance=lambda *_: None)
-    with CompilerPool(2) as pool, Journal(fresh) as journal, RunnerPool([runner], print) as runner_pool:
-        tuner = Tuner(
-            H100, TuneOptions(Path(tables), SpaceFilter(), **settings), pool, progress, (runner_pool, journal)
-        )
-        return list(tuner.run(tasks))
+@contextmanager
+def open_tuner(runner, tables="tables", fresh=True, budget=None, **options):
+    options = TuneOptions(Path(tables), fresh=fresh, **options)
+    with CompilerPool(2) as pool, Journal(fresh) as journal, RunnerPool([runner], print) as runners:
+        backend = MeasuringBackend(runners, journal, pool, options.thorough)
+        yield Tuner(TuneContext(H100, options, pool, backend, Progress(), budget))
+
+
+def tune(tasks, runner, *args, **options):
+    """Return the results of tuning the tasks on a simulated runner."""
+    with open_tuner(runner, *args, **options) as tuner:
+        return tuner.run(tasks)
 
 
 def unbuilt(plan):

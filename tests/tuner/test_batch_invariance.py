@@ -29,7 +29,7 @@ def splitting_pays_when_small(case, build):
 
 def tune(m, kernel=ROW_SUMS, tables="tables", **settings):
     tasks = resolve_tasks([str(kernel)], [f"m={m}"])
-    return simulated.tune(tasks, simulated.Station(splitting_pays_when_small, noise=0), tables, **settings)
+    return simulated.tune(tasks, simulated.SimulatedRunner(splitting_pays_when_small, noise=0), tables, **settings)
 
 
 def splits():
@@ -70,7 +70,9 @@ def test_what_cannot_be_invariant_is_refused():
     with pytest.raises(InputError, match="was tuned without --batch-invariant"):
         tune(2, batch_invariant=True)
     with pytest.raises(InputError, match="has no `batch_sizes`"):
-        simulated.tune(resolve_tasks([str(TRANSPOSE)], ["m=8", "n=8"]), simulated.Station(None), batch_invariant=True)
+        simulated.tune(
+            resolve_tasks([str(TRANSPOSE)], ["m=8", "n=8"]), simulated.SimulatedRunner(None), batch_invariant=True
+        )
     for summation, require in (({"when": "SPLITS > 4"}, []), ({}, ["m < 1000"])):
         with pytest.raises(KernelctlError, match="no order of summation"):
             tune(8, copy_kernel(ROW_SUMS, summation=summation, require=require), "other", batch_invariant=True)

@@ -64,14 +64,16 @@ def test_a_bad_range_is_refused(values, message):
 def test_a_workload_mixes_ranges_and_sizes_and_bench_takes_their_landmarks():
     Path("w.yaml").write_text(f"- {{kernel: {TRANSPOSE}, M: [3 .. 20, 100], n: [8, 9]}}")
     tasks = resolve_tasks(["w.yaml"])
-    assert [str(task.span) for task in tasks] == ["3..20", "3..20", "None", "None"]
+    assert [str(task.size_range) for task in tasks] == ["3..20", "3..20", "None", "None"]
     assert [each.problem["m"] for task in tasks[1:3] for each in benchmark_sizes(task)] == [3, 4, 8, 16, 20, 100]
 
 
 def test_values_that_lookup_ignores_follow_a_range():
     (task,) = resolve_tasks(["gemm_quant"], ["m=4", "n=64", "k=100..300"])
     assert [each.problem["rows4"] for each in benchmark_sizes(task)] == [128, 128, 256, 384]
-    assert "k=100..300" in str(TuneResult(Case.nominal(task.manifest, task.problem, H100), "skipped", span=task.span))
+    assert "k=100..300" in str(
+        TuneResult(Case.nominal(task.manifest, task.problem, H100), "skipped", size_range=task.size_range)
+    )
 
 
 def test_only_a_table_with_ranges_needs_format_2():
@@ -122,7 +124,7 @@ def losses(task):
 
 
 def test_a_range_is_near_the_best_everywhere_from_few_measurements():
-    tasks, runner = tiled(), simulated.Station(waves)
+    tasks, runner = tiled(), simulated.SimulatedRunner(waves)
     (outcome,) = simulated.tune(tasks, runner)
     assert covered() == list(range(1, 8193))
     assert 4 < len(rows()) < 60
@@ -133,7 +135,7 @@ def test_a_range_is_near_the_best_everywhere_from_few_measurements():
     assert len(outcome.checks) >= 3
     assert not {check.size for check in outcome.checks} & set(outcome.usage["sizes"])
     # A second tune with other noise leaves nearly every size its config.
-    (again,) = simulated.tune(tasks, simulated.Station(waves, seed=1))
+    (again,) = simulated.tune(tasks, simulated.SimulatedRunner(waves, seed=1))
     served = [
         {(m, e.candidate) for e in each.segments for m in range(1, 8193, 200) if e.serves("m", m)}
         for each in (outcome, again)
@@ -143,18 +145,18 @@ def test_a_range_is_near_the_best_everywhere_from_few_measurements():
 
 def test_a_surprise_that_the_favourites_share_brings_in_other_rivals():
     (task,) = tiled(cost="m")
-    size_grid = SizeGrid(task.manifest, task.problem, task.span, H100)
+    size_grid = SizeGrid(task.manifest, task.problem, task.size_range, H100)
     *favourites, other = list(candidate_plans(size_grid.cases[0]))[:4]
     model, point = RangeModel(size_grid, {}), int(size_grid.sizes.searchsorted(640))
     model.learn(point, dict.fromkeys(favourites, 100) | {other: 110}, lambda _: 1)
     model.learn(point + 1, dict.fromkeys(favourites, 120), lambda _: 1)
-    everywhere = dict.fromkeys(model.config_models, size_grid.within(task.span))
+    everywhere = dict.fromkeys(model.config_models, size_grid.within(task.size_range))
     assert model.predictions(everywhere, slice(None)).rivals(point + 1)[0] == other
 
 
 def test_the_check_reports_what_the_tune_could_not_see():
     tasks = tiled()
-    (first,) = simulated.tune(tasks, simulated.Station(waves), "first")
+    (first,) = simulated.tune(tasks, simulated.SimulatedRunner(waves), "first")
     size = first.checks[-1].size
     (segment,) = (each for each in first.segments if each.serves("m", size))
 
@@ -162,7 +164,7 @@ def test_the_check_reports_what_the_tune_could_not_see():
         is_it = build.plan.steps[0].block[:2] == (segment.candidate.config["TILE"], segment.candidate.config["ROWS"])
         return waves(case, build) * (2 if is_it and case.problem["m"] == size else 1)
 
-    (outcome,) = simulated.tune(tasks, simulated.Station(with_a_cliff))
+    (outcome,) = simulated.tune(tasks, simulated.SimulatedRunner(with_a_cliff))
     assert first.worst < 1.05 < 1.5 < outcome.worst
 
 
@@ -172,7 +174,7 @@ def test_a_config_that_fails_at_one_size_serves_none():
             return waves(case, build)
         return Fault("wrong_value", "planted") if case.problem["m"] < 40 else waves(case, build) / 2
 
-    (outcome,) = simulated.tune(tiled(), simulated.Station(faulty))
+    (outcome,) = simulated.tune(tiled(), simulated.SimulatedRunner(faulty))
     assert [fault.detail.endswith(": planted") for fault in outcome.faults.values()] == [True]
     assert covered() == list(range(1, 8193))
     assert {"TILE": 32, "ROWS": 8, "PAD": 1} not in [row["config"] for row in rows()]
@@ -184,7 +186,7 @@ def test_a_range_that_outgrows_the_card_keeps_what_fits():
             raise ProblemTooLarge("planted")
         return waves(case, build)
 
-    (outcome,) = simulated.tune(tiled(), simulated.Station(limited))
+    (outcome,) = simulated.tune(tiled(), simulated.SimulatedRunner(limited))
     assert 400 < covered()[-1] == len(covered()) < 700
     assert outcome.reason == f"no entry for m={covered()[-1] + 1}..8192: too large for the card: planted"
 
@@ -195,20 +197,22 @@ def test_configs_that_compete_only_between_round_sizes_are_found(budget):
         return waves(case, build) / (9 if build.plan.steps[0].block[0] == 24 else 1)
 
     simulated.tune(
-        tiled(consider=["TILE != 24 or (1100 < m <= 1400 and ROWS == 8)"]), simulated.Station(favoured), budget=budget
+        tiled(consider=["TILE != 24 or (1100 < m <= 1400 and ROWS == 8)"]),
+        simulated.SimulatedRunner(favoured),
+        budget=budget,
     )
     assert [row["problem"]["m"] for row in rows() if row["config"]["TILE"] == 24] == ["1097..1400"]
 
 
 def test_a_cap_and_a_budget_hold_over_a_range():
     tasks = tiled()
-    (capped,) = simulated.tune(tasks, simulated.Station(waves), max_kernels=2)
+    (capped,) = simulated.tune(tasks, simulated.SimulatedRunner(waves), max_kernels=2)
     assert len({str(row["config"]) for row in rows()}) == 2
     assert covered() == list(range(1, 8193))
     assert capped.slowdown == pytest.approx(statistics.geometric_mean(losses(tasks[0])), abs=0.05)
     assert capped.slowdown > 1.005
     TABLE.unlink()
-    runner = simulated.Station(waves)
+    runner = simulated.SimulatedRunner(waves)
     simulated.tune(tasks, runner, budget=Budget(count=3))
     assert covered() == list(range(1, 8193))
     assert all(row["partial"] for row in rows())
@@ -249,7 +253,7 @@ def test_a_range_is_estimated_without_a_gpu_and_a_spent_budget_says_so(cli):
 @pytest.mark.parametrize("n", [1024, 4096, 10240, 28672])
 def test_the_rules_of_a_built_in_gemm_leave_hopper_configs_to_choose_from_at_every_m(kernel, n):
     [task] = resolve_tasks([kernel], ["m=1..1024", f"n={n}", "k=4096"])
-    size_grid = SizeGrid(task.manifest, task.problem, task.span, H100)
+    size_grid = SizeGrid(task.manifest, task.problem, task.size_range, H100)
     candidates = RangeCandidates(
         size_grid, SpaceFilter(variants=tuple(name for name in task.manifest.variants if "wgmma" in name))
     )

@@ -76,15 +76,17 @@ def test_a_kernel_that_ignores_a_scalar_fails(any_cli):
     assert any_cli(*TUNE, kernel, *sizes(m=300), "--fast", status=1).json["rows"][0]["failures"] == {"wrong_value": 1}
 
 
-def test_when_no_config_works_the_table_is_left_alone(cli):
+def test_when_no_config_works_the_entries_are_kept_but_not_served(cli):
     kernel = small_transpose()
     cli(*TUNE, kernel, *SMALL)
-    before = table_file().read_bytes()
+    before = entries()
     edit(kernel / "reference.py", "x.T", "x.T + 1")
     result = cli("tune", kernel, *SMALL, "--tables", "tables", status=1)
     assert "wrong_value: 4 config(s)" in result.stderr
     assert "no config works" in result.stderr
-    assert table_file().read_bytes() == before
+    assert entries() == before
+    assert "failed verification" in cli("lookup", kernel, *SMALL, "--tables", "tables", status=2).stderr
+    assert "failed verification" in cli("build", kernel, "--tables", "tables", "--check", status=1).stderr
 
 
 def test_debug_dumps_a_mismatch_and_writes_no_table(any_cli):

@@ -13,7 +13,8 @@ from kernelctl.compiler.cubin import Cubin
 from kernelctl.compiler.occupancy import most_threads
 from kernelctl.device.context import EMPTY_KERNEL
 from kernelctl.errors import InputError
-from kernelctl.runtime.select.lookup import PROBE_BATCH, RANGE_SLACK
+from kernelctl.runtime.select.lookup import PROBE_BATCH
+from kernelctl.runtime.select.tables import RANGE_SLACK
 from kernelctl.spec.abi import TENSOR_MAP_BYTES, offsets
 from kernelctl.spec.document import IDENTIFIER
 from kernelctl.spec.dtypes import DTYPES

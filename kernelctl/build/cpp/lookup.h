@@ -104,10 +104,21 @@ inline void select_defaults(const Query& query, Candidates& found) {
 
 constexpr Selector selectors[] = {select_measured, select_borrowed, select_estimated, select_defaults};
 
-// Returns what the selectors offer, in order.
+// Returns whether the entry was verified at this very problem, apart from any batch size that the query ignores.
+inline bool is_verified(const Query& query, const Entry& entry) {
+    const Span<int> batch = query.kernel.batch_slots;
+    bool verified = is_exact(query, entry);
+    for (int slot = 0; slot < int(entry.problem.size); ++slot)
+        verified &= serves(query, entry, slot) || std::count(batch.begin(), batch.end(), slot) > 0;
+    return verified;
+}
+
+// Returns what the selectors offer, in order, without the configs that may be wrong for this call.
 inline Candidates ask_selectors(const Query& query) {
     Candidates found;
     for (const Selector selector : selectors) selector(query, found);
+    const auto may_be_wrong = [&](const Candidate& each) { return each.entry && each.entry->exact_only && !is_verified(query, *each.entry); };
+    found.erase(std::remove_if(found.begin(), found.end(), may_be_wrong), found.end());
     return found;
 }
 
@@ -118,9 +129,9 @@ inline bool evaluate(const Config& config, Scope& s, Plan& plan) {
     return config.plan(s, plan) && s.require(!plan.launches.empty(), "no launch's condition holds");
 }
 
-// Returns the batch-invariant config that the call would run with a batch of `probe_batch`, or -1 if there is none.
+// Returns the batch-invariant candidate that the call would run with a batch of `probe_batch`; its config is -1 if none.
 // Nothing that this choice rests on depends on the real batch.
-inline int config_at_probe_batch(const Query& query) {
+inline Candidate at_probe_batch(const Query& query) {
     Scope probe = query.call;
     std::vector<int> other_sizes = query.size_slots;
     for (const int slot : query.kernel.batch_slots) {
@@ -129,21 +140,21 @@ inline int config_at_probe_batch(const Query& query) {
     }
     for (const Candidate& candidate : ask_selectors({query.kernel, query.built, probe, other_sizes, query.device_sms, query.sm_cap})) {
         const Config& config = query.kernel.configs[candidate.config];
-        if (Plan plan; config.summation_order >= 0 && evaluate(config, probe, plan)) return candidate.config;
+        if (Plan plan; config.summation_order >= 0 && evaluate(config, probe, plan)) return candidate;
     }
-    return -1;
+    return {-1, nullptr};
 }
 
 // Returns the candidates for a call. Under batch invariance, only those that add in the probe batch's order remain.
 inline Candidates look_up(const Query& query) {
     if (query.kernel.batch_slots.size == 0) return ask_selectors(query);
-    const int anchor = config_at_probe_batch(query);
-    if (anchor < 0) return {};
+    const Candidate anchor = at_probe_batch(query);
+    if (anchor.config < 0) return {};
     const Span<Config> configs = query.kernel.configs;
     Candidates found;
     for (const Candidate& candidate : ask_selectors(query))
-        if (configs[candidate.config].summation_order == configs[anchor].summation_order) found.push_back(candidate);
-    found.push_back({anchor, "default"});
+        if (configs[candidate.config].summation_order == configs[anchor.config].summation_order) found.push_back(candidate);
+    if (!anchor.entry || !anchor.entry->exact_only) found.push_back({anchor.config, "default"});
     return found;
 }
 

@@ -8,7 +8,7 @@ from kernelctl.compiler.cubin import Cubin
 from kernelctl.runtime.select.lookup import Lookup
 from kernelctl.spec.manifest.model import Candidate, Order, describe
 from kernelctl.spec.plan import units_of
-from kernelctl.spec.tables.table import Entry
+from kernelctl.spec.tables.entry import Entry
 
 
 class TableWriter:
@@ -52,18 +52,20 @@ class TableWriter:
 
     def _target_configs(self, covered: TargetConfigs, lookup: Lookup) -> str:
         groups = []
-        for group in lookup.groups[(covered.target, *covered.choices.values())].values():
-            entries = self._span("Entry", (self._entry(entry, covered) for entry in group.entries))
+        for group in lookup.tables.groups[(covered.target, *covered.choices.values())].values():
+            entries = self._span("Entry", (self._entry(entry, covered, lookup) for entry in group.entries))
             groups.append(braces([literal(group.gpu.name), group.gpu.sms, group.estimated, entries]))
         choices = self._span("Int", map(self._strings, covered.choices.values()))
         fallbacks = self._span("int", (self._config_index(candidate, covered) for candidate in covered.fallbacks))
         return braces([self._strings(covered.target), choices, self._span("EntryGroup", groups), fallbacks])
 
-    def _entry(self, entry: Entry, covered: TargetConfigs) -> str:
-        span, config = entry.span, self._config_index(entry.candidate, covered)
-        values = {**entry.problem, **({span.axis: span.first} if span else {})}.values()
+    def _entry(self, entry: Entry, covered: TargetConfigs, lookup: Lookup) -> str:
+        size_range, config = entry.size_range, self._config_index(entry.candidate, covered)
+        values = {**entry.problem, **({size_range.axis: size_range.first} if size_range else {})}.values()
         problem = self._span("Int", map(self._strings, values))
-        return braces([problem, entry.sms or 0, config, *([self._slots[span.axis], span.last] if span else [])])
+        is_rejected = bool(lookup.rejections.against(entry.candidate, entry.problem, covered.target))
+        sizes = [self._slots[size_range.axis], size_range.last] if size_range else []
+        return braces([problem, entry.sms or 0, config, is_rejected, *sizes])
 
     def _config_index(self, candidate: Candidate, covered: TargetConfigs) -> int:
         variant = candidate.variant

@@ -34,6 +34,7 @@ struct Entry {
     Span<Int> problem;  // with the first size of its range, if it has one
     Int sm_cap;         // the cap that it was tuned under, or 0
     int config;         // an index into Kernel::configs
+    bool exact_only;    // its config gave a wrong result at another size
     int range_slot = -1;
     Int range_last = 0;
 

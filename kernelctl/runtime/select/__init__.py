@@ -1,1 +1,1 @@
-"""This package chooses which config runs a call."""
+"""This package chooses the config that runs a call. `lookup.py` asks the selectors in the other modules in turn."""

@@ -1,207 +1,103 @@
-"""Which config runs a case, and why. The C++ header follows the same order: build/lookup.h."""
+"""This module finds the config that runs a case, and says why. build/cpp/lookup.h follows the same order in C++."""
 
-import itertools
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, Literal
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
 
 from kernelctl.errors import InputError
+from kernelctl.runtime.select.borrowed import BorrowedSelector
+from kernelctl.runtime.select.defaults import Configs, DefaultSelector, Fallbacks
+from kernelctl.runtime.select.rejections import Rejections
+from kernelctl.runtime.select.selector import Proposal, Query, Selection, Selector
+from kernelctl.runtime.select.tables import TableSelector
 from kernelctl.spec.manifest.model import Candidate, Manifest, Problem
-from kernelctl.spec.plan import IllegalConfig, Plan, make_plan
+from kernelctl.spec.plan import IllegalConfig, make_plan
 from kernelctl.spec.problem import Case
-from kernelctl.spec.tables.table import Entry, Table
+from kernelctl.spec.space import defaults
+from kernelctl.spec.tables.table import Table
 from kernelctl.spec.target import GpuModel
 
-Source = Literal["exact", "neighbour", "borrowed", "estimate", "default"]
-Configs = Callable[[Case], Iterable[Candidate]]
-
-# A tuned range reaches this far past its smallest and largest size.
-RANGE_SLACK = 1.5
 # Under batch invariance, a call adds in the order that it would with this batch. It is large and odd, so that a config
 # which can run it can seldom fail to run another, and it fits any dimension of a grid.
 PROBE_BATCH = 65535
 
 
-@dataclass(frozen=True)
-class Selection:
-    candidate: Candidate
-    plan: Plan
-    source: Source
-    reason: str
-    entry: Entry | None = None
-
-    def to_json(self) -> dict[str, Any]:
-        return {**self.candidate.to_json(), "source": self.source, "reason": self.reason}
-
-
-@dataclass(frozen=True)
-class EntryGroup:
-    """Entries that are searched together: those of one GPU model and one set of compile-time choices."""
-
-    gpu: GpuModel
-    estimated: bool
-    entries: list[Entry]
-    sizes: Sequence[str]
-
-    @cached_property
-    def bounds(self) -> dict[str, NDArray[np.int64]]:
-        """For each size, two rows: the least that each entry serves, and the most."""
-        return {name: np.array([entry.bounds(name) for entry in self.entries], np.int64).T for name in self.sizes}
-
-    @cached_property
-    def caps(self) -> NDArray[np.int64]:
-        return np.array([entry.sms or 0 for entry in self.entries])
-
-
-def _none(case: Case) -> Iterable[Candidate]:
-    return ()
-
-
 class Lookup:
-    def __init__(
-        self, manifest: Manifest, tables: Sequence[Table], fallbacks: Configs = _none, spares: Configs = _none
-    ) -> None:
-        """Where two entries have one problem, the earlier table's comes first, and a single problem's before a range's.
+    """A `Lookup` asks its selectors in turn, and passes over each config that is illegal, wrong or adds otherwise."""
 
-        The `spares` are tried after all else.
-        """
-        self._manifest, self._fallbacks, self._spares = manifest, fallbacks, spares
+    def __init__(
+        self, manifest: Manifest, tables: Sequence[Table], bundled: Configs | None = None, plain: "Lookup | None" = None
+    ) -> None:
+        """`bundled` gives a bundle's fallbacks. `plain` is the lookup of the kernel that this one specialises."""
+        self._manifest = manifest
         self.batch_invariant = any(table.batch_invariant for table in tables)
-        self.groups: dict[tuple[Any, ...], dict[tuple[str, bool], EntryGroup]] = defaultdict(dict)
-        for table in tables:
-            for entry in sorted(table.entries, key=lambda entry: entry.span is not None):
-                groups = self.groups[(table.gpu.target, *manifest.choices_of(entry.problem).values())]
-                group = EntryGroup(table.gpu, entry.estimated, [], manifest.sizes)
-                groups.setdefault((table.gpu.name, entry.estimated), group).entries.append(entry)
-        # With a compiler at hand: its own, for choices that borrow, and the plain kernel's if this one is specialised.
-        self.donors: list[Lookup] = []
-        self._other_targets = {table.gpu.target for table in tables}
+        self.rejections = Rejections(manifest, tables)
+        self.tables = TableSelector(manifest, tables, self.rejections)
+        self._selectors: list[Selector]
+        if bundled:
+            self.defaults = DefaultSelector(bundled)
+            self._selectors = [self.tables, self.defaults]
+        else:
+            fallbacks = Fallbacks(manifest, self.rejections, self.batch_invariant)
+            self.defaults = DefaultSelector(fallbacks.needed, fallbacks.spares)
+            borrowed = BorrowedSelector(self.tables, plain.tables if plain else None)
+            self._selectors = [self.tables, borrowed, self.defaults]
 
     def choices(self, case: Case, gpu: GpuModel, sms: int | None) -> Iterator[Selection]:
-        """Every legal choice, best first, and then an error. `case.gpu` is `gpu` capped to `sms`."""
-        cap = gpu.cap(sms)
-        selectors = self._manifest.selectors
+        """Yield every legal choice, the best first, and then raise InputError. `case.gpu` is `gpu` capped to `sms`."""
+        manifest = self._manifest
+        query = Query(case, gpu, gpu.cap(sms), manifest.selectors)
         if not self.batch_invariant:
-            return self._choices(case, gpu, cap, selectors, lambda _: True)
-        # Nothing that this choice rests on depends on the real batch.
-        others = [name for name in selectors if name not in self._manifest.batch_sizes]
-        anchor = next(self._choices(at_probe(case), gpu, cap, others, lambda c: c.order is not None)).candidate
-        return self._choices(case, gpu, cap, selectors, lambda c: c.order == anchor.order, [anchor])
+            return self._legal(query)
+        # Nothing that the choice of an order rests on depends on the real batch.
+        others = [name for name in manifest.selectors if name not in manifest.batch_sizes]
+        anchor = next(self._legal(Query(at_probe(case), gpu, query.cap, others))).candidate
+        return self._legal(query, anchor)
 
-    def _choices(
-        self,
-        case: Case,
-        gpu: GpuModel,
-        cap: int | None,
-        selectors: Collection[str],
-        admits: Callable[[Candidate], bool],
-        anchor: Sequence[Candidate] = (),
-    ) -> Iterator[Selection]:
-        passed_over = None
+    def configs(self, problem: Problem, gpu: GpuModel) -> list[Candidate]:
+        """Return every config, but for the spares, that a call with the problem's compile-time choices can get."""
+        return list(dict.fromkeys(chain.from_iterable(each.configs(problem, gpu) for each in self._selectors)))
+
+    def _legal(self, query: Query, anchor: Candidate | None = None) -> Iterator[Selection]:
+        """Yield the proposals that may run. With an anchor, only those that add in its order may, and it comes last."""
+        case, target = query.case, query.gpu.target
+        proposals = chain.from_iterable(selector.rank(query) for selector in self._selectors)
+        last = (Proposal(each, "default", "it keeps the order of summation") for each in [anchor] if each)
+        refusals: dict[str, str] = {}
         seen: set[Candidate] = set()
-        for group in self.groups_for(case.problem, gpu):
-            entries = self._nearest(group, case, cap, selectors)
-            if not entries:
-                passed_over = passed_over or f"the problem is outside the range that is tuned for {group.gpu.name}"
-            for entry in (entry for entry in entries if entry.candidate not in seen):
-                seen.add(entry.candidate)
-                if not admits(entry.candidate):
-                    passed_over = passed_over or f"the entry for {entry} would break batch invariance"
-                    continue
-                try:
-                    plan = make_plan(case, entry.candidate)
-                except IllegalConfig as illegal:
-                    passed_over = passed_over or f"the entry for {entry} is not legal here: {illegal}"
-                    continue
-                exact = entry.sms == cap and all(entry.serves(name, case.problem[name]) for name in selectors)
-                yield Selection(entry.candidate, plan, *_describe(group, entry, exact, gpu), entry)
-        yield from (choice for choice in self._inherited(case, gpu, cap, selectors) if admits(choice.candidate))
-        if passed_over is None and self._other_targets and gpu.target not in self._other_targets:
-            passed_over = f"the tables are for {', '.join(sorted(self._other_targets))}, not {gpu.target}"
-        refusals: dict[str, IllegalConfig] = {}
-        for candidate in filter(admits, itertools.chain(self._fallbacks(case), anchor, self._spares(case))):
+        for candidate, source, reason, entry, is_verified in chain(proposals, last):
+            if candidate in seen:
+                continue
+            what = f"the entry for {entry}" if entry else str(candidate)
+            if not is_verified and (rejection := self.rejections.against(candidate, case.problem, target)):
+                query.passed_over.append(str(rejection))
+                refusals.setdefault(candidate.variant.name, str(rejection))
+                continue
+            seen.add(candidate)
+            if self.batch_invariant and (candidate.order is None or candidate.order != (anchor or candidate).order):
+                query.passed_over.extend([f"{what} would break batch invariance"] if entry else [])
+                continue
             try:
                 plan = make_plan(case, candidate)
             except IllegalConfig as illegal:
-                refusals.setdefault(candidate.variant.name, illegal)
+                query.passed_over.extend([f"{what} is not legal here: {illegal}"] if entry else [])
+                refusals.setdefault(candidate.variant.name, str(illegal))
                 continue
-            yield Selection(candidate, plan, "default", passed_over or f"no table covers this problem on {gpu.name}")
-        why = "; ".join(f"{variant}: {illegal}" for variant, illegal in refusals.items())
+            yield Selection(candidate, plan, source, reason, entry)
+        raise self._nothing_runs(case, target, refusals)
+
+    def _nothing_runs(self, case: Case, target: str, refusals: dict[str, str]) -> InputError:
+        for default in defaults(self._manifest, target):
+            if rejection := self.rejections.against(default, case.problem, target):
+                refusals.setdefault(default.variant.name, str(rejection))
+        why = "; ".join(f"{variant}: {reason}" for variant, reason in refusals.items())
         supported = dict.fromkeys(name for variant in self._manifest.variants.values() for name in variant.targets)
         kind = "batch-invariant config" if self.batch_invariant else "config"
-        raise InputError(
-            f"{case}: no {kind} can run this on {gpu.target}: {why or 'it needs ' + ' or '.join(supported)}"
-        )
-
-    def _inherited(self, case: Case, gpu: GpuModel, cap: int | None, selectors: Collection[str]) -> Iterator[Selection]:
-        for donor, group in self._lent(case.problem, gpu):
-            for entry in donor._nearest(group, case, cap, selectors):
-                candidate = self._own(entry.candidate)
-                with suppress(IllegalConfig):
-                    kernel = "" if donor is self else f"the plain {donor._manifest.name} "
-                    reason = f"chosen for {kernel}{entry} on {group.gpu.name}"
-                    yield Selection(candidate, make_plan(case, candidate), "borrowed", reason)
-
-    def _lent(self, problem: Problem, gpu: GpuModel) -> Iterator[tuple["Lookup", EntryGroup]]:
-        usual = {**problem, **{name: key.choices[0] for name, key in self._manifest.problem.items() if key.borrows}}
-        for donor in self.donors:
-            for alike in [problem] * (donor is not self) + [usual] * (usual != problem):
-                yield from ((donor, group) for group in donor.groups_for(alike, gpu))
-
-    def _own(self, inherited: Candidate) -> Candidate:
-        return Candidate(self._manifest.variants[inherited.variant.name], inherited.config)
-
-    def tuned(self, problem: Problem, gpu: GpuModel) -> list[Candidate]:
-        """Every config that the tables can give for these compile-time choices."""
-        own = [entry.candidate for group in self.groups_for(problem, gpu) for entry in group.entries]
-        return own + [self._own(entry.candidate) for _, group in self._lent(problem, gpu) for entry in group.entries]
-
-    def groups_for(self, problem: Problem, gpu: GpuModel) -> list[EntryGroup]:
-        """This model's measurements; other models', the most alike first; estimates for this model, then its target."""
-        groups = self.groups.get((gpu.target, *self._manifest.choices_of(problem).values()), {}).values()
-        usable = [group for group in groups if not group.estimated or group.gpu.name in (gpu.name, gpu.target)]
-        return sorted(usable, key=lambda s: (s.estimated, s.gpu.name != gpu.name, abs(s.gpu.sms - gpu.sms), s.gpu.name))
-
-    def _nearest(self, group: EntryGroup, case: Case, cap: int | None, selectors: Collection[str]) -> list[Entry]:
-        closest = {name: np.clip(case.problem[name], *group.bounds[name]) for name in self._manifest.sizes}
-        for name in selectors:
-            size, bounds = float(max(int(case.problem[name]), 1)), group.bounds[name]
-            if size * RANGE_SLACK < max(bounds.min(), 1) or size > max(bounds.max(), 1) * RANGE_SLACK:
-                return []
-        zeros = np.zeros(len(group.entries))
-        far = zeros + distance([case.problem[name] for name in selectors], [closest[name] for name in selectors])
-        differs = np.any([zeros, *(own != case.problem[name] for name, own in closest.items())], axis=0)
-        return [group.entries[index] for index in np.lexsort((differs, group.caps != (cap or 0), far)).tolist()]
+        advice = "; tune this very problem, or mend the kernel and tune again" if self.rejections else ""
+        why = why or f"it needs {' or '.join(supported)}"
+        return InputError(f"{case}: no {kind} can run this on {target}: {why}{advice}")
 
 
 def at_probe(case: Case) -> Case:
-    """The same call with a batch of PROBE_BATCH, for judging legality only."""
+    """Return the same call with a batch of PROBE_BATCH. It serves only to judge which configs are legal."""
     return replace(case, problem={**case.problem, **dict.fromkeys(case.manifest.batch_sizes, PROBE_BATCH)})
-
-
-def distance(wanted: Iterable[Any], tuned: Iterable[Any]) -> Any:
-    """The product of the sizes' ratios, squared where the tuned size is the smaller. Tuned sizes may be arrays.
-
-    A config for a larger problem wastes part of a tile at worst. One for a smaller problem repeats its loads.
-    """
-    product: Any = 1.0
-    for pair in zip(wanted, tuned, strict=True):
-        size, own = (np.maximum(each, 1.0) for each in pair)
-        product = product * np.where(own >= size, own / size, (size / own) * (size / own))
-    return product
-
-
-def _describe(group: EntryGroup, entry: Entry, exact: bool, gpu: GpuModel) -> tuple[Source, str]:
-    own = f"the range {entry.span.axis}={entry.span}" if entry.span else "this problem"
-    which = own if exact else f"the neighbour {entry}"
-    if group.estimated:
-        return "estimate", f"estimated, not measured, for {which} on {group.gpu.name}"
-    if group.gpu.name != gpu.name:
-        return "borrowed", f"tuned for {which} on {group.gpu.name}, not on {gpu.name}"
-    return "exact" if exact else "neighbour", f"tuned for {which} on {gpu.name}"

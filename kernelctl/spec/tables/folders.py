@@ -1,46 +1,107 @@
-"""Where tables lie, and which of them are read."""
+"""This module says where tables lie and which of them are read. Python and every command use the same rules."""
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from kernelctl.errors import InputError, unknown
 from kernelctl.files import PROFILES, folders_in
 from kernelctl.spec.document import DocValue
-from kernelctl.spec.manifest.model import Manifest
+from kernelctl.spec.manifest.model import Candidate, Manifest
+from kernelctl.spec.manifest.reader import load_manifest
+from kernelctl.spec.problem import read_problem
 from kernelctl.spec.tables.table import Table, load_table, read_header
 from kernelctl.spec.target import GpuModel, Target, all_targets
 
 SHIPPED = PROFILES / "tables"
+PROJECT = Path("profiles/tables")  # in the working directory
+VARIABLE = "KERNELCTL_TABLES"
 
 
-def table_folders(named: Sequence[str | Path] = ()) -> list[Path]:
-    """The folders that are named; otherwise KERNELCTL_TABLES, then the shipped tables."""
-    folders = [Path(folder).expanduser() for folder in named]
-    for folder in folders:
-        if not folder.is_dir():
-            raise InputError(f"{folder}: no such folder of tables")
-    return folders or [*folders_in("KERNELCTL_TABLES"), SHIPPED]
+def folder_to_write(named: Path | None = None) -> Path:
+    """Return the folder that `tune` writes. It need not exist yet."""
+    return named.expanduser() if named else next(iter(folders_in(VARIABLE)), PROJECT)
+
+
+def table_folders(
+    named: Sequence[str | Path] = (), to_create: Path | None = None, must_exist: bool = True
+) -> list[Path]:
+    """Return the named folders or, with none, those of KERNELCTL_TABLES, the project's and the shipped one.
+
+    A named folder that is missing is an error, unless it is `to_create`, or `must_exist` is off.
+    """
+    folders = [Path(folder).expanduser() for folder in named] or folders_in(VARIABLE)
+    for folder in folders if must_exist else ():
+        if folder != to_create and not _is_folder(folder):
+            raise InputError(f"{folder}: no such folder of tables" + ("" if named else f", which {VARIABLE} names"))
+    if named:
+        return folders
+    is_own = _is_folder(PROJECT) and PROJECT.resolve() not in {folder.resolve() for folder in (*folders, SHIPPED)}
+    return [*folders, *[PROJECT] * is_own, SHIPPED]
 
 
 def table_path(folder: Path, gpu: str, kernel: str) -> Path:
     return folder / gpu / f"{kernel}.yaml"
 
 
-def find_tables(manifest: Manifest, folders: Iterable[Path]) -> list[Table]:
-    """The kernel's tables for every GPU model, earlier folders first."""
-    # The shipped tables belong to the shipped kernels, not to a user's kernel that has the same name.
-    own = [folder for folder in folders if folder != SHIPPED or manifest.folder.parent.parent == PROFILES.parent]
-    return [load_table(manifest, path) for folder in own for path in sorted(folder.glob(f"*/{manifest.name}.yaml"))]
+def table_files(folders: Iterable[Path], kernel: str | None = None) -> list[Path]:
+    """Return the files of one kernel's tables, or of all kernels', earlier folders first.
+
+    A folder that cannot be listed is an error, since it may hide a table. Path.glob would pass over it.
+    """
+    models = [
+        path
+        for folder in folders
+        for path in _listing(folder)
+        if not path.name.startswith(".") and path.name != "lost+found" and _is_folder(path)
+    ]
+    files = (path for model in models for path in _listing(model) if path.suffix == ".yaml")
+    return [path for path in files if kernel in (None, path.stem)]
+
+
+def find_tables(manifest: Manifest, folders: Sequence[Path], of_plain: Iterable[Table] | None = None) -> list[Table]:
+    """Return the kernel's tables for every GPU model, earlier folders first.
+
+    A specialised kernel also gets what `inherited` takes from the plain kernel's tables. Those are read here unless
+    they are given.
+    """
+    tables = [load_table(manifest, path) for path in table_files(folders_of(manifest, folders), manifest.name)]
+    if manifest.specializes and of_plain is None:
+        of_plain = find_tables(load_manifest(manifest.folder), folders)
+    return tables + inherited(manifest, of_plain or ())
+
+
+def folders_of(manifest: Manifest, folders: Iterable[Path]) -> list[Path]:
+    """Return the folders that apply to a kernel. The shipped tables do not, for a user's kernel of the same name."""
+    return [folder for folder in folders if folder != SHIPPED or manifest.folder.parent.parent == PROFILES.parent]
+
+
+def inherited(special: Manifest, of_plain: Iterable[Table]) -> list[Table]:
+    """Return tables with no entries, which give a specialised kernel the plain one's marks and rejections."""
+    tables = []
+    for table in of_plain:
+        rejected = []
+        for each in table.rejected:
+            if variant := special.variants.get(each.candidate.variant.name):
+                shared = {name: value for name, value in each.problem.items() if name in special.problem}
+                config = {name: each.candidate.config.get(name, value) for name, value in variant.default.items()}
+                problem = read_problem(special, DocValue(shared, table.file))
+                rejected.append(replace(each, problem=problem, candidate=Candidate(variant, config)))
+        is_invariant = table.batch_invariant and bool(special.batch_sizes)
+        if rejected or is_invariant:
+            tables.append(
+                Table(special.name, table.gpu, (), table.file, special.specializes, is_invariant, (*rejected,))
+            )
+    return tables
 
 
 def find_gpu(name: str, target: Target | None, folders: Iterable[Path]) -> GpuModel:
-    """A GPU model by name: from a table's header, a target's own card, or else the SM count that ends the name."""
+    """Return a GPU model by name: from a table's header, a target's own card, or the SM count that ends the name."""
     name = name.lower()
     known = {each.card.name: each.card for each in all_targets().values()}
-    for path in reversed([path for folder in folders for path in sorted(folder.glob("*/*.yaml"))]):
-        if path.parent.name == name:
-            known[name] = read_header(DocValue.read(path))[0]
+    if path := next((path for path in table_files(folders) if path.parent.name == name), None):
+        known[name] = read_header(DocValue.read(path))[0]
     if name in known:
         if target and known[name].target != target.name:
             raise InputError(f"{name} is {known[name].target}, not {target.name}")
@@ -49,6 +110,22 @@ def find_gpu(name: str, target: Target | None, folders: Iterable[Path]) -> GpuMo
     if not count or not target:
         raise InputError(f"{unknown('GPU', name, known)} (a new one is named like MODEL-132sm, and needs --target)")
     sms = int(count[1])
-    return GpuModel(
-        name, target.name, sms, target.card.max_shared, tuple(sms // (i + 1) for i in range(len(target.card.clusters)))
-    )
+    clusters = tuple(sms // size for size in range(1, len(target.card.clusters) + 1))
+    return GpuModel(name, target.name, sms, target.card.max_shared, clusters)
+
+
+def _is_folder(path: Path) -> bool:
+    """Return whether the path is a folder. A link to nothing is an error, as it may have led to tables."""
+    try:
+        if path.is_symlink():
+            path.stat()
+        return path.is_dir()
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}, so the tables there cannot be read") from None
+
+
+def _listing(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.iterdir()) if _is_folder(folder) else []
+    except OSError as error:
+        raise InputError(f"{folder}: {error.strerror}, so the tables there cannot be read") from None

@@ -1,1 +1,1 @@
-"""This package tunes a range of one size, such as m=1..16384."""
+"""This package tunes a range of one size. `job.py` leads, and predicts from a few timed sizes which config wins."""

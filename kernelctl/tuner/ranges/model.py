@@ -1,7 +1,7 @@
-"""Every config's time at every point of a range, from its outline and the few points where it was timed.
+"""This module predicts every config's time over a range, from a prior and the few points where it was timed.
 
-All times are logarithms. What an outline misses is a Gaussian process for each config. It is alike where tiles and
-waves are equally full, so a time at one size also tells about the same place in the next wave.
+All times are logarithms. A prior is the curve that the manifest's arithmetic gives. Its residual is a Gaussian process.
+That is alike where tiles and waves are equally full, so one time also tells about the same place in the next wave.
 """
 
 import math
@@ -14,12 +14,12 @@ from kernelctl.spec.manifest.model import Candidate
 from kernelctl.tuner.ranges.size_grid import Curve, Mask, SizeGrid
 
 NOISE = 0.004  # of one brief timing
-STRAY = 0.05  # how far a config strays from its outline at unlike points
+SCATTER = 0.05  # how far a config differs from its prior at unlike points
 UNLIKENESS = np.array([0.1, 1.2, 0.8])  # for each doubling of the size, share of padding, and log of the time per row
 TREND, TREND_DOUBLINGS = 0.3, 7  # a slow drift on top, as what limits a config changes
-COMMON_DRIFT = 0.1  # the most, for each doubling, that is put down to an error that all outlines share
+COMMON_DRIFT = 0.1  # the most, for each doubling, that is put down to an error that all priors share
 DEVIATIONS = 3  # what counts as possible; the errors have long tails
-WORTH_A_LOOK = 0.07  # a gain that is possible and larger than this is measured
+WORTH_MEASURING = 0.07  # a gain that is possible and larger than this is measured
 # What a further entry must save, in squared loss times doublings: 1% over half a doubling, or 4% over a 32nd of one.
 ENTRY_PRICE = 5e-5
 CLOSE = 0.01  # a config that is within this of the favourite is a rival, however sure its time
@@ -28,59 +28,63 @@ WIDEST_POINT = 1 / 8  # in doublings; or else noise would give each of the small
 
 
 class ConfigModel:
-    """One config. `time` and `variance` exist once it has learnt something."""
+    """A `ConfigModel` predicts one config's `time` and its `variance` at each point, once it has learnt a time."""
 
     def __init__(self, prior: Curve, sizes: Curve, padding: Curve) -> None:
         self._prior, self._doublings = prior, np.log2(sizes)
         self._traits = (UNLIKENESS[:, None] * [self._doublings, padding, prior - np.log(sizes)]).astype(np.float32)
-        self.misses: dict[int, float] = {}  # at the points where it was timed
+        self.residuals: dict[int, float] = {}  # at the points where it was timed
 
     def learn(self, point: int, time: float) -> None:
-        self.misses[point] = time - self._prior[point]
-        points, misses = list(self.misses), np.array(list(self.misses.values()))
+        self.residuals[point] = time - self._prior[point]
+        points, residuals = list(self.residuals), np.array(list(self.residuals.values()))
         unlike = np.abs(self._traits[:, points, None] - self._traits[:, None]).sum(axis=0)
         apart = (self._doublings[points, None] - self._doublings) / TREND_DOUBLINGS
-        # The 1 is for the outline's unknown factor.
-        covariance = 1 + STRAY**2 * np.exp(-unlike, dtype=float) + TREND**2 * np.exp(-(apart**2) / 2)
+        # The 1 is for the prior's unknown factor.
+        covariance = 1 + SCATTER**2 * np.exp(-unlike, dtype=float) + TREND**2 * np.exp(-(apart**2) / 2)
         weights = np.linalg.solve(covariance[:, points] + NOISE**2 * np.eye(len(points)), covariance)
-        self.time: Curve = self._prior + misses.mean() + (misses - misses.mean()) @ weights
-        self.variance: Curve = (1 + STRAY**2 + TREND**2 - (weights * covariance).sum(axis=0)).clip(0)
+        self.time: Curve = self._prior + residuals.mean() + (residuals - residuals.mean()) @ weights
+        self.variance: Curve = (1 + SCATTER**2 + TREND**2 - (weights * covariance).sum(axis=0)).clip(0)
         self.variance[points] = 0  # there is no more to learn there
 
 
 class Segment(NamedTuple):
+    """A `Segment` is a run of points with one winner."""
+
     first: int
     last: int
     config: Candidate
 
 
 class RangeModel:
-    def __init__(self, size_grid: SizeGrid, incumbents: Mapping[Candidate, Mask]) -> None:
+    """A `RangeModel` has a `ConfigModel` for each config that has been timed."""
+
+    def __init__(self, grid: SizeGrid, incumbents: Mapping[Candidate, Mask]) -> None:
         """`incumbents` says where the table has each config now."""
-        self._size_grid, self._incumbents = size_grid, incumbents
+        self._grid, self._incumbents = grid, incumbents
         self.config_models: dict[Candidate, ConfigModel] = {}
         self._levels: dict[int, float] = {}  # by point
-        self.weights = np.minimum(np.diff(np.log2(size_grid.sizes), prepend=-np.inf), WIDEST_POINT)
+        self.weights = np.minimum(np.diff(np.log2(grid.sizes), prepend=-np.inf), WIDEST_POINT)
 
     def learn(self, point: int, times: Mapping[Candidate, float], occupancy: Callable[[Candidate], int]) -> None:
-        """Microseconds that were measured together."""
-        logs, sizes = {config: math.log(us) for config, us in times.items()}, self._size_grid.sizes
+        """Learn times, in microseconds, that were measured together at one point."""
+        logs, sizes = {config: math.log(us) for config, us in times.items()}, self._grid.sizes
         if logs and point not in self._levels:
             self._levels[point] = self._level(point, logs)
         for config, time in logs.items():
             if config not in self.config_models:
-                prior, padded = self._size_grid.prior(config, occupancy(config)), self._size_grid.padded(config)
+                prior, padded = self._grid.prior(config, occupancy(config)), self._grid.padded(config)
                 self.config_models[config] = ConfigModel(prior, sizes, 1 - sizes / padded)
             self.config_models[config].learn(point, time - self._levels[point])
 
     def _level(self, point: int, logs: Mapping[Candidate, float]) -> float:
-        """The error that all outlines share, which changes only slowly.
+        """Return the error that all priors share at a point, which changes only slowly.
 
         A sudden surprise is the timed configs' own, even if they agree, since favourites tend to be alike.
         """
         if not self._levels:
             return 0
-        doublings, points = np.log2(self._size_grid.sizes), sorted(self._levels)
+        doublings, points = np.log2(self._grid.sizes), sorted(self._levels)
         expected = np.interp(doublings[point], doublings[points], [self._levels[each] for each in points])
         leeway = NOISE + COMMON_DRIFT * np.abs(doublings[points] - doublings[point]).min()
         errors = [
@@ -104,7 +108,7 @@ class RangeModel:
 
 
 class Predictions:
-    """The forecast for some configs, each where it is allowed. Rows are configs, and columns are points."""
+    """`Predictions` holds some configs' predicted losses, with a row for each config and a column for each point."""
 
     def __init__(self, configs: list[Candidate], times: Curve, variances: Curve, weights: Curve) -> None:
         self.configs, self._weights = configs, weights
@@ -112,26 +116,27 @@ class Predictions:
         self.is_served = np.isfinite(times[best])
         self.losses = times - np.where(self.is_served, times[best], 0)
         # How much faster than the favourite each might be.
-        self._hopes = DEVIATIONS * np.sqrt(variances + variances[best]) - self.losses
-        self._hopes[best] = np.where(self.is_served, 0, -np.inf)
-        self.doubts: Curve = self._hopes.max(axis=0)
+        self._possible_gains = DEVIATIONS * np.sqrt(variances + variances[best]) - self.losses
+        self._possible_gains[best] = np.where(self.is_served, 0, -np.inf)
+        self.doubts: Curve = self._possible_gains.max(axis=0)
 
     def loss_with(self, configs: Sequence[Candidate]) -> float:
+        """Return the mean loss over the range if only these configs may win."""
         wanted = set(configs)
         least = self.losses[[*(config in wanted for config in self.configs), True]].min(axis=0)
         return float(np.average(least[self.is_served], weights=self._weights[self.is_served]))
 
     def rivals(self, point: int) -> list[Candidate]:
-        """The favourite, and then those that might beat it, the likeliest first."""
-        rows = np.flatnonzero((self._hopes[:, point] > WORTH_A_LOOK / 3) | (self.losses[:, point] < CLOSE))
-        ranks = {row: (self.losses[row, point] > 0, -self._hopes[row, point]) for row in rows.tolist()}
+        """Return the favourite, and then those that might beat it, the likeliest first."""
+        rows = np.flatnonzero((self._possible_gains[:, point] > WORTH_MEASURING / 3) | (self.losses[:, point] < CLOSE))
+        ranks = {row: (self.losses[row, point] > 0, -self._possible_gains[row, point]) for row in rows.tolist()}
         return [self.configs[row] for row in sorted(ranks, key=ranks.__getitem__)]
 
     def segments(self) -> list[Segment]:
-        """The division that costs least, in losses and entries. Points that no config serves are left out."""
+        """Return the division that costs least in losses and entries. Points that no config serves are left out."""
         costs = self.losses**2 * self._weights
         totals, starts = np.full(len(costs), np.inf), np.zeros(len(costs), int)
-        endings: list[Segment | None] = []  # for each point, the last piece of the best division that ends there
+        endings: list[Segment | None] = []  # for each point, the last segment of the best division that ends there
         for point, is_served in enumerate(self.is_served):
             anew = (totals.min() if endings and endings[-1] else 0) + ENTRY_PRICE
             starts[totals > anew] = point

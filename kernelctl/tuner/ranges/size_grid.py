@@ -1,4 +1,4 @@
-"""What a manifest says about a range of sizes: where each config competes, and where its time should step."""
+"""This module evaluates a manifest over a range of sizes: where each config competes, and where its time steps."""
 
 import math
 import random
@@ -19,24 +19,24 @@ from kernelctl.spec.size_range import SizeRange, as_written, resized
 from kernelctl.spec.target import GpuModel
 from kernelctl.tuner.cost.estimate import rates
 
-MESH_BITS = 7  # every size up to 256, and then 128 for each doubling: the multiples of 32 from 4,096, say
+GRID_BITS = 7  # every size up to 256, and then 128 for each doubling: the multiples of 32 from 4,096, say
 
 Mask = NDArray[np.bool_]
 Curve = NDArray[np.float64]
 
 
 class SizeGrid:
-    """A mesh of sizes over a range. Each point stands for the sizes after the point before it, up to its own."""
+    """A `SizeGrid` has points spread over a range. Each stands for the sizes above the one before, up to its own."""
 
-    def __init__(self, manifest: Manifest, problem: Problem, span: SizeRange, gpu: GpuModel) -> None:
-        self.manifest, self.span, self._problem, self._gpu = manifest, span, problem, gpu
-        self.step = _common_step(manifest, span)
-        every = [self.case(size) for size in _mesh(span, self.step)]
+    def __init__(self, manifest: Manifest, problem: Problem, size_range: SizeRange, gpu: GpuModel) -> None:
+        self.manifest, self.size_range, self._problem, self._gpu = manifest, size_range, problem, gpu
+        self.step = _common_step(manifest, size_range)
+        every = [self.case(size) for size in _grid_sizes(size_range, self.step)]
         self.cases = [case for case in every if is_work(case)]
         if not self.cases:
             every[-1].check_contract()
-            raise InputError(f"{every[-1]}: the outputs are empty over all of {span.axis}={span}")
-        self.sizes = np.array([case.problem[span.axis] for case in self.cases])
+            raise InputError(f"{every[-1]}: the outputs are empty over all of {size_range.axis}={size_range}")
+        self.sizes = np.array([case.problem[size_range.axis] for case in self.cases])
         self._known: dict[tuple[object, ...], Any] = {}
         self._scope: Scope = {name: np.asarray(value) for name, value in self.cases[0].scope.items()}
         for name, value in self.cases[0].scope.items():
@@ -44,38 +44,40 @@ class SizeGrid:
                 self._scope[name] = np.array([case.scope[name] for case in self.cases])
 
     def __str__(self) -> str:
-        return f"{self.manifest.name} {describe(as_written(self._problem, self.span))}"
+        return f"{self.manifest.name} {describe(as_written(self._problem, self.size_range))}"
 
     def case(self, size: int) -> Case:
-        return Case.nominal(self.manifest, resized(self.manifest, self._problem, self.span.axis, size), self._gpu)
+        return Case.nominal(self.manifest, resized(self.manifest, self._problem, self.size_range.axis, size), self._gpu)
 
     def covered(self, first: int, last: int) -> SizeRange:
-        """The sizes that a run of points stands for."""
-        start = int(self.sizes[first - 1]) + 1 if first else self.span.first
-        return SizeRange(self.span.axis, start, int(self.sizes[last]) if last + 1 < len(self.sizes) else self.span.last)
+        """Return the sizes that a run of points stands for."""
+        start = int(self.sizes[first - 1]) + 1 if first else self.size_range.first
+        return SizeRange(
+            self.size_range.axis, start, int(self.sizes[last]) if last + 1 < len(self.sizes) else self.size_range.last
+        )
 
-    def within(self, span: SizeRange) -> Mask:
-        return (span.first <= self.sizes) & (self.sizes <= span.last)
+    def within(self, size_range: SizeRange) -> Mask:
+        return (size_range.first <= self.sizes) & (self.sizes <= size_range.last)
 
     def untuned(self, tuned: Iterable[int], count: int) -> Iterator[Case]:
-        """A random size from each of `count` equal parts of the range on a log scale, and none of those points."""
-        rng, (low, high) = random.Random(0), (math.log2(self.span.first), math.log2(self.span.last + 1))
+        """Yield a random case from each of `count` parts of the range, equal on a log scale, avoiding tuned points."""
+        rng, (low, high) = random.Random(0), (math.log2(self.size_range.first), math.log2(self.size_range.last + 1))
         taken = {int(self.sizes[point]) for point in tuned}
         for part in range(count):
             for _ in range(20):
                 size = int(2 ** (low + (high - low) * (part + rng.random()) / count)) // self.step * self.step
-                if size >= self.span.first and size not in taken and is_work(case := self.case(size)):
+                if size >= self.size_range.first and size not in taken and is_work(case := self.case(size)):
                     taken.add(size)
                     yield case
                     break
 
-    def ladder(self, per_doubling: int) -> list[int]:
-        """The two ends, and points between at even ratios that include the powers of two."""
-        rungs = np.ceil(np.log2(self.sizes) * per_doubling - 1e-9)
-        return sorted({0, *np.flatnonzero(np.diff(rungs, append=math.inf)).tolist()})
+    def log_spaced(self, per_doubling: int) -> list[int]:
+        """Return the two ends, and points between at even ratios that include the powers of two."""
+        levels = np.ceil(np.log2(self.sizes) * per_doubling - 1e-9)
+        return sorted({0, *np.flatnonzero(np.diff(levels, append=math.inf)).tolist()})
 
-    def reach(self, candidate: Candidate) -> tuple[Mask, Mask]:
-        """Where its `require` and its grids allow a config, and where its `consider` holds."""
+    def masks(self, candidate: Candidate) -> tuple[Mask, Mask]:
+        """Return where a config's `require` and its grids allow it, and where its `consider` holds."""
         scope = {**self._scope, **candidate.config}
         legal = self._all(candidate.variant.require, scope)
         for launch in candidate.variant.launches:
@@ -85,7 +87,7 @@ class SizeGrid:
         return legal, self._all(candidate.variant.consider, scope)
 
     def prior(self, candidate: Candidate, occupancy: int) -> Curve:
-        """The log of a config's time, up to a constant, as far as arithmetic can tell.
+        """Return the log of a config's time, up to a constant, as far as arithmetic can tell.
 
         That is its `cost` or, with none, the padded work of a block times the waves of blocks.
         """
@@ -102,9 +104,9 @@ class SizeGrid:
         return np.asarray(np.log(np.nan_to_num(times).clip(1e-9, 1e18)), float)
 
     def padded(self, candidate: Candidate) -> NDArray[np.int64]:
-        """The sizes in whole tiles, a tile being whatever the grids divide the size by and round up."""
+        """Return the sizes rounded up to whole tiles. A tile is whatever a grid divides the size by, rounding up."""
         scope, padded = {**self._scope, **candidate.config}, self.sizes
-        for expr in _tiles(candidate.variant, self.span.axis):
+        for expr in _tiles(candidate.variant, self.size_range.axis):
             tile = np.maximum(self._values(expr, scope), 1)
             padded = np.maximum(padded, -(-self.sizes // tile) * tile)
         return padded
@@ -116,7 +118,7 @@ class SizeGrid:
         return holds
 
     def _holds(self, condition: Expr, scope: Scope, limit: int | None = None) -> Any:
-        """Or, with a limit, whether the value keeps to it. Configs that agree on its params share the answer."""
+        """Return where a condition holds, or where a value keeps to a limit. Configs share it where they can."""
         key = (id(condition), limit, *(scope[name] for name in condition.node.variables if name not in self._scope))
         if key not in self._known:
             values = self._values(condition, scope)
@@ -139,29 +141,29 @@ def _tiles(variant: Variant, axis: str) -> list[Expr]:
     return [Expr("", tile) for size, tile in divisions if (size.op, size.value) == ("var", axis)]
 
 
-def _mesh(span: SizeRange, step: int) -> Iterator[int]:
-    size, last = round_up(span.first, step), span.last // step * step
+def _grid_sizes(size_range: SizeRange, step: int) -> Iterator[int]:
+    size, last = round_up(size_range.first, step), size_range.last // step * step
     while size < last:
         yield size
-        size = round_up(round_up(size + 1, 1 << max(size.bit_length() - 1 - MESH_BITS, 0)), step)
+        size = round_up(round_up(size + 1, 1 << max(size.bit_length() - 1 - GRID_BITS, 0)), step)
     yield last
 
 
-def _common_step(manifest: Manifest, span: SizeRange) -> int:
-    """If some configs ask for multiples of a number, only those are tuned. Between them, lookup finds what is legal."""
+def _common_step(manifest: Manifest, size_range: SizeRange) -> int:
+    """Return the number that some configs ask for multiples of. Only those are tuned; lookup serves the others."""
     step = 1
     for rules, params in [(manifest.require, {}), *((v.require, v.params) for v in manifest.variants.values())]:
         for node in _nodes(rule.condition for rule in rules):
-            if node.op == "mod" and (node.args[0].op, node.args[0].value) == ("var", span.axis):
+            if node.op == "mod" and (node.args[0].op, node.args[0].value) == ("var", size_range.axis):
                 by = node.args[1]
                 values = [by.value] if by.op == "const" else params[by.value].values if by.value in params else []
                 for wider in (math.lcm(step, value) for value in values if isinstance(value, int) and value):
-                    step = wider if cdiv(span.first, wider) <= span.last // wider else step
+                    step = wider if cdiv(size_range.first, wider) <= size_range.last // wider else step
     return step
 
 
 def _nodes(exprs: Iterable[Expr]) -> Iterator[Node]:
-    """Each part of the expressions, once."""
+    """Yield each node of the expressions once."""
     seen, pending = set(), [expr.node for expr in exprs]
     while pending:
         if id(node := pending.pop()) not in seen:

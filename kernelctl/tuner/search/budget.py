@@ -1,4 +1,4 @@
-"""What `tune --budget` allows: a count of configs for each problem, or a time for the whole run."""
+"""This module reads `tune --budget`, and shares its time among the problems."""
 
 import math
 import re
@@ -16,6 +16,8 @@ SEARCH_SHARE = 0.8  # of a problem's time; the finals get the rest
 
 @dataclass(frozen=True)
 class Budget:
+    """A `Budget` is a count of configs for each problem, or a time for the whole run."""
+
     count: float = math.inf  # configs for each problem
     ends: float = math.inf  # by time.monotonic()
     jobs: int | None = None  # compiler processes
@@ -35,11 +37,12 @@ class Budget:
         return time.monotonic() >= self.ends
 
     def search_ends(self, problems_left: int) -> float:
-        """When the next problem's search should stop. Time that one problem does not use goes to the others."""
+        """Return when the next problem's search should stop. Time that one does not use goes to the others."""
         now = time.monotonic()
         return now + SEARCH_SHARE * (self.ends - now) / problems_left
 
     @property
     def batch(self) -> int:
+        """Return how many configs are compiled together."""
         compilers = self.jobs or default_jobs()
         return int(max(BATCH, min(compilers, self.count / MIN_ROUNDS)))

@@ -1,4 +1,4 @@
-"""Spending a budget on one case: the search's rows become configs, which are compiled a batch at a time."""
+"""This module spends a budget on one case. It compiles and tries the configs that the search asks for, in batches."""
 
 import math
 import time
@@ -19,10 +19,14 @@ SAMPLE = 12_000  # configs; a larger space is sampled, and the sample grows arou
 FROM_COST_MODEL = 3
 
 Trial = Callable[[Candidate], float | None]  # a config's time, or None if it fails
-Spread = Callable[[Callable[[Candidate], object], Iterable[Candidate]], Iterable[object]]  # `map`, maybe on many GPUs
+MapFunction = Callable[
+    [Callable[[Candidate], object], Iterable[Candidate]], Iterable[object]
+]  # `map`, maybe on many GPUs
 
 
 class SearchLoop:
+    """A `SearchLoop` connects a `BayesianSearch`, which knows only numbers, to the compilers and an evaluator."""
+
     def __init__(
         self,
         case: Case,
@@ -30,16 +34,16 @@ class SearchLoop:
         plans: dict[Candidate, Plan],
         pool: CompilerPool,
         budget: Budget,
-        spread: Spread = map,
+        map_configs: MapFunction = map,
     ) -> None:
         """`plans` is the space or a sample of it, and gains every config that is added to the sample."""
         self._case, self._space, self._plans, self._pool, self._budget = case, space, plans, pool, budget
-        self._spread = spread
+        self._map_configs = map_configs
         self._guesses: list[float | None] = []
         self._times: dict[Candidate, float | None] = {}
 
     def run(self, starts: Sequence[Candidate], trial: Trial, ends: float) -> None:
-        """Stops at `ends` if a config works by then, and otherwise when one does or the whole budget is spent."""
+        """Search until `ends`. If no config works by then, go on until one does or the whole budget is spent."""
         self._plans |= self._space.among(starts)
         starts = [candidate for candidate in dict.fromkeys(starts) if candidate in self._plans]
         is_sample = self._space.size > SAMPLE
@@ -64,7 +68,7 @@ class SearchLoop:
                     search.extend(*self._describe(configs))
 
     def _try(self, batch: list[Candidate], trial: Trial, ends: float) -> bool:
-        """False if the time ran out."""
+        """Try a batch of configs, and return False if the time ran out."""
         compiling = [[self._pool.submit(step.unit) for step in self._plans[c].steps] for c in batch]
 
         def in_time() -> Iterator[Candidate]:
@@ -77,10 +81,10 @@ class SearchLoop:
         def record(candidate: Candidate) -> None:
             self._times[candidate] = trial(candidate)
 
-        return len(list(self._spread(record, in_time()))) == len(batch)
+        return len(list(self._map_configs(record, in_time()))) == len(batch)
 
     def _describe(self, configs: list[Candidate]) -> tuple[list[Column], Column]:
-        """A column for the variant and for each name of a param, and the cost model's guesses."""
+        """Return a column for the variant and for each name of a param, and the cost model's guesses."""
         self._guesses += [guessed_us(self._case, c, self._plans[c]) for c in configs[len(self._guesses) :]]
         names = dict.fromkeys(name for variant in dict.fromkeys(c.variant for c in configs) for name in variant.params)
         columns: list[Column] = [[candidate.config.get(name) for candidate in configs] for name in names]

@@ -1,0 +1,120 @@
+"""This module selects configs from the tables' entries: a problem's own, or else the nearest."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelctl.runtime.select.rejections import BuildKey, Rejections, build_key
+from kernelctl.runtime.select.selector import Proposal, Query
+from kernelctl.spec.manifest.model import Candidate, Manifest, Problem
+from kernelctl.spec.tables.entry import Entry
+from kernelctl.spec.tables.table import Table
+from kernelctl.spec.target import GpuModel
+
+RANGE_SLACK = 1.5  # a group's entries serve this far past its smallest and its largest size
+
+
+@dataclass(frozen=True)
+class EntryGroup:
+    """An `EntryGroup` holds the entries that are searched together: one GPU model's, for one set of choices."""
+
+    gpu: GpuModel
+    estimated: bool
+    entries: list[Entry]
+    sizes: Sequence[str]
+
+    @cached_property
+    def bounds(self) -> dict[str, NDArray[np.int64]]:
+        """Return two rows for each size: the least that each entry was tuned for, and the greatest."""
+        return {name: np.array([entry.bounds(name) for entry in self.entries], np.int64).T for name in self.sizes}
+
+    @cached_property
+    def caps(self) -> NDArray[np.int64]:
+        return np.array([entry.sms or 0 for entry in self.entries])
+
+    def nearest(self, query: Query) -> list[Entry]:
+        """Return the entries, the nearest first, or none if the problem is outside the sizes that they serve."""
+        problem = query.case.problem
+        for name in query.sizes:
+            size, bounds = float(max(int(problem[name]), 1)), self.bounds[name]
+            if size * RANGE_SLACK < max(bounds.min(), 1) or size > max(bounds.max(), 1) * RANGE_SLACK:
+                return []
+        closest = {name: np.clip(problem[name], *self.bounds[name]) for name in self.sizes}
+        zeros = np.zeros(len(self.entries))
+        far = zeros + distance([problem[name] for name in query.sizes], [closest[name] for name in query.sizes])
+        differs = np.any([zeros, *(own != problem[name] for name, own in closest.items())], axis=0)
+        return [self.entries[index] for index in np.lexsort((differs, self.caps != (query.cap or 0), far)).tolist()]
+
+
+class TableSelector:
+    """A `TableSelector` proposes the entries that have the problem's compile-time choices."""
+
+    def __init__(self, manifest: Manifest, tables: Sequence[Table], rejections: Rejections) -> None:
+        """Group the entries. Of two for one problem, the earlier table's comes first, and a range's comes last."""
+        self.manifest = manifest
+        self.groups: dict[BuildKey, dict[tuple[str, bool], EntryGroup]] = defaultdict(dict)
+        self._targets = {table.gpu.target for table in tables if table.entries}
+        for table in tables:
+            for entry in sorted(table.entries, key=lambda entry: entry.size_range is not None):
+                if not (rejections and rejections.refuting(entry)):
+                    groups = self.groups[build_key(manifest, entry.problem, table.gpu.target)]
+                    empty = EntryGroup(table.gpu, entry.estimated, [], manifest.sizes)
+                    groups.setdefault((table.gpu.name, entry.estimated), empty).entries.append(entry)
+
+    def rank(self, query: Query) -> Iterator[Proposal]:
+        gpu = query.gpu
+        if self._targets and gpu.target not in self._targets:
+            query.passed_over.append(f"the tables are for {', '.join(sorted(self._targets))}, not {gpu.target}")
+        for group in self.groups_for(query.case.problem, gpu):
+            if not (entries := group.nearest(query)):
+                query.passed_over.append(f"the problem is outside the range that is tuned for {group.gpu.name}")
+            yield from (_proposal(query, group, entry) for entry in entries)
+
+    def configs(self, problem: Problem, gpu: GpuModel) -> list[Candidate]:
+        return [entry.candidate for group in self.groups_for(problem, gpu) for entry in group.entries]
+
+    def groups_for(self, problem: Problem, gpu: GpuModel) -> list[EntryGroup]:
+        """Return the groups that apply, in order.
+
+        This model's measurements come first, then other models' by their likeness, then the estimates for this model
+        and for its target.
+        """
+        groups = self.groups.get(build_key(self.manifest, problem, gpu.target), {}).values()
+        usable = [group for group in groups if not group.estimated or group.gpu.name in (gpu.name, gpu.target)]
+        return sorted(usable, key=lambda g: (g.estimated, g.gpu.name != gpu.name, abs(g.gpu.sms - gpu.sms), g.gpu.name))
+
+
+def distance(wanted: Iterable[Any], tuned: Iterable[Any]) -> Any:
+    """Return the product of the sizes' ratios, squared where the tuned size is the smaller. Those may be arrays.
+
+    A config for a larger problem wastes part of a tile at worst. One for a smaller problem repeats its loads.
+    """
+    product: Any = 1.0
+    for pair in zip(wanted, tuned, strict=True):
+        size, own = (np.maximum(each, 1.0) for each in pair)
+        product = product * np.where(own >= size, own / size, (size / own) * (size / own))
+    return product
+
+
+def _proposal(query: Query, group: EntryGroup, entry: Entry) -> Proposal:
+    gpu, sizes = query.gpu, entry.size_range
+    is_exact = entry.sms == query.cap and all(entry.serves(name, query.case.problem[name]) for name in query.sizes)
+    which = f"the neighbour {entry}" if not is_exact else f"the range {sizes.axis}={sizes}" if sizes else "this problem"
+    if group.estimated:
+        return Proposal(entry.candidate, "estimate", f"estimated, not measured, for {which} on {group.gpu.name}", entry)
+    reason = f"tuned for {which} on {group.gpu.name}"
+    is_verified = is_exact and _has_other_sizes(query, entry)
+    if group.gpu.name != gpu.name:
+        return Proposal(entry.candidate, "borrowed", f"{reason}, not on {gpu.name}", entry, is_verified)
+    return Proposal(entry.candidate, "exact" if is_exact else "neighbour", reason, entry, is_verified)
+
+
+def _has_other_sizes(query: Query, entry: Entry) -> bool:
+    """Return whether the sizes that lookup does not go by are the entry's too."""
+    manifest, problem = query.case.manifest, query.case.problem
+    return all(entry.serves(name, problem[name]) for name in manifest.sizes if name not in manifest.selectors)

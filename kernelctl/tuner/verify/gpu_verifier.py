@@ -1,0 +1,241 @@
+"""This module verifies winners and fallbacks at ragged sizes on a GPU."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any
+
+from kernelctl.measure.results import Fault
+from kernelctl.runtime.kernel_store import MAX_FAILED_BUILDS
+from kernelctl.runtime.select.defaults import Fallbacks
+from kernelctl.runtime.select.rejections import Rejections
+from kernelctl.spec.manifest.model import Candidate, Problem, describe
+from kernelctl.spec.problem import Case
+from kernelctl.spec.size_range import resized
+from kernelctl.spec.tables.entry import Entry
+from kernelctl.spec.workload import Task
+from kernelctl.tuner.verify import ragged_sizes
+from kernelctl.tuner.verify.checker import Checker, Trial
+from kernelctl.tuner.verify.ragged_sizes import Box, can_run
+from kernelctl.tuner.verify.rejection_log import RejectionLog, choices_key, is_wrong, wrong_results
+from kernelctl.tuner.verify.requirement import suggest_requirement
+from kernelctl.tuner.verify.row_bits import RowBits
+from kernelctl.tuner.verify.verifier import Failure, Findings, KernelTables, Verifier, fault_of
+
+MAX_KNOWN_FAILURES = 3  # problems where one of a variant's configs failed, at which its others are verified too
+
+
+@dataclass
+class _Group:
+    """A `_Group` is what is known of the problems that have one set of compile-time choices."""
+
+    start: Case  # one of them
+    box: Box  # the sizes that their entries may serve
+    has_grown: bool  # this run's problems widen the box
+    unverified: list[Entry]  # the table's old entries
+    served: dict[Candidate, Entry]  # one entry for each config that has any
+    fallbacks: list[Candidate] = field(default_factory=list)
+    settled_at: tuple[int, int] | None = None  # how many rejections and served configs the fallbacks were verified with
+    done: set[tuple[Any, ...]] = field(default_factory=set)
+
+    def is_new(self, *what: object) -> bool:
+        """Return True the first time that it is given these arguments."""
+        is_new = what not in self.done
+        self.done.add(what)
+        return is_new
+
+
+class GpuVerifier(Verifier):
+    """A `GpuVerifier` checks all that a table's new entries will cause lookup to serve. Threads may share it."""
+
+    def __init__(self, tables: KernelTables, checker: Checker, fresh: bool) -> None:
+        super().__init__(tables)
+        self._checker, self._fresh = checker, fresh
+        self._log, self._row_bits = RejectionLog(tables, checker), RowBits(checker)
+        self._lock = threading.RLock()
+        self._groups: dict[tuple[Any, ...], _Group] = {}
+        self._advised: set[str] = set()
+
+    def known_faults(self, case: Case, axis: str | None = None) -> Mapping[Candidate, Fault]:
+        names = [name for name in self._manifest.selectors if name != axis]
+        with self._lock:
+            self._group(case)
+            here = (
+                each for each in self._log.of(case.problem) if all(each.problem[n] == case.problem[n] for n in names)
+            )
+            return {rejection.candidate: fault_of(rejection) for rejection in here}
+
+    def verify_range(self, entries: Sequence[Entry]) -> dict[Candidate, Fault]:
+        faults: dict[Candidate, Fault] = {}
+        with self._lock:
+            self._verify_entries(entries)
+            # A config that has passed with every size ragged needs no more checks along the range.
+            for entry in entries:
+                if entry.size_range and self._log.has(entry.problem, config := entry.candidate):
+                    axis, case = entry.size_range.axis, entry.case(self._manifest)
+                    first, last = entry.bounds(axis)
+                    sizes = (first + 1, (first + last) // 2, last)
+                    trials = [
+                        (ragged_sizes.ragged(case, config, {axis: n}, {axis: (first, last)}), config) for n in sizes
+                    ]
+                    for failure in wrong_results(self._checker, trials)[:1]:
+                        self._log.add(failure, always=True)
+                        place = f"at {axis}={failure.case.problem[axis]}"
+                        faults[config] = replace(failure.fault, detail=f"{place}: {failure.fault.detail}")
+        return faults
+
+    def verify(self, case: Case, entries: Sequence[Entry], failures: Sequence[Failure]) -> None:
+        with self._lock:
+            group = self._group(case)
+            for failure in filter(is_wrong, failures):
+                self._log.add(failure)
+            self._verify_entries(entries)
+            self._settle(group)
+            for entry in entries if self._tables.batch_invariant else ():
+                self._compare_bits(group, entry)
+
+    def verify_table(self) -> None:
+        own = self._tables.own
+        entries = [entry for entry in own.entries if not entry.estimated and not entry.outdated]
+        with self._lock:
+            for problem in (*(entry.problem for entry in entries), *(each.problem for each in own.rejected)):
+                group = self._group(Case.nominal(self._manifest, problem, self._tables.gpu))
+                self._verify_old(group, lambda _: True)
+                self._settle(group)
+            for entry in entries if self._tables.batch_invariant else ():
+                self._compare_bits(self._group(entry.case(self._manifest)), entry)
+
+    def take_findings(self) -> Findings:
+        with self._lock:
+            findings, self._log.findings = self._log.findings, Findings()
+        return findings
+
+    def _group(self, case: Case) -> _Group:
+        """Return the case's group. The first time, drop its old rejections that no longer hold."""
+        key = choices_key(self._manifest, case.problem)
+        if key not in self._groups:
+            group = self._groups[key] = self._new_group(case)
+            if cleared := {
+                each.candidate for each in self._log.of(case.problem) if self._log.recheck(each, self._fresh)
+            }:
+                self._verify_old(group, cleared.__contains__)
+                self._settle(group)
+        return self._groups[key]
+
+    def _new_group(self, case: Case) -> _Group:
+        tables, key = self._tables, choices_key(self._manifest, case.problem)
+
+        def alike(rows: Iterable[Any]) -> list[Any]:
+            return [row for row in rows if choices_key(self._manifest, row.problem) == key]
+
+        stored = alike(entry for entries in self._log.stored_entries.values() for entry in entries)
+        own = [entry for entry in alike(tables.own.entries) if not entry.estimated and not entry.outdated]
+        old = [problem for entry in stored if entry.gpu.name == tables.gpu.name for problem in self._ends(entry)]
+        new = [problem for task in alike(tables.tasks) for problem in self._ends(task)]
+        box = ragged_sizes.served_box(self._manifest, [*old, *new] or [case.problem])
+        has_grown = bool(old) and box != ragged_sizes.served_box(self._manifest, old)
+        return _Group(case, box, has_grown, own, {entry.candidate: entry for entry in stored})
+
+    def _verify_old(self, group: _Group, wanted: Callable[[Candidate], bool]) -> None:
+        entries = [entry for entry in group.unverified if wanted(entry.candidate)]
+        group.unverified = [entry for entry in group.unverified if not wanted(entry.candidate)]
+        self._verify_entries(entries)
+
+    def _verify_entries(self, entries: Iterable[Entry], edges_only: bool = False) -> None:
+        """Verify each config near the problems that it has won, and at the edges of what it may serve."""
+        trials: list[Trial] = []
+        passed: dict[Candidate, Case] = {}
+        for entry in entries:
+            config, own = entry.candidate, entry.case(self._manifest)
+            group = self._group(own)
+            group.served.setdefault(config, entry)
+            if self._log.has(entry.problem, config) or not can_run(own, config):
+                continue
+            cases: list[Case] = []
+            for problem in () if edges_only else (entry.problem, *self._ends(entry)):
+                magnitudes = [int(problem[name]).bit_length() for name in group.box]
+                case = Case.nominal(self._manifest, problem, own.gpu)
+                if group.is_new(config, entry.sms, *magnitudes) and can_run(case, config):
+                    cases += ragged_sizes.near_winner(case, config, group.box)
+            if group.is_new(config, "edges"):
+                cases += ragged_sizes.at_edges(own, config, group.box, cases)
+            trials += [(case, config) for case in cases]
+            passed.setdefault(config, own)
+        self._run(trials, passed)
+
+    def _settle(self, group: _Group) -> None:
+        """Verify the group's fallbacks, and the configs that its rejections put in doubt, until no more fail."""
+        if group.has_grown:
+            group.has_grown = False
+            self._verify_entries(group.unverified, edges_only=True)
+        while group.settled_at != (state := (self._log.additions, len(group.served))):
+            group.settled_at = state
+            suspect = {each.candidate.variant for each in self._log.of(group.start.problem)}
+            if self._log.additions:
+                self._verify_old(group, lambda config: config.variant in suspect)  # noqa: B023
+            group.fallbacks = list(dict.fromkeys(self._fallbacks(group)))
+            trials = [t for c in group.fallbacks if group.is_new(c, "fallback") for t in self._far_trials(group, c)]
+            for config in dict.fromkeys([*group.fallbacks, *group.served]) if self._log.additions else ():
+                trials += islice(self._where_others_failed(group, config), MAX_KNOWN_FAILURES)
+            self._run(trials, {config: entry.case(self._manifest) for config, entry in group.served.items()})
+
+    def _fallbacks(self, group: _Group) -> Iterator[Candidate]:
+        """Yield the configs that lookup may give to the sizes that have no neighbour."""
+        tables, manifest, problem = self._tables, self._manifest, group.start.problem
+        own = replace(tables.own, entries=(*group.served.values(),), rejected=self._log.all())
+        rejections = Rejections(manifest, [own, *(replace(table, entries=()) for table in tables.others)])
+        fallbacks = Fallbacks(manifest, rejections, tables.batch_invariant)
+        usual = Fallbacks(manifest, Rejections(manifest, []), tables.batch_invariant)
+        needed = list(fallbacks.needed(problem, tables.gpu))
+        yield from needed
+        if rejections and needed != list(usual.needed(problem, tables.gpu)):
+            # Which of the measured configs steps in can change with each new entry.
+            yield from (config for config in group.served if not self._log.has(problem, config))
+        elif not all(self._builds(group, config) for config in needed):
+            spares = islice(fallbacks.spares(problem, tables.gpu), MAX_FAILED_BUILDS)
+            yield from islice((c for c in spares if c not in needed and self._builds(group, c)), 1)
+
+    def _builds(self, group: _Group, config: Candidate) -> bool:
+        start = ragged_sizes.legal_case([group.start], config, group.box)
+        return start is None or self._checker.compiled(start, config) is not None
+
+    def _far_trials(self, group: _Group, config: Candidate) -> list[Trial]:
+        own = [group.served[config].case(self._manifest)] if config in group.served else []
+        start = ragged_sizes.legal_case([*own, group.start], config, group.box)
+        return [(case, config) for case in ragged_sizes.for_fallback(start, config, group.box)] if start else []
+
+    def _where_others_failed(self, group: _Group, config: Candidate) -> Iterator[Trial]:
+        """Yield the problems that the config may serve, and at which another config of its variant was wrong."""
+        failed = [] if self._log.has(group.start.problem, config) else self._log.of(group.start.problem)
+        problems = {describe(each.problem): each.problem for each in failed if each.candidate.variant is config.variant}
+        for problem in problems.values():
+            case = Case.nominal(self._manifest, problem, self._tables.gpu)
+            if (config in group.fallbacks or ragged_sizes.is_inside(problem, group.box)) and can_run(case, config):
+                yield case, config
+
+    def _compare_bits(self, group: _Group, entry: Entry) -> None:
+        alike = [config for config in group.fallbacks if config.order == entry.candidate.order]
+        right = [config for config in (entry.candidate, *alike) if not self._log.has(entry.problem, config)]
+        self._row_bits.check(entry.case(self._manifest), right, group.box)
+
+    def _run(self, trials: list[Trial], passed: Mapping[Candidate, Case]) -> None:
+        """Run the trials and reject what fails. `passed` has a case at which each config was right."""
+        failures: dict[Candidate, list[Failure]] = defaultdict(list)
+        for failure in wrong_results(self._checker, trials):
+            failures[failure.config].append(failure)
+        for config, own in failures.items():
+            self._log.add(own[0])
+            self._log.findings.untuned.append(own[0])
+            good, variant = passed.get(config), config.variant.name
+            if variant not in self._advised and good and can_run(good, config):
+                self._advised.add(variant)
+                rule = suggest_requirement(self._checker, config, good, [failure.case for failure in own])
+                self._log.findings.requirements[variant] = rule
+
+    def _ends(self, row: Entry | Task) -> list[Problem]:
+        """Return the row's problem or, for a range, the problems at its two ends."""
+        if not (sizes := row.size_range):
+            return [row.problem]
+        return [resized(self._manifest, row.problem, sizes.axis, size) for size in (sizes.first, sizes.last)]
