@@ -43,8 +43,8 @@ def _read_torch(tensor: Any, stream: int | None) -> View:
 
 def _refuse_subclass(tensor: Any, stream: int | None) -> View:
     raise InputError(
-        f"is a {type(tensor).__name__}, whose values only torch's own operators can read; pass the plain tensor, such "
-        "as that of AsyncCollectiveTensor.wait() or DTensor.to_local()"
+        f"has the type {type(tensor).__name__}, whose values only torch's own operators can read; pass the plain "
+        "tensor, such as that of AsyncCollectiveTensor.wait() or DTensor.to_local()"
     )
 
 
@@ -53,7 +53,9 @@ def _read_by_protocol(array: Any, stream: int | None) -> View:
     if interface and (interface["typestr"] in _BY_TYPESTR or not hasattr(array, "__dlpack__")):
         return _read_interface(interface)
     if not hasattr(array, "__dlpack__"):
-        raise InputError(f"is a {type(array).__name__}; expected a GPU tensor with DLPack or the CUDA array interface")
+        raise InputError(
+            f"has the type {type(array).__name__}; expected a GPU tensor with DLPack or the CUDA array interface"
+        )
     kind, ordinal = array.__dlpack_device__()
     if kind not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
         return 0, ((), None, "", -1), None

@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support import H100, ROOT, ROW_SUMS, TRANSPOSE, edit, entry, small_transpose, to_device, to_host, write_table
+from support.views import DLPack, Interface
 
 import kernelctl
 from kernelctl import ops
@@ -23,16 +24,6 @@ from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.manifest.reader import load_manifest
 
 X = np.arange(12.0).reshape(3, 4)
-
-
-class Interface:
-    def __init__(self, array, **changes):
-        self.array, self.__cuda_array_interface__ = array, array.__cuda_array_interface__ | changes
-
-
-class DLPack:
-    def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
 def sums_operands():
