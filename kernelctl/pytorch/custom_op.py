@@ -168,6 +168,8 @@ def _converted(op: str, name: str, kind: str, value: Any) -> Any:
             )
         return tensor
     if kind == "float":
+        if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
+            raise InputError(f"{op}: {name} requires a gradient, and {NO_GRADIENT}")
         return float(value)
     if kind == "str":
         return str(value)

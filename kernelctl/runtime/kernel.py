@@ -112,7 +112,7 @@ class Kernel:
             stream = stream_handle(stream)
         key: list[Any] = [context_id, sms]
         addresses: dict[str, int] = {}
-        scalars: dict[str, float] = {}
+        scalars: dict[str, Any] = {}
         producers: list[int] = []
         try:
             for name, value in arguments.items():
@@ -126,7 +126,7 @@ class Kernel:
                     if producer is not None:
                         producers.append(producer or LEGACY_STREAM)
                 elif name in manifest.scalars:
-                    scalars[name] = float(value)
+                    scalars[name] = value
                 else:
                     key += (name, value)
         except InputError as error:
@@ -213,12 +213,16 @@ class Kernel:
     def _problem(self, values: Mapping[str, Any]) -> Problem:
         return read_problem(self._manifest, DocValue(signature.spelled(self._manifest, values), self._manifest.name))
 
-    def _all_scalars(self, given: dict[str, float]) -> dict[str, float]:
+    def _all_scalars(self, given: dict[str, Any]) -> dict[str, float]:
+        """Return every scalar of the manifest as a float, with defaults filled in."""
         scalars = {}
         for name, scalar in self._manifest.scalars.items():
             if (value := given.get(name, scalar.default)) is None:
                 raise InputError(f"{self._manifest.name}: {name} is missing")
-            scalars[name] = value
+            try:
+                scalars[name] = float(value)
+            except (TypeError, ValueError):
+                raise InputError(f"{self._manifest.name}: {name} must be a number, not {value!r}") from None
         return scalars
 
 

@@ -55,7 +55,9 @@ class PreparedCall:
         workspace: int,
         functions: tuple[Function, ...],
     ) -> list[Command]:
-        key = (stream, workspace, functions, *addresses.values(), *scalars.values())
+        key: tuple[Any, ...] = (stream, workspace, functions, *addresses.values())
+        if scalars:
+            key += tuple(map(float.hex, scalars.values()))  # as numbers, -0.0 would equal 0.0
         commands = self._bindings.get(key)
         if commands is None:
             if len(self._bindings) >= MAX_BINDINGS:

@@ -51,6 +51,8 @@ def test_a_gradient_through_it_is_an_error_and_not_a_zero(device):
         (y + x).sum().backward()
     with pytest.raises(kernelctl.InputError, match="requires a gradient"):
         transpose(x=x, y=torch.empty_like(x))
+    with pytest.raises(kernelctl.InputError, match="alpha requires a gradient"):
+        kernelctl.load(ROW_SUMS)(x=y.detach(), weights=y.detach()[0], alpha=x[0, 0])
 
 
 def test_shapes_are_any_expression_of_symbolic_sizes():

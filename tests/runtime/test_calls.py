@@ -67,6 +67,15 @@ def test_scalars_optional_tensors_and_strides(any_driver):
     assert to_host(row_sums(**padded, biased=1)).tolist() == [10, 31, 52]
 
 
+def test_a_scalar_keeps_the_sign_of_zero_and_must_be_a_number(fake):
+    row_sums, operands = kernelctl.load(ROW_SUMS), sums_operands()
+    for alpha in (0.0, -0.0):
+        row_sums(**operands, alpha=alpha)
+        assert fake.launches[-1].args[5] == np.float32(alpha).tobytes()
+    with pytest.raises(kernelctl.InputError, match="alpha must be a number, not 'half'"):
+        row_sums(**operands, alpha="half")
+
+
 def test_a_callers_workspace_may_hold_anything(any_driver):
     row_sums = kernelctl.load(ROW_SUMS)
     size = row_sums.workspace_size(m=3, n=4)
