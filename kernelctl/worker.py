@@ -33,9 +33,10 @@ class WorkerDied(KernelctlError):
     death then says nothing about the work that it was doing.
     """
 
-    def __init__(self, message: str, is_external: bool = False) -> None:
+    def __init__(self, message: str, is_external: bool = False, status: int | None = None) -> None:
         super().__init__(message)
         self.is_external = is_external
+        self.status = status  # what the child exited with; None if a signal ended it
 
 
 class WorkerTimeout(KernelctlError):
@@ -61,7 +62,7 @@ class Worker:
         """Return the method's result. Time during which either process is suspended does not count as late."""
         process, connection = self._child or self._start()
         try:
-            connection.send((method, args))
+            _send(connection, (method, args))
             if not _wait_for_reply(connection, process.pid, deadline):
                 self.stop()
                 raise WorkerTimeout(f"no result within {deadline:g} s")
@@ -102,6 +103,18 @@ class Worker:
         return process, ours
 
 
+def _send(connection: Connection, request: object) -> None:
+    """Send a request. If the child is dead, raise OSError and deliver no SIGPIPE, which might end the application."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+    try:
+        connection.send(request)
+    except OSError:
+        signal.sigtimedwait([signal.SIGPIPE], 0)
+        raise
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 def _wait_for_reply(connection: Connection, pid: int, deadline: float) -> bool:
     """Return whether the child replied before it and this process had both been running for `deadline` seconds."""
     while deadline > 0:
@@ -124,7 +137,7 @@ def _is_suspended(pid: int) -> bool:
 def _death(status: int) -> WorkerDied:
     """Return the error for a child's exit status, which is negative for a signal."""
     if status >= 0:
-        return WorkerDied(f"the worker process died (exit status {status})")
+        return WorkerDied(f"the worker process died (exit status {status})", status=status)
     name = {known.value: known.name for known in signal.Signals}.get(-status, f"signal {-status}")
     return WorkerDied(f"the worker process died ({name})", is_external=-status not in _CRASH_SIGNALS)
 

@@ -16,6 +16,7 @@ from kernelctl.errors import MachineError
 from kernelctl.worker import Worker, WorkerDied, WorkerTimeout
 
 MAX_ATTEMPTS = 5  # at one request, when the process keeps being killed
+_INTERRUPTED = 4  # the status that NVRTC's own handler exits with, on SIGTERM or SIGINT
 
 
 class _Child:
@@ -51,10 +52,10 @@ class CompilerProcess:
                 remedy = f"--compile-deadline or {DEADLINE_VARIABLE} raises the limit"
                 return CompileFailure(f"compiling timed out after {self._deadline:g} s; {remedy}", is_transient=True)
             except WorkerDied as death:
-                # NVRTC's handler turns SIGTERM into an exit status, so one death does not prove a crash.
-                if crashed and not death.is_external:
+                is_crash = not death.is_external and death.status != _INTERRUPTED
+                if crashed and is_crash:  # a single SIGSEGV or SIGABRT may also have been sent from outside
                     return CompileFailure(f"the compiler crashed: {death}", is_transient=True)
-                crashed, cause = not death.is_external, death
+                crashed, cause = is_crash, death
                 if self._is_closed:
                     break
             else:

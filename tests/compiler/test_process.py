@@ -11,12 +11,12 @@ import pytest
 from support import edit, sizes, small_transpose
 from support.compiler import KERNEL, key, project
 
+from kernelctl import worker
 from kernelctl.compiler import cache
 from kernelctl.compiler.cubin import Cubin
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.compiler.request import RequestBuilder
 from kernelctl.errors import InputError, MachineError
-from kernelctl.worker import Worker
 
 pytestmark = pytest.mark.empty_cache
 
@@ -33,14 +33,21 @@ def unit():
 @pytest.fixture
 def signals(monkeypatch):
     """Return a list. Each request that a compiler process is given takes a signal from it, and sends that first."""
-    pending, exchange = [], Worker._exchange
+    pending, send = [], worker._send
 
-    def disturbed(worker, request, deadline):
+    def disturbed(connection, request):
         if request[0] == "compile" and pending:
-            os.kill(worker._child[0].pid, pending.pop(0))
-        return exchange(worker, request, deadline)
+            os.kill(children[-1].pid, pending.pop(0))
+            children[-1].wait()
+        send(connection, request)
 
-    monkeypatch.setattr(Worker, "_exchange", disturbed)
+    def start(self, original=worker.Worker._start):
+        children.append((child := original(self))[0])
+        return child
+
+    children = []
+    monkeypatch.setattr(worker.Worker, "_start", start)
+    monkeypatch.setattr(worker, "_send", disturbed)
     return pending
 
 
@@ -63,6 +70,23 @@ def test_a_signal_from_outside_is_not_blamed_on_the_config(unit, signals, sent):
     signals += sent
     assert isinstance(RequestBuilder().build(unit), Cubin)
     assert not signals
+
+
+def test_writing_to_a_dead_compiler_raises_no_signal_in_the_application(unit, signals):
+    signals.append(signal.SIGKILL)
+    received = []
+    previous = signal.signal(signal.SIGPIPE, lambda number, _: received.append(number))
+    try:
+        assert isinstance(RequestBuilder().build(unit), Cubin)
+    finally:
+        signal.signal(signal.SIGPIPE, previous)
+    assert received == []
+
+
+def test_the_exit_status_of_nvrtcs_signal_handler_is_no_crash(unit, monkeypatch):
+    monkeypatch.setattr(worker, "_send", lambda connection, _: connection.send(("__init__", (os._exit, 4))))
+    with pytest.raises(MachineError, match=r"killed from outside.*exit status 4"):
+        RequestBuilder().build(unit)
 
 
 def test_a_compiler_that_is_always_killed_is_the_machines_fault(unit, signals):
