@@ -18,7 +18,7 @@ class CompileFailure:
 
     reason: str  # one line
     log: str = ""
-    is_transient: bool = False  # another run may succeed, as after a timeout, so this is never cached
+    is_cacheable: bool = True  # false if the same request may yet succeed, as after a timeout
 
 
 def _path(key: str) -> Path:
@@ -41,11 +41,11 @@ def fetch(key: str) -> Cubin | CompileFailure | None:
 
 
 def store(key: str, result: Cubin | CompileFailure) -> None:
-    """Cache a result, unless it is a transient failure or the cache cannot be written."""
+    """Cache a result, unless it is not cacheable or the cache cannot be written."""
+    if not result.is_cacheable:
+        return
     if isinstance(result, Cubin):
         body = json.dumps(result.resources.to_json()).encode() + b"\n" + result.image
-    elif result.is_transient:
-        return
     else:
         body = json.dumps([result.reason, result.log]).encode() + b"\n"
     with suppress(OSError):  # a full or read-only disk costs only time

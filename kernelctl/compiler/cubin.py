@@ -53,6 +53,7 @@ class Cubin:
 
     image: bytes
     resources: Resources
+    is_cacheable: bool = True  # false if the compiler read a header that the cache key does not cover
 
     @cached_property
     def hash(self) -> str:

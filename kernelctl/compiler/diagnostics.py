@@ -7,8 +7,10 @@ from kernelctl.compiler.param_overrides import OVERRIDE_ERROR
 from kernelctl.compiler.sources import ROOT
 from kernelctl.compiler.struct_checks import without_follow_on_errors
 
-_MACHINE_FAULT = re.compile(
+# After one of these, the same request may yet succeed.
+_NOT_FINAL = re.compile(
     r"out of memory|memory allocation failure|no space left|too many open files|failed to open libnvrtc"
+    r"|open source file|file not found"
     r"|NVRTC_ERROR_(OUT_OF_MEMORY|BUILTIN_OPERATION|INTERNAL_ERROR|CANCELLED)",
     re.IGNORECASE,
 )
@@ -17,7 +19,7 @@ _MACHINE_FAULT = re.compile(
 def failure_from_log(log: str, entry: str) -> CompileFailure:
     """Return the failure that a log describes, with its first real error as the reason."""
     log = log.replace(ROOT, "")
-    return CompileFailure(_reason(without_follow_on_errors(log), entry), log, bool(_MACHINE_FAULT.search(log)))
+    return CompileFailure(_reason(without_follow_on_errors(log), entry), log, not _NOT_FINAL.search(log))
 
 
 def _reason(log: str, entry: str) -> str:

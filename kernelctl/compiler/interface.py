@@ -68,4 +68,4 @@ class Compiler(Protocol):
         """Return the text of each standard header that the compiler lacks."""
 
     def compile(self, request: CompileRequest) -> Cubin | CompileFailure:
-        """Compile a request, reading no header but those of its snapshot and of the toolkit."""
+        """Compile a request. If that read a header outside its snapshot and the toolkit, mark it not cacheable."""

@@ -50,11 +50,11 @@ class CompilerProcess:
                 result: Cubin | CompileFailure = self._worker.call("compile", request, deadline=self._deadline)
             except WorkerTimeout:
                 remedy = f"--compile-deadline or {DEADLINE_VARIABLE} raises the limit"
-                return CompileFailure(f"compiling timed out after {self._deadline:g} s; {remedy}", is_transient=True)
+                return CompileFailure(f"compiling timed out after {self._deadline:g} s; {remedy}", is_cacheable=False)
             except WorkerDied as death:
                 is_crash = not death.is_external and death.status != _INTERRUPTED
                 if crashed and is_crash:  # a single SIGSEGV or SIGABRT may also have been sent from outside
-                    return CompileFailure(f"the compiler crashed: {death}", is_transient=True)
+                    return CompileFailure(f"the compiler crashed: {death}", is_cacheable=False)
                 crashed, cause = is_crash, death
                 if self._is_closed:
                     break

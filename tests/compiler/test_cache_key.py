@@ -46,13 +46,15 @@ def test_a_macro_may_name_a_header_of_any_suffix_by_its_full_path():
 
 
 @pytest.mark.parametrize("is_nested", [False, True])
-def test_a_header_that_no_snapshot_foresaw_is_refused(is_nested):
-    Path("value.h").write_text("#define VALUE 1")
+def test_a_header_that_no_snapshot_foresaw_is_never_served_from_the_cache(is_nested):
     pasted = f"#define TEXT(x) #x\n#define IN(name) TEXT({Path.cwd()}/name.h)\n#include IN(value)\n"
     unit = project(source=('#include "sub/outer.h"' if is_nested else pasted) + KERNEL)
     if is_nested:
         (unit.folder / "sub/inner.h").write_text(pasted)
-    assert f"a macro includes {Path.cwd()}/value.h" in RequestBuilder().build(unit).reason
+    assert "open source file" in RequestBuilder().build(unit).reason
+    for value in (1, 2):
+        Path("value.h").write_text(f"#define VALUE {value}")
+        assert image(unit) == image_storing(value)
 
 
 def test_include_next_goes_on_to_the_next_folder():

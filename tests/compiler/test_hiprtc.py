@@ -1,12 +1,16 @@
 """Builds for AMD targets, which are compiled and never run."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from support import ROOT, copy_kernel, edit, sizes, small_transpose
+from support.compiler import KERNEL, key, project
 from support.marks import needs_hiprtc
 
+from kernelctl.compiler import cache
+from kernelctl.compiler.request import RequestBuilder
 from kernelctl.runtime.bundle import INDEX
 
 SMALL = sizes(m=70, n=50)
@@ -65,3 +69,13 @@ def test_a_structs_layout_is_checked(cli):
     assert [row["status"] for row in cli(*listing).json].count("ok") == 1
     edit(kernel / "split_k.cu", "m, n, k;", "m, k, n;")
     assert "args gives n the offset 28" in cli(*listing, status=1).stdout
+
+
+@needs_hiprtc
+@pytest.mark.empty_cache
+@pytest.mark.parametrize("header", ["sub/inner.h", "linux/limits.h"])
+def test_a_build_that_read_one_of_the_hosts_headers_is_not_cached(header):
+    unit = replace(project(source=f"#include <{header}>\n#define VALUE 1" + KERNEL), target="gfx942")
+    built = RequestBuilder().build(unit)
+    assert built.resources.param_sizes == (8,)
+    assert cache.fetch(key(unit)) == (built if header == "sub/inner.h" else None)

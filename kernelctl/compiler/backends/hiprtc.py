@@ -5,6 +5,7 @@ import os
 import re
 import struct
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from kernelctl.compiler.backends import nvrtc
 from kernelctl.compiler.cache import CompileFailure
 from kernelctl.compiler.cubin import Cubin, Resources, section
 from kernelctl.compiler.diagnostics import failure_from_log
+from kernelctl.compiler.include_trace import all_inside, captured_stderr
 from kernelctl.compiler.interface import CompileRequest
 from kernelctl.compiler.sources import ROOT
 from kernelctl.errors import MachineError
@@ -19,6 +21,7 @@ from kernelctl.spec.target import Target
 
 _INSTALL = "install ROCm or conda-forge's hip-runtime-amd, and set ROCM_PATH to its prefix"
 _OPTIONS = ["-O3", "-std=c++17", "-fuse-cuid=none"]
+_OWN_FOLDER = re.compile(r"\S*/comgr-\w+/(input|include)/")  # where hipRTC writes the snapshot and its own header
 # These add options or include folders, and are no part of the cache key.
 _IGNORED_VARIABLES = [
     "CPATH",
@@ -83,15 +86,19 @@ def compile(request: CompileRequest) -> Cubin | CompileFailure:
     library.hiprtcCreateProgram(ctypes.byref(program), request.text, name, len(headers), texts, names)
     try:
         library.hiprtcAddNameExpression(program, request.entry.encode())
-        flags = strings(list(map(os.fsencode, request.options)))
-        status = library.hiprtcCompileProgram(program, len(flags), flags)
+        flags = strings(list(map(os.fsencode, [*request.options, "-H"])))
+        with captured_stderr() as trace:  # -H prints each header's path after some dots
+            status = library.hiprtcCompileProgram(program, len(flags), flags)
+        opened = [line.lstrip(". ") for line in trace if line.startswith(".") and not _OWN_FOLDER.search(line)]
+        is_tracked = all_inside(opened, [])
         if status or library.hiprtcGetLoweredName(program, request.entry.encode(), ctypes.byref(symbol)):
             log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
-            log = re.sub(r"\S*/comgr-\w+/(input|include)/", "", log)
-            return failure_from_log(log or f"error: hipRTC failed with status {status}", request.entry)
+            log = _OWN_FOLDER.sub("", log)
+            failure = failure_from_log(log or f"error: hipRTC failed with status {status}", request.entry)
+            return failure if is_tracked else replace(failure, is_cacheable=False)
         if not (image := fetch("Code")):
             return CompileFailure("the flags make hipRTC emit no machine code; remove -fgpu-rdc")
-        return Cubin(image, _read_resources(image, (symbol.value or b"").decode()))
+        return Cubin(image, _read_resources(image, (symbol.value or b"").decode()), is_tracked)
     finally:
         library.hiprtcDestroyProgram(ctypes.byref(program))
 

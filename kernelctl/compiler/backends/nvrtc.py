@@ -3,9 +3,9 @@
 import mmap
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import chdir, contextmanager
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import chdir
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 from kernelctl.compiler.cache import CompileFailure
 from kernelctl.compiler.cubin import Cubin, read_resources
 from kernelctl.compiler.diagnostics import failure_from_log
+from kernelctl.compiler.include_trace import all_inside, captured_stderr
 from kernelctl.compiler.interface import CompileRequest
 from kernelctl.compiler.standard_headers import STAND_INS
 from kernelctl.errors import MachineError
@@ -89,16 +90,17 @@ def compile(request: CompileRequest) -> Cubin | CompileFailure:
     os.environ.pop("NVRTC_APPEND_FLAGS", None)  # it is no part of the cache key
     sources = request.sources
     flags = [*request.options, *(f"-I{folder}" for folder in request.include_folders), _TRACE_INCLUDES]
-    with _captured_stderr() as trace, chdir("/"):  # -lineinfo records the working directory
+    with captured_stderr() as trace, chdir("/"):  # -lineinfo records the working directory
         output = run(request.text, sources.name, sources.headers, request.entry, flags)
+    is_tracked = all_inside(set(trace) - sources.headers.keys(), request.include_folders)
+    result = _result(request, output)
+    return result if is_tracked else replace(result, is_cacheable=False)
+
+
+def _result(request: CompileRequest, output: Output) -> Cubin | CompileFailure:
+    """Return the cubin in NVRTC's output, or why it has none that can be used."""
     if not output.ok:
         return failure_from_log(output.log, request.entry)
-    for name in trace:
-        if name not in sources.headers and _is_outside(name, request.include_folders):
-            return CompileFailure(
-                f"a macro includes {name}, which the cache cannot track; "
-                "add its folder to `include`, and name it relative to that folder"
-            )
     for header, macro in _TOOLKIT_REDEFINITION.findall(output.log):
         if any(define.startswith(f"{macro}=") for define in request.defines):
             return CompileFailure(f"the toolkit's {header} overrides the manifest's {macro}; rename it", output.log)
@@ -120,26 +122,6 @@ def _without_paths(image: bytes, folders: tuple[Path, ...]) -> bytes:
     for path in sorted(map(os.fsencode, folders), key=len, reverse=True):
         image = image.replace(path, b"/" * len(path))
     return image
-
-
-def _is_outside(name: str, folders: tuple[Path, ...]) -> bool:
-    """Return whether a line of the trace names a file on the disk that is in none of the folders."""
-    path = Path(os.path.normpath(name))
-    return path.is_absolute() and not any(path.is_relative_to(os.path.normpath(folder)) for folder in folders)
-
-
-@contextmanager
-def _captured_stderr() -> Iterator[list[str]]:
-    """Yield a list that, once the block has ended, holds the lines that were written to descriptor 2 inside it."""
-    lines: list[str] = []
-    with os.fdopen(os.memfd_create("stderr"), "w+b") as capture, os.fdopen(os.dup(2), "wb") as original:
-        os.dup2(capture.fileno(), 2)
-        try:
-            yield lines
-        finally:
-            os.dup2(original.fileno(), 2)
-        capture.seek(0)
-        lines += [line.strip() for line in os.fsdecode(capture.read()).splitlines()]
 
 
 def run(source: bytes, name: str, headers: dict[str, bytes], entry: str | None, flags: list[str]) -> Output:
