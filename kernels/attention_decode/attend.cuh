@@ -8,11 +8,6 @@
 #include "softmax.cuh"
 #include "widen.cuh"
 
-KC_DEVICE void load_matrices_transposed(u32 (&r)[4], u32 address) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address));
-}
-
 KC_DEVICE u32 transpose_matrix(u32 pair) {
     asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
     return pair;
@@ -144,7 +139,7 @@ private:
                         mma<Operand>(output[octet][i], values, weights[octet][2 * slice], weights[octet][2 * slice + 1]);
                 };
                 u32 r[4];
-                load_matrices_transposed(r, block_address(tile, slice, block));
+                load_transposed_matrices(r, block_address(tile, slice, block));
                 if constexpr (NARROW) {
                     // A register has two elements of two tokens. The even element goes to one row, and the odd to another.
 #pragma unroll

@@ -7,26 +7,26 @@ struct CopyLoader {
     const Arguments& args;
     int warp;
 
-    // Tokens that are not visible are not read, and arrive as zeros.
+    // Starts the copies of one tile. Tokens that are not visible, or whose page is outside the cache, arrive as zeros.
     KC_DEVICE void load(int stage, const Source& source) const {
         if (source.is_empty()) return skip();
         const i64 in_page = source.slot(args) * args.token_stride + kv_head_of(warp) * args.head_stride;
-        const auto offset_of = [&](int token) {
-            const u32 page = beam_search ? __shfl_sync(~0u, source.page, token) : source.page;
-            return page * args.page_stride + in_page + token * args.token_stride;
-        };
+        const auto page_of = [&](int token) { return beam_search ? __shfl_sync(~0u, source.page, token) : source.page; };
+        const auto offset_of = [&](u32 page, int token) { return page * args.page_stride + in_page + token * args.token_stride; };
         if (const int newest = source.visible.end - 1 - source.first_token; ROPE != Rope::none && newest < TILE)
-            append_token(args, source.request, kv_head_of(warp), source.visible.end - 1, offset_of(newest));
+            if (const u32 page = page_of(newest); page < u32(args.pages))
+                append_token(args, source.request, kv_head_of(warp), source.visible.end - 1, offset_of(page, newest));
 
         const int byte = lane_id() % CHUNKS * 16;
 #pragma unroll 4
         for (int first = 0; first < TILE; first += TOKENS_AT_ONCE) {
             const int token = first + lane_id() / CHUNKS;
-            const i64 offset = offset_of(token) + byte / sizeof(Stored);
+            const u32 page = page_of(token);
+            const i64 offset = offset_of(page, token) + byte / sizeof(Stored);
             const u32 destination = stage_address(warp, stage) + tile_offset(token, byte);
-            const bool visible = source.visible.has(source.first_token + token);
-            copy_async(destination, args.keys() + offset, visible);
-            copy_async(destination + TILE_BYTES, args.values() + offset, visible);
+            const bool is_read = source.visible.has(source.first_token + token) && page < u32(args.pages);
+            copy_async(destination, args.keys() + offset, is_read);
+            copy_async(destination + TILE_BYTES, args.values() + offset, is_read);
         }
         commit_copies();
     }

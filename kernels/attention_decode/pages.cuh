@@ -2,7 +2,10 @@
 #pragma once
 #include "schedule.cuh"
 
-// A tile. Under beam search, lane l has the page of token l % TILE.
+// The request, tokens and page of one tile. Under beam search, lane l has the page of token l % TILE.
+//
+// Every page number outside the cache becomes `args.pages`. Its tokens load as zeros, which is what TMA gives outside a
+// tensor, and nothing is appended to it.
 struct Source {
     int request, first_token;
     Visible visible;
@@ -47,11 +50,13 @@ public:
         source.visible.end = from_lane(own.visible.end);
         if constexpr (windowed) source.visible.begin = from_lane(own.visible.begin);
         if (const int token = source.first_token + lane_id() % TILE; beam_search && source.visible.has(token)) {
-            const u32 beam = read_index<EARLY>(args.beam_sources + i64(source.request) * args.capacity + token);
-            const u32 first_beam = source.request - source.request % args.beams;
-            source.page = look_up(args, first_beam + min(beam, u32(args.beams - 1)), token);
+            // The token that this call appends goes to the request's own cache, whatever `beam_sources` says.
+            const u32 own_beam = source.request % args.beams;
+            const bool is_appended = ROPE != Rope::none && token == source.visible.end - 1;
+            const u32 beam = is_appended ? own_beam : read_index<EARLY>(args.beam_sources + i64(source.request) * args.capacity + token);
+            source.page = beam < u32(args.beams) ? look_up(args, source.request - own_beam + beam, token) : args.pages;
         }
-        source.page = min(source.page, u32(args.pages - 1));
+        source.page = min(source.page, u32(args.pages));
         return source;
     }
 };

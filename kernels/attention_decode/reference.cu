@@ -4,6 +4,7 @@
 #include "arguments.cuh"
 
 constexpr u8 CHECKED = 0, UNCHANGED = 2;
+constexpr i64 MASKED = -1, OUTSIDE = -2;  // in place of an offset: a token that is not seen, and one that reads as zeros
 
 static __device__ double real(f16 x) { return to_float(x); }
 static __device__ double real(bf16 x) { return to_float(x); }
@@ -25,9 +26,15 @@ static __device__ float rotated(const Arguments& args, const Element* vector, in
     return d == first ? fmaf(x, angle.x, -__fmul_rn(y, angle.y)) : fmaf(y, angle.x, __fmul_rn(x, angle.y));
 }
 
-static __device__ i64 offset_of(const Arguments& args, int request, int token, int kv_head) {
-    if (beam_search) request += args.beam_sources[i64(request) * args.capacity + token] - request % args.beams;
+// Returns where a token lies in the caches, or OUTSIDE if its beam or its page does not exist.
+static __device__ i64 offset_of(const Arguments& args, int request, int token, int kv_head, bool is_appended) {
+    if (beam_search && !is_appended) {
+        const int beam = args.beam_sources[i64(request) * args.capacity + token];
+        if (beam < 0 || beam >= args.beams) return OUTSIDE;
+        request += beam - request % args.beams;
+    }
     const i64 page = paged ? args.page_table[request * args.table_stride + token / args.page_size] : request;
+    if (page < 0 || page >= args.pages) return OUTSIDE;
     return page * args.page_stride + token % args.page_size * args.token_stride + kv_head * args.head_stride;
 }
 
@@ -51,18 +58,19 @@ extern "C" __global__ void attention_reference(Arguments args, float* out, float
     __shared__ i64 offsets[HEAD];
     const i64 row = blockIdx.x, query = row / (args.kv_heads * args.group);
     const int d = threadIdx.x, head = row % (args.kv_heads * args.group), kv_head = head / args.group;
-    const int request = query / args.q_tokens, length = args.lengths[request];
+    const int request = query / args.q_tokens, given_length = args.lengths[request];
+    const int length = 0 <= given_length && given_length <= args.capacity ? given_length : 0;
     const int appended = ROPE == Rope::none ? -1 : length - 1;
 
     const Element* vector = args.q + query * args.q_stride + head * HEAD;
     q[d] = real(vector[d]);
     double new_value = 0;
-    if (appended >= 0) {
-        q[d] = real(from_float<Element>(rotated(args, vector, d, appended)));
+    if (appended >= 0) q[d] = real(from_float<Element>(rotated(args, vector, d, appended)));
+    if (const i64 slot = appended >= 0 ? offset_of(args, request, appended, kv_head, true) : OUTSIDE; slot != OUTSIDE) {
         const Element* key = args.k_new + request * args.k_new_stride + kv_head * HEAD;
         new_key[d] = as_stored(rotated(args, key, d, appended) / args.k_scale);
         new_value = as_stored(to_float(args.v_new[request * args.v_new_stride + kv_head * HEAD + d]) / args.v_scale);
-        const i64 at = offset_of(args, request, appended, kv_head) + d;
+        const i64 at = slot + d;
         k_marks[at] = v_marks[at] = CHECKED;
         if (is_same<Stored, signed char>)
             static_cast<signed char*>(k_after)[at] = new_key[d], static_cast<signed char*>(v_after)[at] = new_value;
@@ -73,13 +81,13 @@ extern "C" __global__ void attention_reference(Arguments args, float* out, float
     double top = with_sinks ? args.sinks[head] : -1e300, sum = with_sinks, total = 0, square = 0;
     for (int first = 0; first < length; first += HEAD) {
         __syncthreads();
-        offsets[d] = sees(args, query, length, first + d) ? offset_of(args, request, first + d, kv_head) : -1;
+        offsets[d] = sees(args, query, length, first + d) ? offset_of(args, request, first + d, kv_head, first + d == appended) : MASKED;
         double logit = 0;
         if (offsets[d] >= 0)
             for (int i = 0; i < HEAD; ++i)
                 logit += q[i] * (first + d == appended ? new_key[i] : real(args.keys()[offsets[d] + i]));
         logit *= double(args.q_scale) * args.k_scale / sqrt(double(HEAD));
-        logits[d] = logit = offsets[d] < 0 ? -1e308 : capped ? args.soft_cap * tanh(logit / args.soft_cap) : logit;
+        logits[d] = logit = offsets[d] == MASKED ? -1e308 : capped ? args.soft_cap * tanh(logit / args.soft_cap) : logit;
         __syncthreads();
         const double old = top;
         for (int i = 0; i < HEAD; ++i) top = fmax(top, logits[i]);
@@ -89,8 +97,9 @@ extern "C" __global__ void attention_reference(Arguments args, float* out, float
         const double decay = exp(old - top);
         sum *= decay, total *= decay, square *= decay * decay;
         for (int i = 0; i < HEAD; ++i) {
-            if (offsets[i] < 0) continue;
-            const double term = logits[i] * (first + i == appended ? new_value : real(args.values()[offsets[i] + d]));
+            if (offsets[i] == MASKED) continue;
+            const double value = offsets[i] == OUTSIDE ? 0 : first + i == appended ? new_value : real(args.values()[offsets[i] + d]);
+            const double term = logits[i] * value;
             sum += logits[i], total += term, square += term * term;
         }
     }

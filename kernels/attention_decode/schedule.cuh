@@ -4,11 +4,12 @@
 #include "pdl.cuh"
 #include "share.cuh"
 
-// The tokens that any query of a request sees.
+// The tokens that any query of a request sees. A length that is negative or past the page table counts as 0. Clamping it
+// instead would use the table's unused entries, which may name other requests' pages.
 struct Visible {
     int begin, end;
 
-    KC_DEVICE Visible(const Arguments& args, int length) : begin(0), end(min(max(length, 0), args.capacity)) {
+    KC_DEVICE Visible(const Arguments& args, int length) : begin(0), end(u32(length) <= u32(args.capacity) ? length : 0) {
         if constexpr (windowed) begin = max(end - args.q_tokens + 1 - args.window, 0);
     }
 

@@ -5,6 +5,9 @@ from kernelctl.kernels.epilogue.language import Epilogue, Term
 Inputs = dict[str, tuple[str, str]]  # each one's form and element type
 Outputs = dict[str, str]  # each one's element type
 
+# These use the hardware's approximations unless an output is fp32. See include/fused/operations.cuh.
+_HAVE_FAST_FORMS = {"div", "exp", "log", "sigmoid", "silu", "gelu", "gelu_tanh"}
+
 # For a peer that is a GEMM and then an elementwise kernel. Its sums have eight times our error, as any peer's may,
 # and then pass through memory in the GEMM's type, which moves each by up to half a unit in its last place.
 _SUMS_OF_PEERS = """\
@@ -21,7 +24,8 @@ def device_code(epilogue: Epilogue, inputs: Inputs, outputs: Outputs) -> str:
     def emit(term: Term) -> str:
         if term.op in ("acc", "input"):
             return "acc" if term.op == "acc" else f"in[{list(epilogue.inputs).index(term.value)}]"
-        code = f"op::{term.op}_({', '.join(map(emit, term.args))})" if term.args else f"V(float({term.value}))"
+        function = f"op::{term.op}_{'<PRECISE>' if term.op in _HAVE_FAST_FORMS else ''}"
+        code = f"{function}({', '.join(map(emit, term.args))})" if term.args else f"V(float({term.value}))"
         return lines.setdefault(code, f"t{len(lines)}")
 
     results = [f"out[{index}] = {emit(each.term)};" for index, each in enumerate(epilogue.outputs.values())]
@@ -37,6 +41,7 @@ def device_code(epilogue: Epilogue, inputs: Inputs, outputs: Outputs) -> str:
             f"static constexpr int WORDS = {' + '.join(f'{each}::WORDS' for each in types) or 0};",
             f"static constexpr int NARROW_MATRICES = {' + '.join(narrow) or 0};",
             f"static constexpr bool FIRST_IS_D = {str(next(iter(epilogue.outputs.values())).dtype is None).lower()};",
+            f"enum : bool {{ PRECISE = {' || '.join(f'sizeof({dtype}) == 4' for dtype in outputs.values())} }};",
             "int m, n;",
             *members,
             "template <class F> KC_DEVICE void each_input(F f) const {",

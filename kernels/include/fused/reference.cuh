@@ -40,6 +40,7 @@ KC_DEVICE I corners(I a, I b, F f) {
 KC_DEVICE I add_(I a, I b) { return corners(a, b, [](double x, double y) { return x + y; }); }
 KC_DEVICE I sub_(I a, I b) { return corners(a, b, [](double x, double y) { return x - y; }); }
 KC_DEVICE I mul_(I a, I b) { return corners(a, b, [](double x, double y) { return x * y; }); }
+template <bool PRECISE>
 KC_DEVICE I div_(I a, I b) { return b.has(0) ? anything() : corners(a, b, [](double x, double y) { return x / y; }); }
 KC_DEVICE I neg_(I a) { return {-a.high, -a.low}; }
 KC_DEVICE I lt_(I a, I b) { return truth(a, b, a.high < b.low, a.low < b.high); }
@@ -51,20 +52,26 @@ KC_DEVICE I min_(I a, I b) { return if_known(a, b, {fmin(a.low, b.low), fmin(a.h
 KC_DEVICE I max_(I a, I b) { return if_known(a, b, {fmax(a.low, b.low), fmax(a.high, b.high)}); }
 KC_DEVICE I clamp_(I x, I low, I high) { return min_(max_(x, low), high); }
 KC_DEVICE I abs_(I x) { return if_known(x, x, {x.has(0) ? 0 : fmin(fabs(x.low), fabs(x.high)), x.largest()}); }
-KC_DEVICE I exp_(I x) { return I(exp(x.low), exp(x.high)).widened(0x1p-21 * (1 + fmin(x.largest(), 100.0))); }
-KC_DEVICE I log_(I x) { return x.low > 1e-37 ? I(log(x.low), log(x.high)).widened(0x1p-21, 0x1p-21) : anything(); }
+template <bool PRECISE>
+KC_DEVICE I exp_(I x) { return I(exp(x.low), exp(x.high)).widened(0x1p-21 * (PRECISE ? 1 : 1 + fmin(x.largest(), 100.0))); }
+template <bool PRECISE>
+KC_DEVICE I log_(I x) { return x.low > 1e-37 ? I(log(x.low), log(x.high)).widened(0x1p-21, PRECISE ? 0 : 0x1p-21) : anything(); }
 KC_DEVICE I sqrt_(I x) { return I(sqrt(x.low), sqrt(x.high)).widened(0x1p-21, 0); }
 KC_DEVICE I tanh_(I x) { return if_known(x, x, I(tanh(x.low), tanh(x.high)).widened()); }
 KC_DEVICE I erf_(I x) { return if_known(x, x, I(erf(x.low), erf(x.high)).widened()); }
 KC_DEVICE I floor_(I x) { return {floor(x.low), floor(x.high)}; }
 KC_DEVICE I relu_(I x) { return max_(x, 0.0); }
-KC_DEVICE I sigmoid_(I x) { return if_known(x, x, I(1 / (1 + exp(-x.low)), 1 / (1 + exp(-x.high))).widened(0x1p-16)); }
-KC_DEVICE I silu_(I x) { return mul_(x, sigmoid_(x)); }
+template <bool PRECISE>
+KC_DEVICE I sigmoid_(I x) { return if_known(x, x, I(1 / (1 + exp(-x.low)), 1 / (1 + exp(-x.high))).widened(PRECISE ? 0x1p-21 : 0x1p-16)); }
+template <bool PRECISE>
+KC_DEVICE I silu_(I x) { return mul_(x, sigmoid_<PRECISE>(x)); }
+template <bool PRECISE>
 KC_DEVICE I gelu_(I x) { return mul_(mul_(x, 0.5), add_(erf_(mul_(x, sqrt(0.5))), 1.0)); }
 
+template <bool PRECISE>
 KC_DEVICE I gelu_tanh_(I x) {
     const I inner = mul_(add_(x, mul_(mul_(x, mul_(x, x)), 0.044715)), 0.7978845608028654);
-    return mul_(mul_(x, 0.5), add_(tanh_(inner).widened(0x1p-10), 1.0));
+    return mul_(mul_(x, 0.5), add_(tanh_(inner).widened(PRECISE ? 0 : 0x1p-10), 1.0));
 }
 
 // A base that may be negative needs a whole exponent that is known exactly.
