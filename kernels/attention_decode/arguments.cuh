@@ -1,4 +1,4 @@
-// What the kernels and their reference are given. The order is that of `args` in kernel.yaml.
+// The arguments of the attention kernels and of their reference. kernel.yaml fills them as the struct `arguments`.
 #pragma once
 #include "numeric.cuh"
 

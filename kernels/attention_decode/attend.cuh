@@ -13,7 +13,7 @@ KC_DEVICE u32 transpose_matrix(u32 pair) {
     return pair;
 }
 
-// Each float2 is for the two query rows that the lane has in an octet.
+// A warp's running softmax and output. An octet is 8 query rows, and each float2 has the lane's two rows of an octet.
 struct Attention {
     static constexpr int SLICES = TILE / 16;
     // A maximum is raised only when a logit exceeds it by this much, which is rare. Weights stay under 2^8.
@@ -29,16 +29,16 @@ struct Attention {
         for (float2& pair : maxima) pair = {LOWEST, LOWEST};
     }
 
-    // Which element of the head output[octet][i][j] is. Its row is 2 * (lane % 4) + j % 2.
+    // Returns which element of the head output[octet][i][j] holds. Its row is 2 * (lane % 4) + j % 2.
     static KC_DEVICE int element_of(int i, int j) {
         return 16 * i + (NARROW ? lane_id() / 4 * 2 + j / 2 : lane_id() / 4 + j / 2 * 8);
     }
 
-    // Values of tokens that are not visible must be finite. Keys may be anything.
-    KC_DEVICE void add_tile(const Arguments& args, const Queries& queries, const Cursor& cursor, int first_token, u32 stage) {
+    // Attends to the tile in `stage`. The values of tokens that are not visible must be finite; their keys may be anything.
+    KC_DEVICE void add_tile(const Arguments& args, const Queries& queries, const WorkIterator& work, int first_token, u32 stage) {
         float products[OCTETS][SLICES][4] = {};
         multiply_keys(products, queries, stage);
-        const bool whole = sees_all(args, cursor.visible, first_token);
+        const bool whole = sees_all(args, work.visible, first_token);
         u32 weights[OCTETS][2 * SLICES];
 #pragma unroll
         for (int octet = 0; octet < OCTETS; ++octet) {
@@ -52,8 +52,8 @@ struct Attention {
 #pragma unroll
                 for (int i = 0; i < 2 * SLICES; ++i) {
                     const int row = 8 * octet + lane_id() % 4 * 2, token = first_token + lane_id() / 4 + 8 * i;
-                    if (!sees(args, cursor, row, token)) logits[i].x = minus_infinity();
-                    if (!sees(args, cursor, row + 1, token)) logits[i].y = minus_infinity();
+                    if (!sees(args, work, row, token)) logits[i].x = minus_infinity();
+                    if (!sees(args, work, row + 1, token)) logits[i].y = minus_infinity();
                 }
             }
             raise_maxima(octet, logits);
@@ -97,7 +97,7 @@ private:
         }
     }
 
-    // For ldmatrix: 16 tokens by 32 bytes. The matrices go down the tokens, then across.
+    // Returns the lane's ldmatrix address for a block of 16 tokens by 32 bytes. The matrices go down the tokens, then across.
     static KC_DEVICE u32 block_address(u32 tile, int slice, int block) {
         return tile + 16 * slice * SWIZZLE + tile_offset(lane_id() % 16, 32 * block + lane_id() / 16 * 16);
     }

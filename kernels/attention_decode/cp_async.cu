@@ -8,14 +8,14 @@ struct CopyLoader {
     int warp;
 
     // Starts the copies of one tile. Tokens that are not visible, or whose page is outside the cache, arrive as zeros.
-    KC_DEVICE void load(int stage, const Source& source) const {
-        if (source.is_empty()) return skip();
-        const i64 in_page = source.slot(args) * args.token_stride + kv_head_of(warp) * args.head_stride;
-        const auto page_of = [&](int token) { return beam_search ? __shfl_sync(~0u, source.page, token) : source.page; };
+    KC_DEVICE void load(int stage, const TileAddress& tile) const {
+        if (tile.is_empty()) return skip();
+        const i64 in_page = tile.slot(args) * args.token_stride + kv_head_of(warp) * args.head_stride;
+        const auto page_of = [&](int token) { return beam_search ? __shfl_sync(~0u, tile.page, token) : tile.page; };
         const auto offset_of = [&](u32 page, int token) { return page * args.page_stride + in_page + token * args.token_stride; };
-        if (const int newest = source.visible.end - 1 - source.first_token; ROPE != Rope::none && newest < TILE)
+        if (const int newest = tile.visible.end - 1 - tile.first_token; ROPE != Rope::none && newest < TILE)
             if (const u32 page = page_of(newest); page < u32(args.pages))
-                append_token(args, source.request, kv_head_of(warp), source.visible.end - 1, offset_of(page, newest));
+                append_token(args, tile.request, kv_head_of(warp), tile.visible.end - 1, offset_of(page, newest));
 
         const int byte = lane_id() % CHUNKS * 16;
 #pragma unroll 4
@@ -24,7 +24,7 @@ struct CopyLoader {
             const u32 page = page_of(token);
             const i64 offset = offset_of(page, token) + byte / sizeof(Stored);
             const u32 destination = stage_address(warp, stage) + tile_offset(token, byte);
-            const bool is_read = source.visible.has(source.first_token + token) && page < u32(args.pages);
+            const bool is_read = tile.visible.has(tile.first_token + token) && page < u32(args.pages);
             copy_async(destination, args.keys() + offset, is_read);
             copy_async(destination + TILE_BYTES, args.values() + offset, is_read);
         }
@@ -33,7 +33,7 @@ struct CopyLoader {
 
     KC_DEVICE void skip() const { commit_copies(); }
 
-    KC_DEVICE void wait(int, u32, int, const Visible&) const {
+    KC_DEVICE void wait(int, u32, int, const KvRange&) const {
         wait_for_copies<STAGES - 1>();
         __syncwarp();
     }

@@ -22,11 +22,11 @@ constexpr int BARRIER_OFFSET = STATISTICS_OFFSET + WARPS * 64;
 constexpr int PARTS_OFFSET = BARRIER_OFFSET + WARPS * 64;
 
 KC_STATIC_ASSERT(WARPS % HEADS == 0 && WAYS > 1 && TILE % 16 == 0 && ROWS % 8 == 0 && STAGES <= 8,
-                 "the block cannot be divided so");
+                 "the block cannot be shared_request so");
 
 KC_DEVICE u32 stage_address(int warp, int stage) { return shared_base() + (warp * STAGES + stage) * STAGE_BYTES; }
 
-// Where a byte of a token lies in a tile: in columns of SWIZZLE bytes, as TMA writes them.
+// Returns where a byte of a token lies in a tile: in columns of SWIZZLE bytes, as TMA writes them.
 KC_DEVICE u32 tile_offset(int token, int byte) {
     return byte / SWIZZLE * (TILE * SWIZZLE) + swizzle<SWIZZLE>(token * SWIZZLE + byte % SWIZZLE);
 }
@@ -40,6 +40,7 @@ KC_DEVICE T* in_shared(u32 address) {
 // between them they read whole pages at a time.
 KC_DEVICE int kv_head_of(int warp) { return blockIdx.x * HEADS + warp % HEADS; }
 
+// One query row of a block.
 struct Row {
     int token, head;  // of the queries
     bool exists;
@@ -51,7 +52,7 @@ struct Row {
         exists = index < args.group * args.q_tokens;
     }
 
-    // Its place along the first axis of q and of the outputs.
+    // Returns the row's index along the first axis of q and of the outputs.
     KC_DEVICE i64 position(const Arguments& args, int request) const {
         return DRAFT == Draft::none ? request : i64(request) * args.q_tokens + token;
     }

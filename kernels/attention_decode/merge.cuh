@@ -1,4 +1,4 @@
-// From the warps' partial results to the outputs: first within the block, then across the splits that share a request.
+// Merges the warps' partial results into the outputs: first within the block, then across the splits that share a request.
 // Both go in a fixed order and in f32, so the same lengths give the same bits.
 #pragma once
 #include "attend.cuh"
@@ -13,7 +13,7 @@ struct Partial {
     float2 statistics = {LOWEST, 0};  // the maximum and the sum
 };
 
-// `total` and `count` more, of which BATCH are fetched before the first is used.
+// Returns `total` merged with `count` more parts. BATCH of them are fetched at a time, so that the loads overlap.
 template <int BATCH, class Fetch>
 KC_DEVICE Partial combine(Partial total, int count, Fetch fetch) {
 #pragma unroll 1
@@ -50,9 +50,10 @@ struct Merger {
     Element* out;
     float* lse;
     float4* parts;  // two slots for each block; a cluster has them in shared memory instead
-    u32* arrivals;  // one counter for each block, for the request that begins in its share
+    u32* arrivals;  // one counter for each block, for the request that begins in its range
 
-    // By all warps, when the block is done with a request. `stage` is free, and has room for 8 rows of f32.
+    // Merges the block's warps, all of which call it when they are done with a request. `stage` is free, and has room for
+    // 8 rows of f32.
     template <class Fence>
     KC_DEVICE void merge_warps(const Attention& attention, int warp, int stage, int request, bool whole, int slot,
                                Fence after_writing) const {
@@ -96,19 +97,19 @@ struct Merger {
         }
     }
 
-    // By all warps, at the end of the share.
-    KC_DEVICE void merge_splits(const Divided& continued, const Divided& begun) const {
+    // Merges the requests that this block shares with other splits. All warps call it, after their last step.
+    KC_DEVICE void merge_splits(const SplitRequest& continued, const SplitRequest& begun) const {
 #if MERGE_cluster
         cluster_sync();
         if (begun.splits) gather(begun);
-        cluster_meet();  // a block's shared memory must outlive its peers' reads
+        cluster_sync_relaxed();  // a block's shared memory must outlive its peers' reads
 #else
-        const auto is_last = [&](const Divided& divided) {
-            return divided.splits && arrives_last(arrivals + block_index(divided.first_split), divided.splits);
+        const auto is_last = [&](const SplitRequest& shared_request) {
+            return shared_request.splits && arrives_last(arrivals + block_index(shared_request.first_split), shared_request.splits);
         };
 #pragma unroll 1
         for (int turn = 0; turn < 2; ++turn)
-            if (const Divided divided = turn ? continued : begun; is_last(divided)) gather(divided);
+            if (const SplitRequest shared_request = turn ? continued : begun; is_last(shared_request)) gather(shared_request);
 #endif
     }
 
@@ -120,7 +121,7 @@ private:
         return in_shared<float4>(shared_base() + PARTS_OFFSET) + slot * SLOT_VECTORS;
     }
 
-    // A row of the split that comes `later` than `split`.
+    // Returns part of a stored row of the split numbered `split + later`.
     KC_DEVICE Partial fetch(u32 split, int later, int slot, int row_offset, int vector) const {
         const float4* row = static_cast<float4*>(__cluster_map_shared_rank(own_slot(slot) + row_offset, split + later));
         return {row[vector], *reinterpret_cast<const float2*>(row + VECTORS)};
@@ -139,18 +140,18 @@ private:
     static constexpr int BATCH = 15;
 #endif
 
-    KC_DEVICE void gather(const Divided& divided) const {
+    KC_DEVICE void gather(const SplitRequest& shared_request) const {
 #pragma unroll 1
         for (u32 item = threadIdx.x; item < ROWS * HEADS * VECTORS; item += THREADS) {
             const int vector = item % VECTORS, stored_row = item / VECTORS;
             const Row row(args, kv_head_of(stored_row), stored_row / HEADS);
             if (!row.exists) break;
             const auto of_split = [&](int later, bool began_there) {
-                return fetch(divided.first_split, later, Divided::slot(began_there), stored_row * ROW_VECTORS, vector);
+                return fetch(shared_request.first_split, later, SplitRequest::slot(began_there), stored_row * ROW_VECTORS, vector);
             };
             const Partial merged =
-                combine<BATCH>(of_split(0, true), divided.splits - 1, [&](int i) { return of_split(i + 1, false); });
-            finish(merged, divided.request, row, vector);
+                combine<BATCH>(of_split(0, true), shared_request.splits - 1, [&](int i) { return of_split(i + 1, false); });
+            finish(merged, shared_request.request, row, vector);
         }
     }
 

@@ -7,15 +7,7 @@
 constexpr float LOG2_E = 1.4426950408889634f;
 
 // 8-bit caches are widened to f16, so their queries must be f16 too.
-template <bool IS_NARROW>
-struct OperandOf {
-    using Type = Element;
-};
-template <>
-struct OperandOf<true> {
-    using Type = f16;
-};
-using Operand = OperandOf<NARROW>::Type;
+using Operand = conditional_t<NARROW, f16, Element>;
 
 KC_DEVICE const Element* query_of(const Arguments& args, int request, const Row& row) {
     return args.q + row.position(args, request) * args.q_stride + row.head * HEAD;
@@ -25,14 +17,14 @@ KC_DEVICE float logit_scale(const Arguments& args) {
     return args.q_scale * args.k_scale * (1 / sqrtf(HEAD)) * (capped ? 1 / args.soft_cap : LOG2_E);
 }
 
-// In units of log 2.
+// Returns the logits of two products, in units of log 2.
 KC_DEVICE float2 logits_of(const Arguments& args, float2 products, float2 scales) {
     const float2 x = F32x2<>::mul(products, scales);
     if constexpr (!capped) return x;
     return F32x2<>::mul({tanhf(x.x), tanhf(x.y)}, {args.soft_cap * LOG2_E, args.soft_cap * LOG2_E});
 }
 
-// From bf16 to f16, with the row scaled by a power of two to the top of f16's range. That is exact for all elements
+// Converts bf16 to f16, with the row scaled by a power of two to the top of f16's range. That is exact for all elements
 // within 2^-31 of the row's largest. Returns the factor that undoes it.
 KC_DEVICE float convert_to_f16(u32 (&pairs)[HEAD / 16][2]) {
     u32 largest = 0;
@@ -68,13 +60,13 @@ struct Queries {
         }
     }
 
-    KC_DEVICE Queries(const Arguments& args, const Cursor& cursor, int kv_head) {
-        const int quad = lane_id() % 4, position = max(cursor.visible.end - 1, 0);
+    KC_DEVICE Queries(const Arguments& args, const WorkIterator& work, int kv_head) {
+        const int quad = lane_id() % 4, position = max(work.visible.end - 1, 0);
         const float scale = logit_scale(args);
 #pragma unroll
         for (int octet = 0; octet < OCTETS; ++octet) {
             const Row row(args, kv_head, 8 * octet + lane_id() / 4);
-            const Element* q = query_of(args, cursor.request, row);
+            const Element* q = query_of(args, work.request, row);
 #pragma unroll
             for (int i = 0; i < HEAD / 8; ++i) {
                 // A lane gets four adjacent elements of an 8-bit key. Any order will do if the query has the same.
@@ -83,8 +75,8 @@ struct Queries {
                 if constexpr (ROPE == Rope::none) {
                     if (row.exists) pair = load_pair(q, d);
                 } else if (row.exists) {
-                    const float2 turned = rotated_pair(args, q, d, position);
-                    pair = pack<Element>(turned.x, turned.y);
+                    const float2 rotated = rotated_pair(args, q, d, position);
+                    pair = pack<Element>(rotated.x, rotated.y);
                 }
                 fragments[octet][i / 2][i % 2] = pair;
             }
@@ -98,20 +90,20 @@ struct Queries {
     }
 };
 
-// Whether every row sees every token of the tile. Only the others need `sees`.
-KC_DEVICE bool sees_all(const Arguments& args, const Visible& visible, int first_token) {
+// Returns whether every row sees every token of the tile. If so, the tile needs no mask.
+KC_DEVICE bool sees_all(const Arguments& args, const KvRange& visible, int first_token) {
     const int last_token = first_token + TILE - 1;
     if (windowed && first_token < visible.end - args.window) return false;
     return last_token < visible.end - (DRAFT == Draft::none ? 0 : args.q_tokens);
 }
 
-KC_DEVICE bool sees(const Arguments& args, const Cursor& cursor, int row_in_block, int token) {
-    if (!cursor.visible.has(token)) return false;
+KC_DEVICE bool sees(const Arguments& args, const WorkIterator& work, int row_in_block, int token) {
+    if (!work.visible.has(token)) return false;
     if constexpr (DRAFT == Draft::none) return true;
     const Row row(args, 0, row_in_block);
-    const int column = token - (cursor.visible.end - args.q_tokens);  // among the draft tokens
+    const int column = token - (work.visible.end - args.q_tokens);  // among the draft tokens
     if constexpr (DRAFT == Draft::causal) return column <= row.token && (!windowed || row.token - column < args.window);
     if (column < 0 || !row.exists) return true;
-    const u32* mask = args.tree_mask + row.position(args, cursor.request) * ceil_div(args.q_tokens, 32);
+    const u32* mask = args.tree_mask + row.position(args, work.request) * ceil_div(args.q_tokens, 32);
     return mask[column / 32] >> column % 32 & 1;
 }

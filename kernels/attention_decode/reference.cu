@@ -11,13 +11,13 @@ static __device__ double real(bf16 x) { return to_float(x); }
 static __device__ double real(signed char x) { return x; }
 static __device__ double real(e4m3 x) { return __half2float(__nv_cvt_fp8_to_halfraw(x.bits, __NV_E4M3)); }
 
-// The nearest value that the caches can hold.
+// Returns the nearest value that the caches can hold.
 static __device__ double as_stored(float x) {
     if constexpr (is_same<Stored, e4m3>) return real(e4m3{__nv_cvt_float_to_fp8(x, __NV_SATFINITE, __NV_E4M3)});
     return is_same<Stored, signed char> ? fminf(fmaxf(rintf(x), -128), 127) : real(from_float<Element>(x));
 }
 
-// In f32, as the contract has it, since what it gives is then rounded.
+// Returns element d after RoPE. It is computed in f32, as the kernels must, because the result is then rounded.
 static __device__ float rotated(const Arguments& args, const Element* vector, int d, int position) {
     const int pair = ROPE == Rope::neox ? d % (HEAD / 2) : d / 2;
     const int first = ROPE == Rope::neox ? pair : 2 * pair, second = first + (ROPE == Rope::neox ? HEAD / 2 : 1);

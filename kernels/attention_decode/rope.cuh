@@ -1,4 +1,4 @@
-// Rotary position embedding, and the new token's key and value on their way into the caches.
+// Rotary position embedding, and appending the new token's key and value to the caches.
 #pragma once
 #include "arguments.cuh"
 #if !rope_none && kv_fp8
@@ -9,7 +9,7 @@ KC_DEVICE float2 unpack(u32 pair) { return {to_float(Element{u16(pair)}), to_flo
 
 KC_DEVICE u32 load_pair(const Element* vector, int d) { return *reinterpret_cast<const u32*>(vector + d); }
 
-// Elements d and d + 1 of a head's vector, rotated for this position.
+// Returns elements d and d + 1 of a head's vector, rotated for this position.
 KC_DEVICE float2 rotated_pair(const Arguments& args, const Element* vector, int d, int position) {
     const float2* angles = args.rope_table + i64(position) * (HEAD / 2);
     const auto turn = [](float own, float partner, float2 cos_sin) {
@@ -23,7 +23,7 @@ KC_DEVICE float2 rotated_pair(const Arguments& args, const Element* vector, int 
     return {turn(own.x, sign * partner.x, angles[0]), turn(own.y, sign * partner.y, angles[1])};
 }
 
-// Rounds to nearest. The 8-bit types saturate.
+// Stores two values in a cache, divided by its scale and rounded to nearest. The 8-bit types saturate.
 KC_DEVICE void store_pair(Stored* destination, float2 real, float scale) {
     const float2 pair{real.x / scale, real.y / scale};
 #if !rope_none && kv_fp8
@@ -36,7 +36,7 @@ KC_DEVICE void store_pair(Stored* destination, float2 real, float scale) {
 #endif
 }
 
-// By the warp that then loads the token like any other. `offset` is the token's place in the caches.
+// Writes the new key and value at `offset` in the caches. The warp that calls it then loads the token like any other.
 KC_DEVICE void append_token(const Arguments& args, int request, int kv_head, int position, i64 offset) {
     const Element* key = args.k_new + request * args.k_new_stride + kv_head * HEAD;
     const Element* value = args.v_new + request * args.v_new_stride + kv_head * HEAD;

@@ -1,15 +1,15 @@
-// From the lengths on the device to a warp's tiles. Each warp works it out for itself, and so waits for no other.
+// Works out a warp's tiles from the lengths on the device. Each warp does so for itself, and waits for no other.
 #pragma once
 #include "geometry.cuh"
 #include "pdl.cuh"
-#include "share.cuh"
+#include "split_range.cuh"
 
 // The tokens that any query of a request sees. A length that is negative or past the page table counts as 0. Clamping it
 // instead would use the table's unused entries, which may name other requests' pages.
-struct Visible {
+struct KvRange {
     int begin, end;
 
-    KC_DEVICE Visible(const Arguments& args, int length) : begin(0), end(u32(length) <= u32(args.capacity) ? length : 0) {
+    KC_DEVICE KvRange(const Arguments& args, int length) : begin(0), end(u32(length) <= u32(args.capacity) ? length : 0) {
         if constexpr (windowed) begin = max(end - args.q_tokens + 1 - args.window, 0);
     }
 
@@ -21,15 +21,15 @@ struct Visible {
     KC_DEVICE bool has(int token) const { return (!windowed || token >= begin) && token < end; }
 };
 
-// One step of one request.
-struct Cursor {
+// A position in the work: one step of one request.
+struct WorkIterator {
     int request;
     u32 step;
-    Visible visible;
+    KvRange visible;
 
     KC_DEVICE int first_token(int warp) const { return visible.first_tile() + step * STEP_TOKENS + warp / HEADS * TILE; }
 
-    // Past the last request, it has steps with no tokens.
+    // Moves on by this many steps. Those past the last request have no tokens.
     template <bool EARLY = false>
     KC_DEVICE void advance(const Arguments& args, u32 steps) {
 #pragma unroll 1
@@ -40,27 +40,27 @@ struct Cursor {
     }
 };
 
-// This block's share, and its first step.
+// This block's range of steps, and the first of them.
 struct Assignment {
-    Share share;
-    Cursor cursor;
+    SplitRange range;
+    WorkIterator work;
 };
 
 template <bool EARLY = false>
 KC_DEVICE Assignment find_assignment(const Arguments& args) {
     const int lane = lane_id();
     const auto length_of = [&](int request) { return request < args.batch ? read_index<EARLY>(args.lengths + request) : 0; };
-    const auto steps_of = [&](int request, int length) { return request < args.batch ? Visible(args, length).steps() : 0; };
+    const auto steps_of = [&](int request, int length) { return request < args.batch ? KvRange(args, length).steps() : 0; };
 
     int length = length_of(lane);
     u32 steps = steps_of(lane, length), total = steps;
 #pragma unroll 4
     for (int request = WARP + lane; request < args.batch; request += WARP) total += steps_of(request, length_of(request));
-    const Share share(__reduce_add_sync(~0u, total), blockIdx.y, gridDim.y);
+    const SplitRange range(__reduce_add_sync(~0u, total), blockIdx.y, gridDim.y);
 
-    // Skip 32 requests at a time, then scan the 32 among which the share begins.
+    // Skip 32 requests at a time, then scan the 32 among which the range begins.
     int first = 0;
-    u32 offset = share.begin;
+    u32 offset = range.begin;
     for (u32 passed; first + WARP < args.batch && (passed = __reduce_add_sync(~0u, steps)) <= offset; offset -= passed) {
         first += WARP;
         length = length_of(first + lane), steps = steps_of(first + lane, length);
@@ -73,5 +73,5 @@ KC_DEVICE Assignment find_assignment(const Arguments& args) {
     }
     const int found = __popc(__ballot_sync(~0u, lane < count - 1 && through <= offset));
     const u32 step = offset - __shfl_sync(~0u, through - steps, found);
-    return {share, {first + found, step, {args, __shfl_sync(~0u, length, found)}}};
+    return {range, {first + found, step, {args, __shfl_sync(~0u, length, found)}}};
 }

@@ -1,4 +1,4 @@
-// What every variant's online softmax shares. Logits are in units of log 2.
+// The parts of the online softmax that all variants share. Logits are in units of log 2.
 #pragma once
 #include "queries.cuh"
 
@@ -12,7 +12,8 @@ KC_DEVICE float exp2_fast(float x) {
     return x;
 }
 
-// From a row's maximum and sum over all its tokens. The sink joins here, once. A row that saw no token gives zeros.
+// A row's final scale and log-sum, from its maximum and sum over all tokens. The sink is added here, once.
+// A row that saw no token gives zeros.
 struct Normaliser {
     float top, sum, scale;
 

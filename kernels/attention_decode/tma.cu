@@ -6,7 +6,7 @@
 // With few accumulators, an SM has registers for two blocks: one of this launch, and one of the next.
 constexpr int MIN_BLOCKS = ROWS * HEAD <= 1024 ? 2 : 1;
 
-// A box is all the columns of a tile.
+// Loads a warp's tiles by TMA. A box is all the columns of a tile.
 struct TmaLoader {
     const Arguments& args;
     const TensorMap &k_map, &v_map;
@@ -21,32 +21,32 @@ struct TmaLoader {
         __syncwarp();
     }
 
-    // The previous kernel may yet change the lengths or the page table. Then this fetches the wrong pages, and no more.
+    // Prefetches the first tiles into L2. If the previous kernel then changes the lengths or the page table, only time is lost.
     KC_DEVICE void prefetch(u32 steps) const {
-        auto [share, cursor] = find_assignment<true>(args);
-        steps = min(steps, share.end - share.begin);
-        Sources<true> sources(args, cursor, warp, steps);
-        if (warp < HEADS) Queries::prefetch<true>(args, cursor.request, kv_head_of(warp));
+        auto [range, work] = find_assignment<true>(args);
+        steps = min(steps, range.end - range.begin);
+        PageIterator<true> pages(args, work, warp, steps);
+        if (warp < HEADS) Queries::prefetch<true>(args, work.request, kv_head_of(warp));
 #pragma unroll 1
         for (; steps > 0; --steps) {
-            const Source source = sources.next(args, warp);
-            if (!source.is_empty() && elect_one())
-                prefetch_box(args, k_map, source, warp, 0), prefetch_box(args, v_map, source, warp, 0);
+            const TileAddress tile = pages.next(args, warp);
+            if (!tile.is_empty() && elect_one())
+                prefetch_box(args, k_map, tile, warp, 0), prefetch_box(args, v_map, tile, warp, 0);
         }
     }
 
-    KC_DEVICE void load(int stage, const Source& source) const {
+    KC_DEVICE void load(int stage, const TileAddress& tile) const {
         if (!elect_one()) return;
-        if (source.is_empty()) return filled(stage).arrive();
+        if (tile.is_empty()) return filled(stage).arrive();
         filled(stage).arrive_expecting(STAGE_BYTES);
-        load_box(args, k_map, source, warp, 0, stage_address(warp, stage), filled(stage));
-        load_box(args, v_map, source, warp, 0, stage_address(warp, stage) + TILE_BYTES, filled(stage));
+        load_box(args, k_map, tile, warp, 0, stage_address(warp, stage), filled(stage));
+        load_box(args, v_map, tile, warp, 0, stage_address(warp, stage) + TILE_BYTES, filled(stage));
     }
 
     KC_DEVICE void skip() const {}
 
-    // A tile brings its page's unused slots with it, and a NaN among the values would survive a weight of zero.
-    KC_DEVICE void wait(int stage, u32 parity, int first_token, const Visible& visible) const {
+    // Waits for a tile, and zeroes the values of its unused slots: a NaN among them would survive a weight of zero.
+    KC_DEVICE void wait(int stage, u32 parity, int first_token, const KvRange& visible) const {
         filled(stage).wait(parity);
         if (first_token >= visible.end || (visible.has(first_token) && visible.has(first_token + TILE - 1))) return;
 #pragma unroll 1

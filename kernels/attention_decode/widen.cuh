@@ -1,8 +1,8 @@
-// Four 8-bit cache elements to two pairs of f16, which holds every e4m3 and i8 value exactly.
+// Converts four 8-bit cache elements to two pairs of f16, which holds every e4m3 and i8 value exactly.
 #pragma once
 #include "numeric.cuh"
 
-// For targets that cannot convert e4m3. Its bits, one place lower, are an f16 that is 256 times too small.
+// Converts e4m3 on targets with no instruction for it. Its bits, one place lower, are an f16 that is 256 times too small.
 KC_DEVICE uint2 widen_e4m3_by_shifts(kc::u32 bytes) {
     const auto pair = [](kc::u32 high_bytes) {
         kc::u32 halves = (high_bytes & 0x80008000) | (high_bytes >> 1 & 0x3F803F80);

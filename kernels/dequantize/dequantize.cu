@@ -1,4 +1,4 @@
-// Packed weights to a 16-bit matrix of shape [N, K]. Four warps take one block of one panel.
+// Decodes packed weights to a 16-bit matrix of shape [N, K]. Four warps take one block of one panel.
 #include "quantized.cuh"
 
 using namespace kc;
@@ -13,17 +13,17 @@ dequantize(const u8* weight, const u32* order, Packing packing, Element* matrix,
     const bool in_pairs = !order && (u64(matrix) / sizeof(Element) | k) % 2 == 0;
 
     __shared__ uint4 staged[LARGEST_BLOCK_BYTES / 16];
-    const int bits = packing.run(block, block + 1).bits;
+    const int bits = packing.segment(block, block + 1).bits;
     const uint4* source = reinterpret_cast<const uint4*>(weight + u64(panel) * packing.panel_bytes() + packing.offset(block));
     for (u32 i = threadIdx.x; i < packing.block_bytes(bits) / 16; i += 4 * WARP) staged[i] = source[i];
     __syncthreads();
 
     u32 fragments[BLOCK_STEPS][4];
-    with_strip_type<Element>(bits, packing, [&](auto type) {
-        typename decltype(type)::type share;
-        share.load(__cvta_generic_to_shared(staged), strip, packing);
+    with_fragment_type<Element>(bits, packing, [&](auto type) {
+        typename decltype(type)::type packed;
+        packed.load(__cvta_generic_to_shared(staged), strip, packing);
 #pragma unroll
-        for (int step = 0; step < BLOCK_STEPS; ++step) share.decode(fragments[step], step);
+        for (int step = 0; step < BLOCK_STEPS; ++step) packed.decode(fragments[step], step);
     });
 #pragma unroll
     for (int i = 0; i < 4 * BLOCK_STEPS; ++i) {

@@ -1,4 +1,4 @@
-// D = A * B^T for sm80 and later: a cp.async ring, ldmatrix and mma.sync. A block computes one tile, or a share of its K.
+// D = A * B^T for sm80 and later: a cp.async ring, ldmatrix and mma.sync. A block computes one tile, or a part of its K.
 #include "fused/epilogue.cuh"
 #include "mma_operand.cuh"
 #include "scheduler.cuh"
@@ -32,16 +32,16 @@ struct Fragments {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-gemm_mma(gemm::Stack<const Element> a, gemm::Stack<const Element> b, gemm::Stack<Element> d, int m, int n, int k,
+gemm_mma(gemm::BatchedMatrix<const Element> a, gemm::BatchedMatrix<const Element> b, gemm::BatchedMatrix<Element> d, int m, int n, int k,
          float4* parts, u32* arrivals KC_AND_EPILOGUE) {
     const Raster<TILE_M, TILE_N> raster(m, n, true);
     const TileIndex tile = raster[blockIdx.x % raster.count()];
-    const int layer = blockIdx.x / raster.count();
-    const Span k_tiles = share_of(ceil_div(k, TILE_K), blockIdx.y, gridDim.y);
+    const int batch_index = blockIdx.x / raster.count();
+    const Span k_tiles = split_range(ceil_div(k, TILE_K), blockIdx.y, gridDim.y);
     const int k_end = min(k, k_tiles.end * TILE_K);
     const int row = warp_id() / WARPS_N * WARP_M, column = warp_id() % WARPS_N * WARP_N;
-    const A a_rows(a, layer, tile.m * TILE_M, m);
-    const B b_rows(b, layer, tile.n * TILE_N, n);
+    const A a_rows(a, batch_index, tile.m * TILE_M, m);
+    const B b_rows(b, batch_index, tile.n * TILE_N, n);
     const auto load = [&](u32 stage, int k_tile, int part, int parts) {
         a_rows.copy(stage, k_tile * TILE_K, k_end, part, parts);
         b_rows.copy(stage + A::BYTES, k_tile * TILE_K, k_end, part, parts);
@@ -52,7 +52,7 @@ gemm_mma(gemm::Stack<const Element> a, gemm::Stack<const Element> b, gemm::Stack
         load(shared_base() + i * STAGE_BYTES, k_tiles.begin + i, 0, 1);
         commit_copies();
     }
-    KC_EPILOGUE.prefetch(tile.m * TILE_M + row, tile.n * TILE_N + column, WARP_M, WARP_N, layer);
+    KC_EPILOGUE.prefetch(tile.m * TILE_M + row, tile.n * TILE_N + column, WARP_M, WARP_N, batch_index);
     wait_for_copies<STAGES - 2>();
     __syncthreads();
 
@@ -84,7 +84,7 @@ gemm_mma(gemm::Stack<const Element> a, gemm::Stack<const Element> b, gemm::Stack
     }
 #pragma unroll
     for (int i = 0; i < FRAGMENTS_M; ++i)
-        KC_EPILOGUE.tile<false, 1, WARP_N, 0>(tile.m * TILE_M + row + 16 * i, tile.n * TILE_N + column, layer)
+        KC_EPILOGUE.tile<false, 1, WARP_N, 0>(tile.m * TILE_M + row + 16 * i, tile.n * TILE_N + column, batch_index)
             .apply(acc[i * FRAGMENTS_N], 0, 0, WARP_N);
     if (!KC_EPILOGUE.FIRST_IS_D) return;
 #pragma unroll
@@ -94,7 +94,7 @@ gemm_mma(gemm::Stack<const Element> a, gemm::Stack<const Element> b, gemm::Stack
         for (int j = 0; j < FRAGMENTS_N; ++j) {
             const int d_column = tile.n * TILE_N + column + 8 * j + lane_id() % 4 * 2;
             const float* pair = &acc[i / 2 * FRAGMENTS_N + j][i % 2 * 2];
-            if (d_row < m && d_column < n) store_pair(d.at(layer, d_row, 0) + d_column, pair[0], pair[1]);
+            if (d_row < m && d_column < n) store_pair(d.at(batch_index, d_row, 0) + d_column, pair[0], pair[1]);
         }
     }
 }

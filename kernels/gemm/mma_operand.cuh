@@ -1,4 +1,4 @@
-// One operand of the mma GEMM: its way from global memory into a stage, and from there into a warp's fragments.
+// One operand of the mma GEMM, which is copied from global memory into a stage, and from there into a warp's fragments.
 #pragma once
 #include "gemm/operand.cuh"
 #include "shared.cuh"
@@ -20,13 +20,13 @@ struct MmaOperand {
     int line, along, rows_left;
 
     // A thread copies the same 16 bytes of every LINES_PER_PASS-th line.
-    KC_DEVICE MmaOperand(const Stack<const T>& matrix, int layer, int first_row, int rows)
+    KC_DEVICE MmaOperand(const BatchedMatrix<const T>& matrix, int batch_index, int first_row, int rows)
         : line_stride(TRANSPOSED ? matrix.column_stride : matrix.row_stride), line(threadIdx.x / ALONG),
           along(threadIdx.x % ALONG * VECTOR), rows_left(rows - first_row - (TRANSPOSED ? along : line)) {
-        first = matrix.at(layer, first_row, 0) + line * line_stride + along;
+        first = matrix.at(batch_index, first_row, 0) + line * line_stride + along;
     }
 
-    // Every `parts`-th pass, so that the copies can be spread among the mma instructions.
+    // Copies every `parts`-th pass, so that the copies can be spread among the mma instructions.
     KC_DEVICE void copy(u32 tile, int k_begin, int k_end, int part, int parts) const {
         const T* source = first + (TRANSPOSED ? k_begin * line_stride : k_begin);
 #pragma unroll
@@ -37,7 +37,7 @@ struct MmaOperand {
         }
     }
 
-    // Sixteen rows by 32 bytes of K for each fragment, as four 8 x 16-byte matrices. Those of A go down and then along K,
+    // Reads 16 rows by 32 bytes of K for each fragment, as four 8 x 16-byte matrices. Those of A go down and then along K,
     // and those of B the other way round.
     template <bool IS_A, int COUNT>
     static KC_DEVICE void read(u32 (&fragments)[COUNT][4], u32 tile, int first_row, int step) {

@@ -1,4 +1,4 @@
-// The product, unrounded. It shares nothing with the kernels that it checks, and is itself tested against float64 NumPy.
+// The GEMM's reference: the product, unrounded. It shares nothing with the kernels that it checks, and is itself tested against float64 NumPy.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
@@ -23,9 +23,9 @@ using Sum = float;
 
 struct Operand {
     const Element* data;
-    long long layer_stride, row_stride, k_stride;
+    long long batch_stride, row_stride, column_stride;
 
-    float at(long long layer, long long row, long long k) const { return data[layer * layer_stride + row * row_stride + k * k_stride]; }
+    float at(long long batch_index, long long row, long long k) const { return data[batch_index * batch_stride + row * row_stride + k * column_stride]; }
 };
 
 // An epilogue is told that each sum is good to `error`.
@@ -34,14 +34,14 @@ extern "C" __global__ void gemm_reference(Operand a, Operand b, float* d, long l
                                           , const kc::fused::Reference fused
 #endif
 ) {
-    const long long tiles = (m + 63) / 64 * ((n + 63) / 64), layer = blockIdx.x / tiles;
+    const long long tiles = (m + 63) / 64 * ((n + 63) / 64), batch_index = blockIdx.x / tiles;
     kc::ReferenceTile<Sum> tile(blockIdx.x % tiles, m, n);
-    tile.multiply(k, [&](auto row, auto at) { return a.at(layer, row, at); }, [&](auto column, auto at) { return b.at(layer, column, at); });
+    tile.multiply(k, [&](auto row, auto at) { return a.at(batch_index, row, at); }, [&](auto column, auto at) { return b.at(batch_index, column, at); });
     tile.each([&](auto row, auto column, Sum sum, float) {
 #ifdef FUSED
-        fused.store(sum, error, row, column, layer);
+        fused.store(sum, error, row, column, batch_index);
 #else
-        d[(layer * m + row) * n + column] = sum;
+        d[(batch_index * m + row) * n + column] = sum;
 #endif
     });
 }

@@ -22,10 +22,10 @@ struct Operand {
     float held[EACH];
 
     // Neighbouring threads read along the dense axis.
-    KC_DEVICE Operand(const gemm::Stack<const Element>& matrix, int layer, int first_row, int rows)
+    KC_DEVICE Operand(const gemm::BatchedMatrix<const Element>& matrix, int batch_index, int first_row, int rows)
         : pass_stride(ROW_STEP * matrix.row_stride + K_STEP * matrix.column_stride), tile_stride(TILE_K * matrix.column_stride),
           row(TRANSPOSED ? threadIdx.x % ROWS : threadIdx.x / TILE_K), column(TRANSPOSED ? threadIdx.x / ROWS : threadIdx.x % TILE_K) {
-        next = matrix.at(layer, first_row + row, column), rows_left = rows - first_row - row;
+        next = matrix.at(batch_index, first_row + row, column), rows_left = rows - first_row - row;
     }
 
     KC_DEVICE void read(int k_left) {
@@ -48,15 +48,15 @@ using A = Operand<TILE_M, gemm::A_TRANSPOSED>;
 using B = Operand<TILE_N, gemm::B_TRANSPOSED>;
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
-gemm_simt(gemm::Stack<const Element> a, gemm::Stack<const Element> b, gemm::Stack<Element> d, int m, int n, int k KC_AND_EPILOGUE) {
+gemm_simt(gemm::BatchedMatrix<const Element> a, gemm::BatchedMatrix<const Element> b, gemm::BatchedMatrix<Element> d, int m, int n, int k KC_AND_EPILOGUE) {
     __shared__ A::Tile a_tiles[2];
     __shared__ B::Tile b_tiles[2];
     const Raster<TILE_M, TILE_N> raster(m, n, true);
     const TileIndex tile = raster[blockIdx.x % raster.count()];
-    const int layer = blockIdx.x / raster.count(), first_row = tile.m * TILE_M, first_column = tile.n * TILE_N;
+    const int batch_index = blockIdx.x / raster.count(), first_row = tile.m * TILE_M, first_column = tile.n * TILE_N;
     const int y = threadIdx.x / SIDE, x = threadIdx.x % SIDE;
-    A a_rows(a, layer, first_row, m);
-    B b_rows(b, layer, first_column, n);
+    A a_rows(a, batch_index, first_row, m);
+    B b_rows(b, batch_index, first_column, n);
 
     float acc[A::EACH][B::EACH] = {};
     a_rows.read(k), b_rows.read(k);
@@ -77,7 +77,7 @@ gemm_simt(gemm::Stack<const Element> a, gemm::Stack<const Element> b, gemm::Stac
 #pragma unroll
         for (int j = 0; j < B::EACH; ++j) {
             const int row = first_row + A::row_of(y, i), column = first_column + B::row_of(x, j);
-            const float value = KC_EPILOGUE.element(acc[i][j], row, column, layer);
-            if (KC_EPILOGUE.FIRST_IS_D && row < m && column < n) *d.at(layer, row, column) = from_float<Element>(value);
+            const float value = KC_EPILOGUE.element(acc[i][j], row, column, batch_index);
+            if (KC_EPILOGUE.FIRST_IS_D && row < m && column < n) *d.at(batch_index, row, column) = from_float<Element>(value);
         }
 }

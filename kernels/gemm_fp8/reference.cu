@@ -22,19 +22,19 @@ using Element = __nv_fp8_e4m3;
 struct Operand {
     const Element* data;
     const float* scales;  // null for bf16
-    i64 layer_stride, row_stride, k_stride;  // of the scales
+    i64 batch_stride, row_stride, column_stride;  // of the scales
 };
 
-static __device__ float element(const Operand& x, i64 layer, i64 rows, i64 row, int rows_per_scale, i64 k, i64 column) {
-    const i64 scale = layer * x.layer_stride + row / rows_per_scale * x.row_stride + column / 128 * x.k_stride;
-    return float(x.data[(layer * rows + row) * k + column]) * (x.scales ? x.scales[scale] : 1);
+static __device__ float element(const Operand& x, i64 batch_index, i64 rows, i64 row, int rows_per_scale, i64 k, i64 column) {
+    const i64 scale = batch_index * x.batch_stride + row / rows_per_scale * x.row_stride + column / 128 * x.column_stride;
+    return float(x.data[(batch_index * rows + row) * k + column]) * (x.scales ? x.scales[scale] : 1);
 }
 
 #if defined(layout_masked)
-constexpr bool LAYERED = true;
+constexpr bool BATCHED = true;
 static __device__ bool belongs(const int* counts, i64 row, int group) { return row < counts[group]; }
 #else
-constexpr bool LAYERED = false;
+constexpr bool BATCHED = false;
 #if defined(layout_contiguous)
 static __device__ bool belongs(const int* row_groups, i64 row, int group) { return row_groups[row] == group; }
 #elif defined(layout_offsets)
@@ -44,7 +44,7 @@ static __device__ bool belongs(const int*, i64, int) { return true; }
 #endif
 #endif
 
-// What becomes of rows in no group. The product then marks its own rows as checked.
+// Marks every row as belonging to no group. The product then marks its own rows as checked.
 extern "C" __global__ void mark_all(unsigned char* marks, i64 count, int mark) {
     for (i64 i = blockIdx.x * i64(blockDim.x) + threadIdx.x; i < count; i += gridDim.x * blockDim.x) marks[i] = mark;
 }
@@ -61,20 +61,20 @@ extern "C" __global__ void scaled_reference(Operand a, Operand b, float* d, floa
     const int* grouping = nullptr;
     unsigned char* marks = nullptr;
 #endif
-    const int group = blockIdx.y, layer = LAYERED ? group : 0;
+    const int group = blockIdx.y, batch_index = BATCHED ? group : 0;
     kc::ReferenceTile<> tile(blockIdx.x, rows, n);
     bool has_rows = false;
     for (int i = 0; i < 4; ++i) has_rows |= tile.row(i) < rows && belongs(grouping, tile.row(i), group);
     if (!__syncthreads_or(has_rows)) return;
 
-    tile.multiply(k, [&](i64 row, i64 at) { return element(a, layer, rows, row, 1, k, at); },
+    tile.multiply(k, [&](i64 row, i64 at) { return element(a, batch_index, rows, row, 1, k, at); },
                   [&](i64 column, i64 at) { return element(b, group, n, column, 128, k, at); });
     tile.each([&](i64 row, i64 column, float sum, float squares) {
         if (!belongs(grouping, row, group)) return;
 #ifdef FUSED
         fused.store(sum, 0.01 * sqrtf(squares), row, column);  // the manifest's tolerance
 #else
-        const i64 at = (layer * rows + row) * n + column;
+        const i64 at = (batch_index * rows + row) * n + column;
         d[at] = sum, scale[at] = sqrtf(squares);
         if (marks) marks[at] = 0;
 #endif

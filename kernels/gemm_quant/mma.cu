@@ -1,5 +1,5 @@
 // Y^T = W^T * X^T for sm80 and later: a cp.async ring of packed weights and X, with the weights decoded in registers
-// as the A operand of mma.sync. A block computes one tile, or a share of its K.
+// as the A operand of mma.sync. A block computes one tile, or a part of its K.
 #include "output.cuh"
 #include "pdl.cuh"
 #include "scheduler.cuh"
@@ -27,7 +27,7 @@ struct Loader {
 
     KC_DEVICE void load_next(u32 stage, const Packing& packing) {
         if (block < end) {
-            const u32 bytes = packing.block_bytes(packing.run(block, end).bits);
+            const u32 bytes = packing.block_bytes(packing.segment(block, end).bits);
 #pragma unroll
             for (int i = 0; i < PANELS; ++i) {
 #pragma unroll 1
@@ -49,17 +49,17 @@ struct Loader {
     }
 };
 
-template <class Strip>
+template <class PackedFragment>
 static KC_DEVICE void multiply(float (&acc)[SLABS * FRAGMENTS][4], u32 stage, u32 block_bytes, const Packing& packing, int warp) {
     const u32 panels = stage + X_BYTES + warp / 4 * SLABS * block_bytes;
-    Strip strips[SLABS];
+    PackedFragment packed[SLABS];
 #pragma unroll
-    for (int slab = 0; slab < SLABS; ++slab) strips[slab].load(panels + slab * block_bytes, warp % 4, packing);
+    for (int slab = 0; slab < SLABS; ++slab) packed[slab].load(panels + slab * block_bytes, warp % 4, packing);
 #pragma unroll
     for (int step = 0; step < BLOCK_STEPS; step += 2) {
         u32 a[SLABS][2][4];
 #pragma unroll
-        for (int slab = 0; slab < SLABS; ++slab) strips[slab].decode(a[slab][0], step), strips[slab].decode(a[slab][1], step + 1);
+        for (int slab = 0; slab < SLABS; ++slab) packed[slab].decode(a[slab][0], step), packed[slab].decode(a[slab][1], step + 1);
         const u32 x = stage + step / 4 * BOX_BYTES + swizzle<128>(lane_id() % 8 * 128 + step % 4 * 32 + lane_id() / 8 * 16);
 #pragma unroll
         for (int j = 0; j < FRAGMENTS; ++j) {
@@ -76,7 +76,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 gemm_quant_mma(const Element* x, i64 x_stride, int k, const u8* weight, Packing packing, Output<Element> output, u32 stage_bytes,
                float4* parts, u32* arrivals KC_AND_EPILOGUE) {
     const TileIndex tile = Raster<TILE_M, TILE_N>(output.m, output.n, true)[blockIdx.x];
-    const Span blocks = share_of(packing.blocks(), blockIdx.y, gridDim.y);
+    const Span blocks = split_range(packing.blocks(), blockIdx.y, gridDim.y);
     const int warp = warp_id(), first_row = tile.m * TILE_M;
     Loader loader{x + first_row * x_stride, x_stride, output.m - first_row, k, {}, blocks.begin, blocks.end};
 #pragma unroll
@@ -99,8 +99,8 @@ gemm_quant_mma(const Element* x, i64 x_stride, int k, const u8* weight, Packing 
         wait_for_copies<STAGES - 2>();
         __syncthreads();
         loader.load_next(writing, packing);
-        const int bits = packing.run(block, blocks.end).bits;
-        with_strip_type<Element>(bits, packing, [&](auto strip) {
+        const int bits = packing.segment(block, blocks.end).bits;
+        with_fragment_type<Element>(bits, packing, [&](auto strip) {
             multiply<typename decltype(strip)::type>(acc, reading, packing.block_bytes(bits), packing, warp);
         });
         writing = reading;

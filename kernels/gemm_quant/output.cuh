@@ -1,4 +1,4 @@
-// From the accumulators of Y^T to Y. A lane's two accumulator rows are adjacent columns of Y, so a warp writes whole
+// Stores the accumulators of Y^T as Y. A lane's two accumulator rows are adjacent columns of Y, so a warp writes whole
 // sectors straight from its registers.
 #pragma once
 #include "fused/epilogue.cuh"
@@ -12,7 +12,7 @@ struct Output {
     int m, n;
 
     template <int COUNT>
-    KC_DEVICE void finish(const float* acc, int first_row, int first_column, kc::fused::Nothing) const {
+    KC_DEVICE void finish(const float* acc, int first_row, int first_column, kc::fused::NoEpilogue) const {
         store<COUNT>(acc, first_row, first_column);
     }
 
@@ -39,7 +39,7 @@ struct Output {
 
     KC_DEVICE float bias_of(int column) const { return bias && column < n ? kc::to_float(bias[column]) : 0; }
 
-    // One strip, for COUNT * 2 rows of Y from `first_row`.
+    // Stores one strip, for COUNT * 2 rows of Y from `first_row`.
     template <int COUNT>
     KC_DEVICE void store(const float* acc, int first_row, int first_column) const {
         using namespace kc;

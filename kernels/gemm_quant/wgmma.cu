@@ -1,5 +1,5 @@
 // Y^T = W^T * X^T on Hopper. Weights go to shared memory packed, are decoded in registers, and enter wgmma as its A
-// operand; X is its B operand. A team of warpgroups has its own share of K, its own ring and its own producer thread.
+// operand; X is its B operand. A team of warpgroups has its own part of K, its own ring and its own producer thread.
 #include "output.cuh"
 #include "pdl.cuh"
 #include "scheduler.cuh"
@@ -50,7 +50,7 @@ struct Ring : Pipeline<MAX_STAGES> {
 
 KC_STATIC_ASSERT(TEAMS * Ring::BYTES + TEAM_WARPS * Mbarrier::BYTES <= BARRIER_BYTES, "the barriers do not fit");
 
-// The tiles of a team, and its share of K. Where K is shared, a block has one tile.
+// The tiles of a team, and its part of K. Where K is shared, a block has one tile.
 struct Work {
     Raster<TILE_M, TILE_N> raster;
     u32 first, step, rank;
@@ -58,16 +58,17 @@ struct Work {
 
     KC_DEVICE Work(int m, int n, const Packing& packing, int team)
         : raster(m, n, true), first(blockIdx.y), step(gridDim.y), rank(blockIdx.x),
-          blocks(share_of(packing.blocks(), rank * TEAMS + team, gridDim.x * TEAMS)) {}
+          blocks(split_range(packing.blocks(), rank * TEAMS + team, gridDim.x * TEAMS)) {}
 };
 
-struct Handoff {
+// How a launch overlaps with the kernels before and after it.
+struct PdlParams {
     int prefetch;  // blocks of each panel that start towards L2 while the previous kernel finishes
     int late;      // whether the next kernel starts only when this one's last loads are under way
 };
 
 static KC_DEVICE void produce(const Work& work, Ring ring, const TensorMap& x_map, const u8* weight, const Packing& packing,
-                              int n, Handoff handoff) {
+                              int n, PdlParams pdl) {
     const u32 panel_bytes = packing.panel_bytes(), begin = packing.offset(work.blocks.begin);
     const int last_panel = (n - 1) / PANEL_COLUMNS;
 
@@ -76,17 +77,17 @@ static KC_DEVICE void produce(const Work& work, Ring ring, const TensorMap& x_ma
         // Past the last panel, that one is read again, and nothing is stored.
         const auto panel = [&](int i) { return weight + u64(min(tile.n * PANELS + i, last_panel)) * panel_bytes; };
         if (index == work.first) {
-            const u32 bytes = packing.offset(min(work.blocks.begin + handoff.prefetch, work.blocks.end)) - begin;
+            const u32 bytes = packing.offset(min(work.blocks.begin + pdl.prefetch, work.blocks.end)) - begin;
 #pragma unroll
             for (int i = 0; i < PANELS; ++i) prefetch_bytes(panel(i) + begin, bytes);
             wait_for_previous_kernel();
         }
         u32 offset = begin;
         for (int block = work.blocks.begin; block < work.blocks.end;) {
-            const Run run = packing.run(block, work.blocks.end);
-            const u32 bytes = packing.block_bytes(run.bits);
+            const WidthSegment segment = packing.segment(block, work.blocks.end);
+            const u32 bytes = packing.block_bytes(segment.bits);
 #pragma unroll 1
-            for (; block < run.end; ++block, offset += bytes, ring.advance()) {
+            for (; block < segment.end; ++block, offset += bytes, ring.advance()) {
                 const Mbarrier filled = ring.acquire(X_BYTES + PANELS * bytes);
                 const u32 stage = shared_base() + ring.offset();
 #pragma unroll
@@ -101,23 +102,23 @@ static KC_DEVICE void produce(const Work& work, Ring ring, const TensorMap& x_ma
 
 // Adds `count` blocks of one width. Each batch is decoded while the one before is multiplied. Nothing is in flight when
 // the loop goes round: ptxas would keep those operands' registers, for every width, through the whole kernel.
-template <class Strip>
+template <class PackedFragment>
 static KC_DEVICE void multiply(float (&acc)[SLABS][COUNT], Ring& ring, int count, u32 block_bytes, const Packing& packing, int warp) {
     const u32 panels = shared_base() + X_BYTES + warp / 4 * SLABS * block_bytes;
-    Strip strips[SLABS];
+    PackedFragment packed[SLABS];
     u32 fragments[2][BATCH * SLABS][4];
     const auto decode = [&](int first) {
 #pragma unroll
         for (int i = 0; i < BATCH * SLABS; ++i) {
             u32 (&a)[4] = fragments[first / BATCH % 2][i];
-            strips[i % SLABS].decode(a, first + i / SLABS);
+            packed[i % SLABS].decode(a, first + i / SLABS);
             asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]));  // keeps it before the fence
         }
     };
     const auto begin_block = [&] {
         ring.wait();
 #pragma unroll
-        for (int slab = 0; slab < SLABS; ++slab) strips[slab].load(panels + ring.offset() + slab * block_bytes, warp % 4, packing);
+        for (int slab = 0; slab < SLABS; ++slab) packed[slab].load(panels + ring.offset() + slab * block_bytes, warp % 4, packing);
         decode(0);
     };
 
@@ -144,7 +145,7 @@ static KC_DEVICE void multiply(float (&acc)[SLABS][COUNT], Ring& ring, int count
         ring.release(used);
     } while (count > 0);
 #pragma unroll
-    for (int slab = 0; slab < SLABS; ++slab) pin(acc[slab]);
+    for (int slab = 0; slab < SLABS; ++slab) fence_registers(acc[slab]);
 }
 
 template <class Epilogue>
@@ -157,13 +158,13 @@ static KC_DEVICE void consume(const Work& work, Ring ring, const Packing& packin
                           SLABS * PANEL_COLUMNS);
         float acc[SLABS][COUNT] = {};
 #pragma unroll
-        for (int slab = 0; slab < SLABS; ++slab) pin(acc[slab]);
+        for (int slab = 0; slab < SLABS; ++slab) fence_registers(acc[slab]);
         for (int block = work.blocks.begin; block < work.blocks.end;) {
-            const Run run = packing.run(block, work.blocks.end);
-            with_strip_type<Element>(run.bits, packing, [&](auto strip) {
-                multiply<typename decltype(strip)::type>(acc, ring, run.end - block, packing.block_bytes(run.bits), packing, warp);
+            const WidthSegment segment = packing.segment(block, work.blocks.end);
+            with_fragment_type<Element>(segment.bits, packing, [&](auto strip) {
+                multiply<typename decltype(strip)::type>(acc, ring, segment.end - block, packing.block_bytes(segment.bits), packing, warp);
             });
-            block = run.end;
+            block = segment.end;
         }
         if ((TEAMS > 1 || sums.blocks > 1) && !sums.reduce(acc, work.rank, team, warp)) break;
 #pragma unroll
@@ -177,7 +178,7 @@ static KC_DEVICE void consume(const Work& work, Ring ring, const Packing& packin
 // The grid's x is the cluster, whose blocks share K.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 gemm_quant_wgmma(const __grid_constant__ TensorMap x_map, const u8* weight, Packing packing, Output<Element> output,
-                 Stages stages, Handoff handoff KC_AND_EPILOGUE) {
+                 Stages stages, PdlParams pdl KC_AND_EPILOGUE) {
     KC_ASSERT(shared_base() % 1024 == 0 && stages.bytes % 1024 == 0 && stages.depth <= MAX_STAGES);
     const int warp = warp_id(), producer = warp - 4 * CONSUMERS;
     const Sums sums{shared_base() + TEAMS * Ring::BYTES, shared_base() + BARRIER_BYTES + TEAMS * stages.depth * stages.bytes, gridDim.x};
@@ -185,13 +186,13 @@ gemm_quant_wgmma(const __grid_constant__ TensorMap x_map, const u8* weight, Pack
     if (warp == 1 && elect_one()) x_map.prefetch_descriptor();
     if (0 <= producer && producer < TEAMS && elect_one()) Ring(producer, stages).init(TEAM_WARPS);
     __syncthreads();
-    if (gridDim.x > 1) cluster_meet();
-    if (!handoff.late) allow_next_kernel();
+    if (gridDim.x > 1) cluster_sync_relaxed();
+    if (!pdl.late) allow_next_kernel();
 
     if (producer >= 0) {
         if constexpr (MOVES_REGISTERS) shrink_registers<PRODUCER_REGISTERS>();
         if (producer < TEAMS && elect_one())
-            produce(Work(output.m, output.n, packing, producer), Ring(producer, stages), x_map, weight, packing, output.n, handoff);
+            produce(Work(output.m, output.n, packing, producer), Ring(producer, stages), x_map, weight, packing, output.n, pdl);
     } else {
         if constexpr (MOVES_REGISTERS) grow_registers<CONSUMER_REGISTERS>();
         const int team = warp / TEAM_WARPS;

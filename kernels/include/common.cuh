@@ -31,7 +31,7 @@ using i64 = long long;
 
 constexpr int WARP = 32;
 
-// For a >= 0 and b > 0. It cannot overflow.
+// Returns a / b rounded up, for a >= 0 and b > 0. It cannot overflow.
 template <class T, class U>
 KC_DEVICE constexpr T ceil_div(T a, U b) {
     return a / b + (a % b != 0);
@@ -48,20 +48,20 @@ template <class A>
 constexpr bool is_same<A, A> = true;
 
 template <bool CONDITION, class Yes, class No>
-struct Choose {
-    using Type = Yes;
+struct conditional {
+    using type = Yes;
 };
 template <class Yes, class No>
-struct Choose<false, Yes, No> {
-    using Type = No;
+struct conditional<false, Yes, No> {
+    using type = No;
 };
 template <bool CONDITION, class Yes, class No>
-using Either = typename Choose<CONDITION, Yes, No>::Type;
+using conditional_t = typename conditional<CONDITION, Yes, No>::type;
 
 KC_DEVICE int lane_id() { return threadIdx.x % WARP; }
 
 #ifndef __HIP__
-// The shuffle tells the compiler that the value is the same across the warp, so it can use uniform registers.
+// Returns the warp's index. The shuffle tells the compiler that the value is the same across the warp, so it can use uniform registers.
 KC_DEVICE int warp_id() { return __shfl_sync(~0u, threadIdx.x / WARP, 0); }
 #endif
 

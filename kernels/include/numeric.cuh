@@ -42,7 +42,7 @@ KC_DEVICE float to_float(f16 x) {
     return value;
 }
 
-// Two values rounded to nearest, `low` in the low half.
+// Returns two values rounded to nearest, `low` in the low half.
 template <class T>
 KC_DEVICE u32 pack(float low, float high) {
     u32 pair;

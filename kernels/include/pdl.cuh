@@ -4,7 +4,7 @@
 
 namespace kc {
 
-// Lets the next kernel in the stream start its prologue. It publishes nothing.
+// Lets the next kernel in the stream start its prologue. It makes no write visible.
 KC_DEVICE void allow_next_kernel() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
@@ -19,7 +19,7 @@ KC_DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
-// An EARLY read comes before the previous kernel has finished. It may be stale, so it must only guide prefetches, and
+// Reads an index from global memory. An EARLY read comes before the previous kernel has finished. It may be stale, so it must only guide prefetches, and
 // must stay out of L1.
 template <bool EARLY>
 KC_DEVICE int read_index(const int* address) {

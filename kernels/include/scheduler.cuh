@@ -36,8 +36,8 @@ struct Span {
     int begin, end;
 };
 
-// One of `parts` nearly equal shares of `count` steps.
-KC_DEVICE Span share_of(int count, int part, int parts) {
+// Returns one of `parts` nearly equal ranges of `count` steps.
+KC_DEVICE Span split_range(int count, int part, int parts) {
     const int each = count / parts, extra = count % parts;
     const int begin = part * each + min(part, extra);
     return {begin, begin + each + (part < extra)};

@@ -4,7 +4,7 @@
 
 namespace kc {
 
-// The block's dynamic shared memory, aligned for the widest swizzle.
+// Returns the address of the block's dynamic shared memory, aligned for the widest swizzle.
 KC_DEVICE u32 shared_base() {
     extern __shared__ __align__(1024) u8 dynamic_shared[];
     return __cvta_generic_to_shared(dynamic_shared);
@@ -16,7 +16,7 @@ KC_DEVICE u32 shared_bytes() {
     return bytes;
 }
 
-// Where a byte lies in a tile whose rows are WIDTH (32, 64 or 128) bytes, as TMA and wgmma swizzle it. The tile must be
+// Returns where a byte lies in a tile whose rows are WIDTH (32, 64 or 128) bytes, as TMA and wgmma swizzle it. The tile must be
 // aligned to 8 * WIDTH.
 template <int WIDTH>
 KC_DEVICE u32 swizzle(u32 offset) {

@@ -4,7 +4,7 @@
 
 namespace kc {
 
-// Whether this block is the last of `blocks` to arrive. If so, it sees all that the others wrote before they arrived,
+// Returns whether this block is the last of `blocks` to arrive. If so, it sees all that the others wrote before they arrived,
 // and the counter is zero again. No block waits for another.
 KC_DEVICE bool arrives_last(u32* counter, u32 blocks) {
     __syncthreads();

@@ -1,4 +1,4 @@
-// bf16 to e4m3, with one scale for each `block_rows` x 128 elements: scale = max(amax, 1e-4) / 448.
+// Quantises bf16 to e4m3, with one scale for each `block_rows` x 128 elements: scale = max(amax, 1e-4) / 448.
 // A block takes 128 columns of some rows, and keeps them in registers between finding the maximum and casting.
 #include "numeric.cuh"
 #include "pdl.cuh"
@@ -29,7 +29,7 @@ static KC_DEVICE float largest_in_block(float value) {
     return largest_among_lanes<THREADS / WARP>(of_warps[lane_id() % (THREADS / WARP)]);
 }
 
-// Elements `first` to `first + 3`, rounded to nearest and saturated.
+// Returns elements `first` to `first + 3`, rounded to nearest and saturated.
 static KC_DEVICE u32 cast_four(const uint4& packed, int first, float factor) {
     u16 halves[2];
 #pragma unroll

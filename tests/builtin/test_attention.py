@@ -274,24 +274,55 @@ def test_packed_qkv_and_a_slice_of_a_wider_page_table():
     step.check(tensors)
 
 
-@pytest.mark.parametrize("variant", ATTENTION.variants)
-def test_lengths_and_pages_out_of_range_are_clamped(variant, use):
-    step = Step([0, 127, 127], **rows_for(variant))
+def out_of_range(step):
+    """Spoil a step of `SPOILT_LENGTHS` in every way, and return its tensors. The last two requests stay whole."""
+    step.k, step.v = np.nan_to_num(step.k, nan=3), np.nan_to_num(step.v, nan=3)  # other requests' tokens
+    tensors, given = step.tensors(), [-5, -(1 << 31), step.capacity + 1, (1 << 31) - 1, *step.lengths[4:]]
+    step.lengths[:4] = [0] * 4
+    if step.page_size:
+        step.table[4], step.table[5], step.table[6, 0], step.table[7, -1] = -1, len(step.k), 1 << 30, -(1 << 31)
+        tensors["page_table"] = to_device(step.table, "i32")
+    if step.beams > 1:
+        step.sources[8, :3], step.sources[9, step.lengths[9] - 1] = (-1, step.beams, 1 << 30), 0
+        tensors["beam_sources"] = to_device(step.sources, "i32")
+    return tensors | {"lengths": to_device(given, "i32")}
+
+
+SPOILT_LENGTHS = [70, 70, 70, 70, 1, 150, 150, 150, 90, 90, 0, 150]
+SPOILT_OPTIONS = {
+    "plain": {"lse": True},
+    "fp8 in hnd": {"kv": "fp8", "layout": "hnd"},
+    "contiguous": {"page_size": None},
+    "window and drafts": {"window": 100, "q_tokens": 3},
+}
+SPOILT_APPENDS = {
+    "rope": {"rope": "neox"},
+    "rope, contiguous": {"rope": "gptj", "page_size": None},
+    "rope and beams": {"rope": "neox", "beams": 2, "kv": "i8"},
+    "beams": {"beams": 2},
+}
+
+
+@pytest.mark.parametrize(
+    ("variant", "option"),
+    [(variant, option) for variant in ATTENTION.variants for option in SPOILT_OPTIONS]
+    + [("cp_async", option) for option in SPOILT_APPENDS],
+)
+def test_a_length_out_of_range_is_0_and_a_page_out_of_range_is_zeros_that_are_never_written(variant, option, use):
+    step = Step([*SPOILT_LENGTHS], **rows_for(variant) | (SPOILT_OPTIONS | SPOILT_APPENDS)[option])
     use(step, variant)
-    step.k, step.v = np.nan_to_num(step.k), np.nan_to_num(step.v)
-    tensors, table = step.tensors(), step.table.copy()
-    table[2] = -1, 1 << 30
-    step.call(tensors, lengths=to_device([-5, 1 << 30, 127], "i32"), page_table=to_device(table, "i32"))
-    step.lengths[1], step.table[2] = step.capacity, len(step.k) - 1
+    tensors = out_of_range(step)
+    step.call(tensors)
     step.check(tensors)
+    padding = 6 if step.page_size else 4
+    assert not to_host(tensors["out"])[: padding * step.q_tokens].any()
 
 
-@pytest.mark.parametrize("seed", range(100, 110))
-def test_the_cuda_reference_matches_numpy_and_passes_the_kernel_between_guard_bands(seed):
-    step = random_step(random.Random(seed), seed)
+def check_cuda_reference(step, tensors):
+    """Check the manifest's reference against NumPy."""
     step.scales = {name: ATTENTION.scalars[name].test for name in step.scales}
     step.soft_cap = step.soft_cap and ATTENTION.scalars["soft_cap"].test
-    case, want, harness, tensors = case_of(step), step.expected(), Harness(), step.tensors()
+    case, want, harness = case_of(step), step.expected(), Harness()
     addresses = {name: tensor._address for name, tensor in tensors.items()}
     if step.rope:
         addresses |= {"k_append": addresses.pop("k_cache"), "v_append": addresses.pop("v_cache")}
@@ -305,6 +336,18 @@ def test_the_cuda_reference_matches_numpy_and_passes_the_kernel_between_guard_ba
     if lse := reference_outputs.outputs.get("lse"):
         np.testing.assert_allclose(host_arrays.download(lse.values, lse.layout), want["lse"], rtol=1e-6)
 
+
+@pytest.mark.parametrize("option", ["plain", "rope and beams"])
+def test_the_cuda_reference_agrees_on_what_is_out_of_range(option):
+    step = Step([*SPOILT_LENGTHS], **(SPOILT_OPTIONS | SPOILT_APPENDS)[option])
+    check_cuda_reference(step, out_of_range(step))
+
+
+@pytest.mark.parametrize("seed", range(100, 110))
+def test_the_cuda_reference_matches_numpy_and_passes_the_kernel_between_guard_bands(seed):
+    step = random_step(random.Random(seed), seed)
+    check_cuda_reference(step, step.tensors())
+    case = case_of(step)
     session, plan = GpuWorker(), make_plan(case, next(legal_configs(step)))
     session.load(case)
     with CompilerPool(1) as pool:
@@ -315,8 +358,8 @@ def test_the_tuner_rejects_a_kernel_that_drops_one_page_of_512():
     folder = copy_kernel(KERNELS / "attention_decode")
     edit(
         folder / "decode.cuh",
-        "first_token < cursor.visible.end)",
-        "first_token < cursor.visible.end && first_token / 64 != 99)",
+        "first_token < work.visible.end)",
+        "first_token < work.visible.end && first_token / 64 != 99)",
     )
     manifest, problem = load_manifest(folder), {"batch": 1, "length": 32768, "heads": 32, "kv_heads": 8}
     chosen = entry(manifest, problem, "cp_async", STAGES=2)

@@ -146,18 +146,18 @@ def test_a_long_batch_of_few_heads_fills_the_gpu_whatever_the_hint():
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
-def test_shares_cover_every_step_once_and_agree_on_who_has_a_request():
-    """share.cuh itself, compiled for the host."""
+def test_split_ranges_cover_every_step_once_and_agree_on_who_has_a_request():
+    """split_range.cuh itself, compiled for the host."""
     Path("common.cuh").write_text(
         "#include <algorithm>\n#define KC_DEVICE\nusing std::min;\nnamespace kc { using u32 = unsigned; }"
     )
     Path("host.cpp").write_text(
-        """#include "share.cuh"
+        """#include "split_range.cuh"
         extern "C" void ask(int total, int split, int splits, int start, int steps, unsigned* to) {
-            const Share share(total, split, splits);
-            const Divided divided = share.divide(0, start, steps);
-            to[0] = share.begin, to[1] = share.end, to[2] = share.holds(start, steps);
-            to[3] = divided.first_split, to[4] = divided.splits;
+            const SplitRange range(total, split, splits);
+            const SplitRequest request = range.split_request(0, start, steps);
+            to[0] = range.begin, to[1] = range.end, to[2] = range.holds(start, steps);
+            to[3] = request.first_split, to[4] = request.splits;
         }"""
     )
     subprocess.run(["g++", "-shared", "-fPIC", "-I.", f"-I{ATTENTION.folder}", "host.cpp", "-o", "host.so"], check=True)

@@ -218,9 +218,8 @@ def test_random_expressions_match_numpy_and_lie_within_their_references(seed):
     inputs = {name: to_device(each, "bf16") for name, each in values.items()}
     outputs = ops.gemm(to_device(a, "bf16"), to_device(b, "bf16"), epilogue=as_outputs(terms), w=0.25, **inputs)
     for term, output in zip(terms, outputs, strict=True):
-        bound = 5e-3 if "gelu_tanh" in term else 1e-4
         want = eval(term, NUMPY | values | {"acc": a @ b.T, "w": 0.25})
-        np.testing.assert_allclose(to_host(output), want, rtol=bound, atol=bound, err_msg=term)
+        np.testing.assert_allclose(to_host(output), want, rtol=1e-4, atol=1e-4, err_msg=term)
     manifest = for_text(GEMM, "s: row; u: column; w: scalar; " + as_outputs(terms))
     assert verdict_on(manifest, {"m": 37, "n": 41, "k": 24}, "simt") is None
 

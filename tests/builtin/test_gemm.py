@@ -59,7 +59,7 @@ def test_the_bound_passes_rounding_and_fails_a_dropped_k_tile_or_a_2_percent_err
 PLANTED = pytest.mark.parametrize(
     ("old", "new"),
     [
-        ("share_of(ceil_div(k, TILE_K),", "share_of(ceil_div(k, TILE_K) - 1,"),
+        ("split_range(ceil_div(k, TILE_K),", "split_range(ceil_div(k, TILE_K) - 1,"),
         ("pair[0], pair[1])", "pair[0] * 1.02f, pair[1] * 1.02f)"),
     ],
     ids=["dropped K tile", "2% scale"],

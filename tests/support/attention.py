@@ -79,8 +79,12 @@ class Step:
         return np.arange(max(length - self.q_tokens + 1 - self.window, 0) if self.window else 0, length)
 
     def places(self, request, tokens):
-        owners = request - request % self.beams + self.sources[request, tokens]
-        return self.table[owners, tokens // self.slots], tokens % self.slots
+        """Return the tokens' pages and slots. A page or a beam that does not exist gives the page after the last."""
+        is_appended = (tokens == self.lengths[request] - 1) & bool(self.rope)
+        beams = np.where(is_appended, request % self.beams, self.sources[request, tokens])
+        pages = self.table[request - request % self.beams + beams % self.beams, tokens // self.slots]
+        exists = (beams >= 0) & (beams < self.beams) & (pages >= 0) & (pages < len(self.k))
+        return np.where(exists, pages, len(self.k)), tokens % self.slots
 
     def tensors(self):
         """By the names that the operator gives them."""
@@ -121,7 +125,8 @@ class Step:
 
     def expected(self, without=()):
         """The outputs, with the scale of each element of `out`. The tokens `without` are left out, as by a bug."""
-        q, k, v, n = self.q.copy(), self.k.copy(), self.v.copy(), self.q_tokens
+        q, n = self.q.copy(), self.q_tokens
+        k, v = (np.concatenate([cache, cache[:1]]) for cache in (self.k, self.v))
         for request, length in enumerate(self.lengths if self.rope else ()):
             if length:
                 q[request] = rounded(self.rotated(q[request], length - 1), self.dtype)
@@ -130,6 +135,7 @@ class Step:
                     self.rotated(self.k_new[request], length - 1) / np.float32(self.scales["k_scale"])
                 )
                 v[newest] = self.stored(self.v_new[request].astype("f4") / np.float32(self.scales["v_scale"]))
+        k[-1] = v[-1] = 0  # the page that does not exist
         out, scale, lse = np.zeros(q.shape), np.zeros(q.shape), np.zeros(q.shape[:2])
         for request, row in np.ndindex(len(self.lengths), n):
             at, tokens = request * n + row, np.setdiff1d(self.visible(request), without)
@@ -151,7 +157,8 @@ class Step:
             scale[at] = np.sqrt(squares + squares.mean(axis=1, keepdims=True) / 16) + (self.dtype == "f16") * 2.0**-16
             with np.errstate(divide="ignore"):
                 lse[at] = (top + np.log(total)).ravel()
-        return {"out": out, "scale": scale, "lse": lse, "k_cache": self.in_layout(k), "v_cache": self.in_layout(v)}
+        caches = {"k_cache": self.in_layout(k[:-1]), "v_cache": self.in_layout(v[:-1])}
+        return {"out": out, "scale": scale, "lse": lse} | caches
 
     def misses(self, name, got, want, scale):
         """Where the manifest's own bound is broken."""

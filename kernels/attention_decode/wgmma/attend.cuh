@@ -4,7 +4,7 @@
 // 8 apart. Of a float2, x is for the first and y for the second.
 #pragma once
 #include "ring.cuh"
-#include "sight.cuh"
+#include "row_mask.cuh"
 
 KC_DEVICE int own_row(int half) { return (threadIdx.x - WARPGROUP) / WARP * 16 + lane_id() / 4 + 8 * half; }
 
@@ -55,10 +55,10 @@ struct RowAttention {
     float2 maxima = {LOWEST, LOWEST};
     float2 sums = {};  // over the lane's own tokens, until `total_sums`
 
-    KC_DEVICE void add_step(const Arguments& args, const RowQueries& queries, const Cursor& cursor, const Ring& ring) {
-        const int first_token = cursor.first_token(0);
-        const bool whole = sees_all(args, cursor.visible, first_token) && sees_all(args, cursor.visible, first_token + STEP_TOKENS - TILE);
-        if (!whole) clear_unseen_values(ring.values(), cursor.visible, first_token);
+    KC_DEVICE void add_step(const Arguments& args, const RowQueries& queries, const WorkIterator& work, const Ring& ring) {
+        const int first_token = work.first_token(0);
+        const bool whole = sees_all(args, work.visible, first_token) && sees_all(args, work.visible, first_token + STEP_TOKENS - TILE);
+        if (!whole) clear_unseen_values(ring.values(), work.visible, first_token);
 
         float products[STEP_TOKENS / 2];
         wgmma_fence();
@@ -67,13 +67,13 @@ struct RowAttention {
             wgmma<Operand>(products, queries.fragments[i], Descriptor(ring.keys()).at(i / 4 * COLUMN_BYTES + i % 4 * WGMMA_K_BYTES), i > 0);
         wgmma_commit();
         wgmma_wait<0>();
-        pin(products);
+        fence_registers(products);
 
         float2 logits[STEP_TOKENS / 4];  // of the tokens 8 * (i / 2) + 2 * (lane % 4) + i % 2
 #pragma unroll
         for (int i = 0; i < STEP_TOKENS / 4; ++i)
             logits[i] = logits_of(args, {products[i / 2 * 4 + i % 2], products[i / 2 * 4 + i % 2 + 2]}, queries.scales);
-        if (!whole) mask(logits, args, cursor, first_token + lane_id() % 4 * 2);
+        if (!whole) mask(logits, args, work, first_token + lane_id() % 4 * 2);
         raise_maxima(logits);
         u32 weights[STEP_TOKENS / 16][4];
 #pragma unroll
@@ -84,14 +84,14 @@ struct RowAttention {
 
 #pragma unroll
         for (u32 (&a)[4] : weights) asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]));  // keeps them before the fence
-        pin(output);
+        fence_registers(output);
         wgmma_fence();
 #pragma unroll
         for (int i = 0; i < STEP_TOKENS / 16; ++i)
             WgmmaShape<HEAD>::run<TransposedB>(output, weights[i], Descriptor(ring.values(), COLUMN_BYTES).at(16 * i * 128), true);
         wgmma_commit();
         wgmma_wait<0>();
-        pin(output);
+        fence_registers(output);
     }
 
     KC_DEVICE void total_sums() {
@@ -101,9 +101,9 @@ struct RowAttention {
     }
 
 private:
-    // A tile brings its page's unused slots with it, and a NaN among the values would survive a weight of zero.
+    // Zeroes the values of a step's unused slots: a NaN among them would survive a weight of zero.
     // Each warpgroup writes all the zeros, and so waits for no other.
-    static KC_DEVICE void clear_unseen_values(u32 values, const Visible& visible, int first_token) {
+    static KC_DEVICE void clear_unseen_values(u32 values, const KvRange& visible, int first_token) {
 #pragma unroll 1
         for (u32 byte = threadIdx.x % WARPGROUP * 16; byte < STEP_BYTES; byte += 16 * WARPGROUP)
             if (!visible.has(first_token + byte / 128 % STEP_TOKENS)) *in_shared<uint4>(values + byte) = {};
@@ -111,13 +111,13 @@ private:
         threadIdx.x < 2 * WARPGROUP ? named_barrier_sync(1, WARPGROUP) : named_barrier_sync(2, WARPGROUP);
     }
 
-    static KC_DEVICE void mask(float2 (&logits)[STEP_TOKENS / 4], const Arguments& args, const Cursor& cursor, int first_token) {
+    static KC_DEVICE void mask(float2 (&logits)[STEP_TOKENS / 4], const Arguments& args, const WorkIterator& work, int first_token) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            const Sight sight(args, cursor, Row(args, 0, own_row(half)));
+            const RowMask row_mask(args, work, Row(args, 0, own_row(half)));
 #pragma unroll
             for (int word = 0; word < STEP_TOKENS / 32; ++word) {
-                const u32 seen = sight.from(first_token + 32 * word);
+                const u32 seen = row_mask.from(first_token + 32 * word);
 #pragma unroll
                 for (int i = 0; i < 8; ++i)
                     if (!(seen >> (i / 2 * 8 + i % 2) & 1)) of_half(logits[8 * word + i], half) = minus_infinity();

@@ -1,36 +1,36 @@
-// From a warp's 16 rows of one request to the outputs.
+// Merges a warp's 16 rows of one request across splits, and writes the outputs.
 //
 // With this many rows, one block would take longer to gather all the splits of a long request than to attend. So they
-// meet in a tree: of every FAN parts, the last warp to arrive merges them, in their order, and carries the result up.
+// merge in a tree: of every FAN_IN parts, the last warp to arrive merges them, in their order, and carries the result up.
 #pragma once
 #include "attend.cuh"
 
 struct RowMerger {
-    static constexpr int FAN = 4, CONSUMER_WARPS = ROWS / 16;
+    static constexpr int FAN_IN = 4, CONSUMER_WARPS = ROWS / 16;
     static constexpr int VECTORS = HEAD / 8;  // of a lane, whose statistics follow them
 
     const Arguments& args;
     Element* out;
     float* lse;
     float4* parts;  // two slots for each warp of each block
-    u32* arrivals;  // one counter for each warp of each block, for the meeting in which its part comes second
+    u32* arrivals;  // one counter for each warp of each block, for the merge in which its part comes second
 
-    // By a whole warp. A request that the share holds has one split.
-    KC_DEVICE void merge(RowAttention& attention, const Divided& divided) const {
+    // A whole warp calls this when it is done with a request. A request within one block's range has one split.
+    KC_DEVICE void merge(RowAttention& attention, const SplitRequest& shared_request) const {
         if (!Row(args, 0, own_row(0) & -16).exists) return;
         attention.total_sums();
-        u32 part = blockIdx.y - divided.first_split;
+        u32 part = blockIdx.y - shared_request.first_split;
 #pragma unroll 1
-        for (u32 width = 1; width < divided.splits; width *= FAN) {
-            const u32 first = part - part % (width * FAN), count = min(ceil_div(divided.splits - first, width), FAN);
+        for (u32 width = 1; width < shared_request.splits; width *= FAN_IN) {
+            const u32 first = part - part % (width * FAN_IN), count = min(ceil_div(shared_request.splits - first, width), FAN_IN);
             if (count > 1) {
-                store(attention, slot_of(divided, part));
-                if (!arrives_last(arrivals + warp_index(divided.first_split + first + width), count)) return;
-                gather(attention, count, [&](int i) { return slot_of(divided, first + i * width); });
+                store(attention, slot_of(shared_request, part));
+                if (!arrives_last(arrivals + warp_index(shared_request.first_split + first + width), count)) return;
+                gather(attention, count, [&](int i) { return slot_of(shared_request, first + i * width); });
             }
             part = first;
         }
-        finish(attention, divided.request);
+        finish(attention, shared_request.request);
     }
 
 private:
@@ -38,11 +38,11 @@ private:
         return ((blockIdx.z * gridDim.x + blockIdx.x) * gridDim.y + split) * CONSUMER_WARPS + own_row(0) / 16;
     }
 
-    KC_DEVICE float4* slot_of(const Divided& divided, u32 part) const {
-        return parts + (2 * warp_index(divided.first_split + part) + Divided::slot(part == 0)) * ((VECTORS + 1) * WARP) + lane_id();
+    KC_DEVICE float4* slot_of(const SplitRequest& shared_request, u32 part) const {
+        return parts + (2 * warp_index(shared_request.first_split + part) + SplitRequest::slot(part == 0)) * ((VECTORS + 1) * WARP) + lane_id();
     }
 
-    // If so, the warp sees all that the others stored, and the counter is zero again.
+    // Returns whether this warp is the last of `count` to arrive. If so, it sees all that the others stored, and the counter is zero again.
     static KC_DEVICE bool arrives_last(u32* counter, u32 count) {
         __syncwarp();
         u32 earlier = 0;
@@ -65,24 +65,24 @@ private:
     static KC_DEVICE void gather(RowAttention& total, int count, Slot slot) {
         using Pairs = F32x2<>;
         const auto fetch = [&](int part, int vector, float4 otherwise) { return part < count ? __ldcg(slot(part) + vector * WARP) : otherwise; };
-        float4 statistics[FAN];
-        float2 weights[FAN];
+        float4 statistics[FAN_IN];
+        float2 weights[FAN_IN];
         total = {};
 #pragma unroll
-        for (int part = 0; part < FAN; ++part) {
+        for (int part = 0; part < FAN_IN; ++part) {
             statistics[part] = fetch(part, VECTORS, {LOWEST, LOWEST, 0, 0});
             total.maxima = {fmaxf(total.maxima.x, statistics[part].x), fmaxf(total.maxima.y, statistics[part].y)};
         }
 #pragma unroll
-        for (int part = 0; part < FAN; ++part) {
+        for (int part = 0; part < FAN_IN; ++part) {
             weights[part] = {exp2_fast(statistics[part].x - total.maxima.x), exp2_fast(statistics[part].y - total.maxima.y)};
             total.sums = Pairs::fma({statistics[part].z, statistics[part].w}, weights[part], total.sums);
         }
 #pragma unroll
-        for (int i = 0; i < VECTORS * FAN; ++i) {
-            const float4 v = fetch(i % FAN, i / FAN, {});
-            const float2 weight = weights[i % FAN];
-            float* sum = total.output + i / FAN * 4;
+        for (int i = 0; i < VECTORS * FAN_IN; ++i) {
+            const float4 v = fetch(i % FAN_IN, i / FAN_IN, {});
+            const float2 weight = weights[i % FAN_IN];
+            float* sum = total.output + i / FAN_IN * 4;
             sum[0] = fmaf(v.x, weight.x, sum[0]), sum[1] = fmaf(v.y, weight.x, sum[1]);
             sum[2] = fmaf(v.z, weight.y, sum[2]), sum[3] = fmaf(v.w, weight.y, sum[3]);
         }

@@ -1,4 +1,4 @@
-// A loading warp: its tile of every step of the share, from the caches into the ring.
+// The loading warps. Each copies its tile of every step from the caches into the ring.
 #pragma once
 #include "ring.cuh"
 #include "../cache_map.cuh"
@@ -11,29 +11,29 @@ struct Producer {
     const TensorMap &k_map, &v_map;
     int way;
 
-    // The previous kernel may yet change the lengths or the page table. Then this fetches the wrong pages, and no more.
+    // Prefetches the first tiles into L2. If the previous kernel then changes the lengths or the page table, only time is lost.
     KC_DEVICE void prefetch(u32 steps) const {
-        const auto [share, first] = find_assignment<true>(args);
-        steps = min(steps, share.end - share.begin);
-        Sources<true> sources(args, first, way, steps);
+        const auto [range, first] = find_assignment<true>(args);
+        steps = min(steps, range.end - range.begin);
+        PageIterator<true> pages(args, first, way, steps);
 #pragma unroll 1
         for (; steps > 0; --steps) {
-            const Source source = sources.next(args, way);
-            if (source.is_empty() || !elect_one()) continue;
+            const TileAddress tile = pages.next(args, way);
+            if (tile.is_empty() || !elect_one()) continue;
 #pragma unroll
             for (int column = 0; column < COLUMNS; ++column)
-                prefetch_box(args, k_map, source, way, column), prefetch_box(args, v_map, source, way, column);
+                prefetch_box(args, k_map, tile, way, column), prefetch_box(args, v_map, tile, way, column);
         }
     }
 
     KC_DEVICE void run() const {
-        const auto [share, first] = find_assignment(args);
-        u32 steps = share.end - share.begin;
-        Sources<> sources(args, first, way, steps);
+        const auto [range, first] = find_assignment(args);
+        u32 steps = range.end - range.begin;
+        PageIterator<> pages(args, first, way, steps);
         Ring ring;
         if constexpr (NARROW) {
             const auto feed = [&](int stage) {
-                copy(sources.next(args, way), stage_address(way, stage), TILE * SWIZZLE, TILE_BYTES, ring.landed(way, stage));
+                copy(pages.next(args, way), stage_address(way, stage), TILE * SWIZZLE, TILE_BYTES, ring.landed(way, stage));
             };
 #pragma unroll 1
             for (int stage = 0; stage < STAGES && stage < steps; ++stage) feed(stage);
@@ -52,31 +52,31 @@ struct Producer {
         } else {
 #pragma unroll 1
             for (; steps > 0; --steps, ring.advance()) {
-                const Source source = sources.next(args, way);
-                copy(source, ring.keys() + way * TILE * 128, COLUMN_BYTES, STEP_BYTES, ring.acquire());
+                const TileAddress tile = pages.next(args, way);
+                copy(tile, ring.keys() + way * TILE * 128, COLUMN_BYTES, STEP_BYTES, ring.acquire());
             }
         }
     }
 
 private:
-    // Past the end of a request nothing is copied, and the stage keeps whatever it had.
-    KC_DEVICE void copy(const Source& source, u32 keys, u32 column_stride, u32 values_offset, Mbarrier done) const {
+    // Starts the copies of one tile. Past the end of a request nothing is copied, and the stage keeps whatever it had.
+    KC_DEVICE void copy(const TileAddress& tile, u32 keys, u32 column_stride, u32 values_offset, Mbarrier done) const {
         if (elect_one()) {
-            if (source.is_empty()) {
+            if (tile.is_empty()) {
                 done.arrive();
             } else {
                 done.arrive_expecting(STAGE_BYTES);
 #pragma unroll
                 for (int column = 0; column < COLUMNS; ++column) {
-                    load_box(args, k_map, source, way, column, keys + column * column_stride, done);
-                    load_box(args, v_map, source, way, column, keys + column * column_stride + values_offset, done);
+                    load_box(args, k_map, tile, way, column, keys + column * column_stride, done);
+                    load_box(args, v_map, tile, way, column, keys + column * column_stride + values_offset, done);
                 }
             }
         }
         __syncwarp();
     }
 
-    // Eight lanes take the same 16 bytes of eight tokens, which the swizzles spread over all the banks.
+    // Converts an 8-bit tile to f16. Eight lanes take the same 16 bytes of eight tokens, which the swizzles spread over all the banks.
     KC_DEVICE void widen_tile(u32 tile, u32 step) const {
         constexpr int PASSES = TILE_BYTES / (16 * WARP), BATCH = PASSES < 4 ? PASSES : 4;
         const int token = lane_id() % TILE, first_byte = lane_id() / TILE * 16;

@@ -6,7 +6,7 @@
 #include "sm90/pipeline.cuh"
 #include "sm90/wgmma.cuh"
 
-// What the other variants tune, and the headers that they share with this one need. WARPS are those that load.
+// The shared headers need these, which are tunables in the other variants. WARPS counts the loading warps.
 constexpr int ROWS = CONSUMERS * kc::WGMMA_ROWS, HEADS = 1, WARPS = head_size == 256 ? 2 : 4;
 
 #include "../pages.cuh"
@@ -24,6 +24,6 @@ struct Ring : Pipeline<DEPTH> {
     KC_DEVICE u32 keys() const { return shared_base() + RING_OFFSET + stage * 2 * STEP_BYTES; }
     KC_DEVICE u32 values() const { return keys() + STEP_BYTES; }
 
-    // Of a loading warp's own ring.
+    // Returns the barrier of a stage in a loading warp's own ring.
     KC_DEVICE Mbarrier landed(int way, int own_stage) const { return {barriers + BYTES + (way * STAGES + own_stage) * Mbarrier::BYTES}; }
 };

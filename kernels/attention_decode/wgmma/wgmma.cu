@@ -12,20 +12,20 @@ constexpr bool MOVES_REGISTERS = CONSUMERS * RESIDENT > 1;
 constexpr int PRODUCER_REGISTERS = 72, CONSUMER_REGISTERS = RESIDENT == 2 ? 184 : 216;
 
 static KC_DEVICE void consume(const Arguments& args, const RowMerger& merger) {
-    auto [share, cursor] = find_assignment(args);
+    auto [range, work] = find_assignment(args);
     Ring ring;
-    for (u32 position = share.begin; position < share.end; cursor.advance(args, 0)) {
-        const u32 start = position - cursor.step, steps = cursor.visible.steps(), stop = min(start + steps, share.end);
-        const RowQueries queries(args, cursor.request);
-        if (stop < share.end) RowQueries::prefetch(args, cursor.request + 1);
+    for (u32 position = range.begin; position < range.end; work.advance(args, 0)) {
+        const u32 start = position - work.step, steps = work.visible.steps(), stop = min(start + steps, range.end);
+        const RowQueries queries(args, work.request);
+        if (stop < range.end) RowQueries::prefetch(args, work.request + 1);
         RowAttention attention;
 #pragma unroll 1
-        for (; position < stop; ++position, ++cursor.step, ring.advance()) {
+        for (; position < stop; ++position, ++work.step, ring.advance()) {
             ring.wait();
-            attention.add_step(args, queries, cursor, ring);
+            attention.add_step(args, queries, work, ring);
             ring.release(ring.stage);
         }
-        merger.merge(attention, share.divide(cursor.request, start, steps));
+        merger.merge(attention, range.split_request(work.request, start, steps));
     }
 }
 

@@ -1,11 +1,14 @@
-// What a GEMM does to its finished sums. A kernel ends its parameters with KC_AND_EPILOGUE, and KC_EPILOGUE is then the
-// generated expression if FUSED is defined, and otherwise nothing at all. `layer` is the member of a batch.
+// The epilogue that a GEMM applies to its finished sums. A kernel ends its parameters with KC_AND_EPILOGUE, and KC_EPILOGUE is then the
+// generated expression if FUSED is defined, and otherwise a NoEpilogue.
+//
+// An output may be the same view as a matrix input. So one warp must read an element of every input before it writes
+// that element of any output, and any other read of it must be discarded.
 #pragma once
 #include "../common.cuh"
 
 namespace kc::fused {
 
-struct Nothing {
+struct NoEpilogue {
     enum { FIRST_IS_D = 1, WORDS = 0 };  // a constexpr variable would become a symbol of every plain cubin
 
     struct Tile {
@@ -15,7 +18,7 @@ struct Nothing {
 
     KC_DEVICE void prefetch(int, int, int, int, int = 0) const {}
     KC_DEVICE float element(float acc, int, int, int = 0) const { return acc; }
-    template <bool TRANSPOSED, int STRIPS, int COLUMNS, int ROOM, int SHARED_ROOM = 0>
+    template <bool TRANSPOSED, int STRIPS, int COLUMNS, int MAX_REGISTERS, int STAGING_BYTES = 0>
     KC_DEVICE Tile tile(int, int, int, u32 = 0) const {
         return {};
     }
@@ -26,7 +29,7 @@ struct Nothing {
 #ifndef FUSED
 
 #define KC_AND_EPILOGUE
-#define KC_EPILOGUE kc::fused::Nothing()
+#define KC_EPILOGUE kc::fused::NoEpilogue()
 
 #else
 #include "operands.cuh"
@@ -42,14 +45,14 @@ namespace kc::fused {
 
 #include "fused_expression.cuh"
 
-// It stores every output but D, and leaves D's values for the kernel's own store.
+// The generated epilogue. It stores every output but D, and leaves D's values for the kernel's own store.
 struct Epilogue : Expression<Result> {
-    KC_DEVICE Place place(int row, int column, int layer) const { return {layer, row, column, m, n}; }
+    KC_DEVICE TileCoord coord(int row, int column, int batch_index) const { return {batch_index, row, column, m, n}; }
 
-    KC_DEVICE float element(float acc, int row, int column, int layer = 0) const {
+    KC_DEVICE float element(float acc, int row, int column, int batch_index = 0) const {
         float in[INPUTS + 1], out[OUTPUTS];
-        const Place here = place(row, column, layer);
-        each_input([&](int i, const auto& input) { in[i] = input.at(layer, min(row, m - 1), min(column, n - 1)); });
+        const TileCoord here = coord(row, column, batch_index);
+        each_input([&](int i, const auto& input) { in[i] = input.at(batch_index, min(row, m - 1), min(column, n - 1)); });
         compute(acc, in, out);
         each_output([&](int i, const auto& result) {
             if (i >= FIRST_IS_D && here.is_inside()) result.store(here, out[i]);
@@ -58,14 +61,14 @@ struct Epilogue : Expression<Result> {
     }
 
 #ifndef __HIP__
-    // By a warp, into L2, while its main loop runs.
-    KC_DEVICE void prefetch(int row, int column, int rows, int columns, int layer = 0) const {
-        each_input([&](int, const auto& input) { input.prefetch(place(row, column, layer), rows, columns); });
+    // Prefetches a part of each input into L2. A whole warp calls it, before its main loop ends.
+    KC_DEVICE void prefetch(int row, int column, int rows, int columns, int batch_index = 0) const {
+        each_input([&](int, const auto& input) { input.prefetch(coord(row, column, batch_index), rows, columns); });
     }
 
-    template <bool TRANSPOSED, int STRIPS, int COLUMNS, int ROOM, int SHARED_ROOM = 0>
-    KC_DEVICE auto tile(int row, int column, int layer, u32 staging = 0) const {
-        return WarpTile<Epilogue, TRANSPOSED, STRIPS, COLUMNS, ROOM, SHARED_ROOM>{*this, row, column, layer, staging};
+    template <bool TRANSPOSED, int STRIPS, int COLUMNS, int MAX_REGISTERS, int STAGING_BYTES = 0>
+    KC_DEVICE auto tile(int row, int column, int batch_index, u32 staging = 0) const {
+        return WarpTile<Epilogue, TRANSPOSED, STRIPS, COLUMNS, MAX_REGISTERS, STAGING_BYTES>{*this, row, column, batch_index, staging};
     }
 #endif
 };

@@ -11,8 +11,9 @@ namespace kc::fused {
 enum { PATCH_COLUMNS = 32, PATCH_VALUES = 16 };
 using Patch = float[PATCH_VALUES];
 
-struct Place {
-    int layer, row, column, m, n;
+// A position in the output, and the size of the output.
+struct TileCoord {
+    int batch_index, row, column, m, n;
 
     KC_DEVICE bool is_inside() const { return row < m && column < n; }
     KC_DEVICE int row_of(int half) const { return min(row + lane_id() / 4 + 8 * half, m - 1); }
@@ -47,8 +48,8 @@ struct Scalar {
     float value;
 
     KC_DEVICE float at(int, int, int) const { return value; }
-    KC_DEVICE void prefetch(Place, int, int) const {}
-    KC_DEVICE void read(u32*, Place) const {}
+    KC_DEVICE void prefetch(TileCoord, int, int) const {}
+    KC_DEVICE void read(u32*, TileCoord) const {}
     KC_DEVICE void decode(Patch& patch, const u32*) const {
 #pragma unroll
         for (float& each : patch) each = value;
@@ -59,13 +60,13 @@ template <class T>
 struct Column {
     static constexpr int WORDS = 2;
     const T* data;
-    i64 layer_stride, stride;
+    i64 batch_stride, stride;
 
-    KC_DEVICE float at(int layer, int row, int) const { return to_float(data[layer * layer_stride + row * stride]); }
-    KC_DEVICE void prefetch(Place, int, int) const {}
-    KC_DEVICE void read(u32* words, Place place) const {
+    KC_DEVICE float at(int batch_index, int row, int) const { return to_float(data[batch_index * batch_stride + row * stride]); }
+    KC_DEVICE void prefetch(TileCoord, int, int) const {}
+    KC_DEVICE void read(u32* words, TileCoord coord) const {
 #pragma unroll
-        for (int half = 0; half < 2; ++half) words[half] = __float_as_uint(at(place.layer, place.row_of(half), 0));
+        for (int half = 0; half < 2; ++half) words[half] = __float_as_uint(at(coord.batch_index, coord.row_of(half), 0));
     }
     KC_DEVICE void decode(Patch& patch, const u32* words) const {
 #pragma unroll
@@ -77,35 +78,35 @@ template <class T>
 struct Matrix {
     static constexpr int WORDS = 8 * Pair<T>::WORDS;
     const T* data;
-    i64 layer_stride, stride;
+    i64 batch_stride, stride;
 
-    KC_DEVICE const T* row_at(int layer, int row) const { return data + layer * layer_stride + row * stride; }
-    KC_DEVICE float at(int layer, int row, int column) const { return to_float(row_at(layer, row)[column]); }
+    KC_DEVICE const T* row_at(int batch_index, int row) const { return data + batch_index * batch_stride + row * stride; }
+    KC_DEVICE float at(int batch_index, int row, int column) const { return to_float(row_at(batch_index, row)[column]); }
 
 #ifndef __HIP__
-    KC_DEVICE void prefetch(Place place, int rows, int columns) const {
+    KC_DEVICE void prefetch(TileCoord coord, int rows, int columns) const {
         constexpr int LINE = 128 / sizeof(T);
         const int lines = ceil_div(columns, LINE);
         for (int i = lane_id(); i < rows * lines; i += WARP) {
-            const int row = place.row + i / lines, column = place.column + i % lines * LINE;
-            if (row < place.m && column < place.n) asm volatile("prefetch.global.L2 [%0];" ::"l"(row_at(place.layer, row) + column));
+            const int row = coord.row + i / lines, column = coord.column + i % lines * LINE;
+            if (row < coord.m && column < coord.n) asm volatile("prefetch.global.L2 [%0];" ::"l"(row_at(coord.batch_index, row) + column));
         }
     }
 
-    // Of 16-bit elements each lane reads 16 bytes, which is one group of 8 columns. The four lanes of a row then trade words.
-    KC_DEVICE const T* vector_at(Place place, int half) const {
-        return row_at(place.layer, place.row_of(half)) + min(place.column + lane_id() % 4 * 8, place.n - 8);
+    // Of 16-bit elements each lane reads 16 bytes, which is one group of 8 columns. The four lanes of a row then exchange words.
+    KC_DEVICE const T* vector_at(TileCoord coord, int half) const {
+        return row_at(coord.batch_index, coord.row_of(half)) + min(coord.column + lane_id() % 4 * 8, coord.n - 8);
     }
 
-    KC_DEVICE void read(u32* words, Place place) const {
+    KC_DEVICE void read(u32* words, TileCoord coord) const {
 #pragma unroll
         for (int half = 0; half < 2; ++half, words += WORDS / 2) {
             if constexpr (sizeof(T) == 4) {
-                const T* row = row_at(place.layer, place.row_of(half));
+                const T* row = row_at(coord.batch_index, coord.row_of(half));
 #pragma unroll
-                for (int group = 0; group < 4; ++group) Pair<T>::read(words + 2 * group, row + place.column_of(group));
+                for (int group = 0; group < 4; ++group) Pair<T>::read(words + 2 * group, row + coord.column_of(group));
             } else {
-                const uint4 vector = *reinterpret_cast<const uint4*>(vector_at(place, half));
+                const uint4 vector = *reinterpret_cast<const uint4*>(vector_at(coord, half));
                 words[0] = vector.x, words[1] = vector.y, words[2] = vector.z, words[3] = vector.w;
             }
         }
@@ -115,8 +116,8 @@ struct Matrix {
 #pragma unroll
         for (int half = 0; half < 2; ++half, words += WORDS / 2) {
             if constexpr (sizeof(T) == 2) {
-                trade(words[0], words[1], 1), trade(words[2], words[3], 1);
-                trade(words[0], words[2], 2), trade(words[1], words[3], 2);
+                exchange(words[0], words[1], 1), exchange(words[2], words[3], 1);
+                exchange(words[0], words[2], 2), exchange(words[1], words[3], 2);
             }
 #pragma unroll
             for (int group = 0; group < 4; ++group) Pair<T>::decode(patch + 4 * group + 2 * half, words + group * Pair<T>::WORDS);
@@ -124,7 +125,7 @@ struct Matrix {
     }
 
     // Transposes the 2 x 2 words of two lanes that are `distance` apart.
-    static KC_DEVICE void trade(u32& first, u32& second, int distance) {
+    static KC_DEVICE void exchange(u32& first, u32& second, int distance) {
         const bool is_upper = lane_id() & distance;
         const u32 received = __shfl_xor_sync(~0u, is_upper ? first : second, distance);
         first = is_upper ? received : first, second = is_upper ? second : received;
@@ -136,14 +137,14 @@ template <class T>
 struct Row {
     static constexpr int WORDS = 4 * Pair<T>::WORDS;
     const T* data;
-    i64 layer_stride, unused_stride;
+    i64 batch_stride, unused_stride;
 
-    KC_DEVICE float at(int layer, int, int column) const { return to_float(data[layer * layer_stride + column]); }
-    KC_DEVICE void prefetch(Place place, int, int columns) const { Matrix<T>{data, layer_stride, 0}.prefetch(place, 1, columns); }
-    KC_DEVICE void read(u32* words, Place place) const {
+    KC_DEVICE float at(int batch_index, int, int column) const { return to_float(data[batch_index * batch_stride + column]); }
+    KC_DEVICE void prefetch(TileCoord coord, int, int columns) const { Matrix<T>{data, batch_stride, 0}.prefetch(coord, 1, columns); }
+    KC_DEVICE void read(u32* words, TileCoord coord) const {
 #pragma unroll
         for (int group = 0; group < 4; ++group)
-            Pair<T>::read(words + group * Pair<T>::WORDS, data + place.layer * layer_stride + place.column_of(group));
+            Pair<T>::read(words + group * Pair<T>::WORDS, data + coord.batch_index * batch_stride + coord.column_of(group));
     }
     KC_DEVICE void decode(Patch& patch, const u32* words) const {
 #pragma unroll
@@ -154,10 +155,10 @@ struct Row {
 template <class T>
 struct Result {
     T* data;
-    i64 layer_stride, stride;
+    i64 batch_stride, stride;
 
-    KC_DEVICE T* address(Place place) const { return data + place.layer * layer_stride + place.row * stride + place.column; }
-    KC_DEVICE void store(Place place, float value) const { *address(place) = from_float<T>(value); }
+    KC_DEVICE T* address(TileCoord coord) const { return data + coord.batch_index * batch_stride + coord.row * stride + coord.column; }
+    KC_DEVICE void store(TileCoord coord, float value) const { *address(coord) = from_float<T>(value); }
 };
 
 }  // namespace kc::fused

@@ -31,7 +31,7 @@ KC_DEVICE I if_known(I a, I b, I result) { return a.is_known() && b.is_known() ?
 KC_DEVICE I hull(I a, I b) { return if_known(a, b, {fmin(a.low, b.low), fmax(a.high, b.high)}); }
 KC_DEVICE I truth(I a, I b, bool surely, bool possibly) { return a.is_known() && b.is_known() ? I(surely, possibly) : I(0, 1); }
 
-// For a function whose extremes lie at the corners.
+// Returns the range of a function whose extremes lie at the corners.
 template <class F>
 KC_DEVICE I corners(I a, I b, F f) {
     return if_known(a, b, hull(hull(f(a.low, b.low), f(a.low, b.high)), hull(f(a.high, b.low), f(a.high, b.high)))).widened();
@@ -102,11 +102,11 @@ struct Expected {
 #include "fused_expression.cuh"
 
 struct Reference : Expression<Expected> {
-    KC_DEVICE void store(double sum, double error, int row, int column, int layer = 0) const {
+    KC_DEVICE void store(double sum, double error, int row, int column, int batch_index = 0) const {
         Interval in[INPUTS + 1], out[OUTPUTS];
-        each_input([&](int i, const auto& input) { in[i] = input.at(layer, row, column); });
+        each_input([&](int i, const auto& input) { in[i] = input.at(batch_index, row, column); });
         compute(Interval(sum - error, sum + error), in, out);
-        each_output([&](int i, const auto& expected) { expected.store((i64(layer) * m + row) * n + column, out[i]); });
+        each_output([&](int i, const auto& expected) { expected.store((i64(batch_index) * m + row) * n + column, out[i]); });
     }
 };
 

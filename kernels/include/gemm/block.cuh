@@ -1,84 +1,85 @@
 // One block of a Hopper GEMM, D = A * B^T. One thread feeds a ring of stages by TMA, one warp adds FP8's scales to them,
-// and one or two warpgroups multiply with wgmma. A, B and D are each a stack of matrices: a batch, or the experts.
+// and one or two warpgroups multiply with wgmma. A, B and D are each a batch of matrices, or one matrix for each expert.
 #pragma once
 #include "../pdl.cuh"
 #include "consumer.cuh"
 
 namespace kc::gemm {
 
-// What the host chooses for a launch.
-struct Pacing {
+// The split-K and PDL values that the host chooses for a launch.
+struct LaunchParams {
     int splits = 1;  // blocks of a cluster that share each tile's K
     int lead = 0;    // the next kernel may start when this many stages are left to load
 
-    // Only a cluster without multicast or turns can split K.
+    // Only a cluster without multicast or PINGPONG can split K.
     KC_DEVICE int usable_splits() const { return BLOCKS == 1 && !PINGPONG ? splits : 1; }
 };
 
-// B is the weights, whose first stages go to L2 in the gap that the previous kernel leaves in the memory traffic. It is less
-// than half of the ring, or memory would stand idle again while the ring filled from L2.
+// Prefetches the first stages of B, the weights, into L2 while the previous kernel finishes and leaves memory idle. That is
+// less than half of the ring, or memory would stand idle again while the ring filled from L2.
 template <class Schedule>
 KC_DEVICE void prefetch_weights(Schedule schedule, Span k_tiles, const TensorMap& map) {
     Tile tile;
     if (!schedule.template next<true>(tile)) return;
-    const TileB b{map, Cursor::rank_m()};
+    const TileB b{map, TileIterator::rank_m()};
     const int end = min(k_tiles.end, k_tiles.begin + STAGES * 2 / 5);
     for (int k_tile = k_tiles.begin; k_tile < end; ++k_tile) b.prefetch(tile.n, k_tile * TILE_K, tile.group);
 }
 
-// The next kernel is let in only near the end, so that its prefetches fill the gap and do not compete with these loads.
+// The producer thread's loop. It lets the next kernel start only near the end, so that its prefetches do not compete
+// with these loads.
 template <class Schedule>
 KC_DEVICE void produce(Schedule schedule, Ring ring, Span k_tiles, const Tensors& tensors, int lead) {
-    const u16 sharing_a = (1 | 1 << CLUSTER_M) << Cursor::rank_m(), sharing_b = 3 << Cursor::rank_n() * CLUSTER_M;
-    const TileA a{tensors.a, Cursor::rank_n(), sharing_a};
-    const TileB b{tensors.b, Cursor::rank_m(), sharing_b};
+    const u16 sharing_a = (1 | 1 << CLUSTER_M) << TileIterator::rank_m(), sharing_b = 3 << TileIterator::rank_n() * CLUSTER_M;
+    const TileA a{tensors.a, TileIterator::rank_n(), sharing_a};
+    const TileB b{tensors.b, TileIterator::rank_m(), sharing_b};
     Tile tile;
     const auto load_with = [&](const auto& of_b) {
-        int handoff = -1;
+        int trigger_k_tile = -1;
         if constexpr (!Schedule::READS_MEMORY)
-            if (schedule.is_over()) handoff = max(k_tiles.begin, k_tiles.end - lead);
+            if (schedule.is_over()) trigger_k_tile = max(k_tiles.begin, k_tiles.end - lead);
         for (int k_tile = k_tiles.begin; k_tile < k_tiles.end; ++k_tile, ring.advance()) {
             const Mbarrier filled = ring.acquire(a.BYTES + of_b.BYTES);
             const u32 destination = shared_base() + ring.stage * STAGE_BYTES;
             const int k = k_tile * TILE_K;
-            if (!Schedule::READS_MEMORY && k_tile == handoff) allow_next_kernel();
+            if (!Schedule::READS_MEMORY && k_tile == trigger_k_tile) allow_next_kernel();
             if (CLUSTER_M == 1 || tile.shares_b)
                 of_b.load(destination + a.BYTES, tile.n, k, filled, tile.group);
             else
                 of_b.load_alone(destination + a.BYTES, tile.n, k, filled, tile.group);
-            a.load(destination, tile.m, k, filled, tile.layer);
+            a.load(destination, tile.m, k, filled, tile.batch_index);
         }
     };
     bool more = schedule.next(tile);
     if (!Schedule::READS_MEMORY) wait_for_previous_kernel();
     for (; more; more = schedule.next(tile)) {
         if (tile.is_slice)
-            load_with(SliceB{tensors.b, Cursor::rank_m(), sharing_b});
+            load_with(SliceB{tensors.b, TileIterator::rank_m(), sharing_b});
         else
             load_with(b);
     }
     allow_next_kernel();
 }
 
-template <class Schedule, class Finish = fused::Nothing>
-KC_DEVICE void run(Schedule schedule, const Tensors& tensors, Pacing pacing = {}, const Finish& finish = {}) {
-    using Consuming = Consumer<Schedule, Finish>;
-    constexpr bool NEEDS_MORE_REGISTERS = CONSUMERS == 2 && Consuming::DATA_REGISTERS > 112;
+template <class Schedule, class Epilogue = fused::NoEpilogue>
+KC_DEVICE void run(Schedule schedule, const Tensors& tensors, LaunchParams params = {}, const Epilogue& epilogue = {}) {
+    using Warpgroup = Consumer<Schedule, Epilogue>;
+    constexpr bool NEEDS_MORE_REGISTERS = CONSUMERS == 2 && Warpgroup::DATA_REGISTERS > 112;
     // An epilogue's inputs need all the registers that can be spared.
-    constexpr int PRODUCER_REGISTERS = !SCALED && Finish::WORDS && !STAGED_BYTES && !PINGPONG ? 24 : 40;
+    constexpr int PRODUCER_REGISTERS = !SCALED && Epilogue::WORDS && !STAGED_BYTES && !PINGPONG ? 24 : 40;
     KC_ASSERT(shared_base() % 1024 == 0 && SHARED_BYTES <= shared_bytes());
-    const int warp = warp_id(), splits = pacing.usable_splits();
+    const int warp = warp_id(), splits = params.usable_splits();
     const Ring ring{shared_base() + RING_OFFSET};
-    const Span k_tiles = share_of(ceil_div(tensors.k, TILE_K), blockIdx.x % splits, splits);
+    const Span k_tiles = split_range(ceil_div(tensors.k, TILE_K), blockIdx.x % splits, splits);
     if (warp == 0 && elect_one()) ring.init(TEAM_WARPS, SCALED ? WARP : 0);
     if (warp == 1 && elect_one()) {
         tensors.b.prefetch_descriptor(), tensors.a.prefetch_descriptor();
-        if (Finish::FIRST_IS_D) tensors.d.prefetch_descriptor();
+        if (Epilogue::FIRST_IS_D) tensors.d.prefetch_descriptor();
     }
     if (warp == 2 && splits > 1 && lane_id() < TEAM_WARPS) reduction(splits).init(lane_id()), Mbarrier::publish_inits();
     if (!Schedule::READS_MEMORY && warp == 3 && elect_one()) prefetch_weights(schedule, k_tiles, tensors.b);
     __syncthreads();
-    if (BLOCKS > 1) cluster_meet();
+    if (BLOCKS > 1) cluster_sync_relaxed();
     if constexpr (Schedule::READS_MEMORY) {
         if (warp == 3 && elect_one()) prefetch_weights(schedule, k_tiles, tensors.b);
         __syncwarp();
@@ -88,20 +89,20 @@ KC_DEVICE void run(Schedule schedule, const Tensors& tensors, Pacing pacing = {}
 
     if (warp >= 4 * CONSUMERS) {
         if constexpr (NEEDS_MORE_REGISTERS) shrink_registers<PRODUCER_REGISTERS>();
-        if (warp == 4 * CONSUMERS && elect_one()) produce(schedule, ring, k_tiles, tensors, pacing.lead);
+        if (warp == 4 * CONSUMERS && elect_one()) produce(schedule, ring, k_tiles, tensors, params.lead);
         if (SCALED && warp == 4 * CONSUMERS + 1) {
             wait_for_previous_kernel();
             load_scales(schedule, ring, k_tiles, tensors.a_scales, tensors.b_scales, tensors.n);
         }
         __syncwarp();
-        if (splits > 1) cluster_meet();  // the consumers' meeting needs every thread
+        if (splits > 1) cluster_sync_relaxed();  // the consumers' cluster barrier counts every thread
     } else {
         if constexpr (NEEDS_MORE_REGISTERS) grow_registers<(504 - PRODUCER_REGISTERS) / 2>();
         wait_for_previous_kernel();
-        Consuming{schedule, ring, tensors, finish, warp, k_tiles.end - k_tiles.begin, splits}.run();
+        Warpgroup{schedule, ring, tensors, epilogue, warp, k_tiles.end - k_tiles.begin, splits}.run();
     }
     // A block's barriers must outlive its peers' last releases.
-    if (BLOCKS > 1) cluster_meet();
+    if (BLOCKS > 1) cluster_sync_relaxed();
 }
 
 }  // namespace kc::gemm

@@ -5,14 +5,14 @@
 
 namespace kc::gemm {
 
-// By one warp, a word at a time, so any strides will do. A stage gets the scales of its rows of A, and then one for
-// each granule of B.
+// Loads the scales, on one warp and a word at a time, so that any strides will do. A stage gets the scales of its rows
+// of A, and then one for each granule of B.
 template <class Schedule>
 KC_DEVICE void load_scales(Schedule schedule, Ring ring, Span k_tiles, const Scales& a, const Scales& b, int n) {
     const int lane = lane_id();
     for (Tile tile; schedule.next(tile);) {
         const int b_row = tile.n + lane * GRANULE, a_rows_left = tile.m_end - tile.m - lane;
-        const float* a_scale = a.at(tile.layer, tile.m + lane, k_tiles.begin);
+        const float* a_scale = a.at(tile.batch_index, tile.m + lane, k_tiles.begin);
         const float* b_scale = b.at(tile.group, b_row / SCALE_BLOCK, k_tiles.begin);
         for (int k_tile = k_tiles.begin; k_tile < k_tiles.end; ++k_tile, ring.advance()) {
             const Mbarrier filled = ring.acquire();
@@ -32,7 +32,7 @@ KC_DEVICE void load_scales(Schedule schedule, Ring ring, Span k_tiles, const Sca
 
 // A stage's scales, for one thread's accumulators.
 template <int WIDTH>
-struct Factors {
+struct ScaleFragment {
     static constexpr int OF_A = SWAP ? WIDTH / 4 : 2 * SLABS, OF_B = SWAP ? SLABS : ceil_div(WIDTH, GRANULE);
     float a[OF_A];  // its two rows of each slab or, if SWAP, its two columns of each 8
     float b[OF_B];
@@ -68,12 +68,12 @@ KC_DEVICE void multiply_scaled(float (&acc)[SLABS][COUNT], Ring& ring, int k_til
     // Whatever lies between one chain and the next leaves the tensor cores idle, so a stage's barrier is tested, and its
     // scales are read, while the stage before is finished.
     bool is_filled = false;
-    Factors<WIDTH> upcoming;
+    ScaleFragment<WIDTH> next_scales;
     const auto add_stage = [&](bool is_first) {
         const u32 stage = ring.stage;
         const Operands operands(stage, first_row);
-        if (!is_filled) ring.wait(), upcoming.read(stage, first_row);
-        const Factors<WIDTH> factors = upcoming;
+        if (!is_filled) ring.wait(), next_scales.read(stage, first_row);
+        const ScaleFragment<WIDTH> factors = next_scales;
 #pragma unroll
         for (int part = 0; part < PARTS; ++part) {
             const int slab = part * PIECE / WIDTH, column = part * PIECE % WIDTH;
@@ -86,10 +86,10 @@ KC_DEVICE void multiply_scaled(float (&acc)[SLABS][COUNT], Ring& ring, int k_til
             if (is_first && part == 0) started();
             if (part == PARTS - 1) ring.advance(), is_filled = ring.is_filled();
             wgmma_wait<0>();
-            pin(sums);
+            fence_registers(sums);
             if (part == PARTS - 1) {
                 ring.release(stage);
-                upcoming.read(is_filled ? ring.stage : stage, first_row);  // reads that did not depend on the test could overtake it
+                next_scales.read(is_filled ? ring.stage : stage, first_row);  // reads that did not depend on the test could overtake it
             }
 #pragma unroll
             for (int i = 0; i < PIECE / 2; ++i) {
@@ -97,7 +97,7 @@ KC_DEVICE void multiply_scaled(float (&acc)[SLABS][COUNT], Ring& ring, int k_til
                 const float factor = factors.of(slab, column / 2 + i);
                 total = is_first ? sums[i] * factor : total + sums[i] * factor;
             }
-            pin(acc[slab]);  // or the compiler may put these off, and need a second set of sums
+            fence_registers(acc[slab]);  // or the compiler may put these off, and need a second set of sums
         }
     };
     add_stage(true);

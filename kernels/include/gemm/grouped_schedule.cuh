@@ -10,22 +10,22 @@ namespace kc::gemm {
 struct ContiguousSchedule {
     static constexpr bool READS_MEMORY = true, TILES_OVERLAP = false;
     ClusterRaster raster;
-    Cursor cursor;
+    TileIterator iterator;
     const int* row_groups;
     int rows, groups;
 
     KC_DEVICE ContiguousSchedule(const int* row_groups, int rows, int groups, int n, bool across_m)
         : raster(rows, n, across_m), row_groups(row_groups), rows(rows), groups(groups) {}
 
-    KC_DEVICE void plan_slices() { cursor.slice_last_wave(raster.count()); }
+    KC_DEVICE void plan_slices() { iterator.slice_last_wave(raster.count()); }
 
     template <bool EARLY = false>
     KC_DEVICE bool next(Tile& tile) {
-        while (cursor.index() < raster.count()) {
-            tile = cursor.take(raster);
+        while (iterator.index() < raster.count()) {
+            tile = iterator.take(raster);
             const int own = group_at<EARLY>(tile.m), other = CLUSTER_M == 1 ? own : group_at<EARLY>(tile.m ^ TILE_M);
             if (own < 0 && other < 0) continue;
-            // A tile of padding keeps its partner company.
+            // A tile of padding runs all the same, with its partner's group, because the two share their loads of B.
             tile.m_end = rows, tile.group = own < 0 ? other : own, tile.shares_b = own == other || own < 0 || other < 0;
             return true;
         }
@@ -44,7 +44,7 @@ struct ContiguousSchedule {
 template <bool PACKED>
 struct RaggedSchedule {
     static constexpr bool READS_MEMORY = true, TILES_OVERLAP = PACKED;
-    Cursor cursor;
+    TileIterator iterator;
     const int* sizes;
     int rows, groups, n;
     bool across_m;
@@ -54,11 +54,11 @@ struct RaggedSchedule {
     KC_DEVICE RaggedSchedule(const int* sizes, int rows, int groups, int n, bool across_m)
         : sizes(sizes), rows(rows), groups(groups), n(n), across_m(across_m) {}
 
-    // By whole warps.
+    // Counts the tiles, to decide which are sliced. Whole warps must call it.
     KC_DEVICE void plan_slices() {
         u32 tiles = 0;
         for (int each = lane_id(); each < groups; each += WARP) tiles += raster_of(rows_of<false>(each)).count();
-        cursor.slice_last_wave(__reduce_add_sync(~0u, tiles));
+        iterator.slice_last_wave(__reduce_add_sync(~0u, tiles));
     }
 
     template <bool EARLY = false>
@@ -66,9 +66,9 @@ struct RaggedSchedule {
         for (; group < groups; ++group) {
             const Span span = rows_of<EARLY>(group);
             const ClusterRaster raster = raster_of(span);
-            if (cursor.index() - skipped < raster.count()) {
-                tile = cursor.take(raster, skipped);
-                tile.m += span.begin, tile.m_end = span.end, tile.layer = PACKED ? 0 : group, tile.group = group;
+            if (iterator.index() - skipped < raster.count()) {
+                tile = iterator.take(raster, skipped);
+                tile.m += span.begin, tile.m_end = span.end, tile.batch_index = PACKED ? 0 : group, tile.group = group;
                 return true;
             }
             skipped += raster.count();

@@ -11,7 +11,7 @@ namespace kc::gemm {
 
 using Input = dtype;
 constexpr bool SCALED = is_same<Input, e4m3>;
-using Output = Either<SCALED, bf16, Input>;
+using Output = conditional_t<SCALED, bf16, Input>;
 
 // wgmma has 64 rows and any multiple of 8 columns. SWAP computes D^T = B * A^T, so that a small M is the columns.
 constexpr int ROWS = SWAP ? TILE_N : TILE_M, COLUMNS = SWAP ? TILE_M : TILE_N;
@@ -38,8 +38,8 @@ constexpr int SCALE_BLOCK = 128;
 constexpr int GRANULE = (TILE_N & -TILE_N) < SCALE_BLOCK ? TILE_N & -TILE_N : SCALE_BLOCK, GRANULES = TILE_N / GRANULE;
 constexpr int SCALE_BYTES = SCALED ? 4 * (TILE_M + 16) : 0;
 
-using TileA = Either<A_TRANSPOSED, BoxedTile<TILE_M, CLUSTER_N, true>, SharedTile<TILE_M, CLUSTER_N>>;
-using TileB = Either<B_TRANSPOSED || SLICED, BoxedTile<TILE_N, CLUSTER_M, B_TRANSPOSED>, SharedTile<TILE_N, CLUSTER_M>>;
+using TileA = conditional_t<A_TRANSPOSED, BoxedTile<TILE_M, CLUSTER_N, true>, SharedTile<TILE_M, CLUSTER_N>>;
+using TileB = conditional_t<B_TRANSPOSED || SLICED, BoxedTile<TILE_N, CLUSTER_M, B_TRANSPOSED>, SharedTile<TILE_N, CLUSTER_M>>;
 using SliceB = BoxedTile<SLICE, CLUSTER_M, B_TRANSPOSED>;
 using Ring = Pipeline<STAGES, BLOCKS>;
 using Store = WarpStore<Output, COLUMNS, SWAP, STORE_BUFFERS>;
@@ -60,15 +60,15 @@ constexpr int RING_OFFSET = SCALE_OFFSET + STAGES * SCALE_BYTES;
 constexpr int REDUCTION_OFFSET = RING_OFFSET + Ring::BYTES;
 constexpr int SHARED_BYTES = SCALE_OFFSET + LAST_BYTES;
 
-// The inbox of a split K is the stages, once the cluster has met after its main loops.
+// Returns the split-K reduction. Its inbox reuses the stages, after the cluster barrier that ends the main loops.
 KC_DEVICE Reduction reduction(u32 splits) { return {shared_base() + REDUCTION_OFFSET, shared_base(), splits}; }
 
 // One operand in a stage, from some row on.
 template <bool TRANSPOSED>
-struct Side {
+struct SmemOperand {
     Descriptor first;
 
-    KC_DEVICE Side(u32 stage, int offset) : first(TRANSPOSED ? Descriptor(shared_base(), TILE_K * 128) : Descriptor(shared_base())) {
+    KC_DEVICE SmemOperand(u32 stage, int offset) : first(TRANSPOSED ? Descriptor(shared_base(), TILE_K * 128) : Descriptor(shared_base())) {
         first.low += stage * (STAGE_BYTES >> 4) + (offset >> 4);
     }
 
@@ -78,17 +78,17 @@ struct Side {
 // A stage's operands, for the warpgroup whose rows begin at `first_row`.
 struct Operands {
     static constexpr bool ROWS_TRANSPOSED = SWAP ? B_TRANSPOSED : A_TRANSPOSED, COLUMNS_TRANSPOSED = SWAP ? A_TRANSPOSED : B_TRANSPOSED;
-    using Kind = Either<A_TRANSPOSED || B_TRANSPOSED, Transposing<Input, ROWS_TRANSPOSED, COLUMNS_TRANSPOSED>, Input>;
-    Side<ROWS_TRANSPOSED> rows;
-    Side<COLUMNS_TRANSPOSED> columns;
+    using Kind = conditional_t<A_TRANSPOSED || B_TRANSPOSED, Transposing<Input, ROWS_TRANSPOSED, COLUMNS_TRANSPOSED>, Input>;
+    SmemOperand<ROWS_TRANSPOSED> rows;
+    SmemOperand<COLUMNS_TRANSPOSED> columns;
 
     KC_DEVICE Operands(u32 stage, int first_row)
         : rows(stage, (SWAP ? TileA::BYTES : 0) + first_row * 128), columns(stage, SWAP ? 0 : TileA::BYTES) {}
 };
 
-using Scales = Stack<const float>;  // a column for each 128 of K
+using Scales = BatchedMatrix<const float>;  // a column for each 128 of K
 
-// What a block reads and writes.
+// The tensors that a block reads and writes.
 struct Tensors {
     const TensorMap &a, &b, &d;
     int n, k;

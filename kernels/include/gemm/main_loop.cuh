@@ -5,9 +5,9 @@
 namespace kc::gemm {
 
 // One stage's wgmmas stay in flight while the next are issued, so each stage is released a step late. `started` is called
-// once the tensor cores have work, `meanwhile` two steps later, and `all_issued` as soon as they are free for someone else.
-template <int COUNT, class Started, class Meanwhile, class AllIssued>
-KC_DEVICE void multiply(float (&acc)[SLABS][COUNT], Ring& ring, int k_tiles, int first_row, Started started, Meanwhile meanwhile,
+// once the tensor cores have work, `after_two_steps` two steps later, and `all_issued` as soon as they are free for someone else.
+template <int COUNT, class Started, class AfterTwoSteps, class AllIssued>
+KC_DEVICE void multiply(float (&acc)[SLABS][COUNT], Ring& ring, int k_tiles, int first_row, Started started, AfterTwoSteps after_two_steps,
                         AllIssued all_issued) {
     const auto issue = [&](bool is_first) {
         const u32 stage = ring.stage;
@@ -32,14 +32,14 @@ KC_DEVICE void multiply(float (&acc)[SLABS][COUNT], Ring& ring, int k_tiles, int
         wgmma_wait<1>();
         ring.release(previous);
         previous = stage;
-        if (k_tile == 2) meanwhile();
+        if (k_tile == 2) after_two_steps();
     }
-    if (k_tiles <= 2) meanwhile();
+    if (k_tiles <= 2) after_two_steps();
     all_issued();
     wgmma_wait<0>();
     ring.release(previous);
 #pragma unroll
-    for (int slab = 0; slab < SLABS; ++slab) pin(acc[slab]);
+    for (int slab = 0; slab < SLABS; ++slab) fence_registers(acc[slab]);
 }
 
 }  // namespace kc::gemm

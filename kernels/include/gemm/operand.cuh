@@ -18,12 +18,12 @@ constexpr bool B_TRANSPOSED = false;
 
 // A matrix for each member of the batch. Strides are in elements.
 template <class T>
-struct Stack {
+struct BatchedMatrix {
     T* data;
-    i64 layer_stride, row_stride, column_stride;
+    i64 batch_stride, row_stride, column_stride;
 
-    KC_DEVICE T* at(int layer, int row, int column) const {
-        return data + layer * layer_stride + row * row_stride + column * column_stride;
+    KC_DEVICE T* at(int batch_index, int row, int column) const {
+        return data + batch_index * batch_stride + row * row_stride + column * column_stride;
     }
 };
 

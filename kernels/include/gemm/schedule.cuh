@@ -13,18 +13,18 @@ struct Tile {
     int m, n;              // its first row of A, and of B
     bool is_slice;         // it has only SLICE rows of B, and so have all that follow
     int m_end;             // where the rows that matter end
-    int layer, group;      // which matrix of A and D, and of B
+    int batch_index, group;      // which matrix of A and D, and of B
     bool shares_b = true;  // the cluster's other tile along M has the same group
 };
 
 using ClusterRaster = Raster<TILE_M * CLUSTER_M, TILE_N * CLUSTER_N>;
 
-// The block's place in the grid. A cluster that splits K has one tile, and no multicast.
-struct Cursor {
-    u32 turn, step;
+// Walks through the tiles of one block. A cluster that splits K has one tile, and no multicast.
+struct TileIterator {
+    u32 position, step;
     u32 whole = ~0u;  // how many tiles are not sliced
 
-    KC_DEVICE explicit Cursor(int splits = 1) : turn(blockIdx.x / (BLOCKS * splits)), step(gridDim.x / (BLOCKS * splits)) {}
+    KC_DEVICE explicit TileIterator(int splits = 1) : position(blockIdx.x / (BLOCKS * splits)), step(gridDim.x / (BLOCKS * splits)) {}
 
     static KC_DEVICE int rank_m() { return blockIdx.x % CLUSTER_M; }
     static KC_DEVICE int rank_n() { return blockIdx.x / CLUSTER_M % CLUSTER_N; }
@@ -34,38 +34,38 @@ struct Cursor {
         if (tiles % step * SLICES <= SLICES / 2 * step) whole = tiles - tiles % step;
     }
 
-    KC_DEVICE bool is_slice() const { return SLICED && turn >= whole; }
-    KC_DEVICE u32 index() const { return is_slice() ? whole + (turn - whole) / SLICES : turn; }
+    KC_DEVICE bool is_slice() const { return SLICED && position >= whole; }
+    KC_DEVICE u32 index() const { return is_slice() ? whole + (position - whole) / SLICES : position; }
 
-    // The block's part of the raster's tile `index() - skipped`, with only its place filled in. Moves on to the next.
+    // Returns the block's part of the raster's tile `index() - skipped`, with only its position filled in, and moves on.
     KC_DEVICE Tile take(const ClusterRaster& raster, u32 skipped = 0) {
         const TileIndex at = raster[index() - skipped];
-        const int within = is_slice() ? (turn - whole) % SLICES * SLICE : 0;
+        const int within = is_slice() ? (position - whole) % SLICES * SLICE : 0;
         const Tile tile{(at.m * CLUSTER_M + rank_m()) * TILE_M, (at.n * CLUSTER_N + rank_n()) * TILE_N + within, is_slice()};
-        turn += step;
+        position += step;
         return tile;
     }
 };
 
-// Every tile of each matrix of a batch.
+// The schedule of a plain GEMM: every tile of each matrix of a batch.
 struct DenseSchedule {
     static constexpr bool READS_MEMORY = false;  // so it cannot start until the previous kernel is done
     static constexpr bool TILES_OVERLAP = false;  // rows past m_end belong to another tile
     ClusterRaster raster;
-    Cursor cursor;
+    TileIterator iterator;
     int batch, m;
 
     KC_DEVICE DenseSchedule(int batch, int m, int n, bool across_m, int splits)
-        : raster(m, n, across_m), cursor(splits), batch(batch), m(m) {}
+        : raster(m, n, across_m), iterator(splits), batch(batch), m(m) {}
 
-    KC_DEVICE bool is_over() const { return cursor.index() >= batch * raster.count(); }
+    KC_DEVICE bool is_over() const { return iterator.index() >= batch * raster.count(); }
 
     template <bool EARLY = false>
     KC_DEVICE bool next(Tile& tile) {
         if (is_over()) return false;
-        const int layer = batch > 1 ? cursor.index() / raster.count() : 0;
-        tile = cursor.take(raster, layer * raster.count());
-        tile.m_end = m, tile.layer = tile.group = layer;
+        const int batch_index = batch > 1 ? iterator.index() / raster.count() : 0;
+        tile = iterator.take(raster, batch_index * raster.count());
+        tile.m_end = m, tile.batch_index = tile.group = batch_index;
         return true;
     }
 };

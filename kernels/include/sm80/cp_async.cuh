@@ -4,7 +4,7 @@
 
 namespace kc {
 
-// 16 bytes. Writes zeros, and reads nothing, unless `valid`.
+// Copies 16 bytes. Unless `valid`, it writes zeros and reads nothing.
 KC_DEVICE void copy_async(u32 destination, const void* source, bool valid) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(valid ? 16 : 0)
                  : "memory");
@@ -16,7 +16,7 @@ KC_DEVICE void copy_word_async(u32 destination, const void* source, bool valid) 
 
 KC_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Until all but this thread's newest PENDING groups have landed. Other threads see them after a barrier.
+// Waits until all but this thread's newest PENDING groups have landed. Other threads see them after a barrier.
 template <int PENDING>
 KC_DEVICE void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");

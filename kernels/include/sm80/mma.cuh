@@ -4,7 +4,7 @@
 
 namespace kc {
 
-// Four 8x8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8.
+// Loads four 8x8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8.
 KC_DEVICE void load_matrices(u32 (&r)[4], u32 address) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address));
@@ -15,7 +15,7 @@ KC_DEVICE void load_transposed_matrices(u32 (&r)[4], u32 address) {
                  : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address));
 }
 
-// To nearest. The tensor cores would cut the low bits off, which makes every product too small.
+// Rounds to the nearest tf32. The tensor cores would cut the low bits off, which makes every product too small.
 KC_DEVICE void round_to_tf32(u32 (&r)[4]) {
 #pragma unroll
     for (u32& each : r) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(each) : "f"(__uint_as_float(each)));

@@ -9,7 +9,7 @@ KC_DEVICE void load_bytes(u32 destination, const void* source, u32 bytes, Mbarri
                  ::"r"(destination), "l"(source), "r"(bytes), "r"(done.address) : "memory");
 }
 
-// Into L2 only, so it is safe while an earlier kernel may still write them.
+// Prefetches into L2 only, so it is safe while an earlier kernel may still write them.
 KC_DEVICE void prefetch_bytes(const void* source, u32 bytes) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
 }

@@ -10,13 +10,13 @@ KC_DEVICE u32 cluster_rank() {
     return rank;
 }
 
-// Every thread of the cluster must call it. Stores before it, to any block, are visible after it.
+// A barrier for every thread of the cluster. Stores before it, to any block, are visible after it.
 KC_DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive.release;\nbarrier.cluster.wait.acquire;" ::: "memory"); }
 
-// The same meeting without the memory fence, which is the costly part.
-KC_DEVICE void cluster_meet() { asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory"); }
+// The same barrier without the memory fence, which is the costly part.
+KC_DEVICE void cluster_sync_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory"); }
 
-// The same place in the shared memory of another block of the cluster.
+// Returns the address of the same place in the shared memory of another block of the cluster.
 KC_DEVICE u32 address_in_peer(u32 address, u32 rank) {
     u32 remote;
     asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));

@@ -12,7 +12,7 @@ struct Mbarrier {
         asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
     }
 
-    // After init() and before the block or cluster barrier that lets others use it.
+    // Call this after init(), and before the block or cluster barrier that lets others use it.
     static KC_DEVICE void publish_inits() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
     KC_DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
@@ -30,7 +30,7 @@ struct Mbarrier {
         asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
     }
 
-    // Until the phase of this parity is over. Under --debug, a deadlock traps after about two seconds.
+    // Waits until the phase of this parity is over. Under --debug, a deadlock traps after about two seconds.
     KC_DEVICE void wait(u32 parity) const {
 #ifdef KERNELCTL_DEBUG
         for (const i64 start = clock64(); !try_wait(parity);)
@@ -40,7 +40,7 @@ struct Mbarrier {
 #endif
     }
 
-    // Whether the phase is over, with no waiting at all.
+    // Returns whether the phase is over, without waiting.
     KC_DEVICE bool test(u32 parity) const {
         u32 over;
         asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"

@@ -14,7 +14,7 @@ struct PartialSums {
     u32 inbox;     // ceil(warps / blocks) * (SHARERS * blocks - 1) slots
     u32 blocks;
 
-    // By one thread for each warp of a team. A cluster barrier must follow, by when the inboxes must be free.
+    // One thread for each warp of a team calls this. A cluster barrier must follow, by when the inboxes must be free.
     KC_DEVICE void init(int warp) const {
         arrived(warp).init(1 + (SHARERS - 1) * WARP);
         arrived(warp).arrive_expecting((blocks - 1) * SHARERS * SLOT_BYTES);

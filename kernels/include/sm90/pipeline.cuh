@@ -13,7 +13,7 @@ struct Pipeline {
     u32 barriers;
     u32 stage = 0, parity = 0;
 
-    // By one thread. A block or cluster barrier must follow. `helpers` are other threads that fill each stage too.
+    // One thread calls this, and a block or cluster barrier must follow. `helpers` are other threads that fill each stage too.
     KC_DEVICE void init(int consumer_warps, int helpers = 0) const {
         for (int i = 0; i < DEPTH; ++i) full(i).init(1 + helpers), empty(i).init(consumer_warps * BLOCKS);
         Mbarrier::publish_inits();
@@ -36,7 +36,7 @@ struct Pipeline {
     KC_DEVICE void wait() const { full(stage).wait(parity); }
     KC_DEVICE bool is_filled() const { return full(stage).test(parity); }
 
-    // Consumer, by a whole warp: it has finished reading that stage.
+    // Consumer: releases a stage that the whole warp has finished reading.
     KC_DEVICE void release(u32 used) const {
         if constexpr (BLOCKS == 1) {
             if (lane_id() == 0) empty(used).arrive();
@@ -49,7 +49,7 @@ struct Pipeline {
         if (++stage == DEPTH) stage = 0, parity ^= 1;
     }
 
-    // Past stages that another warpgroup consumes.
+    // Moves past stages that another warpgroup consumes.
     KC_DEVICE void skip(u32 count) {
         parity ^= (stage + count) / DEPTH % 2;
         stage = (stage + count) % DEPTH;
@@ -69,44 +69,44 @@ struct SharedTile {
     int position;  // this block's, among the sharers
     u16 ranks;
 
-    // `layer` is given if the tensor is a stack of matrices.
-    template <class... Layer>
-    KC_DEVICE void load(u32 destination, int row, int column, Mbarrier done, Layer... layer) const {
+    // `batch_index` is given if the tensor is a batch of matrices.
+    template <class... BatchIndex>
+    KC_DEVICE void load(u32 destination, int row, int column, Mbarrier done, BatchIndex... batch_index) const {
         if constexpr (SHARERS == 1)
-            map.load(destination, row, column, done, layer...);
+            map.load(destination, row, column, done, batch_index...);
         else
-            map.multicast(destination + position * SLICE * 128, row + position * SLICE, column, done, ranks, layer...);
+            map.multicast(destination + position * SLICE * 128, row + position * SLICE, column, done, ranks, batch_index...);
     }
 
-    // For a tile that the others turn out not to need.
-    KC_DEVICE void load_alone(u32 destination, int row, int column, Mbarrier done, int layer) const {
+    // Loads the whole tile with no multicast, when the other blocks turn out not to need it.
+    KC_DEVICE void load_alone(u32 destination, int row, int column, Mbarrier done, int batch_index) const {
 #pragma unroll
-        for (int i = 0; i < SHARERS; ++i) map.load(destination + i * SLICE * 128, row + i * SLICE, column, done, layer);
+        for (int i = 0; i < SHARERS; ++i) map.load(destination + i * SLICE * 128, row + i * SLICE, column, done, batch_index);
     }
 
-    template <class... Layer>
-    KC_DEVICE void prefetch(int row, int column, Layer... layer) const {
-        map.prefetch(row + position * SLICE, column, layer...);
+    template <class... BatchIndex>
+    KC_DEVICE void prefetch(int row, int column, BatchIndex... batch_index) const {
+        map.prefetch(row + position * SLICE, column, batch_index...);
     }
 };
 
-// The same in boxes of 64 rows. If TRANSPOSED, elements have 16 bits and the matrix's columns are dense.
+// A SharedTile that is loaded in boxes of 64 rows. If TRANSPOSED, elements have 16 bits and the matrix's columns are dense.
 template <int ROWS, int SHARERS, bool TRANSPOSED>
 struct BoxedTile {
     static constexpr int BYTES = ROWS * 128;
     KC_STATIC_ASSERT(ROWS % 64 == 0, "the tile must be whole boxes of 64");
     SharedTile<64, SHARERS> box;
 
-    KC_DEVICE void load(u32 destination, int row, int column, Mbarrier done, int layer) const {
-        each_box(row, column, [&](int offset, int y, int x) { box.load(destination + offset, y, x, done, layer); });
+    KC_DEVICE void load(u32 destination, int row, int column, Mbarrier done, int batch_index) const {
+        each_box(row, column, [&](int offset, int y, int x) { box.load(destination + offset, y, x, done, batch_index); });
     }
 
-    KC_DEVICE void load_alone(u32 destination, int row, int column, Mbarrier done, int layer) const {
-        each_box(row, column, [&](int offset, int y, int x) { box.load_alone(destination + offset, y, x, done, layer); });
+    KC_DEVICE void load_alone(u32 destination, int row, int column, Mbarrier done, int batch_index) const {
+        each_box(row, column, [&](int offset, int y, int x) { box.load_alone(destination + offset, y, x, done, batch_index); });
     }
 
-    KC_DEVICE void prefetch(int row, int column, int layer) const {
-        each_box(row, column, [&](int, int y, int x) { box.prefetch(y, x, layer); });
+    KC_DEVICE void prefetch(int row, int column, int batch_index) const {
+        each_box(row, column, [&](int, int y, int x) { box.prefetch(y, x, batch_index); });
     }
 
     template <class F>
@@ -118,7 +118,7 @@ struct BoxedTile {
 
 // Two consumer warpgroups that work on alternate tiles take turns on the tensor cores, so that one's epilogue hides
 // behind the other's main loop. The turns also keep each from waiting on a stage more than a lap ahead.
-struct Turns {
+struct PingPongBarrier {
     int me;
 
     KC_DEVICE void wait() const { named_barrier_sync(1 + me, 256); }

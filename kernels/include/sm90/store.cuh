@@ -1,4 +1,4 @@
-// Accumulators to a matrix in global memory, through shared memory and TMA.
+// Stores accumulators to a matrix in global memory, through shared memory and TMA.
 #pragma once
 #include "../numeric.cuh"
 #include "../shared.cuh"
@@ -38,7 +38,7 @@ struct WarpStore {
     };
 
     // `row` and `column` are those of the chunk's first accumulator, in the accumulators' own orientation.
-    KC_DEVICE void operator()(const Chunk& chunk, int row, int column, int layer) {
+    KC_DEVICE void operator()(const Chunk& chunk, int row, int column, int batch_index) {
         const int lane = lane_id();
         const u32 buffer = buffers + which * BUFFER_BYTES;
         const auto address = [&](int down, int right) {
@@ -61,10 +61,10 @@ struct WarpStore {
         }
         fence_async_proxy();
         __syncwarp();
-        if (lane == 0) map.store(buffer, TRANSPOSED ? column : row, TRANSPOSED ? row : column, layer);
+        if (lane == 0) map.store(buffer, TRANSPOSED ? column : row, TRANSPOSED ? row : column, batch_index);
     }
 
-    // Before the block exits, since its shared memory goes with it.
+    // Waits until TMA has read the buffers. Call it before the block exits, which frees its shared memory.
     KC_DEVICE void drain() const {
         if (lane_id() == 0) wait_for_store_reads<0>();
     }

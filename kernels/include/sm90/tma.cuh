@@ -4,61 +4,61 @@
 
 namespace kc {
 
-// What a manifest's `tensor_maps` pass. Take it as a `const __grid_constant__` parameter.
+// A TMA descriptor, as a manifest's `tensor_maps` pass it. Take it as a `const __grid_constant__` parameter.
 struct alignas(64) TensorMap {
     u8 opaque[128];
 
     KC_DEVICE void prefetch_descriptor() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
 
-    // Into L2 only, so it is safe while an earlier kernel may still write the tensor.
+    // Prefetches a box into L2 only, so it is safe while an earlier kernel may still write the tensor.
     KC_DEVICE void prefetch(int row, int column) const {
         asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(this), "r"(column), "r"(row) : "memory");
     }
 
-    // What lies outside the tensor reads as zero, and counts towards the barrier's bytes all the same.
+    // Loads a box. What lies outside the tensor reads as zero, and counts towards the barrier's bytes all the same.
     KC_DEVICE void load(u32 destination, int row, int column, Mbarrier done) const {
         asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
                      ::"r"(destination), "l"(this), "r"(column), "r"(row), "r"(done.address) : "memory");
     }
 
-    // To the same place, and the same barrier, in each block of the cluster whose rank is in the mask.
+    // Loads a box to the same place, and the same barrier, in each block of the cluster whose rank is in the mask.
     KC_DEVICE void multicast(u32 destination, int row, int column, Mbarrier done, u16 ranks) const {
         asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                      " [%0], [%1, {%2, %3}], [%4], %5;"
                      ::"r"(destination), "l"(this), "r"(column), "r"(row), "r"(done.address), "h"(ranks) : "memory");
     }
 
-    // Clipped to the tensor. Each store is a group of its own for wait_for_store_reads().
+    // Stores a box, clipped to the tensor. Each store is a group of its own for wait_for_store_reads().
     KC_DEVICE void store(u32 source, int row, int column) const {
         asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
                      "cp.async.bulk.commit_group;" ::"l"(this), "r"(column), "r"(row), "r"(source) : "memory");
     }
 
-    // The same for a stack of matrices, each of which is clipped by itself.
+    // The same for a batch of matrices, each of which is clipped by itself.
 
-    KC_DEVICE void prefetch(int row, int column, int layer) const {
+    KC_DEVICE void prefetch(int row, int column, int batch_index) const {
         asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
-                     ::"l"(this), "r"(column), "r"(row), "r"(layer) : "memory");
+                     ::"l"(this), "r"(column), "r"(row), "r"(batch_index) : "memory");
     }
 
-    KC_DEVICE void load(u32 destination, int row, int column, Mbarrier done, int layer) const {
+    KC_DEVICE void load(u32 destination, int row, int column, Mbarrier done, int batch_index) const {
         asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
-                     ::"r"(destination), "l"(this), "r"(column), "r"(row), "r"(layer), "r"(done.address) : "memory");
+                     ::"r"(destination), "l"(this), "r"(column), "r"(row), "r"(batch_index), "r"(done.address) : "memory");
     }
 
-    KC_DEVICE void multicast(u32 destination, int row, int column, Mbarrier done, u16 ranks, int layer) const {
+    KC_DEVICE void multicast(u32 destination, int row, int column, Mbarrier done, u16 ranks, int batch_index) const {
         asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                      " [%0], [%1, {%2, %3, %4}], [%5], %6;"
-                     ::"r"(destination), "l"(this), "r"(column), "r"(row), "r"(layer), "r"(done.address), "h"(ranks) : "memory");
+                     ::"r"(destination), "l"(this), "r"(column), "r"(row), "r"(batch_index), "r"(done.address), "h"(ranks) : "memory");
     }
 
-    KC_DEVICE void store(u32 source, int row, int column, int layer) const {
+    KC_DEVICE void store(u32 source, int row, int column, int batch_index) const {
         asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
-                     "cp.async.bulk.commit_group;" ::"l"(this), "r"(column), "r"(row), "r"(layer), "r"(source) : "memory");
+                     "cp.async.bulk.commit_group;" ::"l"(this), "r"(column), "r"(row), "r"(batch_index), "r"(source) : "memory");
     }
 };
 
-// Until all but this thread's newest PENDING stores have read their shared memory.
+// Waits until all but this thread's newest PENDING stores have read their shared memory.
 template <int PENDING>
 KC_DEVICE void wait_for_store_reads() {
     asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
@@ -67,7 +67,7 @@ KC_DEVICE void wait_for_store_reads() {
 // Makes this thread's writes to shared memory visible to TMA and wgmma.
 KC_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// True in one lane of a converged warp. The compiler knows that, and so keeps the lane's work in uniform registers.
+// Returns true in one lane of a converged warp. The compiler knows that, and so keeps the lane's work in uniform registers.
 KC_DEVICE bool elect_one() {
     u32 elected;
     asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));

@@ -57,20 +57,21 @@ KC_DEVICE void wgmma(float (&acc)[COUNT], const A& a, u64 b, bool add) {
     WgmmaShape<2 * COUNT>::template run<WgmmaOp<T>>(acc, a, b, add);
 }
 
-// Before the first wgmma, and after any other access to its registers.
+// Call this before the first wgmma, and after any other access to its registers.
 KC_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 KC_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Until all but the newest PENDING committed groups are done.
+// Waits until all but the newest PENDING committed groups are done.
 template <int PENDING>
 KC_DEVICE void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-// The compiler does not know that the wait is what defines the accumulators. This keeps their uses behind it.
+// Keeps the compiler from moving uses of the accumulators across this point. It does not know that only the wait
+// for a wgmma defines them.
 template <int COUNT>
-KC_DEVICE void pin(float (&acc)[COUNT]) {
+KC_DEVICE void fence_registers(float (&acc)[COUNT]) {
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(acc[i])::"memory");
 }

@@ -1,22 +1,22 @@
-// Which tokens a query row sees, as `sees` has it, but 32 at a time.
+// The mask of one query row, 32 tokens at a time. It agrees with `sees` in queries.cuh.
 #pragma once
 #include "../schedule.cuh"
 
-struct Sight {
+struct RowMask {
     int begin, end, first_draft, words = 0;
     const u32* tree = nullptr;
 
-    KC_DEVICE Sight(const Arguments& args, const Cursor& cursor, const Row& row)
-        : end(cursor.visible.end), first_draft(end - args.q_tokens) {
+    KC_DEVICE RowMask(const Arguments& args, const WorkIterator& work, const Row& row)
+        : end(work.visible.end), first_draft(end - args.q_tokens) {
         if constexpr (DRAFT == Draft::causal) end = min(first_draft + row.token + 1, end);
         begin = windowed ? end - args.window : 0;
         if (DRAFT == Draft::tree && row.exists) {
             words = ceil_div(args.q_tokens, 32);
-            tree = args.tree_mask + row.position(args, cursor.request) * words;
+            tree = args.tree_mask + row.position(args, work.request) * words;
         }
     }
 
-    // Bit i is for the token `first` + i.
+    // Returns a word whose bit i is set if the row sees the token `first + i`.
     KC_DEVICE u32 from(int first) const {
         const u32 in_range = low_bits(end - first) & ~(windowed ? low_bits(max(begin, 0) - first) : 0);
         if constexpr (DRAFT != Draft::tree) return in_range;
