@@ -12,7 +12,7 @@ definitions:
   closed: &closed {type: object, additionalProperties: false}
   rules: &rules
     type: [array, string, object, "null"]
-    items: {type: [string, number, boolean, object], maxProperties: 1, additionalProperties: {type: string}}
+    items: &rule {type: [string, number, boolean, object], maxProperties: 1, additionalProperties: {type: string}}
   tensor: &tensor {type: string, pattern: "^(in|out|inout)\\s+\\w+\\s*\\[[\\s\\S]*\\]\\s*$"}
   tolerance: &tolerance
     anyOf:
@@ -36,6 +36,7 @@ definitions:
     <<: *closed
     properties: &program
       <<: *launch
+      extends: {<<: *name, description: "A sibling whose keys this one inherits. let, defines and tensor_maps merge."}
       include: {<<: *texts, description: Folders of headers.}
       flags: {<<: *texts, description: Compiler options.}
       defines:
@@ -60,7 +61,7 @@ definitions:
           properties: {kind: {enum: [scratch, zeroed, self_resetting]}, bytes: *expression}
   variant:
     <<: *closed
-    anyOf: [{required: [launches]}, {required: [source, entry, grid, block, args]}]
+    anyOf: [{required: [extends]}, {required: [launches]}, {required: [source, entry, grid, block, args]}]
     properties:
       <<: *program
       targets: {<<: *values, description: "Where it builds, such as [sm90]."}
@@ -87,8 +88,9 @@ definitions:
         description: TMA descriptors, outermost dimension first.
         additionalProperties:
           <<: *closed
-          required: [tensor, box]
+          anyOf: [{required: [extends]}, {required: [tensor, box]}]
           properties:
+            extends: {<<: *name, description: "Another map of this variant, whose keys this one inherits."}
             tensor: *name
             box: *expressions
             swizzle: *expression
@@ -99,7 +101,18 @@ definitions:
 <<: *closed
 required: [name, problem, tensors, reference, tolerance, variants]
 properties:
-  format: {const: 1}
+  format: {enum: [1, 2], description: "Format 2 adds extends, and the keys fragments, let, rules and structs."}
+  fragments: {<<: *texts, description: "Files of shared let, rules and structs: beside this one, or in kernels/include."}
+  let: {<<: *named, additionalProperties: *expression, description: Named expressions for the whole manifest.}
+  rules:
+    <<: *named
+    description: Conditions that require and consider can list by name.
+    additionalProperties: *rule
+  structs:
+    type: [object, "null"]
+    description: "Structs that args can use by name, as in matrix(a). Each maps its members to arguments."
+    propertyNames: {pattern: "^[A-Za-z_]\\w*\\s*(\\([\\w\\s,]*\\))?$"}
+    additionalProperties: {type: object, minProperties: 1, propertyNames: *name, additionalProperties: *texts}
   name: {<<: *name, description: Names the kernel's tables and its C++ function.}
   problem:
     <<: *named
@@ -124,15 +137,16 @@ properties:
       anyOf:
         - *tensor
         - <<: *closed
-          required: [type]
+          anyOf: [{required: [extends]}, {required: [type]}]
           properties:
+            extends: {<<: *name, description: "Another tensor, whose keys this one inherits."}
             type: *tensor
             strides: {<<: *expressions, description: "In elements: an expression, any, or any(EXPR)."}
             align: {enum: [1, 2, 4, 8, 16, 32, 64, 128, 256]}
             fill: {type: string, description: "normal(mean, deviation), range(low, high), permutation or file.py:f."}
             when: {<<: *expression, description: The tensor exists only if this holds.}
             batched: {type: boolean, description: A Python call may leave out the first axis.}
-            may_alias: {<<: *texts, description: "The inputs that this output may be, element for element."}
+            may_alias: {<<: *texts, description: The inputs that a caller may pass again as this output.}
   scalars:
     <<: *named
     description: Run-time floats that no config depends on.
@@ -143,7 +157,7 @@ properties:
           required: [type]
           properties: {type: {const: float}, default: {type: number}, test: {type: number}}
   require: {<<: *rules, description: Conditions on a call. One that breaks them is refused.}
-  data: {<<: *texts, description: "The files that the Python hooks read."}
+  data: {<<: *texts, description: "The files that the Python hooks read, which --cluster sends."}
   batch_sizes: {<<: *texts, description: "The sizes that count independent rows, for --batch-invariant."}
   work: {<<: *closed, properties: {flops: *expression, bytes: *expression}, description: "Of one call, for rates."}
   inputs: {<<: *hook, description: "file.py:function, for inputs that depend on each other."}

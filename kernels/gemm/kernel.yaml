@@ -1,6 +1,7 @@
 # D = A * B^T with fp32 accumulation. docs/gemm.md explains the variants and their tunables.
-format: 1
+format: 2
 name: gemm
+fragments: gemm/block.yaml
 problem:
   batch: {type: int, default: 1}
   m: int
@@ -30,28 +31,50 @@ require:
   - max(batch, m, n, k) <= 2**30: sizes are limited to 2^30
 work:
   flops: 2 * batch * m * n * k
-  bytes: sizeof(dtype) * batch * (m * k + n * k + m * n)
+  bytes: bytes
 reference:
   source: reference.cu
   entry: gemm_reference
-  let:
-    # For the order of the fp32 sums, and for tf32's rounding of the inputs.
-    error: &error (2 + sqrt(k)) / 2**21 if dtype == 'f32' else (0.003 if dtype == 'tf32' else 0.0005) * (1 + k / 16384)
   grid: batch * cdiv(m, 64) * cdiv(n, 64)
   block: 16, 16
-  args:
-    - &a struct(a, i64(stride(a, 0)), i64(stride(a, 1)), i64(stride(a, 2)))
-    - &b struct(b, i64(stride(b, 0)), i64(stride(b, 1)), i64(stride(b, 2)))
-    - d, i64(m), i64(n), i64(k), f64(error * sqrt(k))
+  args: batched_matrix(a), batched_matrix(b), d, i64(m), i64(n), i64(k), f64(error * sqrt(k))
 tolerance:
   # Half a unit in the last place, for the final rounding.
   relative: 1 / 256 if dtype == 'bf16' else 1 / 2048 if dtype == 'f16' else 1 / 2**24
-  of_scale: *error
+  of_scale: error
 peers:
   cublas: peers.py:cublas
 
+let:
+  size: sizeof(dtype)
+  output_size: size
+  scale_bytes: 0
+  bytes: size * batch * (m * k + n * k + m * n)
+  # The error allowed for the order of the fp32 sums, and for tf32's rounding of the inputs.
+  error: (2 + sqrt(k)) / 2**21 if dtype == 'f32' else (0.003 if dtype == 'tf32' else 0.0005) * (1 + k / 16384)
+  a_transposed: layout in ('tn', 'tt')
+  b_transposed: layout in ('nn', 'tn')
+  a_pitch: stride(a, 2) if a_transposed else stride(a, 1)
+  b_pitch: stride(b, 2) if b_transposed else stride(b, 1)
+  # From one matrix of the batch to the next. A batch of one has no stride of its own.
+  a_step: stride(a, 0) if batch > 1 else a_pitch
+  b_step: stride(b, 0) if batch > 1 else b_pitch
+  d_step: stride(d, 0) if batch > 1 else stride(d, 1)
+rules:
+  not_fp32: {dtype != 'f32': tensor cores would round fp32 inputs}
+  dense_axes:
+    (stride(a, 1) if a_transposed else stride(a, 2)) == 1 == (stride(b, 1) if b_transposed else stride(b, 2)):
+      A and B must each have a dense axis
+  aligned_rows:
+    min(align(a), align(b)) >= 16 and (a_pitch | a_step | b_pitch | b_step) * size % 16 == 0:
+      rows of A and B must start on 16-byte boundaries
+  enough_to_multicast:
+    CLUSTER_M <= cdiv(m, TILE_M) and CLUSTER_N <= cdiv(n, TILE_N) and (multicast == 1 or m > 64): too little to share
+  feeds_tensor_cores:
+    m <= 512 or TILE_M * TILE_N >= min(128 * 96, batch * m * n // (2 * sms)): the tile is too small to feed the tensor cores
+
 variants:
-  wgmma: &wgmma
+  wgmma:
     targets: sm90
     source: wgmma.cu
     entry: gemm_wgmma
@@ -70,107 +93,67 @@ variants:
     default: {TILE_M: 64, TILE_N: 192, PINGPONG: 0, STAGES: 6, CLUSTER_M: 2, CLUSTER_N: 2, SPLIT_K: 1, RASTER: n}
     fast: {TILE_M: 128, TILE_N: 128, STAGES: [6, 5, 4, 3], CLUSTER_M: 1, CLUSTER_N: 1}
     let:
-      <<: &wgmma_let
-        <<: &operands
-          size: sizeof(dtype)
-          a_transposed: layout in ('tn', 'tt')
-          b_transposed: layout in ('nn', 'tn')
-          a_pitch: stride(a, 2) if a_transposed else stride(a, 1)
-          b_pitch: stride(b, 2) if b_transposed else stride(b, 1)
-          # A batch of one has no stride of its own.
-          a_step: stride(a, 0) if batch > 1 else a_pitch
-          b_step: stride(b, 0) if batch > 1 else b_pitch
-          d_step: stride(d, 0) if batch > 1 else stride(d, 1)
-          bytes: size * batch * (m * k + n * k + m * n)
-        box_k: 128 // size
-        consumers: 2 if PINGPONG or rows > 64 else 1
-        warps: 4 * consumers
-        team_warps: 4 if PINGPONG else warps
-        accumulators: rows * columns // (32 * team_warps)
-        chunk: min(columns & -columns, box_k)
-        stage_bytes: 128 * (TILE_M + TILE_N)
-        other_bytes: warps * 32 * chunk * size + 8 * team_warps
-        shared_bytes: STAGES * (stage_bytes + 16) + other_bytes
-        staging_bytes: 0  # what an epilogue would like besides
-        # The next depth in the list would need more than this.
-        deeper_bytes: (STAGES + (1 if STAGES < 6 else STAGES // 3)) * (stage_bytes + 16) + other_bytes + staging_bytes
-        half_an_sm: max_shared // 2 - 512
-        multicast: CLUSTER_M * CLUSTER_N
-        tiles_m: cdiv(m, TILE_M * CLUSTER_M)
-        tiles_n: cdiv(n, TILE_N * CLUSTER_N)
-        tiles: batch * tiles_m * tiles_n
-        waves: 1 if SPLIT_K > 1 else cdiv(tiles, resident_clusters)
-        # As few blocks as take that many waves: the others would only draw power.
-        grid_blocks: cdiv(tiles, waves) * multicast * SPLIT_K
-        # The cost model: four limits in microseconds, of which the largest counts most. docs/tuning.md has its method.
-        depth: cdiv(tiles, resident_clusters * (min(occupancy, 2) if SPLIT_K > 1 else 1)) * k * size / (2 * SPLIT_K)
-        padding: (tiles_m * TILE_M * CLUSTER_M - m) / CLUSTER_M / (tiles_m if waves > 1 else 1)
-        tensor_us: depth * 2 * rows * (1.21 * columns + (34 if consumers == 1 else 0)) / tensor_rate
-        feed_us: depth * (TILE_M / CLUSTER_N + TILE_N / CLUSTER_M + 1.44 * padding) / 47000
-        latency_us: 1.27 * depth / (STAGES * 64)
-        memory_us: 1.18 * bytes / bandwidth
-      rows: TILE_M
-      columns: TILE_N
+      box_k: 128 // size
+      tiles: batch * tiles_m * tiles_n
+      # The cost model.
+      depth: cdiv(tiles, resident_clusters * (min(occupancy, 2) if SPLIT_K > 1 else 1)) * k * size / (2 * SPLIT_K)
+      padding: (tiles_m * TILE_M * CLUSTER_M - m) / CLUSTER_M / (tiles_m if waves > 1 else 1)
+      tensor_us: depth * 2 * tile_rows * (1.21 * tile_columns + (34 if consumers == 1 else 0)) / tensor_rate
+      feed_us: depth * (TILE_M / CLUSTER_N + TILE_N / CLUSTER_M + 1.44 * padding) / 47000
+      latency_us: 1.27 * depth / (STAGES * 64)
+      memory_us: 1.18 * bytes / bandwidth
     require:
-      - accumulators <= 128: the tile does not fit the consumers' registers
-      - shared_bytes <= max_shared: the stages do not fit shared memory
+      - fits_registers
+      - fits_shared
       - TILE_M // CLUSTER_N >= 8 and TILE_N // CLUSTER_M % 8 == 0: a multicast slice is whole groups of 8 rows
       - SPLIT_K == 1 or (multicast == 1 and not PINGPONG): split-K has the cluster and both consumers to itself
-      - SPLIT_K == 1 or cdiv(team_warps, SPLIT_K) * (SPLIT_K - 1) * accumulators * 128 <= STAGES * stage_bytes:
-          the partial sums do not fit the stages
+      - partial_sums_fit
       - SPLIT_K == 1 or (tiles * SPLIT_K <= sms and SPLIT_K <= cdiv(k, box_k)): split-K is for one wave with K to share
-      - &inexact {dtype != 'f32': tensor cores would round fp32 inputs}
+      - not_fp32
       - size == 2 or layout == 'nt': wgmma transposes only 16-bit elements
       - (TILE_M * a_transposed | TILE_N * b_transposed) % 64 == 0: a transposed tile is whole boxes of 64
       - k > 0 and (n | k * (layout != 'tn')) * size % 16 == 0: N and K must be multiples of 16 bytes
       - batch * cdiv(m, 8) * cdiv(n, 16) < 2**31: there are too many tiles
-      - &dense
-        (stride(a, 1) if a_transposed else stride(a, 2)) == 1 == (stride(b, 1) if b_transposed else stride(b, 2)):
-          A and B must each have a dense axis
-      - &aligned
-        min(align(a), align(b)) >= 16 and (a_pitch | a_step | b_pitch | b_step) * size % 16 == 0:
-          rows of A and B must start on 16-byte boundaries
+      - dense_axes
+      - aligned_rows
       - align(d) >= 16 and (stride(d, 1) | d_step) * size % 16 == 0: rows of D must start on 16-byte boundaries
     consider:
       - deeper_bytes > max_shared or STAGES == 12 or shared_bytes <= half_an_sm < deeper_bytes:
           only the deepest ring that fits an SM, or half of one
       - not PINGPONG or (accumulators >= 96 and waves > 1): taking turns needs large tiles, and several of them
-      - TILE_M < 2 * max(m, 33) and TILE_N < 2 * max(n, 9): half of the tile would be padding
-      - &shares
-        CLUSTER_M <= cdiv(m, TILE_M) and CLUSTER_N <= cdiv(n, TILE_N) and (multicast == 1 or m > 64): too little to share
-      - &feeds
-        m <= 512 or TILE_M * TILE_N >= min(128 * 96, batch * m * n // (2 * sms)): the tile is too small to feed the tensor cores
+      - little_padding
+      - enough_to_multicast
+      - feeds_tensor_cores
       - m <= 512 or shared_bytes > half_an_sm or waves == 1: a long kernel gains nothing by leaving room for the next
       - m > 64 or (m > 16 and TILE_M == 64) or TILE_N in (32, 64): swapped operands suit this M
       - grid_blocks * 10 >= min(sms, batch * cdiv(m, 64) * cdiv(n, 32)) * 7: too many SMs would be idle
-      - RASTER == 'm' or (waves > 1 and m > 2048): the order cannot matter
-      - &room {LEAD == 2 or shared_bytes <= half_an_sm: the next kernel would find no room}
-    cost: sqrt(sqrt(tensor_us**4 + feed_us**4 + latency_us**4 + memory_us**4)) + 2.9 + (SPLIT_K - 1) * TILE_M * TILE_N / 8000
+      - raster_matters
+      - room_for_next_kernel
+    cost: limits_us + 2.9 + (SPLIT_K - 1) * TILE_M * TILE_N / 8000
     tensor_maps:
-      <<: &wgmma_operands
-        a_map:
-          tensor: a
-          shape: batch, k if a_transposed else m, m if a_transposed else k
-          strides: a_step, a_pitch, 1
-          box: 1, (64 if a_transposed else TILE_M) // CLUSTER_N, box_k
-          swizzle: 128
-        b_map:
-          tensor: b
-          shape: batch, k if b_transposed else n, n if b_transposed else k
-          strides: b_step, b_pitch, 1
-          box: 1, (64 if b_transposed else TILE_N) // CLUSTER_M, box_k
-          swizzle: 128
+      a_map:
+        tensor: a
+        shape: batch, k if a_transposed else m, m if a_transposed else k
+        strides: a_step, a_pitch, 1
+        box: 1, (64 if a_transposed else TILE_M) // CLUSTER_N, box_k
+        swizzle: 128
+      b_map:
+        tensor: b
+        shape: batch, k if b_transposed else n, n if b_transposed else k
+        strides: b_step, b_pitch, 1
+        box: 1, (64 if b_transposed else TILE_N) // CLUSTER_M, box_k
+        swizzle: 128
       d_map: {tensor: d, shape: "batch, m, n", strides: "d_step, stride(d, 1), 1", box: "1, 16, chunk", swizzle: chunk * size}
     grid: grid_blocks
-    block: 128 * (consumers + 1)
+    block: threads
     cluster: multicast * SPLIT_K
     shared: shared_bytes
     pdl: true
-    args: a_map, b_map, d_map, i32(batch), i32(m), i32(n), i32(k), struct(i32(SPLIT_K), i32(LEAD)), bool(RASTER == 'm')
+    args: a_map, b_map, d_map, i32(batch), i32(m), i32(n), i32(k), launch_params(), bool(across_m)
 
   wgmma_swapped:
-    <<: *wgmma
-    defines: {SWAP: 1, STORE_BUFFERS: 2, PINGPONG: 0}
+    extends: wgmma
+    defines: {SWAP: 1, PINGPONG: 0}
     params:
       TILE_M: [8, 16, 32, 48, 64, 80, 96, 112, 144, 160, 176, 192, 208, 224]
       TILE_N: [64, 128, 256]
@@ -182,28 +165,21 @@ variants:
     default: {TILE_M: 16, TILE_N: 64, STAGES: 8, CLUSTER_M: 1, CLUSTER_N: 1, SPLIT_K: 1}
     fast: {TILE_M: []}
     let:
-      <<: *wgmma_let
-      rows: TILE_N
-      columns: TILE_M
-      PINGPONG: 0
+      tile_rows: TILE_N
+      tile_columns: TILE_M
+      across_m: 1
       covers: m <= TILE_M < max(2 * m, 9) and TILE_M <= 96 and multicast == 1
-      # TMA takes longer over a row of padding than over a real one, so a last tile that is half empty holds up its wave.
-      stacked: tiles_m * CLUSTER_M
-      fits: >-
-        64 < m <= 2048 and TILE_M > 64 and multicast <= 2
-        and stacked * (TILE_M - 16) < m and stacked * TILE_M < round_up(m, 128)
+      fits: 64 < m <= 2048 and multicast <= 2 and divides_m_evenly
     consider:
       - covers or fits: the tile should just cover a small M, or divide M more evenly than tiles of 128 rows do
       - deeper_bytes > max_shared or STAGES == 12 or (covers and (shared_bytes <= half_an_sm < deeper_bytes or shared_bytes < 80000)):
           only the deepest ring that fits an SM or, for a small M, one that fits half
-      - *shares
-      - *feeds
+      - enough_to_multicast
+      - feeds_tensor_cores
       - grid_blocks * 10 >= min(sms, batch * cdiv(n, 64) * cdiv(m, 96)) * 7: too many SMs would be idle
-      - *room
+      - room_for_next_kernel
     tensor_maps:
-      <<: *wgmma_operands
       d_map: {tensor: d, shape: "batch, m, n", strides: "d_step, stride(d, 1), 1", box: "1, chunk, 16", swizzle: 16 * size}
-    args: a_map, b_map, d_map, i32(batch), i32(m), i32(n), i32(k), struct(i32(SPLIT_K), i32(LEAD)), bool(1)
 
   mma:
     source: mma.cu
@@ -220,7 +196,6 @@ variants:
     default: {TILE_M: 128, TILE_N: 128, K_BYTES: 128, WARP_M: 64, WARP_N: 32, STAGES: 3, SPLIT_K: 1}
     fast: {TILE_M: 128, TILE_N: 128, K_BYTES: 128, WARP_M: 64, WARP_N: 32}
     let:
-      <<: *operands
       warps: (TILE_M // WARP_M) * (TILE_N // WARP_N)
       shared_bytes: STAGES * (TILE_M + TILE_N) * K_BYTES
       tiles: batch * cdiv(m, TILE_M) * cdiv(n, TILE_N)
@@ -231,13 +206,13 @@ variants:
       memory_us: 1.17 * bytes / bandwidth
     require:
       - WARP_M <= TILE_M and 4 <= warps <= 8: a block has 4 or 8 warps
-      - shared_bytes <= max_shared: the stages do not fit shared memory
+      - fits_shared
       - SPLIT_K == 1 or (tiles <= 4 * sms and SPLIT_K <= cdiv(k * size, K_BYTES)): split-K is for few tiles with K to share
-      - *inexact
+      - not_fp32
       - ((m if a_transposed else k) | (n if b_transposed else k)) * size % 16 == 0 and n % 2 == 0:
           the dense axes must be multiples of 16 bytes, and N of 2
-      - *dense
-      - *aligned
+      - dense_axes
+      - aligned_rows
       - align(d) >= 2 * size and (stride(d, 1) | d_step) % 2 == 0: rows of D must start on pairs of elements
     consider:
       - WARP_M >= min(TILE_M, 32) and (warps == 4 or WARP_M == 64): small warp tiles waste shared-memory bandwidth
@@ -245,18 +220,14 @@ variants:
       - TILE_M < 2 * max(m, 9) and 4 * TILE_M >= min(m, 512): the tile does not suit this M
       - SPLIT_K == 1 or sms // 2 < tiles * SPLIT_K <= 2 * sms: split-K should fill the GPU once or twice
       - target != 'sm90' or (STAGES >= 3 and SPLIT_K in (1, 4) and WARP_M == min(TILE_M, 64)): wgmma is faster on sm90
-    cost: sqrt(sqrt(tensor_us**4 + feed_us**4 + latency_us**4 + memory_us**4)) + 3.3 + (SPLIT_K > 1) * SPLIT_K * TILE_M * TILE_N / 7500
+    cost: limits_us + 3.3 + (SPLIT_K > 1) * SPLIT_K * TILE_M * TILE_N / 7500
     workspaces:
       parts: {kind: scratch, bytes: 4 * tiles * SPLIT_K * TILE_M * TILE_N if SPLIT_K > 1 else 0}
       arrivals: {kind: self_resetting, bytes: 4 * tiles if SPLIT_K > 1 else 0}
     grid: tiles, SPLIT_K
     block: 32 * warps
     shared: shared_bytes
-    args:
-      - *a
-      - *b
-      - &rest struct(d, i64(stride(d, 0)), i64(stride(d, 1)), i64(1)), i32(m), i32(n), i32(k)
-      - parts, arrivals
+    args: batched_matrix(a), batched_matrix(b), batched_matrix(d, column_stride=i64(1)), i32(m), i32(n), i32(k), parts, arrivals
 
   simt:
     targets: [nvidia, amd]
@@ -273,4 +244,4 @@ variants:
     cost: 3 + cdiv(blocks, sms) * 2 * k * (TILE_M + 32) * (TILE_N + 32) * 32 / tensor_rate + 4 * (m + n) * k / bandwidth
     grid: batch * cdiv(m, TILE_M) * cdiv(n, TILE_N)
     block: 256
-    args: [*a, *b, *rest]
+    args: batched_matrix(a), batched_matrix(b), batched_matrix(d, column_stride=i64(1)), i32(m), i32(n), i32(k)

@@ -1,6 +1,7 @@
 # Y = X * W + bias, for weights of 2 to 8 bits. docs/quantized.md explains the packing, the variants and their tunables.
-format: 1
+format: 2
 name: gemm_quant
+fragments: quantized.yaml
 problem:
   m: int
   n: int
@@ -9,47 +10,40 @@ problem:
   packing_version: [1]
   # The rest describe the packed weight. Every cubin and every table entry serves all their values.
   rows: {type: int, default: "round_up(k, 128)", selects: false}
-  rows8: &none {type: int, default: 0, selects: false}
-  rows6: *none
-  rows5: *none
-  rows3: *none
-  rows2: *none
+  rows8: {type: int, default: 0, selects: false}
+  rows6: {type: int, default: 0, selects: false}
+  rows5: {type: int, default: 0, selects: false}
+  rows3: {type: int, default: 0, selects: false}
+  rows2: {type: int, default: 0, selects: false}
   rows4: {type: int, default: rows - rows8 - rows6 - rows5 - rows3 - rows2, selects: false}
   group: {type: int, default: 128, selects: false}
-  zeros: *none
-  permuted: *none
-  biased: *none
+  zeros: {type: int, default: 0, selects: false}
+  permuted: {type: int, default: 0, selects: false}
+  biased: {type: int, default: 0, selects: false}
 batch_sizes: m
 specialize: {key: epilogue, hook: "../epilogue/specialize.py:specialize"}
 tensors:
   x: {type: "in dtype[m, k]", strides: [any, 1]}
-  weight:
-    type: in u8[cdiv(n, 64), 8 * (8 * rows8 + 6 * rows6 + 5 * rows5 + 4 * rows4 + 3 * rows3 + 2 * rows2) + 64 * rows // group * (2 + zeros)]
-    align: 16
+  weight: {type: "in u8[cdiv(n, 64), panel_bytes]", align: 16}
   order: {type: "in i32[rows]", align: 16, when: permuted}
   bias: {type: "in dtype[n]", when: biased}
   y: {type: "out dtype[m, n]", strides: [any, 1]}
 require:
   - max(m, n) <= 2**30 and 0 < k <= rows <= 2**20: M and N are limited to 2^30, and K to 2^20
-  - min(rows8, rows6, rows5, rows4, rows3, rows2) >= 0 and (rows8 | rows6 | rows5 | rows4 | rows3 | rows2) % 128 == 0:
-      each width has whole blocks of 128 rows
-  - rows8 + rows6 + rows5 + rows4 + rows3 + rows2 == rows: the widths must add up to the stored rows
+  - whole_blocks
+  - widths_add_up
   - permuted or rows == round_up(k, 128): only a permuted weight has more rows
   - group in (32, 64, 128) and (zeros | permuted | biased) in (0, 1)
 work:
   flops: 2 * m * n * k
-  bytes: >-
-    2 * m * (k + n) + n * (8 * rows8 + 6 * rows6 + 5 * rows5 + 4 * rows4 + 3 * rows3 + 2 * rows2) // 8
-    + n * rows // group * (2 + zeros)
+  bytes: 2 * m * (k + n) + n * column_bits // 8 + n * rows // group * (2 + zeros)
 inputs: inputs.py:random_weight
 reference:
   source: reference.cu
   entry: gemm_quant_reference
   grid: cdiv(m, 64) * cdiv(n, 64)
   block: 16, 16
-  args: >-
-    x, struct(weight, order, i32(rows8), i32(rows6), i32(rows5), i32(rows4), i32(rows3), i32(rows2), i32(rows), i32(group),
-    i32(zeros)), bias, y, i64(m), i64(n), i64(k)
+  args: x, reference_weights(), bias, y, i64(m), i64(n), i64(k)
 tolerance:
   # As for gemm: the reference multiplies by the same 16-bit weights.
   relative: 1 / 256 if dtype == 'bf16' else 1 / 2048
@@ -60,6 +54,22 @@ peers:
   humming: peers.py:Humming
   machete: peers.py:Machete
   marlin: peers.py:Marlin
+
+let:
+  widest: 8 if rows8 else 6 if rows6 else 5 if rows5 else 4 if rows4 else 3 if rows3 else 2
+  tile_bytes: TILE_N * (16 * widest + groups * (2 + zeros))
+  stage_bytes: round_up(256 * TILE_M + tile_bytes, 1024)
+  # A stage of 8-bit weights with zero points, in groups of 32. A config with room for this runs every packing.
+  largest_stage: round_up(256 * TILE_M + 140 * TILE_N, 1024)
+  tiles: cdiv(m, TILE_M) * cdiv(n, TILE_N)
+  accumulators: SLABS * TILE_M // 2
+  # Whether a first launch must copy X, to permute its columns or to align its rows.
+  gathers: permuted or align(x) < 16 or (stride(x, 0) | k) % 8 != 0
+  gathered_bytes: 2 * m * rows if gathers else 0
+structs:
+  output: {y: y, bias: bias, stride: "i64(stride(y, 0))", m: i32(m), n: i32(n)}
+  stages: {depth: u32(depth), bytes: u32(stage_bytes)}
+  pdl_params: {prefetch: i32(prefetch), late: i32(HANDOFF == 'late')}
 
 variants:
   wgmma:
@@ -78,22 +88,6 @@ variants:
       HANDOFF: {values: [early, late], scope: runtime}
     default: {TILE_M: 64, TILE_N: 128, SLABS: 1, TEAMS: 1, RESIDENT: 1, STAGES: 6, SPLIT_K: 1, PREFETCH_MB: 4, HANDOFF: early}
     let:
-      <<: &shared_let
-        end8: rows8 // 128
-        end6: end8 + rows6 // 128
-        end5: end6 + rows5 // 128
-        end4: end5 + rows4 // 128
-        end3: end4 + rows3 // 128
-        end2: rows // 128
-        groups: 128 // group
-        widest: 8 if rows8 else 6 if rows6 else 5 if rows5 else 4 if rows4 else 3 if rows3 else 2
-        tile_bytes: TILE_N * (16 * widest + groups * (2 + zeros))
-        stage_bytes: round_up(256 * TILE_M + tile_bytes, 1024)
-        # For 8 bits with zero points in groups of 32. A config with room for this needs no fallback.
-        largest_stage: round_up(256 * TILE_M + 140 * TILE_N, 1024)
-        tiles: cdiv(m, TILE_M) * cdiv(n, TILE_N)
-        accumulators: SLABS * TILE_M // 2
-        gathers: permuted or align(x) < 16 or (stride(x, 0) | k) % 8 != 0
       team_warps: TILE_N // (16 * SLABS)
       consumers: TEAMS * team_warps // 4
       launch_registers: 64 // (RESIDENT * (consumers + 1)) * 8
@@ -126,7 +120,7 @@ variants:
       - m <= 64 or (PREFETCH_MB == 4 and HANDOFF == 'early' and TEAMS <= 2): the start matters little to a long kernel
     summation: {when: SPLIT_K == TEAMS == 1}
     workspaces:
-      gathered: &gathered {kind: scratch, bytes: 2 * m * rows if gathers else 0}
+      gathered: {kind: scratch, bytes: gathered_bytes}
     tensor_maps:
       x_map: {tensor: x, box: "TILE_M, 64", swizzle: 128}
       gathered_map: {tensor: gathered, type: dtype, shape: "m, rows", strides: "rows, 1", box: "TILE_M, 64", swizzle: 128}
@@ -136,8 +130,7 @@ variants:
     shared: 1024 + TEAMS * depth * stage_bytes + inbox_bytes
     pdl: true
     launches:
-      - &gather
-        when: gathers
+      - when: gathers
         source: gather.cu
         entry: gemm_quant_gather
         grid: m
@@ -146,17 +139,9 @@ variants:
         shared: 2 * k
         args: x, i64(stride(x, 0)), order, gathered, u32(k), u32(rows)
       - when: gathers
-        args: >-
-          gathered_map, weight,
-          struct(i32(end8), i32(end6), i32(end5), i32(end4), i32(end3), i32(end2), i32(groups), i32(zeros)),
-          struct(y, bias, i64(stride(y, 0)), i32(m), i32(n)), struct(u32(depth), u32(stage_bytes)),
-          struct(i32(prefetch), i32(HANDOFF == 'late'))
+        args: gathered_map, weight, packing(), output(), stages(), pdl_params()
       - when: not gathers
-        args: >-
-          x_map, weight,
-          struct(i32(end8), i32(end6), i32(end5), i32(end4), i32(end3), i32(end2), i32(groups), i32(zeros)),
-          struct(y, bias, i64(stride(y, 0)), i32(m), i32(n)), struct(u32(depth), u32(stage_bytes)),
-          struct(i32(prefetch), i32(HANDOFF == 'late'))
+        args: x_map, weight, packing(), output(), stages(), pdl_params()
 
   mma:
     source: mma.cu
@@ -168,7 +153,6 @@ variants:
       STAGES: [2, 3, 4]
       SPLIT_K: {values: [1, 2, 3, 4, 6, 8], scope: runtime}
     default: {TILE_M: 32, TILE_N: 128, SLABS: 2, STAGES: 3, SPLIT_K: 1}
-    let: *shared_let
     require:
       - TILE_N // (64 * SLABS) in (1, 2): a block has 4 or 8 warps
       - STAGES * largest_stage <= max_shared or STAGES * stage_bytes <= max_shared: the stages do not fit shared memory
@@ -180,7 +164,7 @@ variants:
       - target != 'sm90' or (STAGES == 4 and SPLIT_K in (1, 4) and TILE_N == 64 * SLABS): wgmma is faster on sm90
     summation: {when: SPLIT_K == 1}
     workspaces:
-      gathered: *gathered
+      gathered: {kind: scratch, bytes: gathered_bytes}
       parts: {kind: scratch, bytes: 4 * tiles * SPLIT_K * TILE_M * TILE_N if SPLIT_K > 1 else 0}
       arrivals: {kind: self_resetting, bytes: 4 * tiles if SPLIT_K > 1 else 0}
     grid: tiles, SPLIT_K
@@ -188,14 +172,14 @@ variants:
     shared: STAGES * stage_bytes
     pdl: true
     launches:
-      - *gather
       - when: gathers
-        args: >-
-          gathered, i64(rows), i32(rows), weight,
-          struct(i32(end8), i32(end6), i32(end5), i32(end4), i32(end3), i32(end2), i32(groups), i32(zeros)),
-          struct(y, bias, i64(stride(y, 0)), i32(m), i32(n)), u32(stage_bytes), parts, arrivals
+        source: gather.cu
+        entry: gemm_quant_gather
+        grid: m
+        block: 256
+        shared: 2 * k
+        args: x, i64(stride(x, 0)), order, gathered, u32(k), u32(rows)
+      - when: gathers
+        args: gathered, i64(rows), i32(rows), weight, packing(), output(), u32(stage_bytes), parts, arrivals
       - when: not gathers
-        args: >-
-          x, i64(stride(x, 0)), i32(k), weight,
-          struct(i32(end8), i32(end6), i32(end5), i32(end4), i32(end3), i32(end2), i32(groups), i32(zeros)),
-          struct(y, bias, i64(stride(y, 0)), i32(m), i32(n)), u32(stage_bytes), parts, arrivals
+        args: x, i64(stride(x, 0)), i32(k), weight, packing(), output(), u32(stage_bytes), parts, arrivals

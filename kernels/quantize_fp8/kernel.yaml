@@ -1,5 +1,5 @@
 # bf16 to e4m3 and scales, as gemm_fp8 takes them: per 1 x 128 for activations, per 128 x 128 for weights.
-format: 1
+format: 2
 name: quantize_fp8
 problem:
   block_rows: [1, 128]

@@ -1,6 +1,8 @@
 """Text to expression trees: Python's syntax, held to an allow-list and checked for names and types."""
 
 import ast
+import keyword
+import re
 import warnings
 from collections.abc import Callable, Collection
 from functools import reduce
@@ -25,6 +27,8 @@ FUNCTIONS = (*_ARITY, "min", "max", "stride", "align")
 _CONDITIONS = {"eq", "ne", "lt", "le", "gt", "ge", "not", "and", "or"}
 _INTEGER_ONLY = {"floordiv", "mod", "cdiv", "round_up", "shl", "shr", "bitand", "bitor", "bitxor", "resident_clusters"}
 _ALWAYS_REAL = {"div", "sqrt", "log2"}
+# Quoted text, or a name that is neither called nor a struct's member.
+_NAME = re.compile(r"""'[^']*'|"[^"]*"|(?<![\w.])(?P<name>[A-Za-z_]\w*+)(?!\s*\(|\s*=[^=])""")
 
 
 class _Refusal(Exception):
@@ -173,16 +177,32 @@ def syntax(item: DocValue) -> ast.expr:
 
 
 def syntax_list(item: DocValue) -> list[tuple[DocValue, ast.expr]]:
-    # YAML cuts `[cdiv(m, 8), 1]` at every comma, so the pieces are joined again before they are parsed.
+    """Return the syntax trees of a YAML list or of comma-separated text, each with its place."""
     pieces = item.elements()
     for piece in pieces:
         if not isinstance(piece.value, str | int | float):
             raise piece.expected("an expression")
-    if not pieces:
-        return []
-    joined = item.holding(", ".join(str(piece.value) for piece in pieces))
-    tree = syntax(joined)
-    return [(joined, element) for element in (tree.elts if isinstance(tree, ast.Tuple) else [tree])]
+    # YAML cuts `[cdiv(m, 8), 1]` at every comma, so such pieces are joined again before they are parsed.
+    if any(str(piece.value).count("(") != str(piece.value).count(")") for piece in pieces):
+        pieces = [item.holding(", ".join(str(piece.value) for piece in pieces))]
+    trees = [(piece, syntax(piece)) for piece in pieces]
+    return [(piece, each) for piece, tree in trees for each in (tree.elts if isinstance(tree, ast.Tuple) else [tree])]
+
+
+def names_in(item: DocValue) -> list[str]:
+    """Return the names of the values that an expression, or a list of them, mentions."""
+    return [
+        name for each in item.elements() if isinstance(each.value, str) for name in _NAME.findall(each.value) if name
+    ]
+
+
+def replace_names(item: DocValue, text_of: Callable[[str], str]) -> DocValue:
+    """Return an expression in which the name of each value is replaced by `text_of(name)`."""
+
+    def replacement(found: re.Match[str]) -> str:
+        return text_of(found[0]) if found["name"] and not keyword.iskeyword(found[0]) else found[0]
+
+    return item.holding(_NAME.sub(replacement, str(item.value)))
 
 
 def _excerpt(item: DocValue) -> str:

@@ -54,7 +54,7 @@ class LaunchReader:
         return tuple(launches)
 
     def _map(self, item: DocValue) -> MapArg:
-        fields = item.fields(["tensor", "box"], ["swizzle", "shape", "strides", "type", "promotion"])
+        fields = item.fields(["tensor", "box"], ["swizzle", "shape", "strides", "type", "promotion", "extends"])
         tensor = fields["tensor"].choice([*self.contract.tensors, *self.workspaces], "tensor")
         if tensor in self.workspaces and not fields.keys() >= {"type", "shape"}:
             raise item.error("a map over a workspace needs `type`, `shape` and `strides`")
@@ -116,10 +116,7 @@ class LaunchReader:
             case ast.Call(func=ast.Name(id="struct"), args=[_, *_] as members, keywords=[]):
                 return StructArg(tuple(self._arg(item, member) for member in members))
             case ast.Call(func=ast.Name(id="struct"), args=[], keywords=[_, *_] as named):
-                names = tuple(_member_name(item, member.arg) for member in named)
-                if len(set(names)) < len(names):
-                    raise item.error("a struct names a member twice")
-                return StructArg(tuple(self._arg(item, member.value) for member in named), names)
+                return self._named_members(item, named)
             case ast.Call(func=ast.Name(id="struct")):
                 raise item.error("a struct needs members, and names for all of them or for none")
             case ast.Call(func=ast.Name(id="f32" | "f64" as c_type), args=[value], keywords=[]):
@@ -133,6 +130,22 @@ class LaunchReader:
             case ast.Name(id=name) if name not in self.names and name not in self.contract.scalars:
                 raise item.error(unknown("argument", name, [*self.buffers, *self.maps]))
         raise item.error(f"a scalar argument needs its C type, as in i32({text}) or f32({text})")
+
+    def _named_members(self, item: DocValue, named: list[ast.keyword]) -> StructArg:
+        """Return a struct whose members have names. Each element of an array counts as a member, such as `ends[0]`."""
+        names = [_member_name(item, member.arg) for member in named]
+        if len(set(names)) < len(names):
+            raise item.error("a struct names a member twice")
+        members: dict[str, Arg] = {}
+        for name, member in zip(names, named, strict=True):
+            place = item.child(member.arg, ast.unparse(member.value))
+            if not isinstance(member.value, ast.List):
+                members[name] = self._arg(place, member.value)
+            elif member.value.elts:
+                members |= {f"{name}[{index}]": self._arg(place, each) for index, each in enumerate(member.value.elts)}
+            else:
+                raise place.error("an array needs elements")
+        return StructArg(tuple(members.values()), tuple(members))
 
 
 def _member_name(item: DocValue, written: str | None) -> str:

@@ -10,6 +10,8 @@ from typing import Any, Literal
 
 from kernelctl.spec.expr.tree import Expr, Undefined, Value
 
+FORMAT = 2  # of kernel.yaml and its fragments. Format 1 lacks only what `expand` writes out.
+
 Problem = Mapping[str, int | str]
 Config = Mapping[str, Value]
 Order = tuple[Value, ...]  # of summation: configs with the same one give a row the same bits

@@ -11,8 +11,11 @@ from kernelctl.spec.document import DocValue, match
 from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.expr.parser import SymbolTable, align_variable, stride_variable, syntax, syntax_list
 from kernelctl.spec.expr.tree import Expr, constant, kind_of
+from kernelctl.spec.manifest.definitions import DEFINITION_KEYS
+from kernelctl.spec.manifest.expand import expand
 from kernelctl.spec.manifest.interface import KernelInterface, claim, read_dtype, read_rules, read_values
 from kernelctl.spec.manifest.model import (
+    FORMAT,
     UNVERIFIED,
     Candidate,
     Fill,
@@ -29,11 +32,13 @@ from kernelctl.spec.manifest.model import (
 )
 from kernelctl.spec.manifest.variant_reader import read_reference, read_variant
 
-FORMAT = 1
 FILE_NAME = "kernel.yaml"
 _ROLES: tuple[Role, ...] = ("in", "out", "inout")
 _TENSOR = re.compile(r"(\w+)\s+(\w+)\s*\[(.*)\]", re.DOTALL)
-_TEXT_KEYS = ("specialize", "specializes", "headers")
+_REQUIRED_KEYS = ["name", "problem", "tensors", "reference", "tolerance", "variants"]
+_OPTIONAL_KEYS = ["format", "scalars", "require", "work", "inputs", "data", "peers", "peer_reference", "batch_sizes"]
+_OPTIONAL_KEYS += ["specialize", "specializes", "headers"]
+_TENSOR_KEYS = ["strides", "align", "fill", "when", "batched", "may_alias", "extends"]
 _OF_CHOICES = ("from_strides", "borrows")
 _CALL_OPTIONS = ("stream", "workspace", "sms", "kernel")  # taken by calls and by workloads
 
@@ -64,21 +69,9 @@ def load_manifest(name_or_folder: str | Path) -> Manifest:
 def read_manifest(document: DocValue, folder: Path | None) -> Manifest:
     """With no folder, as in a bundle, the files that the manifest names need not exist."""
     document.check_format(FORMAT)
-    fields = document.fields(
-        ["name", "problem", "tensors", "reference", "tolerance", "variants"],
-        [
-            "format",
-            "scalars",
-            "require",
-            "work",
-            "inputs",
-            "peers",
-            "peer_reference",
-            "batch_sizes",
-            "data",
-            *_TEXT_KEYS,
-        ],
-    )
+    document.fields(_REQUIRED_KEYS, [*_OPTIONAL_KEYS, *DEFINITION_KEYS])
+    document = expand(document, folder)
+    fields = document.fields(_REQUIRED_KEYS, [*_OPTIONAL_KEYS, *DEFINITION_KEYS])
     names = SymbolTable()
     taken = set(_CALL_OPTIONS)
     problem = {}
@@ -90,6 +83,7 @@ def read_manifest(document: DocValue, folder: Path | None) -> Manifest:
         claim(name, item, taken): _tensor(item, names, problem, folder)
         for name, item in fields["tensors"].named().items()
     }
+    tensors = {name: _with_may_alias(tensors[name], item, tensors) for name, item in fields["tensors"].named().items()}
     outputs = [name for name, tensor in tensors.items() if tensor.role != "in"]
     if not outputs:
         raise fields["tensors"].error("no tensor is `out` or `inout`")
@@ -122,13 +116,13 @@ def read_manifest(document: DocValue, folder: Path | None) -> Manifest:
         peers={name: _hook(item, folder) for name, item in fields["peers"].named().items()},
         peer_reference=_reference(fields["peer_reference"], contract) if "peer_reference" in fields else None,
         batch_sizes=tuple(item.choice(sizes, "size") for item in fields["batch_sizes"].elements()),
-        data=tuple((folder or Path()) / contract.path(item) for item in fields["data"].elements()),
+        data=tuple(_data_file(item, contract) for item in fields["data"].elements()),
         variants=variants,
         document=document.value,
         text=_text_key(fields["specialize"], folder) if "specialize" in fields else None,
         specializes=read_origin(fields["specializes"]),
         headers=tuple(
-            (str(name), document.child(name, text).text()) for name, text in fields["headers"].pairs().items()
+            (str(name), fields["headers"].child(name, text).text()) for name, text in fields["headers"].pairs().items()
         ),
     )
 
@@ -202,7 +196,7 @@ def _long_form(item: DocValue) -> DocValue:
 
 
 def _tensor(item: DocValue, names: SymbolTable, problem: dict[str, ProblemKey], folder: Path | None) -> Tensor:
-    fields = _long_form(item).fields(["type"], ["strides", "align", "fill", "when", "batched", "may_alias"])
+    fields = _long_form(item).fields(["type"], _TENSOR_KEYS)
     declared = fields["type"] if isinstance(item.value, dict) else item
     parts = _TENSOR.fullmatch(declared.text())
     if not parts:
@@ -226,8 +220,28 @@ def _tensor(item: DocValue, names: SymbolTable, problem: dict[str, ProblemKey], 
         fill=_fill(fields["fill"], names, folder) if "fill" in fields else None,
         when=names.parse(fields["when"]) if "when" in fields else None,
         batched=batched,
-        may_alias=tuple(each.identifier() for each in fields["may_alias"].elements()),
     )
+
+
+def _with_may_alias(tensor: Tensor, item: DocValue, tensors: dict[str, Tensor]) -> Tensor:
+    """Return an output together with the inputs that it may overwrite."""
+    listed = _long_form(item).fields(["type"], _TENSOR_KEYS)["may_alias"]
+    if listed.elements() and tensor.role == "in":
+        raise listed.error("only an output has `may_alias`, which lists the inputs that it may overwrite")
+    inputs, names = [name for name, each in tensors.items() if each.role == "in"], []
+    for element in listed.elements():
+        names.append(name := element.choice(inputs, "input"))
+        if (axes := len(tensors[name].shape)) != len(tensor.shape):
+            raise element.error(
+                f"{name} has {axes} axes and this output {len(tensor.shape)}, so they cannot be one view"
+            )
+    return replace(tensor, may_alias=tuple(names))
+
+
+def _data_file(item: DocValue, contract: KernelInterface) -> Path:
+    if Path(item.text()).is_absolute():
+        raise item.expected("a path relative to the kernel's folder, so that it holds on other machines")
+    return (contract.folder or Path()) / contract.path(item)
 
 
 def _stride(item: DocValue, tree: ast.expr, names: SymbolTable) -> Stride:

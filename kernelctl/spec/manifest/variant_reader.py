@@ -1,7 +1,8 @@
 """The `variants` of a manifest: tunables, legality and workspaces here, their launches in `launch_reader`."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from kernelctl.errors import InputError
@@ -31,20 +32,34 @@ _WORKSPACE_KINDS: tuple[WorkspaceKind, ...] = ("scratch", "zeroed", "self_resett
 _BUILD_KEYS = ["include", "flags", "defines"]
 _VARIANT_KEYS = [
     *["targets", "params", "default", "fast", "let", "require", "consider", "cost", "tensor_maps", "workspaces"],
-    *["summation", "launches", *LAUNCH_KEYS, *_BUILD_KEYS],
+    *["extends", "summation", "launches", *LAUNCH_KEYS, *_BUILD_KEYS],
 ]
 
 
 def read_variant(name: str, item: DocValue, contract: KernelInterface) -> Variant:
-    return _VariantReader(item.fields(optional=_VARIANT_KEYS), contract, contract.tensors).variant(name)
+    """Return one entry of `variants`."""
+    with _naming_user(item):
+        return _VariantReader(item.fields(optional=_VARIANT_KEYS), contract, contract.tensors).variant(name)
 
 
 def read_reference(item: DocValue, contract: KernelInterface) -> Variant:
     """A CUDA reference. Beside each output it may take `marks(output)` and `scale(output)` to fill."""
     outputs = [name for name, tensor in contract.tensors.items() if tensor.role != "in"]
     buffers = [*contract.tensors, *(f"{part}({name})" for name in outputs for part in ("marks", "scale", "before"))]
-    fields = item.fields(optional=["let", "launches", "workspaces", *LAUNCH_KEYS, *_BUILD_KEYS])
-    return _VariantReader(fields, contract, buffers).variant("reference")
+    fields = item.fields(optional=["extends", "let", "launches", "workspaces", *LAUNCH_KEYS, *_BUILD_KEYS])
+    with _naming_user(item):
+        return _VariantReader(fields, contract, buffers).variant("reference")
+
+
+@contextmanager
+def _naming_user(variant: DocValue) -> Iterator[None]:
+    """Add the variant to an error in something that it inherits or shares, which may be right for its other users."""
+    try:
+        yield
+    except InputError as error:
+        if str(error).startswith((f"{variant.place}.", f"{variant.place}:")):
+            raise
+        raise InputError(f"{error} (as used by {variant.path})") from None
 
 
 class _VariantReader:
