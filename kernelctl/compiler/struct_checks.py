@@ -18,6 +18,7 @@ template <int KC_N, class KC_F> struct kc_parameter { using kc_type = void; };
 template <int KC_N, class KC_A, class... KC_R>
 struct kc_parameter<KC_N, void (*)(KC_A, KC_R...)> : kc_parameter<KC_N - 1, void (*)(KC_R...)> {};
 template <class KC_A, class... KC_R> struct kc_parameter<0, void (*)(KC_A, KC_R...)> { using kc_type = KC_A; };
+template <class KC_T> KC_T kc_value_of(const KC_T&);
 template <char KC_C> struct kc_is { enum { kc_kind = KC_C }; };
 template <class KC_T> kc_is<'p'> kc_kind_of(KC_T* const volatile __restrict__*);
 kc_is<'f'> kc_kind_of(const volatile float*);
@@ -57,10 +58,10 @@ def _checks(alias: str, struct: StructArg, place: str) -> Iterator[str]:
         for condition, claim in claims.items():
             yield f'static_assert({condition}, "{place}: args gives {name} {claim}, and the source does not");'
         if isinstance(member, StructArg) and member.names:
-            yield f"using {alias}_{name} = decltype({value});"
-            yield from _checks(f"{alias}_{name}", member, f"{place}.{name}")
+            yield f"using {alias}_{offset} = decltype(kc_value_of({value}));"
+            yield from _checks(f"{alias}_{offset}", member, f"{place}.{name}")
     # A member that args leaves out may hide in padding. If so, the struct takes one more initialiser.
-    one_more = ", ".join(["{}"] * (len(struct.names) + 1))
+    one_more = ", ".join(["{}"] * (len({name.partition("[")[0] for name in struct.names}) + 1))
     yield f"template <class KC_T> char (&{alias}_rest(decltype(KC_T{{{one_more}}})*))[2];"
     yield f"template <class KC_T> char {alias}_rest(...);"
     yield f'static_assert(sizeof({alias}_rest<{alias}>(0)) == 1, "{place}: the source has members that args lacks");'
