@@ -59,6 +59,11 @@ class _Settings:
             return value
         raise self._refuse(name, value, " or ".join(map(str, allowed)))
 
+    @property
+    def is_from_gptqmodel(self) -> bool:
+        meta = self.values.get("meta")
+        return isinstance(meta, dict) and "gptqmodel:" in str(meta.get("quantizer"))
+
     def group_size(self, k: int) -> int:
         name, value = self._find(["group_size", "q_group_size"])
         if type(value) is not int or not (value == -1 or value > 0):
@@ -92,7 +97,13 @@ def _gptq(checkpoint: Checkpoint, settings: _Settings) -> Layer:
     count, why = cdiv(k, size), f"qweight and the config give K = {k}, N = {n}, {bits} bits and groups of {size}"
     scales = checkpoint.tensor("scales", FLOATS, [count, n], why)
     packed_zeros = checkpoint.tensor("qzeros", ["I32"], [count, cdiv(n * bits, 32)], why).view("<u4")
-    # Version 1 stores one less. Writers take it from the whole word, so that a zero borrows from its neighbour.
+    if version == "gptq" and not settings.is_from_gptqmodel and (spoilt := _first_spoilt_zero(packed_zeros, bits, n)):
+        raise checkpoint.error(
+            "qzeros",
+            f"has a zero point of 0 in group {spoilt[0]}, column {spoilt[1]}, whose packing as GPTQ v1 overwrote "
+            "those after it; quantise the layer again, with sym or as gptq_v2",
+        )
+    # Version 1 stores one less. GPTQModel subtracts it from the whole word, so that a 0 borrows from its neighbour.
     if version == "gptq" and bits != 3:
         packed_zeros = packed_zeros + np.uint32(0xFFFFFFFF // ((1 << bits) - 1))
     zeros = unpack(packed_zeros.T, bits).T[:, :n]
@@ -104,6 +115,21 @@ def _gptq(checkpoint: Checkpoint, settings: _Settings) -> Layer:
         )
     groups = _gptq_groups(checkpoint, settings, np.arange(k) // size, why)
     return Layer(unpack(words, bits), groups, np.arange(k), np.full(count, bits), scales, zeros)
+
+
+def _first_spoilt_zero(words: Array, bits: int, n: int) -> tuple[int, int] | None:
+    """Return the group and column of the first GPTQ v1 zero point whose packing destroyed its neighbours, if any.
+
+    AutoGPTQ ORs each value less one into its word with no mask, so a 0 sets every bit from there to the top. A layer
+    in which some 0 has not done so comes from a packer without that fault.
+    """
+    word, shift = np.divmod(np.arange(n - 1) * bits, 32)
+    from_field_up, field = words[:, word] >> shift, (1 << bits) - 1
+    is_zero = (from_field_up & field == field) & (shift + bits < 32)
+    if not is_zero.any() or np.any(is_zero & (from_field_up != 0xFFFFFFFF >> shift)):
+        return None
+    group, column = np.argwhere(is_zero)[0]
+    return int(group), int(column)
 
 
 def _gptq_groups(checkpoint: Checkpoint, settings: _Settings, in_order: Array, why: str) -> Array:

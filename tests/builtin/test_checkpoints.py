@@ -72,6 +72,35 @@ def test_gptq_zero_points(version, word, zeros):
     assert weight.problem["zeros"] == (zeros != [8] * 8)
 
 
+def packed_with_no_mask(zeros, bits):
+    """Pack GPTQ v1 zero points as AutoGPTQ does: a 0 becomes -1, whose bits fill the rest of its word."""
+    words = stream((zeros.T - 1) % (1 << bits), bits).T.copy().view("<u4")
+    for group, at in np.argwhere(zeros == 0).tolist():
+        word, shift = divmod(at * bits, 32)
+        words[group, word] |= 0xFFFFFFFF << shift & 0xFFFFFFFF
+    return words.view("<i4")
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+def test_a_zero_point_that_overwrote_its_neighbours_is_refused(bits, rng):
+    tensors = {"qweight": np.zeros((2 * bits, 32), "i4"), "scales": np.ones((2, 32), "f2")}
+    for at in range(32):
+        zeros = rng.integers(2, 1 << bits, size=(2, 32))
+        zeros[1, at] = 0
+        layer = tensors | {"qzeros": packed_with_no_mask(zeros, bits)}, {"bits": bits, "group_size": 32}
+        if at * bits % 32 + bits < 32:
+            with pytest.raises(InputError, match=f"qzeros has a zero point of 0 in group 1, column {at},"):
+                read(*layer)
+        else:  # nothing lies above it in its word
+            assert np.array_equal(-matrix_of_weight(read(*layer))[::32], zeros)
+
+
+def test_gptqmodel_may_write_what_looks_overwritten():
+    tensors = {"qweight": np.zeros((4, 8), "i4"), "qzeros": column("FF777777"), "scales": np.ones((1, 8), "f2")}
+    weight = read(tensors, {"bits": 4, "group_size": -1, "meta": {"quantizer": ["gptqmodel:7.7.0"]}})
+    assert (-matrix_of_weight(weight))[0].tolist() == [8] * 6 + [0, 1]
+
+
 def test_awq_nibbles():
     tensors = {"qweight": column("75316420 " * 32), "qzeros": column("0"), "scales": np.ones((1, 8), "f2")}
     weight = read(tensors, {"quant_method": "awq", "bits": 4, "group_size": 32})
