@@ -95,7 +95,7 @@ def test_garbled_expressions_only_ever_raise_input_errors():
         ("tolerance:", "tolerence:", "unknown key 'tolerence'; did you mean 'tolerance'?"),
         ("    block:", "    blocks:", "variants.tiled: unknown key 'blocks'; did you mean 'block'?"),
         ("  n: int", "  n: int\n  n: int", "line 5: duplicate key 'n'"),
-        ("name:", "format: 2\nnew_key: 1\nname:", "format 2 is newer than this kernelctl reads"),
+        ("name:", "format: 3\nnew_key: 1\nname:", "format 3 is newer than this kernelctl reads"),
         ("ROWS <= TILE", "ROWS <= TILES", "variants.tiled.require[0]: in `ROWS <= TILES`: unknown name"),
         ("transpose.cu", "missing.cu", "variants.tiled.source: no such file"),
         ("reference.py", "missing.py", "reference: no such file"),

@@ -18,7 +18,7 @@ from kernelctl.spec.manifest.interface import DEVICE_NAMES
 from kernelctl.spec.manifest.named_structs import StructExpander
 
 MAX_DEPTH = 25  # of a chain of `extends`, or of `let`s that use each other
-MAX_ADDED = 2_000_000  # characters that flattening may add to a manifest
+MAX_ADDED = 500_000  # characters that flattening may add to a manifest
 
 _MERGED_KEYS = ("let", "defines", "tensor_maps")  # `extends` merges these by name, and replaces all others
 _BEFORE_SHAPE = re.compile(r"\s*(in|out|inout)\s+\w+\s*\[", re.IGNORECASE)  # in a tensor's `in f32[m, n]`
