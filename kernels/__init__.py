@@ -1,1 +1,1 @@
-"""The built-in kernels: a folder for each operator, and include/ for the device code that they share."""
+"""This package has a folder for each built-in kernel, and include/ for the code that they share."""

@@ -1,4 +1,4 @@
-"""Inputs that depend on each other, for `tune` and `bench`: lengths that average `length`, and shuffled pages."""
+"""This module makes attention's lengths, page tables and masks for `tune` and `bench`."""
 
 from typing import Any
 
@@ -22,8 +22,14 @@ def make_inputs(
     window: int,
     beams: int,
     draft: str,
+    rope: str,
 ) -> dict[str, NDArray[Any]]:
-    """Lengths are uneven where the page table has spare room. Inputs that the problem does not have are ignored."""
+    """Return lengths that average `length`, shuffled pages, and the tree mask or beam sources if there are any.
+
+    The lengths are uneven where the page table has spare room.
+    """
+    if batch == 0:
+        return {}
     capacity = max_pages * page_size
     has_room = paged and max_pages > cdiv(length, page_size)
     if has_room and batch > 1 and length >= q_tokens and not window and beams == 1:
@@ -34,6 +40,8 @@ def make_inputs(
     else:
         lengths = np.full(batch, min(length, capacity))
         page_table = np.resize(rng.permutation(pages), (batch, max_pages))
+    if rope != "none" and paged and pages < batch * max_pages:
+        give_newest_tokens_own_pages(page_table, np.maximum(lengths - 1, 0) // page_size, rng.permutation(pages))
     inputs: dict[str, NDArray[Any]] = {"lengths": lengths, "page_table": page_table}
     if draft == "tree":
         inputs["tree_mask"] = np.array([random_tree(rng, q_tokens) for _ in range(batch)]).reshape(batch * q_tokens, -1)
@@ -43,8 +51,19 @@ def make_inputs(
     return inputs
 
 
+def give_newest_tokens_own_pages(page_table: NDArray[Any], newest: NDArray[Any], pool: NDArray[Any]) -> None:
+    """Refill the page table so that no request reads a page that another appends to, with -1 where none is left."""
+    batch = len(page_table)
+    own, shared = pool[:batch], pool[batch:]
+    earlier = np.arange(page_table.shape[1]) < newest[:, None]
+    page_table[...] = -1
+    if len(shared):
+        page_table[earlier] = np.resize(shared, earlier.sum())
+    page_table[np.arange(len(own)), newest[: len(own)]] = own
+
+
 def uneven_lengths(rng: np.random.Generator, batch: int, mean: int, least: int, most: int) -> NDArray[np.int64]:
-    """A log-normal draw, scaled so that it has exactly that mean once it is clipped and rounded."""
+    """Return a log-normal draw, scaled so that it has exactly that mean once it is clipped and rounded."""
     weights, total = rng.lognormal(sigma=SIGMA, size=batch), batch * mean
     low, high = 0.0, most / weights.min()
     for _ in range(100):
@@ -57,7 +76,7 @@ def uneven_lengths(rng: np.random.Generator, batch: int, mean: int, least: int, 
 
 
 def random_tree(rng: np.random.Generator, tokens: int) -> NDArray[np.uint32]:
-    """Each token sees itself and its ancestors."""
+    """Return the mask of a random tree of draft tokens, in which each token sees itself and its ancestors."""
     sees = np.eye(tokens, -(-tokens // 32) * 32, dtype=bool)
     for token in range(1, tokens):
         sees[token] |= sees[rng.integers(token)]

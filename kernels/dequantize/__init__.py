@@ -1,1 +1,1 @@
-"""The 16-bit matrix that a packed weight stands for."""
+"""This package turns a packed weight into its 16-bit matrix."""

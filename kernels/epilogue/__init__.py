@@ -1,1 +1,1 @@
-"""Fused epilogues: elementwise expressions that a GEMM applies to its sums before it stores them."""
+"""This package fuses elementwise expressions into a GEMM, which applies them to its sums before it stores them."""

@@ -1,4 +1,4 @@
-"""An epilogue as CUDA: the header that include/fused builds on."""
+"""This module writes an epilogue as the CUDA header that include/fused builds on."""
 
 from kernelctl.kernels.epilogue.language import Epilogue, Term
 
@@ -18,7 +18,10 @@ acc = acc.widened(sizeof(dtype) == 4 ? 0 : is_same<dtype, f16> ? 0x1p-11 : 0x1p-
 
 
 def device_code(epilogue: Epilogue, inputs: Inputs, outputs: Outputs) -> str:
-    """One function template, which the kernels run on floats and the reference on intervals. No name is the user's."""
+    """Return the header, whose one function template the kernels run on floats and the reference on intervals.
+
+    None of the user's names appear in it.
+    """
     lines: dict[str, str] = {}
 
     def emit(term: Term) -> str:

@@ -1,4 +1,4 @@
-"""Epilogue text to a tree, and the one spelling that all equal trees share. The text is data: nothing runs it."""
+"""This module parses an epilogue's text into a tree, and spells equal trees alike. The text is never run."""
 
 import ast
 import math
@@ -24,6 +24,8 @@ _COMMUTATIVE = {"add", "mul", "min", "max", "eq", "ne"}
 
 
 class Input(NamedTuple):
+    """An `Input` is the form and the element type of one of an epilogue's inputs."""
+
     form: str = "matrix"
     dtype: str | None = None  # None is the type of the GEMM's own output
 
@@ -33,7 +35,7 @@ class Input(NamedTuple):
 
 @dataclass(frozen=True)
 class Term:
-    """`acc`; an `input` or a `number`, with its name or value; or an operation."""
+    """A `Term` is a node of an expression: `acc`, an `input` with its name, a `number`, or an operation."""
 
     op: str
     args: tuple["Term", ...] = ()
@@ -58,26 +60,31 @@ class Term:
             return f"(-{args[0]})" if self.op == "neg" else f"{self.op}({', '.join(args)})"
         return str(names[self.value]) if self.op == "input" else self.value or self.op
 
-    def in_order(self, inputs: Mapping[str, Input]) -> "Term":
-        """Operands that commute are sorted, by all but their inputs' names. Nothing is regrouped."""
-        args = [arg.in_order(inputs) for arg in self.args]
+    def sorted(self, inputs: Mapping[str, Input]) -> "Term":
+        """Return the term with commuting operands sorted, whatever their inputs are called. Nothing is regrouped."""
+        args = [arg.sorted(inputs) for arg in self.args]
         if self.op in _COMMUTATIVE:
             args.sort(key=lambda arg: arg.text(inputs))
         return Term(self.op, tuple(args), self.value)
 
 
 class Output(NamedTuple):
+    """An `Output` is one result of an epilogue. A `dtype` of None is the type of the GEMM's own output."""
+
     dtype: str | None
     term: Term
 
 
 @dataclass(frozen=True)
 class Epilogue:
+    """An `Epilogue` is parsed text: its inputs and its outputs, by the names that the text gives them."""
+
     inputs: dict[str, Input]  # in the order of their first use
     outputs: dict[str, Output]
 
     @cached_property
     def canonical(self) -> str:
+        """Return the text that all spellings of this epilogue share, with inputs `x0`... and outputs `y0`..."""
         names = {name: f"x{index}" for index, name in enumerate(self.inputs)}
         declared = [f"{names[name]}: {each}" for name, each in self.inputs.items()]
         assigned = [
@@ -88,7 +95,7 @@ class Epilogue:
 
 
 def parse(text: str, given: Mapping[str, Input] | None = None) -> Epilogue:
-    """`given` are the inputs of a call. Without it, an input that the text does not declare is a matrix."""
+    """Return the parsed text. `given` has a call's inputs; without it, an undeclared input is a matrix."""
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"epilogue: longer than the limit of {MAX_CHARACTERS} characters")
     return _Parser("; ".join(line.strip(" \t;") for line in text.splitlines() if line.strip(" \t;")), given).epilogue()
@@ -100,8 +107,8 @@ class _Parser:
         self.inputs = dict(given or {})
         self.outputs: dict[str, Output] = {}
 
-    def refusal(self, at: ast.expr | ast.stmt | None, message: str) -> InputError:
-        """The offending part is marked »like this«."""
+    def error_at(self, at: ast.expr | ast.stmt | None, message: str) -> InputError:
+        """Return an error that quotes the text, with the offending part marked »like this«."""
         if at is None:
             return InputError(f"epilogue: {message}")
         raw, start, end = self.text.encode(), at.col_offset, at.end_col_offset
@@ -116,15 +123,15 @@ class _Parser:
                 self.statement(statement)
         except SyntaxError as error:
             at = max((error.offset or 1) - 1, 0)
-            raise self.refusal(None, f"{error.msg}: {self.text[:at][-60:]}»{self.text[at:][:60]}«") from None
+            raise self.error_at(None, f"{error.msg}: {self.text[:at][-60:]}»{self.text[at:][:60]}«") from None
         except (RecursionError, MemoryError):
-            raise self.refusal(None, f"nested deeper than the limit of {MAX_DEPTH}") from None
-        outputs = {name: Output(each.dtype, each.term.in_order(self.inputs)) for name, each in self.outputs.items()}
+            raise self.error_at(None, f"nested deeper than the limit of {MAX_DEPTH}") from None
+        outputs = {name: Output(each.dtype, each.term.sorted(self.inputs)) for name, each in self.outputs.items()}
         used = dict.fromkeys(name for output in outputs.values() for name in output.term.names())
         if unused := [name for name in self.inputs if name not in used]:
-            raise self.refusal(None, f"the input {unused[0]!r} is not used in {self.text[:80]!r}")
+            raise self.error_at(None, f"the input {unused[0]!r} is not used in {self.text[:80]!r}")
         if not 1 <= len(outputs) <= MAX_OUTPUTS or len(used) > MAX_INPUTS:
-            raise self.refusal(None, f"there must be 1 to {MAX_OUTPUTS} outputs, and at most {MAX_INPUTS} inputs")
+            raise self.error_at(None, f"there must be 1 to {MAX_OUTPUTS} outputs, and at most {MAX_INPUTS} inputs")
         return Epilogue({name: self.inputs[name] for name in used}, outputs)
 
     def statement(self, tree: ast.stmt) -> None:
@@ -142,20 +149,20 @@ class _Parser:
                 if self.given is None:  # a call's own tensors say what they are
                     self.inputs[name] = Input(form, dtype)
             case _:
-                raise self.refusal(tree, "expected an expression, `name = expression`, or `name: form`")
+                raise self.error_at(tree, "expected an expression, `name = expression`, or `name: form`")
 
     def word(self, tree: ast.expr, what: str, options: tuple[str, ...]) -> str:
         if (word := ast.unparse(tree).lower()) not in options:
-            raise self.refusal(tree, unknown(what, word, options))
+            raise self.error_at(tree, unknown(what, word, options))
         return word
 
     def assign(self, at: ast.stmt, name: str, dtype: str | None, value: ast.expr) -> None:
         term = self.term(value)
         if name == "acc" or name in self.outputs or name in self.inputs:
-            raise self.refusal(at, f"the name {name!r} is already in use")
+            raise self.error_at(at, f"the name {name!r} is already in use")
         self.outputs[name] = Output(dtype, term)
         if sum(output.term.size for output in self.outputs.values()) > MAX_OPERATIONS:
-            raise self.refusal(at, f"larger than the limit of {MAX_OPERATIONS} operations")
+            raise self.error_at(at, f"larger than the limit of {MAX_OPERATIONS} operations")
 
     def term(self, tree: ast.expr) -> Term:
         match tree:
@@ -172,11 +179,11 @@ class _Parser:
                 return self.operation(tree, _OPERATORS[type(op)], *pair)
             case ast.Call(func=ast.Name(id=function), args=args, keywords=[]):
                 if function not in FUNCTIONS:
-                    raise self.refusal(tree.func, unknown("function", function, FUNCTIONS))
+                    raise self.error_at(tree.func, unknown("function", function, FUNCTIONS))
                 if len(args) != FUNCTIONS[function]:
-                    raise self.refusal(tree, f"{function} takes {FUNCTIONS[function]} argument(s)")
+                    raise self.error_at(tree, f"{function} takes {FUNCTIONS[function]} argument(s)")
                 return self.operation(tree, function, *args)
-        raise self.refusal(tree, "this is not allowed")
+        raise self.error_at(tree, "this is not allowed")
 
     def name(self, at: ast.expr, name: str) -> Term:
         if name == "acc":
@@ -184,12 +191,12 @@ class _Parser:
         if name in self.outputs:
             return self.outputs[name].term
         if name not in self.inputs and (self.given is not None or not IDENTIFIER.fullmatch(name)):
-            raise self.refusal(at, f"no input was given for it: {unknown('name', name, ['acc', *self.inputs])}")
+            raise self.error_at(at, f"no input was given for it: {unknown('name', name, ['acc', *self.inputs])}")
         self.inputs.setdefault(name, Input())
         return Term("input", value=name)
 
     def operation(self, at: ast.expr, op: str, *args: ast.expr) -> Term:
         term = Term(op, tuple(map(self.term, args)))
         if term.depth > MAX_DEPTH:
-            raise self.refusal(at, f"nested deeper than the limit of {MAX_DEPTH}")
+            raise self.error_at(at, f"nested deeper than the limit of {MAX_DEPTH}")
         return term

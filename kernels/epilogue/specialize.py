@@ -1,4 +1,4 @@
-"""From a GEMM's manifest and an epilogue's text to the manifest of the fused kernel."""
+"""This module makes a fused kernel's manifest from a GEMM's manifest and an epilogue's text."""
 
 import re
 from typing import Any
@@ -21,12 +21,12 @@ _WORTH_FUSING = (
 
 
 def spelled_out(text: str) -> str:
-    """The expression that a preset's name stands for. Any other text stays as it is."""
+    """Return the expression that a preset's name stands for. Any other text stays as it is."""
     return PRESETS.get(text.strip().lower(), text)
 
 
 def standard_form(text: str) -> tuple[str, str, Epilogue]:
-    """A short name, the text that tables store, and the epilogue with the names that its kernel takes."""
+    """Return a short name, the text that tables store, and the epilogue with the names that its kernel takes."""
     canonical = parse(spelled_out(text)).canonical
     if preset := _BY_CANONICAL.get(canonical):
         return preset, preset, parse(PRESETS[preset])
@@ -34,7 +34,7 @@ def standard_form(text: str) -> tuple[str, str, Epilogue]:
 
 
 def tensor_names(epilogue: Epilogue, plain: dict[str, Any]) -> tuple[list[str], list[str]]:
-    """Of the inputs and of the outputs, beside the `plain` tensors of the GEMM.
+    """Return the kernel's names for the inputs and for the outputs, which join the `plain` tensors of the GEMM.
 
     The first output takes the GEMM's own store, and its name, if it has the GEMM's type.
     """
@@ -46,6 +46,7 @@ def tensor_names(epilogue: Epilogue, plain: dict[str, Any]) -> tuple[list[str], 
 
 
 def specialize(text: str, manifest: dict[str, Any]) -> dict[str, Any]:
+    """Return the manifest of the GEMM with this epilogue. This is the GEMMs' `specialize` hook."""
     name, key, epilogue = standard_form(text)
     own_type = "dtype" if "dtype" in manifest["problem"] else "bf16"
     own, (input_names, output_names) = _own_output(manifest["tensors"]), tensor_names(epilogue, manifest["tensors"])
@@ -112,10 +113,13 @@ def _tensors(plain: dict[str, Any], inputs: Inputs, outputs: Outputs, batched: b
 
 
 def _variant(name: str, fused: dict[str, Any], own: str, vectors: dict[str, tuple[str, str]]) -> dict[str, Any]:
-    """`vectors` has the strides of the tensors that tensor-core variants read or write several elements at a time."""
+    """Return a fused variant with the rules that its epilogue adds.
+
+    `vectors` has the strides of the tensors that tensor-core variants read or write several elements at a time.
+    """
     if name == "simt" or own == "y":  # this and the quantised GEMM go by elements, which may lie anywhere
         return fused
-    rules = [f"align({each}) >= 16 and ({layer} | {row}) % 8 == 0" for each, (layer, row) in vectors.items()]
+    rules = [f"align({each}) >= 16 and ({batch} | {row}) % 8 == 0" for each, (batch, row) in vectors.items()]
     required = ({rule: "the epilogue's rows must be whole vectors"} for rule in ["n % 8 == 0", *rules])
     return fused | {
         "require": [*fused["require"], *required],
@@ -124,7 +128,10 @@ def _variant(name: str, fused: dict[str, Any], own: str, vectors: dict[str, tupl
 
 
 def _with_staging(variant: dict[str, Any]) -> dict[str, Any]:
-    """A config stages the matrix inputs if its ring leaves the room, so the plain GEMM's configs stay legal."""
+    """Return a variant that passes matrix inputs through shared memory.
+
+    A config does so only if its stages leave the room, so the plain GEMM's configs stay legal.
+    """
     return variant | {
         "defines": variant["defines"] | {"STAGING": _STAGING},
         "let": variant["let"] | {"staging_bytes": f"{_STAGING} * warps"},
@@ -133,7 +140,7 @@ def _with_staging(variant: dict[str, Any]) -> dict[str, Any]:
 
 
 def _fused(variant: dict[str, Any], own: str, members: list[str]) -> dict[str, Any]:
-    """Each launch that writes the GEMM's output gets one more argument, laid out as the generated `Expression` is."""
+    """Return a variant whose launches that write the GEMM's output also take the generated `Expression` struct."""
 
     def extended(launch: dict[str, Any]) -> dict[str, Any]:
         args = launch["args"] if isinstance(launch["args"], list) else [launch["args"]]
@@ -147,7 +154,7 @@ def _fused(variant: dict[str, Any], own: str, members: list[str]) -> dict[str, A
 
 
 def _strides(name: str, form: str, batched: bool) -> tuple[str, str]:
-    """From one member of the batch to the next, and from row to row."""
+    """Return the expressions for a tensor's batch stride and row stride."""
     return f"stride({name}, 0)" if batched else "0", "0" if form == "row" else f"stride({name}, {int(batched)})"
 
 

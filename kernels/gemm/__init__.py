@@ -1,1 +1,1 @@
-"""D = A * B^T in bf16 and fp16."""
+"""This package is the dense GEMM, D = A * B^T, in bf16, fp16, tf32 and fp32."""

@@ -1,1 +1,1 @@
-"""D = A * B^T in block-scaled FP8."""
+"""This package is the block-scaled FP8 GEMM."""

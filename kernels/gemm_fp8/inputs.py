@@ -1,4 +1,4 @@
-"""Test data for block-scaled GEMMs."""
+"""This module makes the scales that block-scaled GEMMs are tuned with."""
 
 from typing import Any
 
@@ -6,5 +6,5 @@ import numpy as np
 
 
 def scales(shape: tuple[int, ...], rng: np.random.Generator) -> Any:
-    """Over a range of 256 to 1, so that taking a neighbouring block's scale is never nearly right."""
+    """Return scales that vary 256-fold, so that taking a neighbouring block's scale is never nearly right."""
     return 2 ** rng.uniform(-12, -4, shape)

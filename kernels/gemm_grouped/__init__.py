@@ -1,1 +1,1 @@
-"""Grouped GEMMs for mixtures of experts."""
+"""This package is the grouped GEMM, for mixtures of experts."""

@@ -1,4 +1,4 @@
-"""How rows are spread over the groups when a grouped GEMM is tuned or benchmarked."""
+"""This module spreads rows over the groups when a grouped GEMM is tuned or benchmarked."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ SWINGS = (0, 0, 1, -1, 0.5, -0.5, 1.5, -1.5)  # of the total from draw to draw, 
 
 
 def spread(total: int, groups: int, most: int, rng: np.random.Generator, even: bool) -> Any:
-    """`total` split over the groups, as a router with log-normal preferences would. Each gets one if it can."""
+    """Return `total` split over the groups, as by a router with log-normal preferences. Each gets one if it can."""
     if even or total <= groups:
         return total // groups + (np.arange(groups) < total % groups)
     counts = np.ones(groups, np.int64)
@@ -24,7 +24,10 @@ def spread(total: int, groups: int, most: int, rng: np.random.Generator, even: b
 def grouping(
     layout: str, groups: int, m: int, rows: int, rng: np.random.Generator, benchmark: bool, draw: int
 ) -> dict[str, Any]:
-    """`m` rows per group on average, as far as they fit. A benchmark gives every group the same, as the peers' had."""
+    """Return the layout's grouping tensor, with `m` rows for each group on average, as far as they fit.
+
+    Under `bench` every group gets the same number, which is what the peers are timed with.
+    """
     room = groups * rows if layout == "masked" else rows
     total = min(groups * m, room)
     # These experts' share of all tokens varies too, as far as the buffers have room and each can keep a row.

@@ -1,4 +1,4 @@
-"""One layer of a checkpoint folder: its quantisation settings and its tensors. Only JSON and safetensors are read."""
+"""This module reads one layer's settings and tensors from a checkpoint folder. It opens only JSON and safetensors."""
 
 import json
 from collections.abc import Sequence
@@ -17,6 +17,8 @@ _FIRST_TENSORS = ("qweight", "q_weight")
 
 
 class Checkpoint:
+    """A `Checkpoint` gives the tensors of one layer by their last names, such as `qweight`."""
+
     def __init__(self, folder: Path, layer: str) -> None:
         if not folder.is_dir():
             raise InputError(f"{folder}: no such folder")
@@ -34,7 +36,7 @@ class Checkpoint:
         return InputError(f"{self.folder}: {self.layer}.{name} {message}")
 
     def settings(self) -> dict[str, Any]:
-        """The quantiser's own file goes before `quantization_config` in config.json."""
+        """Return the quantisation settings. The quantiser's own file overrides those in config.json."""
         found = _read_object(self.folder / "config.json").get("quantization_config") or {}
         if not isinstance(found, dict):
             raise InputError(f"{self.folder / 'config.json'}: quantization_config must be an object")
@@ -43,7 +45,10 @@ class Checkpoint:
         return found
 
     def tensor(self, name: str, types: Sequence[str], shape: Sequence[int | None], why: str = "") -> Array:
-        """An extent of None may be any above 0. `why` says where the others come from. Floats must be finite."""
+        """Return a tensor, after checking its type, its shape, and that its floats are finite.
+
+        An extent of None may be any above 0. `why` tells the user where the other extents come from.
+        """
         if not self.has(name):
             raise self.error(name, "is missing")
         key = f"{self.layer}.{name}"
@@ -78,14 +83,14 @@ def _open(path: Path) -> Any:
 
 
 def _read_bf16(path: Path, key: str) -> Array:
-    """The library has checked the header, but gives NumPy no bf16."""
+    """Return a bf16 tensor as float32. The library has checked the header, but cannot give NumPy this type."""
     with path.open("rb") as file:
         begin, end = json.loads(file.read(int.from_bytes(file.read(8), "little")))[key]["data_offsets"]
         return decode(np.fromfile(file, "<u2", (end - begin) // 2, offset=begin), DTYPES["bf16"])
 
 
 def _read_object(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Return the JSON object in a file, or an empty one if there is no such file."""
     try:
         found = json.loads(path.read_bytes()) if path.exists() else {}
     except (ValueError, OSError, RecursionError) as error:
@@ -96,7 +101,7 @@ def _read_object(path: Path) -> dict[str, Any]:
 
 
 def _tensor_files(folder: Path) -> dict[str, Path]:
-    """From the index, or else from the header of every file."""
+    """Return the file of each tensor, from the index or else from the header of every file."""
     if (index := folder / "model.safetensors.index.json").exists():
         names = _read_object(index).get("weight_map")
         if not isinstance(names, dict) or not all(isinstance(f, str) and Path(f).name == f for f in names.values()):

@@ -1,4 +1,4 @@
-"""GPTQ, AWQ and EXL2 tensors, checked and unpacked into a `Layer`."""
+"""This module checks the tensors of a GPTQ, AWQ or EXL2 layer, and unpacks them into a `Layer`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,9 +15,9 @@ _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of a word's eight columns 
 
 
 def read_layer(checkpoint: Checkpoint, n: int | None = None) -> Layer:
-    """`n` drops the columns that pad the stored matrix."""
+    """Return the checkpoint's layer. Columns past `n`, which pad the stored matrix, are dropped."""
     is_exl2 = checkpoint.has("q_weight") or checkpoint.has("q_groups")
-    layer = _exl2(checkpoint) if is_exl2 else _configured(checkpoint)
+    layer = _exl2(checkpoint) if is_exl2 else _gptq_or_awq(checkpoint)
     stored, padding = layer.codes.shape[1], 31 if is_exl2 else 0
     if n is not None and not (isinstance(n, int) and max(stored - padding, 1) <= n <= stored):
         raise checkpoint.error(
@@ -31,7 +31,7 @@ def read_layer(checkpoint: Checkpoint, n: int | None = None) -> Layer:
 
 
 def unpack(words: Array, bits: int) -> Array:
-    """The values of a bit stream that runs down each column. Bits left over at the end are dropped."""
+    """Return the values of a bit stream that runs down each column. Bits left over at the end are dropped."""
     words = words.view("<u4")
     values = np.empty((len(words) * 32 // bits, words.shape[1]), np.uint8)
     for index in range(32):
@@ -45,6 +45,8 @@ def unpack(words: Array, bits: int) -> Array:
 
 
 class _Settings:
+    """`_Settings` reads the quantisation config, and refuses values that cannot be read."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self.values: Mapping[str, Any] = checkpoint.settings()
@@ -52,7 +54,7 @@ class _Settings:
             raise checkpoint.error("qweight", "needs quantize_config.json, or quantization_config in config.json")
 
     def get(self, names: Sequence[str], allowed: Sequence[Any], default: Any = None) -> Any:
-        """Under the first of its names that is there."""
+        """Return a setting, under the first of its names that the config has. It must be one of `allowed`."""
         name, value = self._find(names)
         value = default if value is None else value.lower() if isinstance(value, str) else value
         if value is default is not None or any(value == option and type(value) is type(option) for option in allowed):
@@ -78,7 +80,7 @@ class _Settings:
         return self._checkpoint.error("qweight", f"cannot be read: the config's {name} {found}; expected {expected}")
 
 
-def _configured(checkpoint: Checkpoint) -> Layer:
+def _gptq_or_awq(checkpoint: Checkpoint) -> Layer:
     settings = _Settings(checkpoint)
     method = settings.get(["quant_method"], ["gptq", "awq"], "awq" if "zero_point" in settings.values else "gptq")
     settings.get(["pack_dtype"], ["int32"], "int32")

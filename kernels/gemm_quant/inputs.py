@@ -1,9 +1,9 @@
-"""Random packed weights, for tuning and benchmarks."""
+"""This module makes random packed weights for `tune` and `bench`."""
 
 import numpy as np
 
 from kernelctl.device.host_arrays import Array, encode
-from kernelctl.kernels.gemm_quant.packing import PANEL_COLUMNS, Geometry
+from kernelctl.kernels.gemm_quant.packing import PANEL_COLUMNS, PanelLayout
 from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.expr.tree import cdiv
 
@@ -25,11 +25,14 @@ def random_weight(
     zeros: int,
     permuted: int,
 ) -> dict[str, Array]:
-    """Scales vary fourfold, and shrink with the width so that every width weighs alike in the result."""
-    geometry = Geometry((rows8, rows6, rows5, rows4, rows3, rows2), group, bool(zeros))
-    shape = (cdiv(n, PANEL_COLUMNS), geometry.panel_bytes // 8)
+    """Return a packed weight, and its row order if it is permuted.
+
+    Scales vary fourfold, and shrink with the width so that every width counts alike in the result.
+    """
+    layout = PanelLayout((rows8, rows6, rows5, rows4, rows3, rows2), group, bool(zeros))
+    shape = (cdiv(n, PANEL_COLUMNS), layout.panel_bytes // 8)
     weight = rng.integers(1 << 64, size=shape, dtype=np.uint64).view(np.uint8)
-    for bits, _, scales, points in geometry.blocks(weight):
+    for bits, _, scales, points in layout.blocks(weight):
         scales[...] = encode(rng.uniform(0.5, 2, scales.shape) / (1 << bits), DTYPES[dtype]).view("<u2")
         points &= (1 << bits) - 1
     if not permuted:

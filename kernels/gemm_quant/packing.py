@@ -1,4 +1,4 @@
-"""From a layer's codes and scales to the bytes that the kernels read. docs/quantized.md has the layout."""
+"""This module packs a layer's codes and scales into the bytes that the kernels read. See docs/quantized.md."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,10 @@ GROUPS = (128, 64, 32)  # rows that share a stored scale
 
 @dataclass(frozen=True)
 class Layer:
-    """What every format comes down to: W[inputs[r], n] = (codes[r, n] - zeros[g, n]) * scales[g, n], g = groups[r]."""
+    """A `Layer` is a quantised weight, unpacked from any checkpoint format.
+
+    W[inputs[r], n] = (codes[r, n] - zeros[g, n]) * scales[g, n], where g = groups[r].
+    """
 
     codes: Array  # u8 [K, N]
     groups: Array  # [K]
@@ -30,8 +33,8 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Geometry:
-    """Where things lie in a panel."""
+class PanelLayout:
+    """A `PanelLayout` says where each block's codes, scales and zero points lie in a panel of 64 columns."""
 
     rows_of_width: Sequence[int]  # for each of WIDTHS
     group: int
@@ -45,7 +48,7 @@ class Geometry:
         return sum(rows // BLOCK_ROWS * self.block_bytes(b) for b, rows in zip(WIDTHS, self.rows_of_width, strict=True))
 
     def blocks(self, data: Array) -> Iterator[tuple[int, Array, Array, Array]]:
-        """For each block of rows: its width, and views of its codes, scales and zero points in every panel."""
+        """Yield each block's width, and views of its codes, scales and zero points in every panel."""
         start = 0
         for bits, rows in zip(WIDTHS, self.rows_of_width, strict=True):
             code_bytes = PANEL_COLUMNS * BLOCK_ROWS * bits // 8
@@ -59,7 +62,7 @@ class Geometry:
 
 
 def pack(layer: Layer, dtype: str) -> tuple[Array, Array | None, dict[str, Any]]:
-    """The packed bytes, the column of X for each stored row unless they are in order, and the problem values."""
+    """Return the packed bytes, the column of X for each stored row (None if in order), and the problem values."""
     k, n = layer.codes.shape
     sources, groups = _arrange(layer)
     order = np.where(sources < 0, -1, layer.inputs[sources]).astype("<i4")
@@ -68,12 +71,12 @@ def pack(layer: Layer, dtype: str) -> tuple[Array, Array | None, dict[str, Any]]
     widths = layer.bits[groups[::BLOCK_ROWS]]
     halves = (1 << (layer.bits - 1)).astype(np.uint8)
     stored_zeros = None if layer.zeros is None or np.all(layer.zeros == halves[:, None]) else layer.zeros
-    geometry = Geometry([BLOCK_ROWS * int(np.sum(widths == b)) for b in WIDTHS], group, stored_zeros is not None)
+    layout = PanelLayout([BLOCK_ROWS * int(np.sum(widths == b)) for b in WIDTHS], group, stored_zeros is not None)
 
-    data = np.empty((cdiv(n, PANEL_COLUMNS), geometry.panel_bytes), np.uint8)
+    data = np.empty((cdiv(n, PANEL_COLUMNS), layout.panel_bytes), np.uint8)
     all_scales = encode(layer.scales, DTYPES[dtype]).view("<u2")
     block = np.zeros((BLOCK_ROWS, len(data) * PANEL_COLUMNS), np.uint8)
-    for index, (bits, codes, scales, zeros) in enumerate(geometry.blocks(data)):
+    for index, (bits, codes, scales, zeros) in enumerate(layout.blocks(data)):
         rows = slice(index * BLOCK_ROWS, (index + 1) * BLOCK_ROWS)
         block[:, :n] = layer.codes[sources[rows]]
         if stored_zeros is None:  # narrower rows that fill up a block move to the middle of its range
@@ -88,13 +91,13 @@ def pack(layer: Layer, dtype: str) -> tuple[Array, Array | None, dict[str, Any]]
         scales[...] = _by_panel(all_scales[groups[rows][::group]])
 
     problem = {"n": n, "k": k, "dtype": dtype, "packing_version": VERSION, "rows": len(sources)}
-    problem |= {f"rows{bits}": rows for bits, rows in zip(WIDTHS, geometry.rows_of_width, strict=True)}
-    problem |= {"group": group, "zeros": int(geometry.zeros), "permuted": int(permuted)}
+    problem |= {f"rows{bits}": rows for bits, rows in zip(WIDTHS, layout.rows_of_width, strict=True)}
+    problem |= {"group": group, "zeros": int(layout.zeros), "permuted": int(permuted)}
     return data, order if permuted else None, problem
 
 
 def _arrange(layer: Layer) -> tuple[Array, Array]:
-    """For each stored row: the layer's row, or -1 for padding, and its group. The widest groups come first."""
+    """Return each stored row's row in the layer (-1 for padding) and its group. The widest groups come first."""
     ranked = np.argsort(-layer.bits, kind="stable")
     counts = np.bincount(layer.groups, minlength=len(ranked))[ranked]
     room = counts + -counts % min(GROUPS)
@@ -111,7 +114,7 @@ def _by_panel(table: Array) -> Array:
 
 
 def _interleave(block: Array, bits: int) -> Array:
-    """A block's codes as half-words, for each panel. A lane's two columns are neighbours in its streams."""
+    """Return a block's codes as half-words, for each panel. A lane's two columns are neighbours in its streams."""
     pairs = block.view("<u2")
     fields = (pairs & 0xFF | pairs >> 8 << bits).reshape(16, 8, -1)
     streams = np.zeros((2 * bits, *fields.shape[1:]), "<u2")

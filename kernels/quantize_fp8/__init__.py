@@ -1,1 +1,1 @@
-"""Casts from bf16 to block-scaled FP8."""
+"""This package casts bf16 to block-scaled FP8."""

@@ -179,7 +179,9 @@ def test_fragments_nest_and_the_nearest_definition_holds():
 DOUBLING_LETS = "".join(f"  a{i}: a{i + 1} + a{i + 1}\n" for i in range(24)) + "  a24: m\n"
 DOUBLING_STRUCTS = "".join(f"  s{i}: {{a: s{i + 1}(), b: s{i + 1}()}}\n" for i in range(14)) + "  s14: {a: x}\n"
 # Nothing grows here, since no parameter is used, but the work multiplies by 8 at each level.
-DISCARDING_STRUCTS = "".join(f"  d{i}(p): {{a: {f'd{i + 1}(' * 8}x{')' * 8}}}\n" for i in range(12)) + "  d12(p): {a: x}\n"
+DISCARDING_STRUCTS = (
+    "".join(f"  d{i}(p): {{a: {f'd{i + 1}(' * 8}x{')' * 8}}}\n" for i in range(12)) + "  d12(p): {a: x}\n"
+)
 CHAIN = "".join(f"  v{i}: {{extends: v{i + 1}}}\n" for i in range(500)) + "  v500: {extends: narrow}\n"
 COPIES = "".join(f"  v{i}: {{extends: big}}\n" for i in range(500)) + f"  big: {{flags: {['-O3'] * 1000}}}\n"
 
@@ -208,7 +210,10 @@ COPIES = "".join(f"  v{i}: {{extends: big}}\n" for i in range(500)) + f"  big: {
         ({"  WARPS: 2": "  WARPS: 2\n  m: 3"}, "kernel.yaml: let.m: the name 'm' is already in use"),
         ({"  WARPS: 2": "  WARPS: threads"}, "is defined in terms of itself"),
         ({"padded: n + 1": "padded: error"}, "kernel.yaml: let.padded: padded is defined in terms of itself"),
-        ({"padded: n + 1": "padded: TILE"}, "let.padded: used outside a variant, it cannot have an unknown name 'TILE'"),
+        (
+            {"padded: n + 1": "padded: TILE"},
+            "let.padded: used outside a variant, it cannot have an unknown name 'TILE'",
+        ),
         ({"job(x, m + 1)": "jobs(x, m)"}, "variants.narrow.args: unknown argument type 'jobs'; did you mean 'job'?"),
         ({"job(x, m + 1)": "job(x)"}, "variants.narrow.args: job(t, rows) takes 2 argument(s), and is given 1"),
         ({"stride=i64(n)": "strides=i64(n)"}, "args: unknown member of view 'strides'; did you mean 'stride'?"),

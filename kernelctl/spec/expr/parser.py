@@ -1,4 +1,4 @@
-"""Text to expression trees: Python's syntax, held to an allow-list and checked for names and types."""
+"""This module parses expressions: an allowed subset of Python's syntax, checked for names and types."""
 
 import ast
 import keyword
@@ -31,8 +31,8 @@ _ALWAYS_REAL = {"div", "sqrt", "log2"}
 _NAME = re.compile(r"""'[^']*'|"[^"]*"|(?<![\w.])(?P<name>[A-Za-z_]\w*+)(?!\s*\(|\s*=[^=])""")
 
 
-class _Refusal(Exception):
-    pass
+class _InvalidExpression(Exception):
+    """This error is a fault in an expression. `SymbolTable.convert` adds its file and key."""
 
 
 def stride_variable(tensor: str, axis: int) -> str:
@@ -44,7 +44,7 @@ def align_variable(tensor: str) -> str:
 
 
 class SymbolTable:
-    """The names that expressions may use at one place in a manifest, and the parser for that place."""
+    """A `SymbolTable` holds the names that expressions may use at one place in a manifest, and parses them there."""
 
     def __init__(self, outer: "SymbolTable | None" = None, words: Collection[Value] = ()) -> None:
         self._nodes: dict[str, Node] = dict(outer._nodes) if outer else {}
@@ -58,7 +58,7 @@ class SymbolTable:
         return name in self._nodes or name in self._pending
 
     def declare(self, name: str, values: Collection[Value] = (0,), variable: str | None = None) -> None:
-        """A variable that takes values like these."""
+        """Add a variable, whose type is that of the values."""
         kinds = {kind_of(value) for value in values}
         self._nodes[name] = Node("var", "real" if "real" in kinds else kinds.pop(), value=variable or name)
         self._words.update(value for value in values if isinstance(value, str))
@@ -66,39 +66,43 @@ class SymbolTable:
             self._types.add(name)
 
     def define(self, name: str, definition: Callable[[], Node]) -> None:
-        """A `let`. It is parsed when first used, so `let`s may come in any order."""
+        """Add a `let`. It is parsed when first used, so `let`s may come in any order."""
         self._pending[name] = definition
 
     def resolve(self, name: str) -> Node:
+        """Return the node of a variable or a `let`."""
         if name in self._resolving:
-            raise _Refusal(f"{name} is defined in terms of itself")
+            raise _InvalidExpression(f"{name} is defined in terms of itself")
         if len(self._resolving) > MAX_DEPTH // 4:
-            raise _Refusal(f"`let`s are nested deeper than the limit of {MAX_DEPTH // 4}")
+            raise _InvalidExpression(f"`let`s are nested deeper than the limit of {MAX_DEPTH // 4}")
         if name in self._pending:
             self._resolving.append(name)
             body = self._pending.pop(name)()
             self._nodes[self._resolving.pop()] = Node("let", body.kind, (body,), name)
         if name not in self._nodes:
-            raise _Refusal(unknown("name", name, [n for n in [*self._nodes, *self._pending] if n.isidentifier()]))
+            raise _InvalidExpression(
+                unknown("name", name, [n for n in [*self._nodes, *self._pending] if n.isidentifier()])
+            )
         return self._nodes[name]
 
     def parse(self, item: DocValue, *kinds: Kind) -> Expr:
-        """One expression, which must be of one of `kinds`: by default, an integer or a condition."""
+        """Return one expression, which must be of one of `kinds`: by default, an integer or a condition."""
         tree = syntax(item)
         return self.convert(item, tree, *kinds)
 
     def parse_list(self, item: DocValue) -> tuple[Expr, ...]:
-        """Integer expressions, as a YAML list or separated by commas."""
+        """Return integer expressions, given as a YAML list or separated by commas."""
         return tuple(self.convert(element, tree) for element, tree in syntax_list(item))
 
     def convert(self, item: DocValue, tree: ast.expr, *kinds: Kind) -> Expr:
+        """Return the expression for a syntax tree that came from `item`."""
         try:
             node = self._node(tree)
             if node.kind not in (kinds or ("int",)):
                 hint = " (use // or cdiv to divide integers)" if node.kind == "real" else ""
-                raise _Refusal(f"expected {'a number' if 'real' in kinds else 'an integer'} here{hint}")
-        except _Refusal as refusal:
-            raise item.error(f"in {_excerpt(item)}: {refusal}") from None
+                raise _InvalidExpression(f"expected {'a number' if 'real' in kinds else 'an integer'} here{hint}")
+        except _InvalidExpression as error:
+            raise item.error(f"in {_excerpt(item)}: {error}") from None
         except RecursionError:
             raise item.error(f"nested deeper than the limit of {MAX_DEPTH}") from None
         return Expr(ast.unparse(tree), node)
@@ -107,11 +111,11 @@ class SymbolTable:
         match tree:
             case ast.Constant(value=str(word)):
                 if word not in self._words:
-                    raise _Refusal(unknown("value", word, sorted(self._words)))
+                    raise _InvalidExpression(unknown("value", word, sorted(self._words)))
                 return constant(word)
             case ast.Constant(value=int(number) | float(number)):
                 if not abs(number) < 1 << 63:
-                    raise _Refusal("a number overflows 64 bits")
+                    raise _InvalidExpression("a number overflows 64 bits")
                 return constant(number + 0)
             case ast.Name(id=name):
                 return self.resolve(name)
@@ -129,32 +133,34 @@ class SymbolTable:
                 return _chain("and", list(map(self._comparison, [left, *rights], ops, rights)))
             case ast.Call(func=ast.Name(id=function), args=args, keywords=[]):
                 return self._call(function, args)
-        raise _Refusal(f"{ast.unparse(tree)[:60]} is not allowed in an expression")
+        raise _InvalidExpression(f"{ast.unparse(tree)[:60]} is not allowed in an expression")
 
     def _comparison(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Node:
         if type(op) in _OPERATORS:
             return _operation(_OPERATORS[type(op)], self._node(left), self._node(right))
         if isinstance(op, ast.Is | ast.IsNot) or not (isinstance(right, ast.Tuple | ast.List) and right.elts):
-            raise _Refusal("compare with ==, !=, <, <=, >, >=, or `in (a, b)`")
+            raise _InvalidExpression("compare with ==, !=, <, <=, >, >=, or `in (a, b)`")
         found = _chain("or", [_operation("eq", self._node(left), self._node(option)) for option in right.elts])
         return found if isinstance(op, ast.In) else _operation("not", found)
 
     def _call(self, function: str, args: list[ast.expr]) -> Node:
         if function not in FUNCTIONS:
-            raise _Refusal(unknown("function", function, FUNCTIONS))
+            raise _InvalidExpression(unknown("function", function, FUNCTIONS))
         if function in ("stride", "align"):
             variable = f"{function}({', '.join(map(ast.unparse, args))})"
             if variable not in self._nodes:
-                raise _Refusal(unknown("tensor property", variable, [n for n in self._nodes if n.startswith(function)]))
+                raise _InvalidExpression(
+                    unknown("tensor property", variable, [n for n in self._nodes if n.startswith(function)])
+                )
             return self._nodes[variable]
         nodes = [self._node(arg) for arg in args]
         if function in ("min", "max") and len(nodes) >= 2:
             return _chain(function, nodes)
         if len(nodes) != _ARITY.get(function):
-            raise _Refusal(f"{function} takes {_ARITY.get(function, 'at least 2')} argument(s)")
+            raise _InvalidExpression(f"{function} takes {_ARITY.get(function, 'at least 2')} argument(s)")
         if function == "sizeof":
             if nodes[0].value not in (DTYPES if nodes[0].op == "const" else self._types):
-                raise _Refusal("sizeof takes an element type, or a value that is always one")
+                raise _InvalidExpression("sizeof takes an element type, or a value that is always one")
             return Node(function, "int", (nodes[0],))
         if function == "resident_clusters":
             return _operation(function, self.resolve(CLUSTERS), nodes[0])
@@ -162,6 +168,7 @@ class SymbolTable:
 
 
 def syntax(item: DocValue) -> ast.expr:
+    """Return the Python syntax tree of an expression, with no check of its names or types."""
     if not isinstance(item.value, str | int | float):
         raise item.expected("an expression")
     text = " ".join(str(item.value).split())
@@ -219,14 +226,14 @@ def _operation(op: str, *args: Node) -> Node:
     if (op == "if" and args[0].kind == "name") or (
         "name" in kinds and (op not in ("eq", "ne", "if") or len(kinds) > 1)
     ):
-        raise _Refusal("a name can only be compared with another name, as in dtype == 'f16'")
+        raise _InvalidExpression("a name can only be compared with another name, as in dtype == 'f16'")
     if ("real" in kinds and op in _INTEGER_ONLY) or (op == "pow" and args[1].kind == "real"):
-        raise _Refusal("that operation takes integers")
+        raise _InvalidExpression("that operation takes integers")
     real = "real" in kinds or op in _ALWAYS_REAL
     kind: Kind = "int" if op in _CONDITIONS else "real" if real else kinds.pop()
     node = Node(op, kind, args)
     if node.depth > MAX_DEPTH:
-        raise _Refusal(f"nested deeper than the limit of {MAX_DEPTH}")
+        raise _InvalidExpression(f"nested deeper than the limit of {MAX_DEPTH}")
     if node.size > MAX_NODES:
-        raise _Refusal(f"larger than the limit of {MAX_NODES:,} operations")
+        raise _InvalidExpression(f"larger than the limit of {MAX_NODES:,} operations")
     return node

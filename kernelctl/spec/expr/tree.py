@@ -1,4 +1,4 @@
-"""Expression trees, and what they mean.
+"""This module defines expression trees, and evaluates them.
 
 Integers are 64-bit and signed. Overflow, division by zero and the like make an expression `Undefined`, here and in
 the generated C++ alike.
@@ -23,7 +23,7 @@ TARGET = "target()"  # the variable behind `target`
 
 
 class Undefined(ArithmeticError):
-    """An expression has no value for these inputs."""
+    """This error means that an expression has no value for these inputs."""
 
 
 def _checked(value: Any) -> Any:
@@ -80,7 +80,10 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 
 @dataclass(frozen=True)
 class Node:
-    """`const` and `var` hold a value or a name. `let` holds a name, and its definition as its only argument."""
+    """A `Node` is an operation with its arguments, or a leaf.
+
+    A `const` holds a value, and a `var` a name. A `let` holds a name, and has its definition as its only argument.
+    """
 
     op: str
     kind: Kind
@@ -93,7 +96,7 @@ class Node:
 
     @cached_property
     def size(self) -> int:
-        """The number of nodes with every `let` written out."""
+        """Return the number of nodes with every `let` written out."""
         return 1 + sum(arg.size for arg in self.args)
 
     @cached_property
@@ -108,7 +111,7 @@ class Node:
         return Node, (self.op, self.kind, self.args, self.value)
 
     def given(self, known: Mapping[str, Any]) -> "Node":
-        """What is left to decide once some variables are known, for a node that is used as a condition."""
+        """Return the condition that is left once some variables are known. Only its truth is kept, not its value."""
         if self.op == "let":
             return self.args[0].given(known)
         if self.variables <= known.keys():
@@ -157,7 +160,7 @@ def _evaluator(op: str, value: Any, args: Sequence[Evaluator]) -> Evaluator:
 
 @dataclass(frozen=True)
 class Expr:
-    """A tree, with the text that it came from."""
+    """An `Expr` is a tree with the text that it came from. Calling it evaluates it, or raises `Undefined`."""
 
     text: str
     node: Node
@@ -174,4 +177,5 @@ class Expr:
 
 
 def integers(exprs: Sequence[Expr], scope: Scope) -> tuple[int, ...]:
+    """Return the values of several integer expressions."""
     return tuple([int(expr(scope)) for expr in exprs])

@@ -1,7 +1,7 @@
-"""Applying rules to millions of combinations at once.
+"""This module applies rules to millions of combinations at once, with NumPy.
 
 A combination that keeps the rules always passes. So may one for which a rule is `Undefined`, since arrays wrap around
-and divide by zero in silence: whoever takes a survivor checks it again with `Expr`.
+and divide by zero in silence: the caller must check each one that passes again with `Expr`.
 """
 
 import itertools
@@ -55,7 +55,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 def passing_combinations(
     axes: Mapping[str, Sequence[Value]], conditions: Sequence[Node], known: Scope
 ) -> NDArray[np.intp]:
-    """The places of the survivors in `itertools.product(*axes.values())`, in order.
+    """Return the indices of the combinations that pass, in `itertools.product(*axes.values())`.
 
     Each param lies along an axis of its own, so that a condition costs only as much as the params that it reads.
     """
@@ -81,7 +81,7 @@ def passing_combinations(
 
 
 def evaluate(node: Node, scope: Scope) -> Any:
-    """With arrays among the variables. Call it under `np.errstate(all="ignore")`."""
+    """Return a node's value when some variables are arrays. Call it under `np.errstate(all="ignore")`."""
     if node.op == "const":
         result = node.value
     elif node.op in ("var", "let"):

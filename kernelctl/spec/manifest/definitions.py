@@ -1,7 +1,6 @@
 """This module collects a manifest's shared `let`s, rules and structs, from the manifest and from its fragments."""
 
 import ast
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -10,6 +9,7 @@ from kernelctl.files import KERNELS
 from kernelctl.spec.document import DocValue
 from kernelctl.spec.expr.parser import FUNCTIONS, syntax
 from kernelctl.spec.manifest.assembled import keys_of
+from kernelctl.spec.manifest.interface import is_file
 from kernelctl.spec.manifest.model import FORMAT, SCALAR_FORMATS
 
 DEFINITION_KEYS = ("fragments", "let", "rules", "structs")
@@ -76,7 +76,7 @@ def _find_fragment(item: DocValue, folder: Path | None) -> Path:
     if folder is None:
         raise item.error("a stored manifest cannot use fragments")
     for root in (folder, KERNELS / "include"):
-        if os.path.isfile(root / item.text()):
+        if is_file(root / item.text()):
             return (root / item.text()).resolve()
     raise item.error(f"no such file: {folder / item.text()}")
 

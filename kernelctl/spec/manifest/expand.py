@@ -24,9 +24,9 @@ _MERGED_KEYS = ("let", "defines", "tensor_maps")  # `extends` merges these by na
 _BEFORE_SHAPE = re.compile(r"\s*(in|out|inout)\s+\w+\s*\[", re.IGNORECASE)  # in a tensor's `in f32[m, n]`
 _REFERENCES = ("reference", "peer_reference")
 
-# Where expressions lie in the contract, and in a variant. "*" is any key or element.
-_IN_CONTRACT = ["problem.*.default", "tensors.*", "tensors.*.type", "tensors.*.strides", "tensors.*.fill"]
-_IN_CONTRACT += ["tensors.*.when", "work.*", "tolerance.relative", "tolerance.of_scale", "tolerance.*.*"]
+# Where expressions lie in the kernel's interface, and in a variant. "*" is any key or element.
+_IN_INTERFACE = ["problem.*.default", "tensors.*", "tensors.*.type", "tensors.*.strides", "tensors.*.fill"]
+_IN_INTERFACE += ["tensors.*.when", "work.*", "tolerance.relative", "tolerance.of_scale", "tolerance.*.*"]
 _IN_LAUNCH = ["grid", "block", "cluster", "shared", "args", "when"]
 _IN_VARIANT = ["let.*", "cost", "summation.when", "defines.*.value", "workspaces.*.bytes", *_IN_LAUNCH]
 _IN_VARIANT += [f"launches.*.{key}" for key in _IN_LAUNCH]
@@ -52,9 +52,11 @@ class _Expander:
         self._document, self._fields = document, keys_of(document)
         self._shared = read_definitions(document, folder)
         self._added = 0
-        self._contract_names = {name for key in ("problem", "tensors", "scalars") for name in _names(self._fields, key)}
+        self._interface_names = {
+            name for key in ("problem", "tensors", "scalars") for name in _names(self._fields, key)
+        }
         for name in _names(self._fields, "let"):
-            if name in self._contract_names:
+            if name in self._interface_names:
                 raise self._shared.lets[name].error(f"the name {name!r} is already in use")
 
     def flat_manifest(self) -> DocValue:
@@ -62,7 +64,7 @@ class _Expander:
         if "tensors" in fields:
             fields["tensors"] = assemble_mapping(fields["tensors"], self._extended(fields["tensors"].named(), "tensor"))
         if "require" in fields:
-            rules = self._rules(fields["require"], self._contract_names).elements()
+            rules = self._rules(fields["require"], self._interface_names).elements()
             fields["require"] = assemble_list(fields["require"], [_on_condition(each, self._inline) for each in rules])
         references = {key: fields[key] for key in _REFERENCES if key in fields}
         for key, item in self._extended(references, "reference").items():
@@ -73,7 +75,7 @@ class _Expander:
                 fields["variants"], {name: self._variant(item) for name, item in variants.items()}
             )
         flat = assemble_mapping(self._document, fields)
-        for path in _IN_CONTRACT:
+        for path in _IN_INTERFACE:
             flat = _rewrite(flat, path, self._inline)
         return flat
 
@@ -104,7 +106,7 @@ class _Expander:
     def _variant(self, item: DocValue) -> DocValue:
         """Return a variant or a CUDA reference with its rules and structs written out, and the `let`s that it uses."""
         fields = keys_of(item)
-        own_names = self._contract_names.union(
+        own_names = self._interface_names.union(
             *(_names(fields, key) for key in ("params", "let", "workspaces", "tensor_maps"))
         )
         if "tensor_maps" in fields:
@@ -151,16 +153,16 @@ class _Expander:
         return used
 
     def _inline(self, item: DocValue, chain: tuple[str, ...] = ()) -> DocValue:
-        """Return a part of the contract, which has no `let` of its own, with each shared one replaced by its text."""
+        """Return an expression from outside the variants, with each shared one replaced by its text."""
         if isinstance(item.value, list):
             return assemble_list(item, [self._inline(each) for each in item.elements()])
         if not isinstance(item.value, str) or ".py:" in item.value:
             return item
 
         def text_of(name: str) -> str:
-            if name in self._contract_names or name not in self._shared.lets:
-                if chain and name not in self._contract_names:
-                    known = sorted({*self._contract_names, *self._shared.lets})
+            if name in self._interface_names or name not in self._shared.lets:
+                if chain and name not in self._interface_names:
+                    known = sorted({*self._interface_names, *self._shared.lets})
                     raise item.error(f"used outside a variant, it cannot have an {unknown('name', name, known)}")
                 return name
             let = self._shared.lets[name]

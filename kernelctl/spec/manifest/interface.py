@@ -1,6 +1,7 @@
-"""What the readers of a manifest share: its contract, the names that are taken, and values, types and rules."""
+"""This module has what the readers of a manifest share: the kernel's interface, and readers of small values."""
 
 import keyword
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ _WORD = re.compile(r"[A-Za-z_][\w:]*( [A-Za-z_]\w*)*", re.ASCII)  # `fast`, `ns:
 
 @dataclass(frozen=True)
 class KernelInterface:
-    """The part of a manifest that its variants refer to."""
+    """A `KernelInterface` is the part of a manifest that callers see, and that its variants refer to."""
 
     folder: Path | None
     names: SymbolTable
@@ -31,19 +32,26 @@ class KernelInterface:
     taken: frozenset[str]
 
     def path(self, item: DocValue, folder: bool = False) -> str:
+        """Return a path relative to the kernel's folder, after checking that it exists."""
         if self.folder is not None:
             path = self.folder / item.text()
-            if not (path.is_dir() if folder else path.is_file()):
+            if not (os.path.isdir(path) if folder else is_file(path)):  # noqa: PTH112 - see is_file
                 raise item.error(f"no such {'folder' if folder else 'file'}: {path}")
         return item.text()
 
     def compile_time(self, params: Mapping[str, Param]) -> list[str]:
-        """The names whose values are fixed when a variant with these params is compiled."""
+        """Return the names whose values are fixed when a variant with these params is compiled."""
         fixed = [name for name, param in params.items() if param.scope != "runtime"]
         return fixed + [name for name, key in self.problem.items() if key.choices]
 
 
-def claim(name: str, item: DocValue, taken: set[str]) -> str:
+def is_file(path: Path) -> bool:
+    """Return whether a file exists. Unlike `Path.is_file`, this does not raise for a name that is too long."""
+    return os.path.isfile(path)  # noqa: PTH113
+
+
+def claim_name(name: str, item: DocValue, taken: set[str]) -> str:
+    """Add a name to `taken`, and return it. One that is reserved or already there is an error."""
     if name in taken or name in _RESERVED or keyword.iskeyword(name):
         raise item.error(f"the name {name!r} is already in use")
     taken.add(name)
@@ -51,6 +59,7 @@ def claim(name: str, item: DocValue, taken: set[str]) -> str:
 
 
 def read_values(item: DocValue) -> tuple[Value, ...]:
+    """Return the values of a param or a compile-time choice."""
     values: list[Value] = []
     for element in item.elements():
         if isinstance(element.value, str) and _WORD.fullmatch(element.value):
@@ -71,13 +80,14 @@ def read_values(item: DocValue) -> tuple[Value, ...]:
 
 
 def read_dtype(item: DocValue, names: SymbolTable, problem: Mapping[str, ProblemKey]) -> Expr:
+    """Return an element type, which is fixed or is a compile-time choice among types."""
     selectors = [name for name, key in problem.items() if key.choices and set(key.choices) <= DTYPES.keys()]
     name = item.choice([*DTYPES, *selectors], "element type")
     return Expr(name, constant(name) if name in DTYPES else names.resolve(name))
 
 
 def read_rules(item: DocValue, names: SymbolTable) -> tuple[Rule, ...]:
-    """Conditions, each alone or as `condition: message`."""
+    """Return a list of conditions, each written alone or as `condition: message`."""
     rules = []
     for element in item.elements():
         if isinstance(element.value, dict) and len(element.value) == 1:

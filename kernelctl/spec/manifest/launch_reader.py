@@ -1,4 +1,4 @@
-"""A variant's launches: their geometry, their arguments and the tensor maps among those."""
+"""This module reads a variant's launches: their geometry, their arguments and their tensor maps."""
 
 import ast
 import keyword
@@ -8,7 +8,7 @@ from kernelctl.errors import unknown
 from kernelctl.spec.document import DocMapping, DocValue
 from kernelctl.spec.expr.parser import SymbolTable, stride_variable, syntax_list
 from kernelctl.spec.expr.tree import Expr, constant
-from kernelctl.spec.manifest.interface import KernelInterface, claim, read_dtype
+from kernelctl.spec.manifest.interface import KernelInterface, claim_name, read_dtype
 from kernelctl.spec.manifest.model import (
     PLACEHOLDER,
     PROMOTIONS,
@@ -26,22 +26,26 @@ LAUNCH_KEYS = ["source", "entry", "grid", "block", "cluster", "shared", "args", 
 
 
 class LaunchReader:
+    """A `LaunchReader` reads the launches of one variant, whose `fields`, `names` and `taken` names it is given."""
+
     def __init__(
         self,
         fields: DocMapping,
-        contract: KernelInterface,
+        interface: KernelInterface,
         names: SymbolTable,
         params: Mapping[str, Param],
         buffers: Collection[str],
         workspaces: Collection[str],
         taken: set[str],
     ) -> None:
-        """`fields`, `names` and `taken` are the variant's. An argument may point to a buffer or to a workspace."""
-        self.fields, self.contract, self.names, self.params = fields, contract, names, params
+        self.fields, self.interface, self.names, self.params = fields, interface, names, params
         self.buffers, self.workspaces = [*buffers, *workspaces], workspaces
-        self.maps = {claim(name, item, taken): self._map(item) for name, item in fields["tensor_maps"].named().items()}
+        self.maps = {
+            claim_name(name, item, taken): self._map(item) for name, item in fields["tensor_maps"].named().items()
+        }
 
     def launches(self) -> tuple[Launch, ...]:
+        """Return the launches in order. The variant's own launch keys are their defaults."""
         if "launches" not in self.fields:
             return (self._launch(self.fields),)
         launches = []
@@ -55,16 +59,16 @@ class LaunchReader:
 
     def _map(self, item: DocValue) -> MapArg:
         fields = item.fields(["tensor", "box"], ["swizzle", "shape", "strides", "type", "promotion", "extends"])
-        tensor = fields["tensor"].choice([*self.contract.tensors, *self.workspaces], "tensor")
+        tensor = fields["tensor"].choice([*self.interface.tensors, *self.workspaces], "tensor")
         if tensor in self.workspaces and not fields.keys() >= {"type", "shape"}:
             raise item.error("a map over a workspace needs `type`, `shape` and `strides`")
         if "type" in fields:
-            dtype = read_dtype(fields["type"], self.names, self.contract.problem)
+            dtype = read_dtype(fields["type"], self.names, self.interface.problem)
         else:
-            dtype = self.contract.tensors[tensor].dtype
+            dtype = self.interface.tensors[tensor].dtype
         if ("shape" in fields) != ("strides" in fields):
             raise item.error("give both `shape` and `strides`, or neither")
-        shape = self.names.parse_list(fields["shape"]) or self.contract.tensors[tensor].shape
+        shape = self.names.parse_list(fields["shape"]) or self.interface.tensors[tensor].shape
         own_strides = (stride_variable(tensor, axis) for axis in range(len(shape)))
         strides = self.names.parse_list(fields.get("strides", item.holding(", ".join(own_strides))))
         box = self.names.parse_list(fields["box"])
@@ -81,20 +85,20 @@ class LaunchReader:
             if key not in fields:
                 raise fields.parent.error(f"missing key {key!r}")
         return Launch(
-            source=self.contract.path(fields["source"]),
+            source=self.interface.path(fields["source"]),
             entry=self._entry(fields["entry"]),
             grid=self._extents(fields["grid"]),
             block=self._extents(fields["block"]),
             cluster=self._extents(fields["cluster"]),
             shared=self._integer(fields, "shared"),
             args=tuple(self._arg(item, tree) for item, tree in syntax_list(fields["args"])),
-            constants={k: v.choice(self.contract.tensors, "tensor") for k, v in fields["constants"].named().items()},
+            constants={k: v.choice(self.interface.tensors, "tensor") for k, v in fields["constants"].named().items()},
             pdl="pdl" in fields and fields["pdl"].flag(),
             when=self.names.parse(fields["when"]) if "when" in fields else None,
         )
 
     def _entry(self, item: DocValue) -> str:
-        fixed = self.contract.compile_time(self.params)
+        fixed = self.interface.compile_time(self.params)
         for name in PLACEHOLDER.findall(item.text()):
             if name not in fixed:
                 raise item.error(unknown("compile-time value", name, fixed))
@@ -120,14 +124,14 @@ class LaunchReader:
             case ast.Call(func=ast.Name(id="struct")):
                 raise item.error("a struct needs members, and names for all of them or for none")
             case ast.Call(func=ast.Name(id="f32" | "f64" as c_type), args=[value], keywords=[]):
-                if isinstance(value, ast.Name) and value.id in self.contract.scalars:
+                if isinstance(value, ast.Name) and value.id in self.interface.scalars:
                     return ScalarArg(c_type, value.id)
                 return ScalarArg(c_type, self.names.convert(item, value, "int", "real"))
             case ast.Call(func=ast.Name(id=c_type), args=[value], keywords=[]) if c_type in SCALAR_FORMATS:
                 return ScalarArg(c_type, self.names.convert(item, value))
             case ast.Call(func=ast.Name(id=c_type)):
                 raise item.error(unknown("argument type", c_type, [*SCALAR_FORMATS, "struct"]))
-            case ast.Name(id=name) if name not in self.names and name not in self.contract.scalars:
+            case ast.Name(id=name) if name not in self.names and name not in self.interface.scalars:
                 raise item.error(unknown("argument", name, [*self.buffers, *self.maps]))
         raise item.error(f"a scalar argument needs its C type, as in i32({text}) or f32({text})")
 
@@ -149,6 +153,6 @@ class LaunchReader:
 
 
 def _member_name(item: DocValue, written: str | None) -> str:
-    """`in_` stands for `in`, which an expression cannot hold."""
+    """Return a member's name in the source. `in_` stands for `in`, which an expression cannot hold."""
     name = item.holding(written).identifier()
     return name[:-1] if name.endswith("_") and keyword.iskeyword(name[:-1]) else name

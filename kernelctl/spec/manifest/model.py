@@ -1,4 +1,4 @@
-"""A kernel as its manifest describes it: the one description that the tuner, Python and C++ all evaluate."""
+"""This module defines `Manifest`: the one description of a kernel that the tuner, Python and C++ all evaluate."""
 
 import re
 from collections.abc import Mapping
@@ -29,12 +29,13 @@ UNVERIFIED = "unverified"
 
 
 def describe(values: Mapping[str, Value]) -> str:
+    """Return a problem or a config as `name=value` pairs."""
     return " ".join(f"{key}={value}" for key, value in values.items())
 
 
 @dataclass(frozen=True)
 class ProblemKey:
-    """A run-time size, or a compile-time choice when it has `choices`."""
+    """A `ProblemKey` is one value of a problem: a run-time size, or a compile-time choice when it has `choices`."""
 
     choices: tuple[int | str, ...] = ()
     default: Expr | None = None  # over the keys before it
@@ -45,7 +46,7 @@ class ProblemKey:
 
 @dataclass(frozen=True)
 class Hook:
-    """A Python function beside the manifest."""
+    """A `Hook` is a Python function that a manifest names as `file.py:function`."""
 
     file: Path
     function: str
@@ -53,7 +54,7 @@ class Hook:
 
 @dataclass(frozen=True)
 class Specializer:
-    """A problem value that is text, and the function that turns it into another manifest."""
+    """A `Specializer` is a problem value that is text, and the function that turns it into another manifest."""
 
     key: str
     hook: Hook
@@ -61,7 +62,7 @@ class Specializer:
 
 @dataclass(frozen=True)
 class Fill:
-    """How the tuner makes a tensor's contents: `normal` (mean, deviation), `range` (low, high) or `permutation`."""
+    """A `Fill` says how the tuner fills a tensor: `normal` (mean, deviation), `range` (low, high) or `permutation`."""
 
     kind: str
     args: tuple[Expr, ...] = ()
@@ -69,14 +70,16 @@ class Fill:
 
 @dataclass(frozen=True)
 class Stride:
-    """In elements."""
+    """A `Stride` is the distance in elements along one axis of a tensor."""
 
-    nominal: Expr | None = None  # None just clears the next axis
+    nominal: Expr | None = None  # None is as in a contiguous tensor
     is_free: bool = False  # callers may pass another
 
 
 @dataclass(frozen=True)
 class Tensor:
+    """A `Tensor` is one of the buffers that a caller passes."""
+
     role: Role
     dtype: Expr
     shape: tuple[Expr, ...]
@@ -85,12 +88,12 @@ class Tensor:
     fill: Fill | Hook | None
     when: Expr | None
     batched: bool = False  # a Python call may leave out the first axis
-    may_alias: tuple[str, ...] = ()  # the inputs that this output may be, element for element
+    may_alias: tuple[str, ...] = ()  # the inputs that a caller may pass again as this output
 
 
 @dataclass(frozen=True)
 class Scalar:
-    """A run-time number that no config depends on."""
+    """A `Scalar` is a run-time number that no config depends on."""
 
     default: float | None
     test: float  # the value that outputs are checked with
@@ -98,7 +101,7 @@ class Scalar:
 
 @dataclass(frozen=True)
 class Tolerance:
-    """An element passes if |got - want| <= relative * |want| + of_scale * scale.
+    """A `Tolerance` passes an element if |got - want| <= relative * |want| + of_scale * scale.
 
     The scale is the root mean square of the whole output, unless the reference gives one per element.
     """
@@ -109,36 +112,46 @@ class Tolerance:
 
 @dataclass(frozen=True)
 class Rule:
+    """A `Rule` is one condition of `require` or `consider`."""
+
     condition: Expr
     message: str  # why a config that breaks it is rejected
 
 
 @dataclass(frozen=True)
 class Param:
+    """A `Param` is a tunable: its values, and how the source gets the chosen one."""
+
     values: tuple[Value, ...]
     scope: ParamScope
 
 
 @dataclass(frozen=True)
 class Workspace:
+    """A `Workspace` is temporary memory that a call needs beside its tensors."""
+
     kind: WorkspaceKind
     size: Expr
 
 
 @dataclass(frozen=True)
 class PointerArg:
+    """A `PointerArg` passes the address of a buffer."""
+
     buffer: str  # a tensor or a workspace
 
 
 @dataclass(frozen=True)
 class ScalarArg:
+    """A `ScalarArg` passes a number as a C type."""
+
     type: str
     value: Expr | str  # an expression, or the name of a run-time scalar
 
 
 @dataclass(frozen=True)
 class MapArg:
-    """A TMA descriptor. Dimensions run outermost first, like a tensor's."""
+    """A `MapArg` passes a TMA descriptor. Dimensions run outermost first, like a tensor's."""
 
     tensor: str  # or a workspace
     dtype: Expr
@@ -151,6 +164,8 @@ class MapArg:
 
 @dataclass(frozen=True)
 class StructArg:
+    """A `StructArg` passes a struct by value, with C's layout."""
+
     fields: tuple["Arg", ...]
     names: tuple[str, ...] = ()  # of the members in the source; with them, the compiler checks the layout
 
@@ -160,6 +175,8 @@ Arg = PointerArg | ScalarArg | MapArg | StructArg
 
 @dataclass(frozen=True)
 class Launch:
+    """A `Launch` is one kernel launch of a variant, with its sizes still as expressions."""
+
     source: str  # relative to the kernel's folder
     entry: str  # with {NAME} for template arguments
     grid: tuple[Expr, ...]
@@ -173,13 +190,13 @@ class Launch:
 
     @cached_property
     def named_structs(self) -> tuple[tuple[int, StructArg], ...]:
-        """Each with its place in `args`."""
+        """Return the structs whose members have names, each with its index in `args`."""
         return tuple((index, arg) for index, arg in enumerate(self.args) if isinstance(arg, StructArg) and arg.names)
 
 
 @dataclass(frozen=True)
 class Summation:
-    """What decides the order in which a variant adds."""
+    """A `Summation` says what decides the order in which a variant adds."""
 
     family: str  # shared by the variants that add alike
     params: tuple[str, ...]
@@ -188,6 +205,8 @@ class Summation:
 
 @dataclass(frozen=True, eq=False)
 class Variant:
+    """A `Variant` is one implementation of a kernel, with its own source, tunables and launches."""
+
     name: str
     targets: tuple[str, ...]
     launches: tuple[Launch, ...]
@@ -206,6 +225,8 @@ class Variant:
 
 @dataclass(frozen=True, eq=False)
 class Manifest:
+    """A `Manifest` is a kernel's kernel.yaml, read and checked."""
+
     name: str
     folder: Path
     problem: Mapping[str, ProblemKey]
@@ -219,7 +240,7 @@ class Manifest:
     tolerance: Mapping[str, Tolerance | None]  # per output; None is exact
     peers: Mapping[str, Hook]
     variants: Mapping[str, Variant]
-    document: Any  # as read, for bundles to store
+    document: Any  # the flat form of the YAML, for hooks and bundles
     text: Specializer | None = None
     specializes: tuple[str, str] | None = None  # the kernel and the text that this manifest was made from
     headers: tuple[tuple[str, str], ...] = ()  # generated ones: name and contents
@@ -233,7 +254,7 @@ class Manifest:
 
     @cached_property
     def selectors(self) -> tuple[str, ...]:
-        """The sizes that lookup goes by."""
+        """Return the sizes that lookup goes by."""
         return tuple(name for name in self.sizes if self.problem[name].selects)
 
     @cached_property
@@ -242,7 +263,7 @@ class Manifest:
 
     @property
     def checked(self) -> str:
-        """What its outputs are compared with, as a table records it."""
+        """Return what its outputs are compared with, as a table records it."""
         if isinstance(self.reference, Candidate):
             return f"trusted {self.reference}"
         return "reference" if self.reference else UNVERIFIED
@@ -256,7 +277,7 @@ class Manifest:
 
 @dataclass(frozen=True)
 class Candidate:
-    """One way to run a kernel."""
+    """A `Candidate` is one way to run a kernel: a variant, and a value for each of its params."""
 
     variant: Variant
     config: Config
@@ -267,7 +288,7 @@ class Candidate:
 
     @cached_property
     def order(self) -> Order | None:
-        """None unless it is known to be the same for every row of every batch."""
+        """Return the order of summation, or None unless it is known to be the same for every row of every batch."""
         summation = self.variant.summation
         with suppress(Undefined):
             if summation and (summation.when is None or summation.when(dict(self.config))):

@@ -1,4 +1,4 @@
-"""kernel.yaml to a `Manifest`: the caller's contract here, the variants in `variant_reader`."""
+"""This module finds kernel.yaml and reads it into a `Manifest`. `variant_reader` reads its variants."""
 
 import ast
 import re
@@ -13,7 +13,7 @@ from kernelctl.spec.expr.parser import SymbolTable, align_variable, stride_varia
 from kernelctl.spec.expr.tree import Expr, constant, kind_of
 from kernelctl.spec.manifest.definitions import DEFINITION_KEYS
 from kernelctl.spec.manifest.expand import expand
-from kernelctl.spec.manifest.interface import KernelInterface, claim, read_dtype, read_rules, read_values
+from kernelctl.spec.manifest.interface import KernelInterface, claim_name, is_file, read_dtype, read_rules, read_values
 from kernelctl.spec.manifest.model import (
     FORMAT,
     UNVERIFIED,
@@ -44,11 +44,12 @@ _CALL_OPTIONS = ("stream", "workspace", "sms", "kernel")  # taken by calls and b
 
 
 def built_in_kernels() -> list[str]:
+    """Return the names of the kernels that ship with kernelctl."""
     return sorted(path.parent.name for path in KERNELS.glob(f"*/{FILE_NAME}"))
 
 
 def find_manifest(name_or_folder: str | Path, relative_to: Path = Path()) -> Path:
-    """A folder with a manifest wins over a built-in kernel of the same name."""
+    """Return the path of a kernel's manifest. A folder that has one wins over a built-in kernel of the same name."""
     path = relative_to / Path(name_or_folder).expanduser()
     if path.name == FILE_NAME and path.is_file():
         return path
@@ -62,12 +63,13 @@ def find_manifest(name_or_folder: str | Path, relative_to: Path = Path()) -> Pat
 
 
 def load_manifest(name_or_folder: str | Path) -> Manifest:
+    """Return the manifest of a built-in kernel, or of a kernel's folder."""
     path = find_manifest(name_or_folder)
     return read_manifest(DocValue.read(path), path.parent.resolve())
 
 
 def read_manifest(document: DocValue, folder: Path | None) -> Manifest:
-    """With no folder, as in a bundle, the files that the manifest names need not exist."""
+    """Return the manifest in a document. With no folder, as in a bundle, the files that it names need not exist."""
     document.check_format(FORMAT)
     document.fields(_REQUIRED_KEYS, [*_OPTIONAL_KEYS, *DEFINITION_KEYS])
     document = expand(document, folder)
@@ -76,18 +78,18 @@ def read_manifest(document: DocValue, folder: Path | None) -> Manifest:
     taken = set(_CALL_OPTIONS)
     problem = {}
     for name, item in fields["problem"].named().items():
-        key = problem[claim(name, item, taken)] = _problem_key(item, names)
+        key = problem[claim_name(name, item, taken)] = _problem_key(item, names)
         names.declare(name, key.choices or (0,))
 
     tensors = {
-        claim(name, item, taken): _tensor(item, names, problem, folder)
+        claim_name(name, item, taken): _tensor(item, names, problem, folder)
         for name, item in fields["tensors"].named().items()
     }
     tensors = {name: _with_may_alias(tensors[name], item, tensors) for name, item in fields["tensors"].named().items()}
     outputs = [name for name, tensor in tensors.items() if tensor.role != "in"]
     if not outputs:
         raise fields["tensors"].error("no tensor is `out` or `inout`")
-    scalars = {claim(name, item, taken): _scalar(item) for name, item in fields["scalars"].named().items()}
+    scalars = {claim_name(name, item, taken): _scalar(item) for name, item in fields["scalars"].named().items()}
     work = {k: names.parse(i, "int", "real") for k, i in fields["work"].fields(optional=["flops", "bytes"]).items()}
     tolerance = _tolerances(fields["tolerance"], outputs, names)
 
@@ -96,8 +98,8 @@ def read_manifest(document: DocValue, folder: Path | None) -> Manifest:
     _declare_strides(names, tensors)
     for name, item in fields["problem"].named().items():
         problem[name] = _with_from_strides(problem[name], item, tensors)
-    contract = KernelInterface(folder, names, problem, tensors, scalars, frozenset(taken))
-    variants = {name: read_variant(name, item, contract) for name, item in fields["variants"].named().items()}
+    interface = KernelInterface(folder, names, problem, tensors, scalars, frozenset(taken))
+    variants = {name: read_variant(name, item, interface) for name, item in fields["variants"].named().items()}
     if not variants:
         raise fields["variants"].error("there must be at least one variant")
     sizes = [name for name, key in problem.items() if not key.choices]
@@ -111,15 +113,15 @@ def read_manifest(document: DocValue, folder: Path | None) -> Manifest:
         flops=work.get("flops"),
         bytes=work.get("bytes"),
         inputs=_hook(fields["inputs"], folder) if "inputs" in fields else None,
-        reference=_own_reference(fields["reference"], contract, variants),
+        reference=_own_reference(fields["reference"], interface, variants),
         tolerance=tolerance,
         peers={name: _hook(item, folder) for name, item in fields["peers"].named().items()},
-        peer_reference=_reference(fields["peer_reference"], contract) if "peer_reference" in fields else None,
+        peer_reference=_reference(fields["peer_reference"], interface) if "peer_reference" in fields else None,
         batch_sizes=tuple(item.choice(sizes, "size") for item in fields["batch_sizes"].elements()),
-        data=tuple(_data_file(item, contract) for item in fields["data"].elements()),
+        data=tuple(_data_file(item, interface) for item in fields["data"].elements()),
         variants=variants,
         document=document.value,
-        text=_text_key(fields["specialize"], folder) if "specialize" in fields else None,
+        text=_specializer(fields["specialize"], folder) if "specialize" in fields else None,
         specializes=read_origin(fields["specializes"]),
         headers=tuple(
             (str(name), fields["headers"].child(name, text).text()) for name, text in fields["headers"].pairs().items()
@@ -161,30 +163,30 @@ def _with_from_strides(key: ProblemKey, item: DocValue, tensors: dict[str, Tenso
 
 
 def _own_reference(
-    item: DocValue, contract: KernelInterface, variants: dict[str, Variant]
+    item: DocValue, interface: KernelInterface, variants: dict[str, Variant]
 ) -> Hook | Variant | Candidate | None:
-    """For a kernel that has no reference, the author may name a config to trust, or ask for no check."""
+    """Return the kernel's reference: a Python hook, a CUDA kernel, a config to trust, or None for no check."""
     if match(item.value, [UNVERIFIED]):
         return None
     if not isinstance(item.value, dict) or not match("trust", item.value):
-        return _reference(item, contract)
+        return _reference(item, interface)
     fields = item.fields(["trust"], ["variant"])
     variant = variants[fields["variant"].choice(variants, "variant") if "variant" in fields else next(iter(variants))]
     given = fields["trust"].fields(optional=variant.params, what="parameter")
     return Candidate(variant, {**variant.default, **{k: v.choice(variant.params[k].values) for k, v in given.items()}})
 
 
-def _reference(item: DocValue, contract: KernelInterface) -> Hook | Variant:
-    return read_reference(item, contract) if isinstance(item.value, dict) else _hook(item, contract.folder)
+def _reference(item: DocValue, interface: KernelInterface) -> Hook | Variant:
+    return read_reference(item, interface) if isinstance(item.value, dict) else _hook(item, interface.folder)
 
 
-def _text_key(item: DocValue, folder: Path | None) -> Specializer:
+def _specializer(item: DocValue, folder: Path | None) -> Specializer:
     fields = item.fields(["key", "hook"])
     return Specializer(fields["key"].identifier(), _hook(fields["hook"], folder))
 
 
 def read_origin(item: DocValue) -> tuple[str, str] | None:
-    """The `specializes` of a manifest or a table."""
+    """Return the kernel and the text under `specializes` in a manifest or a table, if it has that key."""
     if item.value is None:
         return None
     fields = item.fields(["kernel", "text"])
@@ -238,10 +240,10 @@ def _with_may_alias(tensor: Tensor, item: DocValue, tensors: dict[str, Tensor]) 
     return replace(tensor, may_alias=tuple(names))
 
 
-def _data_file(item: DocValue, contract: KernelInterface) -> Path:
+def _data_file(item: DocValue, interface: KernelInterface) -> Path:
     if Path(item.text()).is_absolute():
         raise item.expected("a path relative to the kernel's folder, so that it holds on other machines")
-    return (contract.folder or Path()) / contract.path(item)
+    return (interface.folder or Path()) / interface.path(item)
 
 
 def _stride(item: DocValue, tree: ast.expr, names: SymbolTable) -> Stride:
@@ -292,6 +294,6 @@ def _hook(item: DocValue, folder: Path | None) -> Hook:
     file, _, function = item.text().rpartition(":")
     if not file.endswith(".py") or not function.isidentifier():
         raise item.expected("file.py:function")
-    if folder is not None and not (folder / file).is_file():
+    if folder is not None and not is_file(folder / file):
         raise item.error(f"no such file: {folder / file}")
     return Hook((folder or Path()) / file, function)

@@ -1,4 +1,4 @@
-"""Kernels that take text, such as an epilogue. Each text gives a manifest of its own, with its own name and tables."""
+"""This module specialises kernels that take text, such as an epilogue. Each text gives a kernel of its own."""
 
 import copy
 from functools import lru_cache
@@ -11,7 +11,7 @@ from kernelctl.spec.manifest.reader import read_manifest
 
 
 def specialized(manifest: Manifest, values: DocValue) -> tuple[Manifest, DocValue]:
-    """The manifest for a problem's text, if it has any, and the rest of the problem."""
+    """Return the manifest for a problem's text, if it has any, and the rest of the problem."""
     key = manifest.text and match(manifest.text.key, values.pairs())
     if not key:
         return manifest, values
@@ -26,7 +26,10 @@ def specialized(manifest: Manifest, values: DocValue) -> tuple[Manifest, DocValu
 
 @lru_cache(maxsize=1024)
 def for_text(manifest: Manifest, text: str) -> Manifest:
-    """The hook returns a manifest in which `name` is a short word for the text, and `key` its canonical spelling."""
+    """Return the manifest that a kernel's `specialize` hook makes for this text.
+
+    In what the hook returns, `name` is a short word for the text, and `key` is its canonical spelling.
+    """
     if manifest.text is None:
         raise InputError(f"{manifest.name} takes no text")
     plain = {key: value for key, value in copy.deepcopy(manifest.document).items() if key != "specialize"}

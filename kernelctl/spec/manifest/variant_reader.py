@@ -1,4 +1,4 @@
-"""The `variants` of a manifest: tunables, legality and workspaces here, their launches in `launch_reader`."""
+"""This module reads a variant's tunables, rules and workspaces. `launch_reader` reads its launches."""
 
 import math
 from collections.abc import Collection, Iterator
@@ -9,7 +9,14 @@ from kernelctl.errors import InputError
 from kernelctl.spec.document import DocMapping, DocValue
 from kernelctl.spec.expr.parser import SymbolTable
 from kernelctl.spec.expr.tree import CLUSTERS, TARGET, Expr, Node, Value
-from kernelctl.spec.manifest.interface import COST_NAMES, DEVICE_NAMES, KernelInterface, claim, read_rules, read_values
+from kernelctl.spec.manifest.interface import (
+    COST_NAMES,
+    DEVICE_NAMES,
+    KernelInterface,
+    claim_name,
+    read_rules,
+    read_values,
+)
 from kernelctl.spec.manifest.launch_reader import LAUNCH_KEYS, LaunchReader
 from kernelctl.spec.manifest.model import (
     Arg,
@@ -36,19 +43,19 @@ _VARIANT_KEYS = [
 ]
 
 
-def read_variant(name: str, item: DocValue, contract: KernelInterface) -> Variant:
+def read_variant(name: str, item: DocValue, interface: KernelInterface) -> Variant:
     """Return one entry of `variants`."""
     with _naming_user(item):
-        return _VariantReader(item.fields(optional=_VARIANT_KEYS), contract, contract.tensors).variant(name)
+        return _VariantReader(item.fields(optional=_VARIANT_KEYS), interface, interface.tensors).variant(name)
 
 
-def read_reference(item: DocValue, contract: KernelInterface) -> Variant:
-    """A CUDA reference. Beside each output it may take `marks(output)` and `scale(output)` to fill."""
-    outputs = [name for name, tensor in contract.tensors.items() if tensor.role != "in"]
-    buffers = [*contract.tensors, *(f"{part}({name})" for name in outputs for part in ("marks", "scale", "before"))]
+def read_reference(item: DocValue, interface: KernelInterface) -> Variant:
+    """Return a CUDA reference. For each output it may also take `marks(...)`, `scale(...)` and `before(...)`."""
+    outputs = [name for name, tensor in interface.tensors.items() if tensor.role != "in"]
+    buffers = [*interface.tensors, *(f"{part}({name})" for name in outputs for part in ("marks", "scale", "before"))]
     fields = item.fields(optional=["extends", "let", "launches", "workspaces", *LAUNCH_KEYS, *_BUILD_KEYS])
     with _naming_user(item):
-        return _VariantReader(fields, contract, buffers).variant("reference")
+        return _VariantReader(fields, interface, buffers).variant("reference")
 
 
 @contextmanager
@@ -63,11 +70,11 @@ def _naming_user(variant: DocValue) -> Iterator[None]:
 
 
 class _VariantReader:
-    def __init__(self, fields: DocMapping, contract: KernelInterface, buffers: Collection[str]) -> None:
-        self.fields, self.contract = fields, contract
-        self.names = names = SymbolTable(contract.names)
-        taken = set(contract.taken)
-        self.params = {claim(name, item, taken): _param(item) for name, item in fields["params"].named().items()}
+    def __init__(self, fields: DocMapping, interface: KernelInterface, buffers: Collection[str]) -> None:
+        self.fields, self.interface = fields, interface
+        self.names = names = SymbolTable(interface.names)
+        taken = set(interface.taken)
+        self.params = {claim_name(name, item, taken): _param(item) for name, item in fields["params"].named().items()}
         if (size := math.prod(len(param.values) for param in self.params.values())) > MAX_COMBINATIONS:
             raise fields["params"].error(f"{size:,} combinations are more than the limit of {MAX_COMBINATIONS:,}")
         for name, param in self.params.items():
@@ -78,7 +85,7 @@ class _VariantReader:
             names.declare("target", list(all_targets()), variable=TARGET)
         if "launches" not in fields:
             names.define("resident_clusters", self._resident_clusters)
-        lets = {claim(name, item, taken): item for name, item in fields["let"].named().items()}
+        lets = {claim_name(name, item, taken): item for name, item in fields["let"].named().items()}
         for name, item in lets.items():
             names.define(name, partial(self._let, item))
         for name in COST_NAMES:
@@ -86,9 +93,9 @@ class _VariantReader:
         for name in lets:
             names.resolve(name)
         self.workspaces = {
-            claim(name, item, taken): self._workspace(item) for name, item in fields["workspaces"].named().items()
+            claim_name(name, item, taken): self._workspace(item) for name, item in fields["workspaces"].named().items()
         }
-        self.launch_reader = LaunchReader(fields, contract, names, self.params, buffers, self.workspaces, taken)
+        self.launch_reader = LaunchReader(fields, interface, names, self.params, buffers, self.workspaces, taken)
 
     def variant(self, name: str) -> Variant:
         fields = self.fields
@@ -96,7 +103,7 @@ class _VariantReader:
             name=name,
             targets=tuple(name for item in fields["targets"].elements() for name in _targets(item)) or tuple(targets()),
             launches=self.launch_reader.launches(),
-            include=tuple(self.contract.path(item, folder=True) for item in fields["include"].elements()),
+            include=tuple(self.interface.path(item, folder=True) for item in fields["include"].elements()),
             flags=tuple(item.text() for item in fields["flags"].elements()),
             defines={name: self._define(item) for name, item in fields["defines"].named().items()},
             params=self.params,
@@ -121,7 +128,7 @@ class _VariantReader:
         return self.names.parse(self.fields["cluster"].holding(f"resident_clusters({size})")).node
 
     def _default(self) -> dict[str, Value]:
-        """A param that `default` leaves out takes its first value."""
+        """Return the default config. A param that `default` leaves out takes its first value."""
         given = self.fields["default"].fields(optional=self.params, what="parameter")
         return {
             name: given[name].choice(param.values) if name in given else param.values[0]
@@ -149,7 +156,7 @@ class _VariantReader:
     def _define(self, item: DocValue) -> str | Expr:
         if isinstance(item.value, dict):
             value = self.names.parse(item.fields(["value"])["value"], "int", "real", "name")
-            if late := value.node.variables.difference(self.contract.compile_time(self.params)):
+            if late := value.node.variables.difference(self.interface.compile_time(self.params)):
                 raise item.error(f"a macro can use only compile-time values, and {min(late)} is not one")
             return value
         if isinstance(item.value, list):
@@ -188,7 +195,7 @@ def _param(item: DocValue) -> Param:
 
 
 def _targets(item: DocValue) -> list[str]:
-    """A target, or a vendor for all of its targets."""
+    """Return the target that is named, or all the targets of the vendor that is."""
     of_vendor = [name for name, target in all_targets().items() if target.vendor == str(item.value).lower()]
     try:
         return of_vendor or [find_target(str(item.value)).name]
