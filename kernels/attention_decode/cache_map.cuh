@@ -1,4 +1,5 @@
-// Loads and prefetches of cache tiles by TMA. A tensor map sees a cache as [page, KV head, column of SWIZZLE bytes, token, element].
+// Loads and prefetches of cache tiles by TMA. A tensor map sees a cache as [page, KV head, column of SWIZZLE bytes,
+// token, element].
 #pragma once
 #include "pages.cuh"
 #include "sm90/tma.cuh"

@@ -108,8 +108,8 @@ struct Merger {
             return shared_request.splits && arrives_last(arrivals + block_index(shared_request.first_split), shared_request.splits);
         };
 #pragma unroll 1
-        for (int turn = 0; turn < 2; ++turn)
-            if (const SplitRequest shared_request = turn ? continued : begun; is_last(shared_request)) gather(shared_request);
+        for (int i = 0; i < 2; ++i)
+            if (const SplitRequest shared_request = i ? continued : begun; is_last(shared_request)) gather(shared_request);
 #endif
     }
 

@@ -12,15 +12,15 @@ KC_DEVICE u32 load_pair(const Element* vector, int d) { return *reinterpret_cast
 // Returns elements d and d + 1 of a head's vector, rotated for this position.
 KC_DEVICE float2 rotated_pair(const Arguments& args, const Element* vector, int d, int position) {
     const float2* angles = args.rope_table + i64(position) * (HEAD / 2);
-    const auto turn = [](float own, float partner, float2 cos_sin) {
+    const auto rotate = [](float own, float partner, float2 cos_sin) {
         return fmaf(own, cos_sin.x, __fmul_rn(partner, cos_sin.y));
     };
     const float2 own = unpack(load_pair(vector, d));
-    if constexpr (ROPE == Rope::gptj) return {turn(own.x, -own.y, angles[d / 2]), turn(own.y, own.x, angles[d / 2])};
+    if constexpr (ROPE == Rope::gptj) return {rotate(own.x, -own.y, angles[d / 2]), rotate(own.y, own.x, angles[d / 2])};
     const float2 partner = unpack(load_pair(vector, d ^ HEAD / 2));
     const float sign = d < HEAD / 2 ? -1 : 1;
     angles += d % (HEAD / 2);
-    return {turn(own.x, sign * partner.x, angles[0]), turn(own.y, sign * partner.y, angles[1])};
+    return {rotate(own.x, sign * partner.x, angles[0]), rotate(own.y, sign * partner.y, angles[1])};
 }
 
 // Stores two values in a cache, divided by its scale and rounded to nearest. The 8-bit types saturate.

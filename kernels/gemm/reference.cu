@@ -1,4 +1,5 @@
-// The GEMM's reference: the product, unrounded. It shares nothing with the kernels that it checks, and is itself tested against float64 NumPy.
+// The GEMM's reference: the product, unrounded. It shares nothing with the kernels that it checks, and is itself tested
+// against float64 NumPy.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
@@ -25,7 +26,9 @@ struct Operand {
     const Element* data;
     long long batch_stride, row_stride, column_stride;
 
-    float at(long long batch_index, long long row, long long k) const { return data[batch_index * batch_stride + row * row_stride + k * column_stride]; }
+    float at(long long batch_index, long long row, long long k) const {
+        return data[batch_index * batch_stride + row * row_stride + k * column_stride];
+    }
 };
 
 // An epilogue is told that each sum is good to `error`.
@@ -36,7 +39,8 @@ extern "C" __global__ void gemm_reference(Operand a, Operand b, float* d, long l
 ) {
     const long long tiles = (m + 63) / 64 * ((n + 63) / 64), batch_index = blockIdx.x / tiles;
     kc::ReferenceTile<Sum> tile(blockIdx.x % tiles, m, n);
-    tile.multiply(k, [&](auto row, auto at) { return a.at(batch_index, row, at); }, [&](auto column, auto at) { return b.at(batch_index, column, at); });
+    tile.multiply(k, [&](auto row, auto at) { return a.at(batch_index, row, at); },
+                  [&](auto column, auto at) { return b.at(batch_index, column, at); });
     tile.each([&](auto row, auto column, Sum sum, float) {
 #ifdef FUSED
         fused.store(sum, error, row, column, batch_index);

@@ -48,7 +48,8 @@ using A = Operand<TILE_M, gemm::A_TRANSPOSED>;
 using B = Operand<TILE_N, gemm::B_TRANSPOSED>;
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
-gemm_simt(gemm::BatchedMatrix<const Element> a, gemm::BatchedMatrix<const Element> b, gemm::BatchedMatrix<Element> d, int m, int n, int k KC_AND_EPILOGUE) {
+gemm_simt(gemm::BatchedMatrix<const Element> a, gemm::BatchedMatrix<const Element> b, gemm::BatchedMatrix<Element> d,
+          int m, int n, int k KC_AND_EPILOGUE) {
     __shared__ A::Tile a_tiles[2];
     __shared__ B::Tile b_tiles[2];
     const Raster<TILE_M, TILE_N> raster(m, n, true);

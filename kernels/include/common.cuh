@@ -61,7 +61,8 @@ using conditional_t = typename conditional<CONDITION, Yes, No>::type;
 KC_DEVICE int lane_id() { return threadIdx.x % WARP; }
 
 #ifndef __HIP__
-// Returns the warp's index. The shuffle tells the compiler that the value is the same across the warp, so it can use uniform registers.
+// Returns the warp's index. The shuffle tells the compiler that the value is the same across the warp, so it can use
+// uniform registers.
 KC_DEVICE int warp_id() { return __shfl_sync(~0u, threadIdx.x / WARP, 0); }
 #endif
 

@@ -19,8 +19,8 @@ KC_DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
-// Reads an index from global memory. An EARLY read comes before the previous kernel has finished. It may be stale, so it must only guide prefetches, and
-// must stay out of L1.
+// Reads an index from global memory. An EARLY read comes before the previous kernel has finished. It may be stale, so it
+// must only guide prefetches, and must stay out of L1.
 template <bool EARLY>
 KC_DEVICE int read_index(const int* address) {
     if constexpr (!EARLY) return *address;

@@ -42,7 +42,8 @@ private:
         return parts + (2 * warp_index(shared_request.first_split + part) + SplitRequest::slot(part == 0)) * ((VECTORS + 1) * WARP) + lane_id();
     }
 
-    // Returns whether this warp is the last of `count` to arrive. If so, it sees all that the others stored, and the counter is zero again.
+    // Returns whether this warp is the last of `count` to arrive. If so, it sees all that the others stored, and the
+    // counter is zero again.
     static KC_DEVICE bool arrives_last(u32* counter, u32 count) {
         __syncwarp();
         u32 earlier = 0;

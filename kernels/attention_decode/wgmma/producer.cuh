@@ -76,7 +76,8 @@ private:
         __syncwarp();
     }
 
-    // Converts an 8-bit tile to f16. Eight lanes take the same 16 bytes of eight tokens, which the swizzles spread over all the banks.
+    // Converts an 8-bit tile to f16. Eight lanes take the same 16 bytes of eight tokens, which the swizzles spread over
+    // all the banks.
     KC_DEVICE void widen_tile(u32 tile, u32 step) const {
         constexpr int PASSES = TILE_BYTES / (16 * WARP), BATCH = PASSES < 4 ? PASSES : 4;
         const int token = lane_id() % TILE, first_byte = lane_id() / TILE * 16;
@@ -91,7 +92,8 @@ private:
                 const uint4& bytes = narrow[i / 2];
                 const uint2 low = widen<Stored>(i % 2 ? bytes.z : bytes.x), high = widen<Stored>(i % 2 ? bytes.w : bytes.y);
                 const u32 wide = 2 * byte_of(i / 2) + i % 2 * 16;
-                *in_shared<uint4>(step + wide / 128 * COLUMN_BYTES + swizzle<128>((way * TILE + token) * 128 + wide % 128)) = {low.x, low.y, high.x, high.y};
+                *in_shared<uint4>(step + wide / 128 * COLUMN_BYTES + swizzle<128>((way * TILE + token) * 128 + wide % 128)) =
+                    {low.x, low.y, high.x, high.y};
             }
         }
     }

@@ -1,5 +1,5 @@
-// The epilogue that a GEMM applies to its finished sums. A kernel ends its parameters with KC_AND_EPILOGUE, and KC_EPILOGUE is then the
-// generated expression if FUSED is defined, and otherwise a NoEpilogue.
+// The epilogue that a GEMM applies to its finished sums. A kernel ends its parameters with KC_AND_EPILOGUE, and
+// KC_EPILOGUE is then the generated expression if FUSED is defined, and otherwise a NoEpilogue.
 //
 // An output may be the same view as a matrix input. So one warp must read an element of every input before it writes
 // that element of any output, and any other read of it must be discarded.

@@ -93,7 +93,8 @@ struct Matrix {
         }
     }
 
-    // Of 16-bit elements each lane reads 16 bytes, which is one group of 8 columns. The four lanes of a row then exchange words.
+    // Of 16-bit elements each lane reads 16 bytes, which is one group of 8 columns. The four lanes of a row then exchange
+    // words.
     KC_DEVICE const T* vector_at(TileCoord coord, int half) const {
         return row_at(coord.batch_index, coord.row_of(half)) + min(coord.column + lane_id() % 4 * 8, coord.n - 8);
     }

@@ -33,9 +33,10 @@ struct StagedPatch {
     KC_DEVICE u32 at(int row, int group) const { return address + swizzle<ROW_BYTES>(row * ROW_BYTES + 16 * group); }
 };
 
-// Inputs are read a few patches ahead of their use: 16-bit matrices into STAGING_BYTES bytes of shared memory, if that holds a
-// patch of each, and the rest into at most MAX_REGISTERS registers. The first are read during the main loop. Only if none can be is
-// the tile sent towards L2 instead: a burst of prefetches holds up the operands, and costs more than it saves.
+// Inputs are read a few patches ahead of their use: 16-bit matrices into STAGING_BYTES bytes of shared memory, if that
+// holds a patch of each, and the rest into at most MAX_REGISTERS registers. The first are read during the main loop. Only
+// if none can be is the tile sent towards L2 instead: a burst of prefetches holds up the operands, and costs more than it
+// saves.
 //
 // If TRANSPOSED, the accumulators' rows are D's columns, and inputs are read by elements.
 template <class Epilogue, bool TRANSPOSED, int STRIPS, int COLUMNS, int MAX_REGISTERS, int STAGING_BYTES>

@@ -5,7 +5,8 @@
 namespace kc::gemm {
 
 // One stage's wgmmas stay in flight while the next are issued, so each stage is released a step late. `started` is called
-// once the tensor cores have work, `after_two_steps` two steps later, and `all_issued` as soon as they are free for someone else.
+// once the tensor cores have work, `after_two_steps` two steps later, and `all_issued` as soon as they are free for
+// someone else.
 template <int COUNT, class Started, class AfterTwoSteps, class AllIssued>
 KC_DEVICE void multiply(float (&acc)[SLABS][COUNT], Ring& ring, int k_tiles, int first_row, Started started, AfterTwoSteps after_two_steps,
                         AllIssued all_issued) {

@@ -21,7 +21,8 @@ KC_DEVICE void round_to_tf32(u32 (&r)[4]) {
     for (u32& each : r) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(each) : "f"(__uint_as_float(each)));
 }
 
-// acc[16, 8] += a[16, 32 bytes] * b[8, 32 bytes]^T. Lane l has acc[i] at row l / 4 + 8 * (i / 2) and column 2 * (l % 4) + i % 2.
+// acc[16, 8] += a[16, 32 bytes] * b[8, 32 bytes]^T. Lane l has acc[i] at row l / 4 + 8 * (i / 2) and column 2 * (l % 4) +
+// i % 2.
 template <class T>
 KC_DEVICE void mma(float (&acc)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 #define KC_MMA(K, TYPE)                                                                                                  \

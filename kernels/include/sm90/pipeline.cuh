@@ -117,7 +117,7 @@ struct BoxedTile {
 };
 
 // Two consumer warpgroups that work on alternate tiles take turns on the tensor cores, so that one's epilogue hides
-// behind the other's main loop. The turns also keep each from waiting on a stage more than a lap ahead.
+// behind the other's main loop. The turns also keep each from waiting on a stage more than a whole ring ahead.
 struct PingPongBarrier {
     int me;
 
