@@ -59,6 +59,15 @@ def naming_file(name: object) -> Iterator[None]:
         raise StorageError(error.errno, error.strerror or str(error), str(name)) from None
 
 
+@contextmanager
+def reading_input() -> Iterator[None]:
+    """Turn an OSError about a path that the user gave, such as a name that is too long, into an InputError."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{str(error.filename)[:200]}: {error.strerror}") from None
+
+
 class DriverError(KernelctlError):
     """A CUDA driver call failed."""
 

@@ -18,7 +18,7 @@ def parse_devices(text: str | None) -> list[int] | None:
     """Return the GPU numbers that `--devices` lists, or None for `all`."""
     if text and text.strip().lower() == "all":
         return None
-    if text is not None and not re.fullmatch(r" *[0-9]{1,3} *(, *[0-9]{1,3} *)*", text):
+    if text is not None and not re.fullmatch(r" *[0-9]{1,3} *(, *(?!0[0-9]{2})[0-9]{1,3} *)*", text):
         raise InputError(f"--devices {text}: expected `all`, or numbers such as 0,2")
     return list(dict.fromkeys(map(int, (text or "0").split(","))))
 

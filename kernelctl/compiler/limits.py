@@ -11,6 +11,7 @@ from kernelctl.errors import InputError
 
 DEADLINE_VARIABLE = "KERNELCTL_COMPILE_DEADLINE"
 DEFAULT_DEADLINE = 600.0  # seconds
+MAX_DEADLINE = 365 * 24 * 3600
 BYTES_PER_JOB = 512 << 20  # what one compiler process is expected to need
 RESERVED_BYTES = 1 << 30  # left for the main process and the one that measures
 
@@ -21,9 +22,9 @@ def default_deadline() -> float:
     """Return how many seconds one compilation may take, where the caller sets no limit."""
     text = os.environ.get(DEADLINE_VARIABLE) or DEFAULT_DEADLINE
     with suppress(ValueError):
-        if 0 < float(text) < math.inf:
+        if 0 < float(text) <= MAX_DEADLINE:
             return float(text)
-    raise InputError(f"{DEADLINE_VARIABLE}={text}: expected a number of seconds above 0")
+    raise InputError(f"{DEADLINE_VARIABLE}={text}: expected a number of seconds above 0, and at most a year")
 
 
 def default_jobs() -> int:

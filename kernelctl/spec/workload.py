@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from kernelctl.errors import InputError, unknown
+from kernelctl.errors import InputError, reading_input, unknown
 from kernelctl.files import PROFILES, expand_home
 from kernelctl.spec.document import DocValue, match
 from kernelctl.spec.manifest.model import Manifest, Problem
@@ -134,14 +134,13 @@ def parse_options(options: Sequence[str]) -> DocValue:
 
 def _split(text: str) -> list[str]:
     """Split text at the commas that are not in parentheses."""
-    parts, depth = [""], 0
-    for character in text:
+    parts, start, depth = [], 0, 0
+    for index, character in enumerate(text):
         depth += (character == "(") - (character == ")")
         if character == "," and depth <= 0:
-            parts.append("")
-        else:
-            parts[-1] += character
-    return parts
+            parts.append(text[start:index])
+            start = index + 1
+    return [*parts, text[start:]]
 
 
 def expand(manifest: Manifest, item: DocValue, so_far: int = 0) -> list[Task]:
@@ -158,6 +157,7 @@ def expand(manifest: Manifest, item: DocValue, so_far: int = 0) -> list[Task]:
     return [Task(its_own, problem, size_range=size_range) for its_own, problem, size_range in read]
 
 
+@reading_input()
 def _find_workload(subject: str) -> Path | None:
     """Return the workload file that the subject names, or None if it names a kernel."""
     path = expand_home(subject)
@@ -172,6 +172,7 @@ def _find_workload(subject: str) -> Path | None:
     return None
 
 
+@reading_input()
 def _read_workload(path: Path, load: Loader) -> list[Task]:
     """Return the tasks of a file that holds a list of rows, or the keys `format` and `problems`."""
     rows = DocValue.read(path, has_sizes=True)

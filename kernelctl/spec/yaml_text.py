@@ -22,7 +22,8 @@ _SCALARS = {
     "float": r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?",
     "merge": r"<<",
 }
-_RESOLVERS = {None: [(f"tag:yaml.org,2002:{tag}", re.compile(f"(?:{form})$")) for tag, form in _SCALARS.items()]}
+_TAG = "tag:yaml.org,2002:"
+_RESOLVERS = {None: [(_TAG + tag, re.compile(f"(?:{form})$")) for tag, form in _SCALARS.items()]}
 _MAYBE_GROUPED = re.compile(rb"[0-9](,[0-9]{3}|\.000)")
 _POINT_GROUPED = re.compile(r"[1-9][0-9]{0,2}\.000")
 _CONFLICT = re.compile(rb"^(<{7}|>{7})( |\r?$)", re.MULTILINE)
@@ -51,7 +52,7 @@ class _Dumper(yaml.CSafeDumper):
         return True
 
 
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
+_Loader.add_constructor(_TAG + "int", _Loader.construct_integer)
 
 
 def load(path: Path, has_sizes: bool = False) -> Any:
@@ -113,7 +114,7 @@ def _check_separators(data: bytes, has_sizes: bool) -> None:
 
 
 def _check_limits(data: bytes) -> None:
-    """Refuse a document that is too deep, or whose aliases expand too far, before anything is built from it."""
+    """Refuse deep nesting, aliases that expand too far and unknown tags, before anything is built from the document."""
     sizes: dict[str | None, int] = {}
     open_nodes: list[tuple[str | None, int]] = []
     total = aliased = 0
@@ -137,5 +138,15 @@ def _check_limits(data: bytes) -> None:
                 problem = f"the alias {event.anchor!r} contains itself"
             elif aliased > MAX_ALIASED:
                 problem = f"aliases expand past the limit of {MAX_ALIASED:,} values"
+        if (tag := getattr(event, "tag", None)) and not _fits_tag(event, tag):
+            problem = f"the tag {tag.replace(_TAG, '!!')} is not supported on this value"
         if problem:
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]
+
+
+def _fits_tag(event: yaml.Event, tag: str) -> bool:
+    """Return whether an explicit tag is one of YAML's core types, and the value is of that type."""
+    name = tag.removeprefix(_TAG)
+    if isinstance(event, yaml.ScalarEvent):
+        return name in ("!", "str") or (name in _SCALARS and bool(re.fullmatch(_SCALARS[name], event.value)))
+    return name in ("!", "map" if isinstance(event, yaml.MappingStartEvent) else "seq")

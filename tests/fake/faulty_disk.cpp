@@ -25,6 +25,8 @@
 
 namespace {
 
+std::atomic<long> steps;
+
 bool setting_has(const char* variable, const char* word) {
     const char* value = getenv(variable);
     return value && strstr(value, word);
@@ -57,7 +59,6 @@ int failure(int code) {
 // Counts a step, and returns the error that it must fail with, or 0. `half` runs before a kill.
 template <class File, class Half>
 int step(File file, bool takes_space, Half half) {
-    static std::atomic<long> steps;
     const char* chosen = getenv("DISK_STEP");
     if (!chosen || !is_ours(file)) return 0;
     const long past = ++steps - atol(chosen);

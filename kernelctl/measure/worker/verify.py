@@ -1,5 +1,6 @@
 """This module checks that a launch wrote what it should, all of it, and nothing else."""
 
+import io
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -10,6 +11,7 @@ import numpy as np
 
 from kernelctl.device import host_arrays, memory
 from kernelctl.device.commands import Command, enqueue, set_bytes
+from kernelctl.files import write_atomically
 from kernelctl.measure.results import Fault
 from kernelctl.measure.worker.harness import Harness
 from kernelctl.measure.worker.reference import ReferenceOutputs
@@ -95,8 +97,8 @@ class Verifier:
             name: host_arrays.download(self._addresses[name], layout) for name, layout in self._case.layouts.items()
         }
         arrays |= {f"{name}_expected": host_arrays.download(e.values, e.layout) for name, e in self._expected.items()}
-        path.parent.mkdir(parents=True, exist_ok=True)
-        np.savez(path, allow_pickle=False, **arrays)
+        np.savez(archive := io.BytesIO(), allow_pickle=False, **arrays)
+        write_atomically(path, archive.getvalue())
 
     def free(self) -> None:
         memory.free(self._findings)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from kernelctl.errors import reading_input
 from kernelctl.spec.document import DocValue
 from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.expr.parser import SymbolTable
@@ -31,6 +32,7 @@ class KernelInterface:
     scalars: Mapping[str, Scalar]
     taken: frozenset[str]
 
+    @reading_input()
     def path(self, item: DocValue, folder: bool = False) -> str:
         """Return a path relative to the kernel's folder, after checking that it exists."""
         if self.folder is not None:

@@ -5,8 +5,8 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from kernelctl.errors import InputError, unknown
-from kernelctl.files import KERNELS
+from kernelctl.errors import InputError, reading_input, unknown
+from kernelctl.files import KERNELS, expand_home
 from kernelctl.spec.document import DocValue, match
 from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.expr.parser import SymbolTable, align_variable, stride_variable, syntax, syntax_list
@@ -48,9 +48,10 @@ def built_in_kernels() -> list[str]:
     return sorted(path.parent.name for path in KERNELS.glob(f"*/{FILE_NAME}"))
 
 
+@reading_input()
 def find_manifest(name_or_folder: str | Path, relative_to: Path = Path()) -> Path:
     """Return the path of a kernel's manifest. A folder that has one wins over a built-in kernel of the same name."""
-    path = relative_to / Path(name_or_folder).expanduser()
+    path = relative_to / expand_home(name_or_folder)
     if path.name == FILE_NAME and path.is_file():
         return path
     if (path / FILE_NAME).is_file():
