@@ -80,10 +80,11 @@ def _read_index(path: Path) -> dict[str, Any]:
     if not index or index.get("sha256") != contents_hash(index):
         raise InputError(f"{path}: does not match its hash; build the bundle again")
     fields = DocValue(index, str(path)).fields(["format", "targets", "fast", "kernels", "files", "sha256"])
-    fields["kernels"].named()
+    if not fields["kernels"].named():
+        raise fields["kernels"].expected("at least one kernel")
     for target in fields["targets"].named().values():
         target.fields(["compiler"], ["status"])
-    if not all(CUBIN_FILE.fullmatch(name) for name in fields["files"].pairs()):
+    if not isinstance(index["files"], dict) or not all(map(CUBIN_FILE.fullmatch, index["files"])):
         raise fields["files"].error("names a file that is not one of the bundle's cubins")
     return index
 

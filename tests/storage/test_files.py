@@ -8,7 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
+from kernelctl.cli import main
 from kernelctl.errors import StorageError
 from kernelctl.files import LOCK_FILE, cache_folder, is_on_network, locked, locks, write_atomically
 
@@ -117,3 +119,12 @@ def test_a_network_file_system_is_told_by_its_mount(monkeypatch, kind, expected)
 def test_an_unknown_users_home_is_an_ordinary_name(monkeypatch):
     monkeypatch.setenv("KERNELCTL_CACHE", "~no-such-user/cache")
     assert cache_folder() == Path("~no-such-user/cache")
+
+
+def test_an_output_file_that_is_read_only_is_not_replaced(monkeypatch):
+    Path("schema.json").write_text("mine")
+    # Root may write to any file, so a mode would not do.
+    monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK or Path(path).is_dir())
+    finished = CliRunner().invoke(main, ["schema", "manifest", "-o", "schema.json"])
+    assert (finished.exit_code, Path("schema.json").read_text()) == (3, "mine")
+    assert "schema.json: the file is read-only; change the permissions" in finished.output

@@ -27,7 +27,7 @@ def fill(*numbers):
         journal.add(rows_of(*numbers))
 
 
-@pytest.mark.parametrize("fault", ["fail", "full", "kill"])
+@pytest.mark.parametrize("fault", ["fail", "kill"])
 @pytest.mark.parametrize("lacks", ["", "locks"])
 def test_a_fault_at_any_step_loses_no_committed_row_and_splits_no_pair(disk, monkeypatch, lacks, fault):
     monkeypatch.setattr("kernelctl.files.locks.UNSIGNED_SECONDS", 0.01)

@@ -84,6 +84,7 @@ def _serve(listener):
     for name in ("cli.tune", "cli.build", "cli.bench", "cli.report", "cli.lookup", "cli.candidates"):
         importlib.import_module(f"kernelctl.{name}")
     importlib.import_module("cuda.bindings.driver")
+    importlib.import_module("filelock")
     importlib.import_module("ml_dtypes")
     nvrtc = importlib.import_module("kernelctl.compiler.backends.nvrtc")
     nvrtc.include_folders()
