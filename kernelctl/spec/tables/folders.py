@@ -33,7 +33,7 @@ def table_folders(
     """
     folders = [Path(folder).expanduser() for folder in named] or folders_in(VARIABLE)
     for folder in folders if must_exist else ():
-        if folder != to_create and not _is_folder(folder):
+        if not _is_folder(folder) and not (to_create and to_create.resolve() == folder.resolve()):
             raise InputError(f"{folder}: no such folder of tables" + ("" if named else f", which {VARIABLE} names"))
     if named:
         return folders

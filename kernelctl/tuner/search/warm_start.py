@@ -25,7 +25,7 @@ class WarmStart:
     """A `WarmStart` knows the entries of all the tables that a run can read, and those that the run has added."""
 
     def __init__(self, folders: Sequence[Path]) -> None:
-        self._folders = list(dict.fromkeys(folders))
+        self._folders = list({folder.resolve(): folder for folder in reversed(folders)}.values())[::-1]
         self._tables: dict[str, list[Table]] = {}
         self._entries: dict[Manifest, dict[tuple[object, ...], list[Entry]]] = {}  # by config, GPU model and choices
 
