@@ -76,10 +76,10 @@ def _describe(name: str, value: Any, size: tuple[int, ...], own_type: str) -> tu
     if len(shape) == 1 and shape[0] == n:
         return "row", other_type, value
     if len(shape) > 1:  # the kernel checks a batch's axis
-        if shape[-1] == n and shape[-2] == 1 and m != 1:
-            return "row", other_type, first_row(value)
         if shape[-2] == m and (shape[-1] == n or shape[-1] == 1):
             return "matrix" if shape[-1] == n else "column", other_type, value
+        if shape[-2] == 1 and shape[-1] == n:
+            return "row", other_type, first_row(value)
     raise InputError(
         f"epilogue: »{name}« has shape {list(shape)}, which does not broadcast; expected {[m, 1]} for a column, "
         f"{[n]} for a row, {[m, n]} for a matrix"

@@ -55,6 +55,22 @@ def test_a_gradient_through_it_is_an_error_and_not_a_zero(device):
         kernelctl.load(ROW_SUMS)(x=y.detach(), weights=y.detach()[0], alpha=x[0, 0])
 
 
+def test_an_autograd_function_gives_it_a_gradient(device):
+    transpose = kernelctl.load(TRANSPOSE)
+
+    class Transpose(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return transpose(x=x)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return transpose(x=gradient.contiguous())
+
+    x, w = torch.rand(3, 4, device=device, requires_grad=True), torch.rand(4, 3, device=device)
+    assert torch.equal(torch.autograd.grad((Transpose.apply(x) * w).sum(), x)[0], w.T)
+
+
 def test_shapes_are_any_expression_of_symbolic_sizes():
     folder = copy_kernel(SCALE)
     edit(folder / "kernel.yaml", "{n: int}", "{n: int, halves: {type: int, default: 'cdiv(n, 2)'}, extra: [0, 1]}")

@@ -292,6 +292,16 @@ def test_the_compilers_own_cuda_graphs_replay_it(function, monkeypatch):
             assert_same((compiled(*inputs), inputs), (wanted, twins))
 
 
+def test_m_may_depend_on_the_data(runner):
+    def selected(x, w, mask):
+        return ops.gemm(x[mask], w), ops.gemm(rows := x[mask], w, epilogue="acc * r + bias", r=rows, bias=w[0])
+
+    x = Inputs(runner.device, 7)
+    inputs = x.normal(7, 64), x.normal(64, 64), x.f32(7) > 0
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_same(torch.compile(selected, fullgraph=True, backend=runner.backend)(*inputs), selected(*inputs))
+
+
 def test_a_number_that_changes_is_not_frozen(runner):
     def scaled(a, b, alpha):
         return ops.gemm(a, b, epilogue="alpha * acc", alpha=alpha)
