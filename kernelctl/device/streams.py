@@ -1,6 +1,7 @@
 """This module wraps streams, events and graphs. A stream is its raw handle."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from kernelctl.device.driver import api, call
@@ -30,6 +31,19 @@ def order_after(stream: int, earlier: int) -> None:
     call("cuEventRecord", event, earlier)
     call("cuStreamWaitEvent", stream, event, 0)
     call("cuEventDestroy", event)
+
+
+@contextmanager
+def ordered_with(stream: int, others: Iterable[int]) -> Iterator[None]:
+    """Put the work that is enqueued on `stream` inside the block after the others' work so far, and before the rest."""
+    others = set(others) - {stream}
+    if others and capture_id(stream) is not None:  # a graph cannot wait for work outside it
+        others = {other for other in others if capture_id(other) is not None}
+    for other in others:
+        order_after(stream, other)
+    yield
+    for other in others:
+        order_after(other, stream)
 
 
 class Event:

@@ -8,9 +8,9 @@ from kernelctl.device.context import context_for
 from kernelctl.errors import InputError, unknown
 from kernelctl.runtime import signature
 from kernelctl.runtime.allocation import allocator
-from kernelctl.runtime.interop import READERS, has_memory, is_torch, read, torch_stream_getter
+from kernelctl.runtime.interop import View, has_memory, is_torch, read, torch_stream_getter
 from kernelctl.runtime.overlap import is_same_view, overlap
-from kernelctl.runtime.prepared_call import MAX_BINDINGS, PreparedCall
+from kernelctl.runtime.prepared_call import PreparedCall
 from kernelctl.spec import batching
 from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.manifest.model import Manifest
@@ -25,13 +25,14 @@ class CheckedCall:
     stream, so that is left to the `PreparedCall`s.
     """
 
-    def __init__(self, manifest: Manifest, arguments: Mapping[str, Any], stream: int | None, sms: int | None) -> None:
+    def __init__(
+        self, manifest: Manifest, arguments: Mapping[str, Any], views: Mapping[str, View], sms: int | None
+    ) -> None:
         known = [*manifest.tensors, *manifest.scalars, *manifest.problem]
         for name in arguments.keys() - known:
             raise InputError(f"{manifest.name}: {unknown('argument', name, known)}")
         given = {name: value for name, value in arguments.items() if value is not None}
-        tensors = {name: value for name, value in given.items() if name in manifest.tensors}
-        views = {name: READERS[type(value)](value, stream) for name, value in tensors.items()}
+        tensors = {name: given[name] for name in views}
         infos = {name: view[1] for name, view in views.items()}
         batched = batching.with_batch_axes(manifest, infos)
         device = signature.common_device(manifest.name, batched)
@@ -51,13 +52,12 @@ class CheckedCall:
         from_torch = [name for name, value in tensors.items() if is_torch(value)]
         self.current_stream = torch_stream_getter() if from_torch else None
         self.versioned = [name for name in from_torch if name in self.outputs]  # autograd must learn of these writes
-        self.increment_version: Any = sys.modules["torch"].autograd.graph.increment_version if from_torch else None
+        self.increment_version: Any = sys.modules["torch"]._C._increment_version if from_torch else None
         self.prepared: dict[object, PreparedCall] = {}  # by the stream's green context, if it has one
-        self.valid_buffers: set[tuple[int, ...]] = set()
         self._nbytes = {name: layouts[name].nbytes for name in tensors if layouts[name].count}
 
     def check_buffers(self, tensors: Mapping[str, Any], addresses: Mapping[str, int]) -> None:
-        """Refuse a tensor that has no memory, and an output that overlaps another tensor. Remember a valid set."""
+        """Refuse a tensor that has no memory, and an output that overlaps another tensor."""
         kernel, nbytes = self.case.manifest.name, self._nbytes
         for name, size in nbytes.items():
             if not has_memory(tensors[name], addresses[name], size):
@@ -68,9 +68,6 @@ class CheckedCall:
             for other, size in nbytes.items():
                 if other != output and start - size < addresses[other] < end:
                     self._check_pair(output, other, addresses)
-        if len(self.valid_buffers) >= MAX_BINDINGS:
-            self.valid_buffers.clear()
-        self.valid_buffers.add(tuple(addresses.values()))
 
     def _check_pair(self, output: str, other: str, addresses: Mapping[str, int]) -> None:
         manifest, layouts = self.case.manifest, self.case.layouts
@@ -108,5 +105,5 @@ class CheckedCall:
             if is_near and overlap(address, used, addresses[name], self.case.layouts[name]):
                 raise InputError(f"{prepared.label}: the workspace overlaps {name}")
         if is_torch(workspace):
-            sys.modules["torch"].autograd.graph.increment_version(workspace)
+            sys.modules["torch"]._C._increment_version((workspace,))
         return address

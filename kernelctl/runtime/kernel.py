@@ -6,18 +6,18 @@ import threading
 import weakref
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from kernelctl.compiler.cubin import Cubin
 from kernelctl.device.context import context_for, current_id, green_context
-from kernelctl.device.streams import LEGACY_STREAM, PER_THREAD_STREAM, capture_id, order_after
+from kernelctl.device.streams import LEGACY_STREAM, PER_THREAD_STREAM, ordered_with
 from kernelctl.errors import DriverError, InputError, during
 from kernelctl.pytorch.routing import call_custom_op, constant_when_traced, needs_custom_op
 from kernelctl.runtime import signature
 from kernelctl.runtime.call_recorder import Recorder
 from kernelctl.runtime.checked_call import CheckedCall
 from kernelctl.runtime.executable import Executable
-from kernelctl.runtime.interop import READERS, stream_handle
+from kernelctl.runtime.interop import READERS, View, stream_handle
 from kernelctl.runtime.kernel_store import KernelStore
 from kernelctl.runtime.prepared_call import PreparedCall
 from kernelctl.runtime.select.selector import Selection
@@ -27,7 +27,11 @@ from kernelctl.spec.plan import units_of
 from kernelctl.spec.problem import FULL_ALIGNMENT, Case, read_problem
 from kernelctl.spec.target import GpuModel
 
-MAX_SHAPES = 16384  # remembered for one kernel
+MAX_REMEMBERED = 16384  # shapes, and sets of buffers, for one kernel
+
+T = TypeVar("T")
+# A valid call, its tensors' addresses, and the streams that their libraries name.
+_CheckedBuffers = tuple[CheckedCall, dict[str, int], tuple[int, ...]]
 
 
 class Kernel:
@@ -38,6 +42,7 @@ class Kernel:
         self._recorder = recorder
         self._manifest = store.manifest
         self._calls: dict[tuple[Any, ...], CheckedCall] = {}
+        self._buffers: dict[tuple[Any, ...], _CheckedBuffers] = {}
         self._lock = threading.RLock()
         self._custom_op: str | None = None
         self._serial = str(next(_serials))  # text, which torch.compile never takes for a dynamic size
@@ -103,7 +108,7 @@ class Kernel:
     def _run(self, arguments: dict[str, Any], stream: Any, workspace: Any, sms: int | None) -> Any:
         """Enqueue the kernel without torch's dispatcher, and add the outputs that it allocates to `arguments`.
 
-        This is the hot path. A call with shapes and buffers seen before costs a few dictionary look-ups.
+        This is the hot path. A call on buffers seen before reads its tensors, and then only looks things up.
         """
         manifest = self._manifest
         tensors = manifest.tensors
@@ -111,68 +116,59 @@ class Kernel:
         if stream is not None:
             stream = stream_handle(stream)
         key: list[Any] = [context_id, sms]
-        addresses: dict[str, int] = {}
-        scalars: dict[str, Any] = {}
-        producers: list[int] = []
         try:
             for name, value in arguments.items():
                 if value is None:
                     continue
                 if name in tensors:
                     kind = type(value)
-                    address, info, producer = READERS[kind](value, stream)
-                    addresses[name] = address
-                    key += (name, kind, info, address % FULL_ALIGNMENT)
-                    if producer is not None:
-                        producers.append(producer or LEGACY_STREAM)
-                elif name in manifest.scalars:
-                    scalars[name] = value
-                else:
-                    key += (name, value)
+                    key.append((name, kind, READERS[kind](value, stream)))
+                elif name not in manifest.scalars:
+                    key.append((name, None, value))
         except InputError as error:
             raise InputError(f"{manifest.name}: {name} {error}") from None
-        call = self._calls.get(tuple(key)) or self._check(tuple(key), arguments, stream, sms)
-        if tuple(addresses.values()) not in call.valid_buffers:
-            call.check_buffers(arguments, addresses)
-        if manifest.scalars:
-            scalars = self._all_scalars(scalars)
+        call, addresses, producers = self._buffers.get(tuple(key)) or self._check(tuple(key), arguments, sms)
+        scalars = self._scalars(arguments) if manifest.scalars else {}
 
         context = call.context
         if stream is not None:
-            producers = []  # a caller who names the stream has ordered the work
+            producers = ()  # a caller who names the stream has ordered the work
         elif call.current_stream:
             stream = call.current_stream(context.ordinal) or LEGACY_STREAM
         else:
             stream = producers[0] if producers else LEGACY_STREAM
         if call.allocators:
+            addresses = addresses.copy()
             for name, allocate in call.allocators.items():
                 output = arguments[name] = allocate(stream)
                 addresses[name] = READERS[type(output)](output, stream)[0]
         if context.id == context_id and not producers:
             self._launch(call, addresses, scalars, stream, workspace, sms)
         else:
-            with context.entered():
-                others = set(producers) - {stream}
-                if others and capture_id(stream) is not None:  # a graph cannot wait for work outside it
-                    others = {other for other in others if capture_id(other) is not None}
-                for other in others:
-                    order_after(stream, other)
+            with context.entered(), ordered_with(stream, producers):
                 self._launch(call, addresses, scalars, stream, workspace, sms)
-                for other in others:  # its library will go on to read, overwrite or free the tensor there
-                    order_after(other, stream)
-        if call.versioned:
-            call.increment_version([arguments[name] for name in call.versioned])
+        for name in call.versioned:
+            call.increment_version((arguments[name],))
         outputs = call.outputs
         return arguments[outputs[0]] if len(outputs) == 1 else tuple(arguments[name] for name in outputs)
 
-    def _check(
-        self, key: tuple[Any, ...], arguments: dict[str, Any], stream: int | None, sms: int | None
-    ) -> CheckedCall:
-        call = CheckedCall(self._manifest, arguments, stream, sms)
-        if len(self._calls) >= MAX_SHAPES:
-            self._calls.clear()
-        self._calls[key] = call
-        return call
+    def _check(self, key: tuple[Any, ...], arguments: dict[str, Any], sms: int | None) -> _CheckedBuffers:
+        """Check a call on new buffers, and remember it. Its shapes are checked only if they are new too."""
+        views: dict[str, View] = {}
+        shapes = list(key[:2])
+        for name, kind, value in key[2:]:
+            if kind:
+                address, info, _ = views[name] = value
+                shapes.append((name, kind, info, address % FULL_ALIGNMENT))
+            else:
+                shapes.append((name, value))
+        call = self._calls.get(tuple(shapes))
+        if call is None:
+            call = _remember(self._calls, tuple(shapes), CheckedCall(self._manifest, arguments, views, sms))
+        addresses = {name: view[0] for name, view in views.items()}
+        call.check_buffers(arguments, addresses)
+        producers = tuple([view[2] or LEGACY_STREAM for view in views.values() if view[2] is not None])
+        return _remember(self._buffers, key, (call, addresses, producers))
 
     def _launch(
         self,
@@ -213,17 +209,25 @@ class Kernel:
     def _problem(self, values: Mapping[str, Any]) -> Problem:
         return read_problem(self._manifest, DocValue(signature.spelled(self._manifest, values), self._manifest.name))
 
-    def _all_scalars(self, given: dict[str, Any]) -> dict[str, float]:
+    def _scalars(self, given: dict[str, Any]) -> dict[str, float]:
         """Return every scalar of the manifest as a float, with defaults filled in."""
         scalars = {}
         for name, scalar in self._manifest.scalars.items():
-            if (value := given.get(name, scalar.default)) is None:
+            value = scalar.default if given.get(name) is None else given[name]
+            if value is None:
                 raise InputError(f"{self._manifest.name}: {name} is missing")
             try:
                 scalars[name] = float(value)
             except (TypeError, ValueError):
                 raise InputError(f"{self._manifest.name}: {name} must be a number, not {value!r}") from None
         return scalars
+
+
+def _remember(cache: dict[Any, T], key: object, value: T) -> T:
+    if len(cache) >= MAX_REMEMBERED:
+        cache.clear()
+    cache[key] = value
+    return value
 
 
 _serials = itertools.count()
