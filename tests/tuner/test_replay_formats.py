@@ -104,8 +104,9 @@ def test_a_kernel_tuner_cache_is_read_and_its_illegal_configs_are_never_tried(sa
     assert {row for seed in range(8) for row in replay(found, 3, seed)} == {0, 2, 3, 4}
 
 
-def test_a_spreadsheets_empty_rows_and_columns_are_no_configs():
-    found = read(b"\r\na, Time_ms,\r\n1,2.5,\r\n  \r\n,,\r\n2,,\r\n", "space.csv")
+@pytest.mark.parametrize("delimiter", [b",", b";", b"\t"])
+def test_a_spreadsheets_empty_rows_and_columns_are_no_configs(delimiter):
+    found = read(b"\r\na, Time_ms,\r\n1,2.5,\r\n  \r\n,,\r\n2,,\r\n".replace(b",", delimiter), "space.csv")
     assert (found.columns, found.times) == ([[1, 2]], [2.5, None])
 
 

@@ -70,9 +70,9 @@ def read_recorded_space(path: Path) -> RecordedSpace:
     try:
         if data.startswith(b"\x1f\x8b"):
             data = read_limited(gzip.GzipFile(fileobj=io.BytesIO(data)), MAX_BYTES, f"{path}, unpacked")
-        data = data.removeprefix(codecs.BOM_UTF8).rstrip()
+        data = data.removeprefix(codecs.BOM_UTF8)
         is_json = data.lstrip().startswith(b"{") or ".json" in path.name.lower()
-        for row in _json_rows(data, path) if is_json else _csv_rows(data.decode(), path):
+        for row in _json_rows(data.rstrip(), path) if is_json else _csv_rows(data.decode(), path):
             if len(rows) == MAX_ROWS:
                 raise InputError(f"{path}: more than the limit of {MAX_ROWS:,} configs")
             rows.append(row)
@@ -90,11 +90,12 @@ def read_recorded_space(path: Path) -> RecordedSpace:
 
 def _csv_rows(text: str, path: Path) -> Iterator[_Row]:
     """Yield the rows of CSV that has a column for each tunable, and `time_ms`, which is empty for a failure."""
-    reader = csv.reader(io.StringIO(text, newline=""))
+    delimiter = max(",;\t", key=text.lstrip("\r\n ").partition("\n")[0].count)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
     lines = (cells for line in reader if any(cells := [cell.strip() for cell in line]))
     header = [TIME if match(name, [TIME]) else name for name in next(lines, [])]
     if header.count(TIME) != 1 or sum(map(bool, header)) < 2:
-        raise InputError(f"{path}: the header must name the tunables and one column {TIME}, separated by commas")
+        raise InputError(f"{path}: the header must name the tunables and one column {TIME}, on the first line")
     for cells in lines:
         where = f"{path}: line {reader.line_num}"
         if len(cells) != len(header):
