@@ -20,7 +20,7 @@ from kernelctl.spec.expr.tree import Undefined
 from kernelctl.spec.manifest.reader import built_in_kernels, find_manifest, load_manifest, read_manifest
 from kernelctl.spec.manifest.specialize import for_text
 from kernelctl.spec.problem import Case, read_problem
-from kernelctl.spec.space import defaults, plan_or_rejection
+from kernelctl.spec.space import defaults, plan_or_reason
 from kernelctl.spec.tables.folders import SHIPPED
 from kernelctl.spec.tables.table import read_table
 from kernelctl.spec.workload import benchmark_sizes, resolve_tasks
@@ -61,7 +61,7 @@ def plan_defaults(manifest):
     sizes = {name: key.choices[0] if key.choices else 128 for name, key in manifest.problem.items() if not key.default}
     case = Case.nominal(manifest, read_problem(manifest, DocValue(sizes, "problem")), H100)
     case.work()
-    return [plan_or_rejection(case, candidate) for candidate in defaults(manifest, H100.target)]
+    return [plan_or_reason(case, candidate) for candidate in defaults(manifest, H100.target)]
 
 
 def test_fuzz_the_text_of_manifests():
@@ -88,7 +88,7 @@ def test_fuzz_tables(as_text):
 
     def read(content):
         found = read_table(gemm, DocValue.read(saved("table", content)) if as_text else DocValue(content, "table"))
-        found.text()
+        found.to_json()
         lookup = JitStore(gemm, [found]).lookup
         for problem in problems[1:3]:
             next(iter(lookup.choices(Case.nominal(gemm, problem | {"m": 77}, H100), H100, None)), None)
