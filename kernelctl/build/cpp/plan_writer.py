@@ -124,4 +124,5 @@ def _rules(rules: Sequence[Rule], cpp: CppExprWriter, leave: str) -> list[str]:
 
 
 def _function(head: str, cpp: CppExprWriter, body: list[str]) -> list[str]:
-    return [f"inline {head} {{", *(f"    {line}" for line in [*cpp.lets.values(), *body]), "}"]
+    """Return a function's lines. It runs once for each shape, and marking it cold saves much time in the compiler."""
+    return [f"[[gnu::cold]] inline {head} {{", *(f"    {line}" for line in [*cpp.lets.values(), *body]), "}"]
