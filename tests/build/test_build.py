@@ -254,7 +254,7 @@ def test_require_measured_lists_what_is_missing_estimated_or_unverified(cli, tun
         ("{m: 70, n: 50}", "{m: 70000000, n: 50}", "the entry for m=70000000 n=50"),
         ("m: 71", "m: 70", "entries[1]: a second entry for m=70 n=50"),
         ("entries:", "<<<<<<< HEAD\nentries:", "line 6: merge-conflict marker"),
-        ("format: 1", "format: 3", "format 3 is newer"),
+        ("format: 1", "format: 99", "format 99 is newer"),
         (f"gpu: {H100.name}\ntarget: sm90", "gpu: a100\ntarget: sm80", f"is for a100 (sm80), not {H100.name}"),
     ],
 )

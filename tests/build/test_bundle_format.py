@@ -98,7 +98,12 @@ def test_a_bundle_holds_no_path_and_is_the_same_wherever_its_sources_lie(cli, tm
             "odd": shared | {"Include": f"{project}/pad1", "flags": [f"-I{project}"]},
         }
         manifest["tensors"]["x"] = {"type": "in f32[m, n]", "fill": hook}
-        manifest |= {"reference": hook, "inputs": hook, "peers": {"numpy": hook}, "data": [f"{project}/pad0/pad.h"]}
+        manifest |= {
+            "reference": hook,
+            "inputs": hook,
+            "peers": {"numpy": hook},
+            "data": [f"../../{project.name}/pad0/pad.h"],
+        }
         (kernel / "kernel.yaml").write_text(yaml.safe_dump(manifest, sort_keys=False))
         cli("build", kernel, "--target", "sm90", "--out", "bundle")
         built.append({path: path.read_bytes() for path in Path("bundle").rglob("*.*")})

@@ -198,7 +198,7 @@ def test_cpp_and_python_choose_and_launch_alike(cli, fake, monkeypatch):
             except kernelctl.InputError:
                 expected.append(None)
             else:
-                plain = all(not t or (t[0] % 256 == 0 and t[1].size_range == t[1].count) for t in tensors.values())
+                plain = all(not t or (t[0] % 256 == 0 and t[1].span == t[1].count) for t in tensors.values())
                 said = kernels[name].explain(**problem, sms=sms) if plain and record else None
                 expected.append(
                     (said and f"{said['source']} {said['variant']} {describe(said['config'])}", "".join(record))
