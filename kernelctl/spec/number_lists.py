@@ -12,16 +12,25 @@ def ambiguous_comma(text: str, has_sizes: bool = True) -> str | None:
     """Return a message if a comma in this list may be a thousands separator, or else None.
 
     Three digits with a leading zero always may. In a list of sizes, so may a comma whose removal gives a much rounder
-    number, unless the list shows that its author writes thousands without separators.
+    number, unless it is within an even sweep, or the list has a larger number that is written without separators.
     """
     for found in _GROUPS.finditer(text):
         high, low = found.groups()
-        if low.startswith("0") or (has_sizes and _is_rounder_joined(high, low) and not _UNGROUPED.search(text)):
+        is_suspect = has_sizes and _is_rounder_joined(high, low) and not _is_in_a_sweep(text, found)
+        if low.startswith("0") or (is_suspect and not _UNGROUPED.search(text)):
             return (
                 f"the comma in {high},{low} may be a thousands separator, but commas separate values; "
                 f"write {high}{low} for one number, or '{int(high)}, {int(low)}' with a space for two"
             )
     return None
+
+
+def _is_in_a_sweep(text: str, pair: re.Match[str]) -> bool:
+    """Return whether a number beside the pair continues it by the same step, as in 102,103,104."""
+    high, low = map(int, pair.groups())
+    before = re.findall(r"[0-9]+", text[max(pair.start() - 8, 0) : pair.start()])[-1:]
+    after = re.findall(r"[0-9]+", text[pair.end(2) : pair.end(2) + 8])[:1]
+    return before == [str(2 * high - low)] or after == [str(2 * low - high)]
 
 
 def _is_rounder_joined(high: str, low: str) -> bool:

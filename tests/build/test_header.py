@@ -41,6 +41,7 @@ from kernelctl.spec.expr.tree import Undefined
 from kernelctl.spec.manifest.model import describe
 from kernelctl.spec.manifest.reader import load_manifest
 from kernelctl.spec.problem import Layout
+from kernelctl.spec.tables.rejection import Rejection
 from kernelctl.spec.target import find_target
 
 WORKSPACE, WORKSPACE_BYTES = 1 << 46, 1 << 40
@@ -84,6 +85,11 @@ def write_tables():
     sums = [entry(row_sums, {"m": 100, "biased": b}, BLOCK=128, SPLITS=4) for b in (0, 1)]
     sums += [entry(row_sums, {"m": m, "n": 70}, SPLITS=splits) for m, splits in (("1..50", 1), ("51..900", 2))]
     write_table(row_sums, sums, batch_invariant=True)
+    # These configs were wrong somewhere, so they serve only their own entries. The second is wrong along one range.
+    wrong = [entry(gemm, problem(5), "wgmma_swapped", SPLIT_K=4), entry(gemm, problem(7), "mma", SPLIT_K=2)]
+    rejected = [Rejection(each.problem, each.candidate, "wrong_value") for each in wrong]
+    write_table(gemm, [entry(gemm, problem(128), **plain, SPLIT_K=3)], rejected=rejected)
+    write_table(row_sums, sums[:1], rejected=[Rejection(sums[0].problem | {"m": 99}, sums[0].candidate, "unwritten")])
 
 
 def random_call(rng):

@@ -7,12 +7,25 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from support import H100, ROW_SUMS, TRANSPOSE, copy_kernel, entry, simulated, sizes, to_device, to_host, write_table
+from support import (
+    H100,
+    ROW_SUMS,
+    TRANSPOSE,
+    copy_kernel,
+    edit,
+    entry,
+    simulated,
+    sizes,
+    to_device,
+    to_host,
+    write_table,
+)
 from support.gpu_checks import case_here
 
 import kernelctl
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.errors import InputError, KernelctlError
+from kernelctl.runtime.loading import open_store
 from kernelctl.spec.manifest.hooks import call_hook, constants
 from kernelctl.spec.manifest.reader import load_manifest
 from kernelctl.spec.plan import IllegalConfig, make_plan
@@ -135,3 +148,29 @@ def test_configs_that_are_marked_alike_give_the_same_bits(name):
     unordered = found.pop(None)
     assert {order: len(results) for order, results in found.items()} == dict.fromkeys(found, 1)
     assert unordered.difference(*found.values())  # so a change of order does show
+
+
+def test_marks_that_are_false_are_found_by_comparing_bits(any_cli):
+    """Every config claims one order, though the number of splits changes it."""
+    kernel = copy_kernel(ROW_SUMS, summation={}, consider=["SPLITS == 4 and RESETS"], default={"SPLITS": 1})
+    edit(kernel / "kernel.yaml", "- n % SPLITS == 0", "- n % SPLITS == 0 and (SPLITS > 1 or m > 100)")
+    done = any_cli("tune", kernel, *sizes(m="8,500"), "--batch-invariant", "--tables", "tables", status=1)
+    assert "are marked as adding alike, but" in done.stderr
+    assert not list(Path().glob("tables/*/*.yaml"))
+
+
+def test_an_epilogue_keeps_the_plain_kernels_guarantee_from_tables_and_from_a_bundle(cli, monkeypatch):
+    gemm, layer = load_manifest("gemm"), {"n": 4096, "k": 4096}
+    write_table(gemm, [entry(gemm, layer | {"m": 4096})], batch_invariant=True)
+    cli("build", "gemm", "--tables", "tables", "--out", "bundle")
+
+    def splits_of_k():
+        store = open_store("gemm", [], None, "bias_gelu")
+        cases = (entry(store.manifest, layer | {"m": m}).case(store.manifest) for m in (1, 16, 4096))
+        return {next(store.lookup.choices(case, H100, None)).candidate.config["SPLIT_K"] for case in cases}
+
+    assert len(splits_of_k()) > 1
+    for variable, folder in (("KERNELCTL_TABLES", "tables"), ("KERNELCTL_BUNDLE", "bundle")):
+        with monkeypatch.context() as patch:
+            patch.setenv(variable, folder)
+            assert splits_of_k() == {1}
