@@ -1,0 +1,1 @@
+"""This package reads CUDA sources with libclang: their kernels, their tunables and how they are launched."""
