@@ -75,9 +75,11 @@ class Worker:
         return result
 
     def stop(self) -> None:
-        """Kill the child, if there is one."""
+        """Kill the child, if there is one, and the processes that it started."""
         child, self._child = self._child, None
         if child:
+            with suppress(ProcessLookupError):
+                os.killpg(child[0].pid, signal.SIGKILL)
             child[0].kill()
             child[0].wait()
 
@@ -154,7 +156,8 @@ def _serve(connection: Connection) -> None:
             while True:
                 requests.put(connection.recv())
         except (EOFError, OSError):
-            pass
+            with suppress(ProcessLookupError):
+                os.killpg(os.getpid(), signal.SIGKILL)  # this process, and any that it started
         except Exception:
             traceback.print_exc()
         os._exit(1)

@@ -37,6 +37,7 @@ definitions:
     properties: &program
       <<: *launch
       extends: {<<: *name, description: "A sibling whose keys this one inherits. let, defines and tensor_maps merge."}
+      compiler: {enum: [nvrtc, nvcc], description: nvcc builds sources that have host code. The default is nvrtc.}
       include: {<<: *texts, description: Folders of headers.}
       flags: {<<: *texts, description: Compiler options.}
       defines:

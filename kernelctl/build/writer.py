@@ -29,7 +29,7 @@ def write_bundle(folder: Path, kernels: Sequence[BundledKernel], namespace: str,
     header = render_header(for_cuda, namespace, fast).encode() if for_cuda else None
     index = {
         "format": FORMAT,
-        "targets": {each.target: _target_json(each.target) for kernel in kernels for each in kernel.coverage},
+        "targets": _targets_json(kernels),
         "fast": fast,
         "kernels": {kernel.manifest.name: _kernel_json(kernel) for kernel in kernels},
         "files": {name: digest(image) for name, image in sorted(cubins.items())},
@@ -81,8 +81,16 @@ def _file_of(cubin: Cubin) -> str:
     return f"cubins/{cubin.hash}.cubin"
 
 
-def _target_json(target: str) -> dict[str, str]:
-    return {"compiler": compiler_for(target), **({} if target in targets() else {"status": "compiled, never run"})}
+def _targets_json(kernels: Sequence[BundledKernel]) -> dict[str, dict[str, str]]:
+    """Return each target with the compilers that built its cubins."""
+    compilers: dict[str, set[str]] = {each.target: set() for kernel in kernels for each in kernel.coverage}
+    for candidate, _, target in (config for kernel in kernels for config in kernel.configs()):
+        compilers.get(target, set()).add(compiler_for(target, candidate.variant))
+    never_run = {"status": "compiled, never run"}
+    return {
+        target: {"compiler": ", ".join(sorted(names)), **({} if target in targets() else never_run)}
+        for target, names in compilers.items()
+    }
 
 
 def _kernel_json(kernel: BundledKernel) -> dict[str, Any]:

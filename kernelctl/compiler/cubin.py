@@ -4,7 +4,7 @@ import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -54,6 +54,7 @@ class Cubin:
     image: bytes
     resources: Resources
     is_cacheable: bool = True  # false if the compiler read a header that the cache key does not cover
+    library_headers: tuple[tuple[str, str], ...] = field(default=(), compare=False)  # see `cache`
 
     @cached_property
     def hash(self) -> str:

@@ -20,7 +20,7 @@ class CompileRequest:
     """A `CompileRequest` holds all the inputs of one compilation."""
 
     backend: str  # a key of `BACKENDS`
-    version: str  # the back end's name and version
+    version: str  # the back end's name and version, and what it says of its installation
     sources: Snapshot
     entry: str
     options: tuple[str, ...]
@@ -55,8 +55,13 @@ class Compiler(Protocol):
     Only `compile` runs in a child process. The others run in the application's, so they must not start a compilation.
     """
 
+    NEEDS_FOLDER: bool  # whether `compile` is given an empty folder, which is removed however it ends
+
     def version(self) -> str:
         """Return the compiler's name and full version, such as `nvrtc 13.0.88`. Raise MachineError if it is missing."""
+
+    def installation(self) -> str:
+        """Return whatever else on this machine decides a result. It is part of the cache key, and is not recorded."""
 
     def options(self, target: Target, debug: bool) -> list[str]:
         """Return the options that come before a variant's flags. Raise MachineError if the target is unsupported."""
@@ -67,5 +72,5 @@ class Compiler(Protocol):
     def stand_in_headers(self) -> Mapping[str, str]:
         """Return the text of each standard header that the compiler lacks."""
 
-    def compile(self, request: CompileRequest) -> Cubin | CompileFailure:
-        """Compile a request. If that read a header outside its snapshot and the toolkit, mark it not cacheable."""
+    def compile(self, request: CompileRequest, folder: Path | None) -> Cubin | CompileFailure:
+        """Compile a request. If that read a header that the key misses, list it or mark the result not cacheable."""

@@ -5,6 +5,10 @@ none of that reaches the application.
 """
 
 import os
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from kernelctl.compiler import cache
 from kernelctl.compiler.backends import BACKENDS
@@ -25,10 +29,10 @@ class _Child:
     def __init__(self, low_priority: bool) -> None:
         self._low_priority = low_priority
 
-    def compile(self, request: CompileRequest) -> Cubin | CompileFailure:
+    def compile(self, request: CompileRequest, folder: Path | None) -> Cubin | CompileFailure:
         if self._low_priority:
             os.setpriority(os.PRIO_PROCESS, 0, 19)
-        return BACKENDS[request.backend].compile(request)
+        return BACKENDS[request.backend].compile(request, folder)
 
 
 class CompilerProcess:
@@ -47,7 +51,7 @@ class CompilerProcess:
         crashed = False
         for _ in range(MAX_ATTEMPTS):
             try:
-                result: Cubin | CompileFailure = self._worker.call("compile", request, deadline=self._deadline)
+                result = self._attempt(request)
             except WorkerTimeout:
                 remedy = f"--compile-deadline or {DEADLINE_VARIABLE} raises the limit"
                 return CompileFailure(f"compiling timed out after {self._deadline:g} s; {remedy}", is_cacheable=False)
@@ -60,10 +64,19 @@ class CompilerProcess:
                     break
             else:
                 cache.store(request.key, result)
-                return result
+                return replace(result, library_headers=())
         raise MachineError(
             f"the compiler keeps being killed from outside: {cause}; if memory ran out, lower --jobs or raise the limit"
         )
+
+    def _attempt(self, request: CompileRequest) -> Cubin | CompileFailure:
+        result: Cubin | CompileFailure
+        with ExitStack() as stack:
+            folder = None
+            if BACKENDS[request.backend].NEEDS_FOLDER:  # this process removes it, since the child may be killed
+                folder = Path(stack.enter_context(TemporaryDirectory(prefix="kernelctl-", ignore_cleanup_errors=True)))
+            result = self._worker.call("compile", request, folder, deadline=self._deadline)
+        return result
 
     def close(self) -> None:
         """End the process. Another thread may be waiting in `compile`."""

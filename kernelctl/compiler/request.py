@@ -3,7 +3,7 @@
 from contextlib import closing
 
 from kernelctl.compiler import cache
-from kernelctl.compiler.backends import BACKENDS, default_backend
+from kernelctl.compiler.backends import BACKENDS, backend_name
 from kernelctl.compiler.cache import CompileFailure
 from kernelctl.compiler.cubin import Cubin
 from kernelctl.compiler.flags import split_flags
@@ -12,13 +12,14 @@ from kernelctl.compiler.param_overrides import OverrideGuard
 from kernelctl.compiler.process import CompilerProcess
 from kernelctl.compiler.sources import HeaderSearch, paths_in, take_snapshot
 from kernelctl.compiler.struct_checks import layout_checks
+from kernelctl.spec.manifest.model import Variant
 from kernelctl.spec.plan import CompileUnit
 from kernelctl.spec.target import all_targets
 
 
-def compiler_for(target: str) -> str:
-    """Return the name and version of the compiler that builds for a target."""
-    return BACKENDS[default_backend(all_targets()[target])].version()
+def compiler_for(target: str, variant: Variant) -> str:
+    """Return the name and version of the compiler that builds a variant for a target."""
+    return BACKENDS[backend_name(all_targets()[target], variant.compiler)].version()
 
 
 class RequestBuilder:
@@ -31,9 +32,9 @@ class RequestBuilder:
     def __call__(self, unit: CompileUnit) -> CompileRequest:
         """Return the request for a unit."""
         target, flags = all_targets()[unit.target], split_flags(unit.flags)
-        backend = default_backend(target)
+        backend = backend_name(target, unit.compiler)
         compiler = BACKENDS[backend]
-        version, toolkit = compiler.version(), compiler.include_folders()
+        version, toolkit = compiler.version() + compiler.installation(), compiler.include_folders()
         options = (*compiler.options(target, self._debug), *flags.options)
         folders, named = (*unit.include, *flags.folders), paths_in([*unit.defines, *flags.options])
         key = (backend, unit.folder, unit.source, unit.headers, folders, flags.pre_includes, named)

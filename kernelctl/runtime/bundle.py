@@ -15,7 +15,7 @@ from kernelctl.files import digest, locked
 from kernelctl.runtime.kernel_store import KernelStore
 from kernelctl.runtime.select.lookup import Lookup
 from kernelctl.spec.document import DocValue
-from kernelctl.spec.manifest.model import Candidate, Manifest, Problem, describe
+from kernelctl.spec.manifest.model import Candidate, Manifest, Problem, Variant, describe
 from kernelctl.spec.manifest.reader import FILE_NAME, load_manifest, read_manifest
 from kernelctl.spec.plan import CompileUnit
 from kernelctl.spec.tables.table import read_table
@@ -150,8 +150,9 @@ class BundleStore(KernelStore):
         if bundle.index["fast"]:
             self._warn("fast", f"{bundle.folder} was built with --fast, so its configs are not the tuned ones")
 
-    def compiler(self, target: str) -> str:
-        return str(self._bundle.index["targets"][target]["compiler"])
+    def compiler(self, target: str, variant: Variant) -> str:
+        used = str(self._bundle.index["targets"][target]["compiler"]).split(", ")
+        return next((name for name in used if name.startswith(variant.compiler)), used[0])
 
     def cubin(self, unit: CompileUnit) -> Cubin | CompileFailure:
         return self._cubins.get(unit.label) or CompileFailure("the bundle has no cubin for it")

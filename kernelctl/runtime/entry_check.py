@@ -12,13 +12,14 @@ from kernelctl.compiler.pool import CompilerPool
 from kernelctl.compiler.request import compiler_for
 from kernelctl.errors import InputError
 from kernelctl.runtime.select.rejections import Rejections
-from kernelctl.spec.manifest.model import Manifest
+from kernelctl.spec.manifest.model import Manifest, Variant
 from kernelctl.spec.plan import CompileUnit, IllegalConfig, Plan, make_plan, units_of
 from kernelctl.spec.tables.entry import METHOD, Entry
 from kernelctl.spec.tables.table import Table
 from kernelctl.spec.target import GpuModel
 
 Builder = Callable[[CompileUnit], Cubin | CompileFailure]
+CompilerName = Callable[[str, Variant], str]  # the name and version of what builds a variant for a target
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,13 @@ def check_entries(manifest: Manifest, tables: Sequence[Table], pool: CompilerPoo
             pool.submit(unit)
     checks = []
     for entry in entries:
-        check = check_entry(manifest, entry, pool.build, compiler_for(entry.gpu.target))
+        check = check_entry(manifest, entry, pool.build, compiler_for)
         rejection = None if check.fault else rejections.refuting(entry)
         checks.append(EntryCheck(entry, str(rejection)) if rejection else check)
     return checks
 
 
-def check_entry(manifest: Manifest, entry: Entry, build: Builder, compiler: str) -> EntryCheck:
+def check_entry(manifest: Manifest, entry: Entry, build: Builder, compiler: CompilerName) -> EntryCheck:
     """Build an entry's config for its own problem, and compare the result with what the entry records."""
     try:
         if entry.outdated:
@@ -62,7 +63,7 @@ def check_entry(manifest: Manifest, entry: Entry, build: Builder, compiler: str)
     cubins = launchable(plan, build, case.gpu)
     if isinstance(cubins, str):
         return EntryCheck(entry, broken=cubins)
-    return EntryCheck(entry, _difference(entry, plan, cubins, compiler))
+    return EntryCheck(entry, _difference(entry, plan, cubins, compiler(entry.gpu.target, entry.candidate.variant)))
 
 
 def launchable(plan: Plan, build: Builder, gpu: GpuModel) -> list[Cubin] | str:

@@ -14,7 +14,7 @@ from kernelctl.errors import KernelctlError
 from kernelctl.runtime.entry_check import check_entry, launchable
 from kernelctl.runtime.select.lookup import Lookup
 from kernelctl.runtime.select.selector import Selection
-from kernelctl.spec.manifest.model import Candidate, Manifest, Problem
+from kernelctl.spec.manifest.model import Candidate, Manifest, Problem, Variant
 from kernelctl.spec.plan import CompileUnit
 from kernelctl.spec.problem import Case
 from kernelctl.spec.space import undecided
@@ -33,8 +33,8 @@ class KernelStore(ABC):
         self._warned: set[str] = set()
 
     @abstractmethod
-    def compiler(self, target: str) -> str:
-        """Return the version of the compiler that the cubins come from."""
+    def compiler(self, target: str, variant: Variant) -> str:
+        """Return the version of the compiler that a variant's cubins come from."""
 
     @abstractmethod
     def cubin(self, unit: CompileUnit) -> Cubin | CompileFailure:
@@ -74,7 +74,7 @@ class KernelStore(ABC):
             nothing = {"variant": None, "config": None, "source": "default", "reason": "empty outputs need no launch"}
             return {**asked, **nothing, "stale": False, "stale_reason": None, "workspace_bytes": 0}
         choice, _ = self.choose(case, gpu, sms)
-        why = choice.entry and check_entry(self.manifest, choice.entry, self.cubin, self.compiler(gpu.target)).fault
+        why = choice.entry and check_entry(self.manifest, choice.entry, self.cubin, self.compiler).fault
         size = choice.plan.workspace_bytes
         return {**asked, **choice.to_json(), "stale": why is not None, "stale_reason": why, "workspace_bytes": size}
 
@@ -99,8 +99,8 @@ class JitStore(KernelStore):
         self._requests = RequestBuilder(deadline=compile_deadline)
         self._built: dict[CompileUnit, Cubin | CompileFailure] = {}
 
-    def compiler(self, target: str) -> str:
-        return compiler_for(target)
+    def compiler(self, target: str, variant: Variant) -> str:
+        return compiler_for(target, variant)
 
     def choices(self, gpu: GpuModel, given: Problem) -> Iterator[Problem]:
         manifest = self.manifest

@@ -13,6 +13,7 @@ from kernelctl.files import digest
 from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.expr.tree import Scope, Undefined, Value, integers, round_up
 from kernelctl.spec.manifest.model import (
+    COMPILERS,
     PLACEHOLDER,
     PROMOTIONS,
     Arg,
@@ -58,11 +59,13 @@ class CompileUnit:
     include: tuple[str, ...] = ()
     headers: tuple[tuple[str, str], ...] = ()
     structs: tuple[tuple[int, StructArg], ...] = ()  # the entry's parameters whose layout the compiler checks
+    compiler: str = COMPILERS[0]
 
     @property
     def label(self) -> str:
         """Return text that tells apart the units of one kernel, wherever its folder is."""
-        return json.dumps([self.target, self.source, self.entry, self.defines, self.flags, self.include])
+        parts = [self.target, self.source, self.entry, self.defines, self.flags, self.include]
+        return json.dumps(parts if self.compiler == COMPILERS[0] else [*parts, self.compiler])
 
 
 class Pointer(NamedTuple):
@@ -181,7 +184,7 @@ def units_of(manifest: Manifest, candidate: Candidate, problem: Problem, target:
     build = (target, defines, variant.flags, variant.include, manifest.headers)
     entries = [PLACEHOLDER.sub(lambda found: str(values[found[1]]), launch.entry) for launch in variant.launches]
     return [
-        CompileUnit(manifest.folder, launch.source, entry, *build, launch.named_structs)
+        CompileUnit(manifest.folder, launch.source, entry, *build, launch.named_structs, variant.compiler)
         for launch, entry in zip(variant.launches, entries, strict=True)
     ]
 

@@ -97,7 +97,7 @@ class TuneJob(ABC):
             cubins=tuple(cubin.hash for cubin in compiled.cubins),
             symbols=symbols_of(compiled.cubins),
             launch=compiled.plan.hash,
-            compiler=compiler_for(case.gpu.target),
+            compiler=compiler_for(case.gpu.target, winner.variant),
             partial=not self.context.space_filter.is_whole,
         )
         timing, of_default = evaluator.timing(winner), evaluator.timing(default)

@@ -1,13 +1,12 @@
 """This package has one module for each compiler, and says which one builds for a target."""
 
-from kernelctl.compiler.backends import hiprtc, nvrtc
+from kernelctl.compiler.backends import hiprtc, nvcc, nvrtc
 from kernelctl.compiler.interface import Compiler
 from kernelctl.spec.target import Target
 
-BACKENDS: dict[str, Compiler] = {"nvrtc": nvrtc, "hiprtc": hiprtc}
-_DEFAULT_FOR_VENDOR = {"nvidia": "nvrtc", "amd": "hiprtc"}
+BACKENDS: dict[str, Compiler] = {"nvrtc": nvrtc, "nvcc": nvcc, "hiprtc": hiprtc}
 
 
-def default_backend(target: Target) -> str:
-    """Return the name of the back end that builds for a target."""
-    return _DEFAULT_FOR_VENDOR[target.vendor]
+def backend_name(target: Target, compiler: str) -> str:
+    """Return the name of the back end that builds for a target. A variant's `compiler` chooses among NVIDIA's."""
+    return "hiprtc" if target.vendor == "amd" else compiler

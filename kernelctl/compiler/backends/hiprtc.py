@@ -19,6 +19,8 @@ from kernelctl.compiler.sources import ROOT
 from kernelctl.errors import MachineError
 from kernelctl.spec.target import Target
 
+NEEDS_FOLDER = False
+
 _INSTALL = "install ROCm or conda-forge's hip-runtime-amd, and set ROCM_PATH to its prefix"
 _OPTIONS = ["-O3", "-std=c++17", "-fuse-cuid=none"]
 _OWN_FOLDER = re.compile(r"\S*/comgr-\w+/(input|include)/")  # where hipRTC writes the snapshot and its own header
@@ -45,6 +47,11 @@ def version() -> str:
     return "hiprtc " + path.resolve().name.partition(".so.")[2]
 
 
+def installation() -> str:
+    """Return nothing, since the version and the snapshot say all that decides a result."""
+    return ""
+
+
 def options(target: Target, debug: bool) -> list[str]:
     """Return the options that come before a variant's flags."""
     return [f"--offload-arch={target.arch}", *_OPTIONS, "-DKERNELCTL_DEBUG=1" if debug else "-DNDEBUG"]
@@ -60,7 +67,7 @@ def stand_in_headers() -> Mapping[str, str]:
     return nvrtc.stand_in_headers()
 
 
-def compile(request: CompileRequest) -> Cubin | CompileFailure:
+def compile(request: CompileRequest, folder: Path | None) -> Cubin | CompileFailure:
     """Compile a request. Some inputs crash hipRTC, so call this only in a child process."""
     for variable in _IGNORED_VARIABLES:
         os.environ.pop(variable, None)

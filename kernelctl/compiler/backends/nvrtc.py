@@ -12,12 +12,14 @@ from typing import Any
 
 from kernelctl.compiler.cache import CompileFailure
 from kernelctl.compiler.cubin import Cubin, read_resources
-from kernelctl.compiler.diagnostics import failure_from_log
+from kernelctl.compiler.diagnostics import failure_from_log, unless_unlinked
 from kernelctl.compiler.include_trace import all_inside, captured_stderr
 from kernelctl.compiler.interface import CompileRequest
 from kernelctl.compiler.standard_headers import STAND_INS
 from kernelctl.errors import MachineError
 from kernelctl.spec.target import Target
+
+NEEDS_FOLDER = False
 
 _INSTALL = "pip install 'nvidia-cuda-nvrtc==13.0.*' 'nvidia-cuda-runtime==13.0.*' 'nvidia-cuda-cccl==13.0.*'"
 # Without a seed, names in anonymous namespaces carry the process id. Without --no-cache, NVRTC initialises CUDA.
@@ -66,6 +68,11 @@ def check_supports(target: Target) -> None:
         raise MachineError(f"{version()} cannot build for {target.name}; run: {_INSTALL}")
 
 
+def installation() -> str:
+    """Return nothing, since the version and the snapshot say all that decides a result."""
+    return ""
+
+
 def options(target: Target, debug: bool) -> list[str]:
     """Return the options that come before a variant's flags."""
     check_supports(target)
@@ -75,9 +82,14 @@ def options(target: Target, debug: bool) -> list[str]:
 @cache
 def include_folders() -> tuple[Path, ...]:
     """Return the folders of the CUDA runtime's headers and of CCCL's."""
+    return header_folders("cudart", "cccl")
+
+
+def header_folders(*libraries: str) -> tuple[Path, ...]:
+    """Return the folders of the headers of those of NVIDIA's libraries that are installed."""
     from cuda.pathfinder import find_nvidia_header_directory
 
-    return tuple(Path(folder) for name in ("cudart", "cccl") if (folder := find_nvidia_header_directory(name)))
+    return tuple(dict.fromkeys(Path(folder) for name in libraries if (folder := find_nvidia_header_directory(name))))
 
 
 def stand_in_headers() -> Mapping[str, str]:
@@ -85,11 +97,11 @@ def stand_in_headers() -> Mapping[str, str]:
     return STAND_INS
 
 
-def compile(request: CompileRequest) -> Cubin | CompileFailure:
+def compile(request: CompileRequest, folder: Path | None) -> Cubin | CompileFailure:
     """Compile a request. NVRTC installs signal handlers that exit the process, so call this only in a child."""
     os.environ.pop("NVRTC_APPEND_FLAGS", None)  # it is no part of the cache key
     sources = request.sources
-    flags = [*request.options, *(f"-I{folder}" for folder in request.include_folders), _TRACE_INCLUDES]
+    flags = [*request.options, *(f"-I{each}" for each in request.include_folders), _TRACE_INCLUDES]
     with captured_stderr() as trace, chdir("/"):  # -lineinfo records the working directory
         output = run(request.text, sources.name, sources.headers, request.entry, flags)
     is_tracked = all_inside(set(trace) - sources.headers.keys(), request.include_folders)
@@ -106,15 +118,8 @@ def _result(request: CompileRequest, output: Output) -> Cubin | CompileFailure:
             return CompileFailure(f"the toolkit's {header} overrides the manifest's {macro}; rename it", output.log)
     if not output.cubin:
         return CompileFailure("the flags make NVRTC emit no machine code; remove -dlto or -arch=compute_*")
-    cubin = Cubin(
-        _without_paths(output.cubin, request.include_folders), read_resources(output.cubin, output.symbol, output.log)
-    )
-    if missing := cubin.undefined_symbols:
-        return CompileFailure(
-            f"the cubin needs linking, which kernelctl does not do: it has the undefined symbols {', '.join(missing)}; "
-            "define them in the source or its headers, and launch child kernels from the manifest's `launches`"
-        )
-    return cubin
+    image = _without_paths(output.cubin, request.include_folders)
+    return unless_unlinked(Cubin(image, read_resources(output.cubin, output.symbol, output.log)))
 
 
 def _without_paths(image: bytes, folders: tuple[Path, ...]) -> bytes:

@@ -25,6 +25,7 @@ SCALAR_FORMATS = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q", "f32": "f", "f
 # Bytes that L2 fetches at a time for TMA, in the driver's order. The last is the default.
 PROMOTIONS = (0, 64, 128, 256)
 PLACEHOLDER = re.compile(r"\{(\w*)\}")  # in a launch's entry
+COMPILERS = ("nvrtc", "nvcc")  # for NVIDIA's targets; the first is the default
 UNVERIFIED = "unverified"
 
 
@@ -221,6 +222,7 @@ class Variant:
     workspaces: Mapping[str, Workspace] = field(default_factory=dict)
     cost: Expr | None = None  # estimated microseconds
     summation: Summation | None = None
+    compiler: str = COMPILERS[0]
 
 
 @dataclass(frozen=True, eq=False)

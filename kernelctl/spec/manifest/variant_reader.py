@@ -19,6 +19,7 @@ from kernelctl.spec.manifest.interface import (
 )
 from kernelctl.spec.manifest.launch_reader import LAUNCH_KEYS, LaunchReader
 from kernelctl.spec.manifest.model import (
+    COMPILERS,
     Arg,
     MapArg,
     Param,
@@ -36,7 +37,7 @@ MAX_COMBINATIONS = 20_000_000  # of one variant's params
 
 _SCOPES: tuple[ParamScope, ...] = ("macro", "constexpr", "template", "runtime")
 _WORKSPACE_KINDS: tuple[WorkspaceKind, ...] = ("scratch", "zeroed", "self_resetting")
-_BUILD_KEYS = ["include", "flags", "defines"]
+_BUILD_KEYS = ["compiler", "include", "flags", "defines"]
 _VARIANT_KEYS = [
     *["targets", "params", "default", "fast", "let", "require", "consider", "cost", "tensor_maps", "workspaces"],
     *["extends", "summation", "launches", *LAUNCH_KEYS, *_BUILD_KEYS],
@@ -114,6 +115,7 @@ class _VariantReader:
             workspaces=self.workspaces,
             cost=self.names.parse(fields["cost"], "int", "real") if "cost" in fields else None,
             summation=self._summation(name) if "summation" in fields else None,
+            compiler=fields["compiler"].choice(COMPILERS, "compiler") if "compiler" in fields else COMPILERS[0],
         )
         for expr in _launch_expressions(variant):
             if used := expr.node.variables.intersection(COST_NAMES):
