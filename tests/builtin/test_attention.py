@@ -1,4 +1,4 @@
-"""kernels/attention_decode on a GPU: every element against float64."""
+"""These tests run decode attention on a GPU, and check every element against float64."""
 
 import ctypes
 import random
@@ -76,7 +76,7 @@ WITH_DRAFTS = {
 
 
 def rows_for(variant):
-    """Enough query rows that the variant takes the step."""
+    """Return options with enough query rows that the variant can run the step."""
     return {"group": 19} if variant == "wgmma" else {}
 
 
@@ -89,7 +89,7 @@ def on_stream(tensors, stream):
 
 
 def legal_configs(step, variant=None):
-    """Those most like the default first."""
+    """Yield the configs that can run a step, those most like the default first."""
     case = case_of(step)
     for candidate in legal_for_some_size(ATTENTION, case.problem, case.gpu):
         try:
@@ -107,7 +107,7 @@ def current_context():
 
 @pytest.fixture
 def use(monkeypatch, current_context):
-    """Makes the operator run a step with a variant's first config that has these values."""
+    """Return a function that makes the operator run a step with a variant's first config that has these values."""
 
     def choose(step, variant, **values):
         matching = (c for c in legal_configs(step, variant) if values.items() <= c.config.items())
@@ -144,7 +144,7 @@ MERGES = [("cp_async", {}), ("tma", {"MERGE": "workspace"}), ("tma", {"MERGE": "
 
 @pytest.mark.parametrize(("variant", "config"), [*MERGES, ("wgmma", {})])
 def test_a_captured_graph_follows_the_lengths_across_split_boundaries_with_the_same_bits(variant, config, use):
-    """With 8 splits, the cuts move from the ends of requests to their insides. Over 32 take the longer search."""
+    """The cuts between 8 splits move from the ends of requests to their insides, in a batch of more than a warp."""
     step, stream = Step([1100] * 70, kv_heads=1, head_size=64, **rows_for(variant)), new_stream()
     use(step, variant, **config)
     tensors = step.tensors()
@@ -166,7 +166,7 @@ def test_a_captured_graph_follows_the_lengths_across_split_boundaries_with_the_s
 
 @pytest.mark.parametrize(("variant", "config"), MERGES)
 def test_one_request_either_side_of_a_split_boundary(variant, config, use):
-    """From one step for each of 8 splits to three, and then more splits than are merged at once."""
+    """Each of 8 splits has one to three steps, and then there are more splits than are merged at once."""
     use(Step([1], kv_heads=1, lse=True), variant, **config)
     for length, sms in [*((n + d, 8) for n in (1024, 2048) for d in (-1, 0, 1)), (9000, None)]:
         Step([length], kv_heads=1, lse=True).run_and_check(sms=sms, typical_length=64)
@@ -192,7 +192,7 @@ def test_wgmma_with_random_options_and_configs(seed, use):
 
 
 def test_wgmma_splits_meet_in_a_tree_of_any_shape_with_the_same_bits(use):
-    """From one split to four levels, with groups of one, and with requests that share blocks."""
+    """The trees have from one split to four levels, with groups of one, and with requests that share blocks."""
     use(Step([1], kv_heads=1, lse=True, **DRAFTS), "wgmma")
     for lengths, sms in [*(([1100], n) for n in (1, 2, 4, 5, 6)), ([1088], 17), ([9000], None), ([700, 0, 2000], 21)]:
         step = Step(lengths, kv_heads=1, lse=True, **DRAFTS)
@@ -236,7 +236,7 @@ def test_the_previous_kernel_may_write_any_input(written, group, current_context
 @pytest.mark.parametrize("kv", ["bf16", "fp8"])
 @pytest.mark.parametrize("size", [2.0**7, 2.0**40, -(2.0**100)])
 def test_very_large_logits(size, kv, group):
-    """Small integers, so that the products are exact and so are ties. The queries go far outside f16's range."""
+    """The inputs are small integers, so products and ties are exact. The queries go far outside f16's range."""
     step = Step([1, 70, 900], kv=kv, group=group, lse=True, sinks=size > 0)
     step.k, step.q = np.rint(abs(step.k)), np.rint(abs(step.q)) * size
     step.run_and_check()
@@ -244,7 +244,7 @@ def test_very_large_logits(size, kv, group):
 
 @pytest.mark.parametrize("variant", ATTENTION.variants)
 def test_a_cache_above_4_gib_with_keys_and_values_in_one_pool(variant, use):
-    """As FlashInfer holds them: [page, 2, ...]. In elements too, the offsets are past 2^32."""
+    """The pool is [page, 2, ...], as in FlashInfer. The offsets are past 2^32 in elements too."""
     step = Step([700, 130], kv="fp8", **rows_for(variant))
     use(step, variant)
     tensors, page_bytes, pages = step.tensors(), step.k[0].size, 150_000

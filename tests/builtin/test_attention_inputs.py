@@ -1,4 +1,4 @@
-"""The lengths and page tables that `tune` and `bench` give decode attention."""
+"""These tests cover the lengths and page tables that `tune` and `bench` give decode attention."""
 
 import random
 
@@ -14,7 +14,7 @@ from kernelctl.spec.workload import resolve_tasks
 
 
 def made(problem):
-    """The lengths, the page table, and the pages of it that are used."""
+    """Return the lengths, the page table, and the pages of it that are used."""
     inputs = call_hook(ATTENTION.inputs, constants({**problem, "rng": np.random.default_rng(SEED)}))
     lengths, table = inputs["lengths"], inputs["page_table"]
     rows = [row[: cdiv(length, problem["page_size"])] for row, length in zip(table, lengths, strict=True)]

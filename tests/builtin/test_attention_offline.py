@@ -1,4 +1,4 @@
-"""kernels/attention_decode without a GPU: what it compiles to, what it refuses, and how sharp its check is."""
+"""These tests cover decode attention with no GPU: what it compiles to, what it refuses, and how sharp its check is."""
 
 import ctypes
 import random
@@ -19,7 +19,7 @@ from kernelctl.spec.target import find_target, targets
 
 
 def first_choice(problem, gpu):
-    """What runs with no table."""
+    """Return the full problem, and the config that runs it when there is no table."""
     case = Case.nominal(ATTENTION, entry(ATTENTION, problem).problem, gpu)
     case.check_contract()
     return case.problem, next(JitStore(ATTENTION, []).lookup.choices(case, gpu, None)).candidate
@@ -118,7 +118,7 @@ def test_what_is_not_supported_is_refused_by_name_before_any_launch(options, cha
 
 @pytest.mark.parametrize(("dtype", "kv"), [("bf16", "bf16"), ("bf16", "fp8"), ("f16", "i8")])
 def test_the_bound_passes_rounding_and_fails_a_dropped_page_or_a_2_percent_error(dtype, kv):
-    """At the suite's greatest length, with its logits' spread, and with the smallest page."""
+    """The request has the suite's greatest length and spread of logits, and the smallest page."""
     step = Step([32768], kv_heads=1, head_size=64, dtype=dtype, kv=kv, page_size=16)
     step.q *= 0.8
     expected = step.expected()
@@ -147,7 +147,7 @@ def test_a_long_batch_of_few_heads_fills_the_gpu_whatever_the_hint():
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 def test_split_ranges_cover_every_step_once_and_agree_on_who_has_a_request():
-    """split_range.cuh itself, compiled for the host."""
+    """This test compiles split_range.cuh itself for the host."""
     Path("common.cuh").write_text(
         "#include <algorithm>\n#define KC_DEVICE\nusing std::min;\nnamespace kc { using u32 = unsigned; }"
     )

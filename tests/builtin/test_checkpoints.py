@@ -1,4 +1,4 @@
-"""Reading GPTQ, AWQ and EXL2 layers, and packing them. None of this needs a GPU."""
+"""These tests read GPTQ, AWQ and EXL2 layers, and pack them. None needs a GPU."""
 
 import hashlib
 import json
@@ -8,7 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 from support import TESTS, rounded
+from support.properties import examples
 from support.quantized import LAYER, awq, exl2, gptq, matrix_of_layer, matrix_of_weight, random_layer, stream, write
 
 from kernelctl import InputError, MachineError
@@ -45,13 +49,17 @@ def read(tensors, config, **options):
 
 
 @pytest.mark.parametrize("bits", WIDTHS)
-def test_the_bit_stream(bits, rng):
+def test_the_bit_stream(bits):
     values = [[(11 * i + i // 4 + 1) % 2**bits] for i in range(32)]
     assert unpack(column(VECTORS[bits]), bits).tolist() == values
     assert np.array_equal(stream(values, bits), column(VECTORS[bits]))
-    for count in rng.integers(1, 200, 20):
-        values = rng.integers(1 << bits, size=(count, 3))
-        assert np.array_equal(unpack(stream(values, bits), bits)[:count], values)
+
+
+@examples(120)
+@given(st.sampled_from(WIDTHS), arrays(np.uint8, st.tuples(st.integers(1, 200), st.just(3))))
+def test_any_bit_stream_unpacks_to_its_values(bits, values):
+    values = values & (1 << bits) - 1
+    assert np.array_equal(unpack(stream(values, bits), bits)[: len(values)], values)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What the GEMMs and the quantiser compile to, on every target. Needs no GPU."""
+"""These tests check what the GEMMs and the quantiser compile to, on every target, with no GPU."""
 
 import itertools
 import re

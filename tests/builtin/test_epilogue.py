@@ -1,4 +1,4 @@
-"""Fused epilogues: the language, what it compiles to, and on a GPU what it computes."""
+"""These tests cover fused epilogues: the language, what it compiles to, and on a GPU what it computes."""
 
 import json
 import random
@@ -7,12 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from support import H100, entry, rounded, sizes, to_device, to_host, write_table
 from support.cpp import compile_cpp, implementation
 from support.disassembly import build, disassemble
 from support.epilogues import EVERY_FORM, NO_D, NUMPY
 from support.gpu_checks import case_here, check_random_configs, ragged_sizes, verdict_on
 from support.marks import needs_hiprtc
+from support.properties import examples
 
 import kernelctl
 from kernelctl import ops
@@ -29,7 +32,7 @@ GEMM, FP8 = load_manifest("gemm"), load_manifest("gemm_fp8")
 
 
 def random_term(rng, depth, function=None):
-    """Bounded and smooth, but for jumps that depend on inputs alone, so that float64 can judge it."""
+    """Return an expression that float64 can judge: it is bounded, and jumps only where inputs alone decide."""
     if depth == 0:
         return rng.choice(["acc", "acc", "p", "s", "u", "w", "0.5"])
     a, b, c = (random_term(rng, depth - 1) for _ in range(3))
@@ -42,12 +45,27 @@ def random_term(rng, depth, function=None):
 
 
 def random_terms(seed):
-    """Eight, which over three seeds use every function."""
+    """Return eight expressions, which over three seeds use every function."""
     rng = random.Random(seed)
     return [
         f"{random_term(rng, 2, function)} + 0 * (p + s + u + w)"
         for function in ([*FUNCTIONS, *"+-*/"] * 2)[8 * seed :][:8]
     ]
+
+
+def combined(parts):
+    """Return a strategy that applies any function or operator to the parts, within its domain."""
+    forms = [
+        f"{name}({', '.join(['{0}', '{1}', '{2}'][:arity])})" for name, arity in FUNCTIONS.items() if name not in SAFE
+    ]
+    forms += [f"{name}({arguments})" for name, arguments in SAFE.items()]
+    forms += [f"where(p {sign} s, {{0}}, {{1}})" for sign in ("<", "<=", ">", ">=", "==", "!=")]
+    forms += ["(-{0} + {1})", "(-{0} - {1})", "(-{0} * {1})", "({0} / (2 + abs({1})))"] * 3
+    return st.builds(str.format, st.sampled_from(forms), parts, parts, parts)
+
+
+SAFE = {"log": "1 + abs({0})", "sqrt": "1 + abs({0})", "exp": "tanh({0})", "pow": "1 + sigmoid({0}), tanh({1})"}
+TERMS = combined(st.recursive(st.sampled_from(["acc", "p", "s", "u", "w", "0.5"]), combined, max_leaves=9))
 
 
 def as_outputs(terms):
@@ -75,18 +93,18 @@ def test_spellings_of_one_expression_share_a_kernel():
     assert len({for_text(GEMM, text).name for text in different}) == len(different)
 
 
-def test_the_canonical_text_is_a_fixed_point_with_the_same_value():
-    rng, values = random.Random(0), np.random.default_rng(0)
-    for _ in range(200):
-        text = random_term(rng, 3)
-        epilogue = parse(text)
-        key = standard_form(text)[1]
-        assert standard_form(key)[1] == key
-        scope = {name: values.normal(size=5) for name in ["acc", *epilogue.inputs]}
-        renamed = {f"x{index}": scope[name] for index, name in enumerate(epilogue.inputs)} | {"acc": scope["acc"]}
-        np.testing.assert_allclose(
-            eval(epilogue.canonical.partition("y0 = ")[2], NUMPY | renamed), eval(text, NUMPY | scope)
-        )
+@examples(200)
+@given(TERMS)
+def test_the_canonical_text_is_a_fixed_point_with_the_same_value(text):
+    values = np.random.default_rng(0)
+    epilogue = parse(text)
+    key = standard_form(text)[1]
+    assert standard_form(key)[1] == key
+    scope = {name: values.normal(size=5) for name in ["acc", *epilogue.inputs]}
+    renamed = {f"x{index}": scope[name] for index, name in enumerate(epilogue.inputs)} | {"acc": scope["acc"]}
+    np.testing.assert_allclose(
+        eval(epilogue.canonical.partition("y0 = ")[2], NUMPY | renamed), eval(text, NUMPY | scope)
+    )
 
 
 @pytest.mark.parametrize(

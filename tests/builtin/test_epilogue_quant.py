@@ -1,4 +1,4 @@
-"""Epilogues on the quantised GEMM."""
+"""These tests cover epilogues on the quantised GEMM."""
 
 import random
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""kernels/include/f32x2.cuh: what it compiles to, and on a GPU, its bits."""
+"""These tests cover kernels/include/f32x2.cuh: what it compiles to, and on a GPU, its bits."""
 
 import itertools
 import re
@@ -18,7 +18,7 @@ exact_results = runpy.run_path(str(FOLDER / "reference.py"))["exact_results"]
 
 
 def operands():
-    """Edge values in every combination, then random ones that underflow, overflow and cancel."""
+    """Return edge values in every combination, then random ones that underflow, overflow and cancel."""
     rng = np.random.default_rng(0)
     edges = [0, 1, 0x7FFFFF, 0x800000, 0x800001, 0x33800000, 0x3F7FFFFE, 0x3F7FFFFF, 0x3F800000, 0x3F800001, 0x7F7FFFFF]
     chosen = np.array(list(itertools.product(edges, repeat=3)) * 2).T

@@ -1,4 +1,4 @@
-"""kernels/gemm_fp8, gemm_grouped and quantize_fp8."""
+"""These tests cover the FP8 GEMM, the grouped GEMM and the FP8 quantiser."""
 
 import random
 
@@ -28,7 +28,7 @@ LAYOUTS = GROUPED.problem["layout"].choices
 
 
 class Operand:
-    """Random values [..., rows, k] with their scales, and what they stand for in float64."""
+    """Return random values [..., rows, k] with their scales, and what they stand for in float64."""
 
     def __init__(self, rng, shape, block_rows, dtype="e4m3"):
         self.dtype, (*layers, rows, k) = dtype, shape
@@ -162,7 +162,7 @@ def test_quantised_operands_go_straight_into_the_gemm():
 
 
 def fenced(shape):
-    """An output of sevens, and the larger array of which it is the middle."""
+    """Return an output of sevens, and the larger array of which it is the middle."""
     whole = to_device(np.full((3, *shape), 7), "bf16")
     layout = Layout(DTYPES["bf16"], shape, whole._layout.strides[1:])
     return DeviceArray(whole._context, layout, 0, whole._address + layout.nbytes), whole

@@ -1,4 +1,4 @@
-"""kernels/gemm: what it compiles to, and on a GPU, what it computes."""
+"""These tests cover the dense GEMM: what it compiles to, and on a GPU, what it computes."""
 
 import random
 from pathlib import Path
@@ -27,7 +27,7 @@ def operands(rng, m, n, k, dtype="bf16", batch=()):
 
 
 def laid_out(a, b, layout, dtype="bf16", pad=0):
-    """On the device, with `pad` elements after each row and 2 * `pad` rows after each matrix."""
+    """Return A and B on the device, with `pad` elements after each row and 2 * `pad` rows after each matrix."""
 
     def view(values, transposed):
         rows, columns = values.shape[-2:][:: -1 if transposed else 1]
@@ -38,7 +38,7 @@ def laid_out(a, b, layout, dtype="bf16", pad=0):
 
 
 def assert_close(got, want, k, dtype="bf16"):
-    """The manifest's own bound, against float64."""
+    """Check a result against float64, within the manifest's own bound."""
     tolerance, scope = GEMM.tolerance["d"], {"k": k, "dtype": dtype}
     scale = np.sqrt(np.mean(want**2)) if want.size else 0
     assert got.shape == want.shape

@@ -1,4 +1,4 @@
-"""kernels/gemm_quant and kernels/dequantize: what they compile to, and on a GPU, what they compute."""
+"""These tests cover gemm_quant and dequantize: what they compile to, and on a GPU, what they compute."""
 
 import random
 from contextlib import suppress
@@ -42,7 +42,7 @@ def case_of(manifest, gpu, **values):
 
 
 def assert_close(got, want, k, dtype):
-    """The manifest's own bound, against float64."""
+    """Check a result against float64, within the manifest's own bound."""
     tolerance, scope = GEMM_QUANT.tolerance["y"], {"k": k, "dtype": dtype}
     scale = np.sqrt(np.mean(want**2)) if want.size else 0
     assert got.shape == want.shape
@@ -151,7 +151,7 @@ def test_from_a_checkpoint_to_a_torch_graph(make):
 @pytest.mark.parametrize("dtype", ["bf16", "f16"])
 @pytest.mark.parametrize("variant", GEMM_QUANT.variants)
 def test_random_configs_on_random_packings(variant, dtype):
-    """Through the tuner's own check, with its guard bands. A cap on SMs gives each block several tiles."""
+    """The configs go through the tuner's own check. A cap on SMs gives each block several tiles."""
     rng, gpu, session = random.Random(variant + dtype), context_for().card.gpu, GpuWorker()
     if gpu.target not in GEMM_QUANT.variants[variant].targets:
         pytest.skip(f"not for {gpu.target}")

@@ -1,4 +1,4 @@
-"""What only the Hopper GEMMs' large tiles do, and random configs seldom reach."""
+"""These tests cover what only the Hopper GEMMs' large tiles do, and random configs seldom reach."""
 
 import pytest
 from support.gpu_checks import check_config

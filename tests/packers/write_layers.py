@@ -1,4 +1,4 @@
-"""Rewrites the small layers beside this file, each with its format's own packer. test_checkpoints.py reads them.
+"""This script rewrites the layers beside it, each with its format's own packer. test_checkpoints.py reads them.
 
 Run it in an environment of its own, with torch, transformers, a C++ compiler, what GPTQModel needs to import, and
 `pip install --no-deps auto-gptq==0.7.1 gptqmodel==7.7.0 autoawq==0.2.9 exllamav2==0.3.2`. It needs no GPU.
@@ -27,7 +27,7 @@ K, N, GROUP = 64, 32, 32
 
 
 def module_alone(name):
-    """Without running its packages' __init__, which load models or build CUDA extensions."""
+    """Import a module without running its packages' __init__, which load models or build CUDA extensions."""
     top, *rest = name.split(".")
     folder = Path(sys.modules[top].__path__[0] if top in sys.modules else importlib.util.find_spec(top).origin)
     folder = folder if folder.is_dir() else folder.parent
@@ -38,7 +38,7 @@ def module_alone(name):
 
 
 def quantized_linear(bits, lowest_zero, act_order):
-    """A linear layer whose weights lie on the grid, with scales of three significant bits."""
+    """Return a linear layer whose weights lie on the grid, with scales of three significant bits."""
     groups = torch.arange(K) // GROUP
     groups = groups[torch.randperm(K)] if act_order else groups
     scales = torch.randint(4, 8, (N, K // GROUP)) / 2 ** (bits + 2)

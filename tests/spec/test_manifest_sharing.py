@@ -7,6 +7,7 @@ import pytest
 import yaml
 from support import H100, ROOT, entry
 from support.disassembly import build
+from support.fuzzing import fuzz, mutate_document
 from support.schemas import validator
 
 from kernelctl.compiler.request import RequestBuilder
@@ -112,7 +113,7 @@ def load(manifest=SHARING, fragment=FRAGMENT, **others):
 
 
 def plans(manifest):
-    found = candidate_plans(Case.nominal(manifest, PROBLEM, H100))
+    found = candidate_plans(Case.nominal(manifest, entry(manifest, PROBLEM).problem, H100))
     return {str(candidate): (plan.hash, plan.steps[0].unit.defines) for candidate, plan in found.items()}
 
 
@@ -136,6 +137,25 @@ def test_the_stored_form_is_flat_and_needs_no_files():
 
 def test_a_manifest_that_shares_nothing_is_stored_as_it_was_written():
     assert load(FLAT).document == yaml_text.load(Path("k/kernel.yaml"))
+
+
+def test_the_example_in_the_manual_is_valid():
+    section = (ROOT / "docs/manifest.md").read_text().partition("## Sharing parts")[2]
+    document = yaml.safe_load(section.partition("```yaml")[2].partition("```")[0])
+    validator("manifest").validate(document)
+    manifest = read_manifest(DocValue(document, "manual"), None)
+    found = candidate_plans(Case.nominal(manifest, {"m": 64, "n": 64}, H100))
+    grids = {str(candidate): plan.steps[0].grid[0] for candidate, plan in found.items()}
+    assert (grids["scalar WARPS=4"], grids["vector WARPS=4"]) == (32, 8)
+
+
+def test_fuzz_what_is_shared():
+    load()
+
+    def read(document):
+        plans(read_manifest(DocValue(document, "kernel.yaml"), Path("k")))
+
+    fuzz(read, [yaml.safe_load(SHARING)], mutate_document, 200)
 
 
 def test_the_schema_accepts_it():

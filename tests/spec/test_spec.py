@@ -1,194 +1,20 @@
-"""Manifests, expressions, workloads, targets and tables, as text."""
+"""These tests cover the listing of candidates, workloads, targets and the text of tables."""
 
 import random
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from support import H100, ROW_SUMS, TRANSPOSE, copy_kernel, edit, entry, random_expression, sizes, write_table
-from support.expressions import parse
+from support import H100, TRANSPOSE, copy_kernel, entry, sizes, write_table
 
 from kernelctl.errors import InputError
-from kernelctl.spec import yaml_text
-from kernelctl.spec.expr.tree import Undefined, cdiv, round_up
 from kernelctl.spec.manifest.reader import load_manifest
-from kernelctl.spec.plan import Plan, make_plan
+from kernelctl.spec.plan import Plan
 from kernelctl.spec.problem import Case
 from kernelctl.spec.space import candidate_plans, combinations, plan_or_reason
 from kernelctl.spec.tables.table import load_table
 from kernelctl.spec.target import find_target, gpu_name, targets
 from kernelctl.spec.workload import resolve_tasks
-
-
-def test_expressions_mean_what_they_do_in_python():
-    rng, defined = random.Random(0), 0
-    for _ in range(1500):
-        text, scope = random_expression(rng), {name: rng.randint(-9, 30) for name in "xyz"}
-        try:
-            value = parse(text)(dict(scope))
-        except Undefined:
-            continue
-        defined += 1
-        assert value == eval(text, {"cdiv": cdiv, "round_up": round_up}, scope), (text, scope)
-    assert defined > 700
-
-
-def test_knowing_some_variables_never_changes_a_condition():
-    rng = random.Random(1)
-    for _ in range(500):
-        expr, scope = parse(random_expression(rng)), {name: rng.randint(0, 5) for name in "xyz"}
-        try:
-            value = expr(dict(scope))
-        except Undefined:
-            continue
-        assert bool(expr.node.given({"x": scope["x"], "y": scope["y"]}).evaluate(scope)) == bool(value)
-
-
-@pytest.mark.parametrize("text", ["x // 0", "x % 0", "2 ** 63", "2 ** 10 ** 10", "1 << -1", "x * 2**62"])
-def test_what_has_no_value_is_undefined_at_once(text):
-    with pytest.raises(Undefined):
-        parse(text)({"x": 2})
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("__import__('os')", "unknown function"),
-        ("x.real", "not allowed"),
-        ("[x][0]", "not allowed"),
-        ("lambda: 1", "not allowed"),
-        ("x +", "invalid syntax"),
-        ("xx", "unknown name 'xx'; did you mean 'x'?"),
-        ("x / 2", "use // or cdiv"),
-        ("cdiv(x)", "cdiv takes 2"),
-        ("dtype == 'bf61'", "did you mean 'bf16'?"),
-        ("dtype + 1", "a name can only be compared"),
-        ("sizeof(x)", "sizeof takes an element type"),
-        ("x is y", "compare with"),
-        ("1" + "+1" * 1000, "limit of 2000 characters"),
-        ("-" * 1500 + "1", "limit of 100|cannot be parsed"),
-        ("(" * 500 + "1" + ")" * 500, "parentheses"),
-        ("9" * 30, "overflows"),
-    ],
-)
-def test_a_bad_expression_names_its_file_key_and_fault(text, message):
-    with pytest.raises(InputError, match=f"^file: key: .*({message.replace('?', '.')})"):
-        parse(text)
-
-
-def test_garbled_expressions_only_ever_raise_input_errors():
-    rng, refused = random.Random(2), 0
-    for _ in range(1500):
-        text = list(random_expression(rng, 2))
-        for _ in range(rng.randint(1, 3)):
-            text[rng.randrange(len(text))] = rng.choice([*"()[]'\",.:=*/\\# \n\0é1x", "dtype", "1.5", "1j"])
-        try:
-            parse("".join(text), "int", "real")({"x": 1, "y": -2, "z": 0, "dtype": "f16"})
-        except (InputError, Undefined):
-            refused += 1
-    assert 500 < refused < 1500
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
-        ("tolerance:", "tolerence:", "unknown key 'tolerence'; did you mean 'tolerance'?"),
-        ("    block:", "    blocks:", "variants.tiled: unknown key 'blocks'; did you mean 'block'?"),
-        ("  n: int", "  n: int\n  n: int", "line 5: duplicate key 'n'"),
-        ("name:", "format: 3\nnew_key: 1\nname:", "format 3 is newer than this kernelctl reads"),
-        ("ROWS <= TILE", "ROWS <= TILES", "variants.tiled.require[0]: in `ROWS <= TILES`: unknown name"),
-        ("transpose.cu", "missing.cu", "variants.tiled.source: no such file"),
-        ("reference.py", "missing.py", "reference: no such file"),
-        ("[0, 1]", "[]", "variants.tiled.params.PAD: there must be at least one value"),
-        ("[0, 1]", "[0, '1; evil()']", "params.PAD[1]: expected a number or a name"),
-        ("PAD: 1}", "PAD: 2}", "variants.tiled.default.PAD: unknown value 2"),
-        ("in f32", "in f33", "tensors.x: unknown element type 'f33'; did you mean 'f32'?"),
-        ("i32(m)", "m", "needs its C type, as in i32(m)"),
-        ("args: y,", "args: yy,", "unknown argument 'yy'"),
-        ("entry: transpose", "entry: t<{TILES}>", "did you mean 'TILE'?"),
-        ("entry: transpose", "entry: transpose\n    targets: [sm91]", "targets[0]: unknown target 'sm91'"),
-        ("      PAD:", "      m:", "the name 'm' is already in use"),
-        ("    require:", "    let: {a: b, b: a}\n    require:", "defined in terms of itself"),
-        ("cdiv(n, TILE),", "blocks,", "only `cost` can use blocks"),
-        (
-            "      PAD:",
-            "".join(f"      P{i}: [1, 2, 3, 4, 5, 6, 7, 8]\n" for i in range(9)) + "      PAD:",
-            "limit of 20,000,000",
-        ),
-        (
-            "    require:",
-            "    let: {a0: m, " + ", ".join(f"a{i + 1}: a{i} + a{i}" for i in range(30)) + "}\n    require:",
-            "limit of 20,000",
-        ),
-        (
-            "name:",
-            "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(60)) + "name:",
-            "aliases expand past",
-        ),
-        ("name:", "a: &a [*a]\nname:", "contains itself"),
-        ("name:", "a: " + "[" * 100 + "\nname:", "nested deeper than the limit"),
-        ("name: transpose", "name: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
-    ],
-    ids=lambda value: value[:24],
-)
-def test_a_bad_manifest_names_its_file_key_and_fault(old, new, message):
-    edit(copy_kernel(TRANSPOSE) / "kernel.yaml", old, new)
-    with pytest.raises(InputError) as raised:
-        load_manifest("kernel")
-    assert str(raised.value).startswith("kernel/kernel.yaml: ")
-    assert message in str(raised.value)
-
-
-def test_garbled_manifests_only_ever_raise_input_errors():
-    rng, path, refused = random.Random(3), copy_kernel(ROW_SUMS) / "kernel.yaml", 0
-    document = yaml_text.load(path)
-
-    def garbled(value):
-        if isinstance(value, dict | list) and value and rng.random() < 0.85:
-            key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
-            copy = value.copy()
-            copy[key] = garbled(value[key])
-            return copy
-        return rng.choice([None, 0, -1, 2.5, True, "", "m", "x y", [], [None], [[1]], {}, {1: 2}, {"type": []}])
-
-    for _ in range(400):
-        path.write_text(yaml_text.line(garbled(document)))
-        try:
-            manifest = load_manifest(path)
-            candidate_plans(Case.nominal(manifest, entry(manifest, {"m": 5}).problem, H100))
-        except InputError:
-            refused += 1
-    assert refused > 250
-
-
-def plans_of(folder):
-    manifest = load_manifest(folder)
-    return {str(c): plan.hash for c, plan in candidate_plans(Case.nominal(manifest, {"m": 99, "n": 70}, H100)).items()}
-
-
-@pytest.mark.parametrize(
-    "save",
-    [
-        lambda text: b"\xef\xbb\xbf" + text.replace("\n", "\r\n\r\n").encode(),
-        lambda text: text.encode("utf-16"),
-        lambda text: text.replace("tensors", "Tensors").replace("in f32", "IN F32").replace("exact", "Exact").encode(),
-        lambda text: text.replace(
-            "grid: cdiv(n, TILE), cdiv(m, TILE)", "grid: [cdiv(n, TILE), cdiv(m, TILE)]"
-        ).encode(),
-        lambda text: text.replace("[16, 32, 64]", "[016, 0x20, 64]").encode(),
-    ],
-)
-def test_a_manifest_as_people_save_it_means_the_same(save):
-    path = copy_kernel(TRANSPOSE) / "kernel.yaml"
-    path.write_bytes(save(path.read_text()))
-    assert plans_of("kernel") == plans_of(TRANSPOSE)
-
-
-def test_launch_hashes_are_those_that_stored_tables_have():
-    assert plans_of(TRANSPOSE)["tiled TILE=32 ROWS=8 PAD=1"] == "67c054d8d7618518"
-    manifest = load_manifest(ROW_SUMS)
-    stored = entry(manifest, {"m": 100})
-    assert make_plan(stored.case(manifest), stored.candidate).hash == "c11fdcf4e513df92"
 
 
 def test_the_quick_enumeration_finds_what_judging_every_combination_does():

@@ -1,4 +1,4 @@
-"""Seeded calls of ops.attention_decode, and what they should give, in float64 NumPy."""
+"""This helper makes seeded calls of ops.attention_decode, and computes their results in float64 NumPy."""
 
 from dataclasses import dataclass, field
 
@@ -14,7 +14,7 @@ ATTENTION = load_manifest("attention_decode")
 
 @dataclass
 class Step:
-    """One decoding step. Pages are shuffled, and all that no query may see is NaN, or an index out of range."""
+    """A `Step` is one decoding step. Its pages are shuffled, and all that no query may see is NaN or a bad index."""
 
     lengths: list[int]
     kv_heads: int = 2
@@ -87,7 +87,7 @@ class Step:
         return np.where(exists, pages, len(self.k)), tokens % self.slots
 
     def tensors(self):
-        """By the names that the operator gives them."""
+        """Return the step's tensors on the device, under the operator's names."""
         table = np.where(np.isnan(self.k[self.table]).all(axis=(2, 3, 4)) & (not self.rope), -1, self.table)
         tensors = {"q": to_device(self.q, self.dtype), "lengths": to_device(self.lengths, "i32")}
         for name, cache in (("k_cache", self.k), ("v_cache", self.v)):
@@ -115,7 +115,7 @@ class Step:
         return ops.attention_decode(**options | self.scales | tensors | more)
 
     def rotated(self, vectors, position):
-        """In the f32 steps of the contract, since the result is rounded to 16 or 8 bits."""
+        """Return vectors after RoPE, in f32 as in the kernel, since the result is rounded to 16 or 8 bits."""
         half = self.head_size // 2
         first, second = (np.s_[:half], np.s_[half:]) if self.rope == "neox" else (np.s_[::2], np.s_[1::2])
         (cos, sin), x, y = self.angles[position].T.astype("f8"), vectors[:, first], vectors[:, second]
@@ -124,7 +124,7 @@ class Step:
         return result
 
     def expected(self, without=()):
-        """The outputs, with the scale of each element of `out`. The tokens `without` are left out, as by a bug."""
+        """Return the outputs, and the scale of each element of `out`. The tokens in `without` are left out."""
         q, n = self.q.copy(), self.q_tokens
         k, v = (np.concatenate([cache, cache[:1]]) for cache in (self.k, self.v))
         for request, length in enumerate(self.lengths if self.rope else ()):
@@ -161,14 +161,14 @@ class Step:
         return {"out": out, "scale": scale, "lse": lse} | caches
 
     def misses(self, name, got, want, scale):
-        """Where the manifest's own bound is broken."""
+        """Return the indices where the manifest's own bound is broken."""
         tolerance, scope = ATTENTION.tolerance[name], {"dtype": self.dtype, "kv": self.kv}
         with np.errstate(invalid="ignore"):
             near = abs(got - want) <= tolerance.relative(scope) * abs(want) + tolerance.of_scale(scope) * scale
         return np.argwhere(~((got == want) | (near & np.isfinite(want))))
 
     def check(self, tensors):
-        """Every element of every output."""
+        """Check every element of every output."""
         expected = self.expected()
         for name, scale in (("out", expected["scale"]), ("lse", 1)):
             if name in tensors:
@@ -186,7 +186,7 @@ class Step:
 
 
 def random_step(rng, seed):
-    """Any supported combination of options. `rng` is a random.Random."""
+    """Return a step with any supported combination of options. `rng` is a random.Random."""
     dtype, page_size = rng.choice(["bf16", "f16"]), rng.choice([16, 32, 64, 128, None])
     options = {"dtype": dtype, "kv": rng.choice([dtype, "fp8", "i8"]), "page_size": page_size, "seed": seed}
     options |= {"head_size": rng.choice([64, 128, 256]), "layout": rng.choice(["nhd", "hnd"])}

@@ -1,4 +1,4 @@
-"""Compiling one config, and reading what came out."""
+"""This helper compiles one config, and disassembles it."""
 
 import subprocess
 import sysconfig
@@ -14,7 +14,7 @@ from kernelctl.spec.plan import units_of
 
 
 def build(manifest, candidate, problem, target):
-    """The cubin of the config's first launch."""
+    """Return the cubin of the config's first launch."""
     cubin = RequestBuilder().build(units_of(manifest, candidate, problem, target)[0])
     assert isinstance(cubin, Cubin), cubin.log
     return cubin

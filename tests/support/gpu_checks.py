@@ -1,4 +1,4 @@
-"""Putting a built-in kernel's configs through the tuner's own check, guard bands and all, in this process."""
+"""This helper puts a built-in kernel's configs through the tuner's own check, in this process."""
 
 import contextlib
 import itertools
@@ -33,7 +33,7 @@ def case_here(manifest, problem, variant=None, sms=None):
 
 
 def verdict_on(manifest, problem, variant):
-    """The fault of a variant's default config, if it has one."""
+    """Return the fault of a variant's default config, if it has one."""
     case = case_here(manifest, problem, variant)
     plan = make_plan(case, entry(manifest, problem, variant).candidate)
     session().load(case)
@@ -42,7 +42,7 @@ def verdict_on(manifest, problem, variant):
 
 
 def check_random_configs(manifest, variant, problems, rng, each=5):
-    """A cap on SMs gives persistent blocks several tiles even of a small problem."""
+    """Check a few legal configs on each problem. A random cap on SMs gives persistent blocks several tiles."""
     trials = []
     for problem in problems:
         case = case_here(manifest, problem, variant, rng.choice([None, 4, 13]))
@@ -64,7 +64,7 @@ def check_random_configs(manifest, variant, problems, rng, each=5):
 
 
 def check_config(manifest, config, problems, caps):
-    """One config, of the first variant unless it names another, on each problem under each cap on SMs."""
+    """Check one config, of the first variant unless it names another, on each problem under each cap on SMs."""
     with CompilerPool(1) as pool:
         for problem, sms in itertools.product(problems, caps):
             case = case_here(manifest, problem, sms=sms)
@@ -74,7 +74,7 @@ def check_config(manifest, config, problems, caps):
 
 
 def reference_on_device(manifest, problem, inputs):
-    """What a CUDA reference gives for the only output: its values, and their scales if it has any."""
+    """Return what a CUDA reference gives for the only output: its values, and their scales if it has any."""
     harness, case = Harness(), case_here(manifest, problem)
     arrays = {
         name: to_device(values, case.layouts[name].dtype.name, case.layouts[name].strides)

@@ -1,4 +1,4 @@
-"""Writing small checkpoints, and reading packed weights back, straight from the formats' definitions."""
+"""This helper writes small checkpoints and reads packed weights back, straight from the formats' definitions."""
 
 import json
 from pathlib import Path
@@ -16,7 +16,7 @@ LAYER = "model.layers.0.mlp.up_proj"
 
 
 def stream(values, bits):
-    """Down each column."""
+    """Return values packed into a bit stream that runs down each column."""
     planes = np.asarray(values, np.uint8)[:, None, :] >> np.arange(bits, dtype=np.uint8)[:, None] & 1
     planes = planes.reshape(-1, planes.shape[-1])
     planes = np.pad(planes, ((0, -len(planes) % 32), (0, 0)))
@@ -24,7 +24,7 @@ def stream(values, bits):
 
 
 def gptq(rng, k=256, n=64, bits=4, group_size=128, sym=False, desc_act=False, version="gptq"):
-    """The tensors, the config, and W in float64 as [K, N]. So for the other two."""
+    """Return a layer's tensors, its config, and W in float64 as [K, N]. `awq` and `exl2` return the same."""
     groups = np.arange(k) // (k if group_size == -1 else group_size)
     groups, shape = rng.permutation(groups) if desc_act else groups, (groups[-1] + 1, n)
     codes = rng.integers(1 << bits, size=(k, n))
@@ -49,7 +49,7 @@ def awq(rng, k=256, n=64, group_size=128):
 
 
 def exl2(rng, groups=((8, 32), (6, 128), (5, 64), (4, 128), (4, 128), (3, 32), (2, 64), (2, 32)), n=64):
-    """`groups` has each group's width and rows."""
+    """Return an EXL2 layer. `groups` has each group's width and rows."""
     codes = [rng.integers(1 << bits, size=(rows, n)) for bits, rows in groups]
     words = [stream(values, bits) for values, (bits, _) in zip(codes, groups, strict=True)]
     starts = np.cumsum([0] + [len(part) for part in words[:-1]])
@@ -76,7 +76,7 @@ def write(tensors, config, folder="checkpoint", file="model.safetensors"):
 
 
 def random_layer(rng, n=None, most_groups=12):
-    """Any widths and any group sizes, with or without zero points, a permutation and a bias."""
+    """Return a layer of any widths and group sizes, with or without zero points, a permutation and a bias."""
     n, count = n or int(rng.integers(1, 200)), int(rng.integers(1, most_groups))
     bits = rng.choice(rng.choice(WIDTHS, rng.integers(1, 5)), count)
     sizes = rng.choice([[128], [64, 256], [32, 128], [7, 16, 100]][rng.integers(4)], count)
@@ -92,14 +92,14 @@ def random_layer(rng, n=None, most_groups=12):
 
 
 def matrix_of_layer(layer, dtype):
-    """As [K, N], with the scales rounded to `dtype` and the products unrounded."""
+    """Return the weights as [K, N], with the scales rounded to `dtype` and the products unrounded."""
     zeros = 1 << (layer.bits[:, None] - 1) if layer.zeros is None else layer.zeros
     stored = (layer.codes.astype(int) - zeros[layer.groups]) * rounded(layer.scales, dtype)[layer.groups]
     return stored[np.argsort(layer.inputs)]
 
 
 def matrix_of_weight(weight):
-    """The same from the packed bytes, by the layout in docs/quantized.md."""
+    """Return the weights as [K, N] from the packed bytes, by the layout in docs/quantized.md."""
     problem, start, blocks = weight.problem, 0, []
     groups = 128 // problem["group"]
     row, column = np.mgrid[:128, :64]
@@ -131,7 +131,7 @@ GEMM_QUANT, DEQUANTIZE = load_manifest("gemm_quant"), load_manifest("dequantize"
 
 
 def operands(rng, m, dtype, **options):
-    """X, the weight on the GPU, its 16-bit matrix as [K, N], and the product."""
+    """Return X, the weight on the GPU, its 16-bit matrix as [K, N], and the product."""
     layer = random_layer(rng, **options)
     x, matrix = rounded(rng.normal(size=(m, len(layer.codes))), dtype), rounded(matrix_of_layer(layer, dtype), dtype)
     want = x @ matrix + (0 if layer.bias is None else rounded(layer.bias, dtype))
