@@ -55,7 +55,7 @@ class Worker:
 
     @property
     def running(self) -> bool:
-        """Whether the child has been started, and not found dead or stopped since."""
+        """Return whether the child has been started, and not found dead or stopped since."""
         return self._child is not None
 
     def call(self, method: str, *args: object, deadline: float) -> Any:

@@ -48,19 +48,19 @@ class Timing:
 
     @property
     def by_turn(self) -> list[tuple[float, ...]]:
-        """The samples of each turn."""
+        """Return the samples of each turn."""
         size = len(self.samples) // self.turns
         return [self.samples[start : start + size] for start in range(0, len(self.samples), size)]
 
     @cached_property
     def us(self) -> float:
-        """The time in microseconds: the mean of the turns' medians, less the highest and lowest of three or more."""
+        """Return the mean of the turns' medians, in microseconds, less the highest and lowest of three or more."""
         medians = sorted(map(statistics.median, self.by_turn))
         return statistics.fmean(medians[1:-1] or medians)
 
     @property
     def drift(self) -> float:
-        """The fraction by which the time moves, within a turn or between turns."""
+        """Return the fraction by which the time moves, within a turn or between turns."""
         third = math.ceil(len(self.samples) / self.turns / 3)
         levels = [statistics.median(part) for turn in self.by_turn for part in (turn[:third], turn[-third:])]
         return max(levels) / min(levels) - 1
@@ -72,7 +72,7 @@ class Timing:
 
     @property
     def noise(self) -> float:
-        """The samples' spread as a fraction of the time: a standard deviation that outliers do not sway."""
+        """Return the samples' spread as a fraction of the time: a standard deviation that outliers do not sway."""
         us = self.us
         return 1.4826 * statistics.median(abs(sample - us) for sample in self.samples) / us
 

@@ -90,7 +90,7 @@ class RunnerPool:
 
     @property
     def size(self) -> int:
-        """The number of GPUs that are not lost, or 1 if all are."""
+        """Return the number of GPUs that are not lost, or 1 if all are."""
         return max(len(self._live()), 1)
 
     def join(self, runner: Runner) -> None:

@@ -42,12 +42,3 @@ def needs_custom_op(arguments: Mapping[str, Any]) -> bool:
             if getattr(value, "requires_grad", False) and isinstance(value, torch.Tensor):
                 return True
     return False
-
-
-def call_custom_op(
-    name: str, text: str | None, arguments: Mapping[str, Any], stream: Any, workspace: Any, sms: int | None
-) -> Any:
-    """Call a registered kernel through the dispatcher, and return its output or a tuple of them."""
-    from kernelctl.pytorch import custom_op
-
-    return custom_op.call(name, text, arguments, stream, workspace, sms)

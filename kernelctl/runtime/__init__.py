@@ -1,1 +1,1 @@
-"""What applications import: lookup, launch plans and bundles."""
+"""This package is what applications import: it loads kernels, chooses their configs and calls them."""

@@ -4,7 +4,8 @@ from functools import cache
 from typing import Any
 
 from kernelctl.files import KERNELS
-from kernelctl.pytorch.routing import Target, call_custom_op, constant_when_traced, needs_custom_op
+from kernelctl.pytorch.dispatch import call_custom_op
+from kernelctl.pytorch.routing import Target, constant_when_traced, needs_custom_op
 from kernelctl.runtime.loading import built_in
 from kernelctl.spec.manifest.reader import load_manifest
 

@@ -12,7 +12,8 @@ from kernelctl.compiler.cubin import Cubin
 from kernelctl.device.context import context_for, current_id, green_context
 from kernelctl.device.streams import LEGACY_STREAM, PER_THREAD_STREAM, ordered_with
 from kernelctl.errors import DriverError, InputError, during
-from kernelctl.pytorch.routing import call_custom_op, constant_when_traced, needs_custom_op
+from kernelctl.pytorch.dispatch import call_custom_op
+from kernelctl.pytorch.routing import constant_when_traced, needs_custom_op
 from kernelctl.runtime import signature
 from kernelctl.runtime.call_recorder import Recorder
 from kernelctl.runtime.checked_call import CheckedCall

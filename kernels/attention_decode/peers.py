@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from importlib import import_module
 from typing import Any
 
-from kernelctl.kernels.gemm.peers import prepared
+from kernelctl.kernels.torch_peers import prepared
 
 SCRATCH_BYTES = 256 << 20  # for the partial results of split requests
 FA3_MAX_SPLITS = 32  # vLLM's limit under CUDA graphs

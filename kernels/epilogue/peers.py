@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from kernelctl.kernels.gemm.peers import multiply, on_stream
+from kernelctl.kernels.torch_peers import multiply, on_stream
 
 
 def cublaslt_bias_gelu(a: Any, b: Any, bias: Any, d: Any, stream: int) -> Callable[[], None]:

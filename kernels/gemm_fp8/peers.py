@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from kernelctl.kernels.gemm.peers import on_stream, prepared, vllm_ops
 from kernelctl.kernels.gemm_quant.peers import humming_call
+from kernelctl.kernels.torch_peers import on_stream, prepared, vllm_ops
 from kernelctl.spec.expr.tree import round_up
 
 SWAPPED_BELOW = 32  # FlashInfer swaps the operands for fewer rows than this

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from kernelctl.kernels.gemm.peers import on_stream
+from kernelctl.kernels.torch_peers import on_stream
 
 
 def cublaslt_per_group(

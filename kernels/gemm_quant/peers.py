@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from kernelctl.kernels.gemm.peers import on_stream, prepared, vllm_ops
+from kernelctl.kernels.torch_peers import on_stream, prepared, vllm_ops
 from kernelctl.runtime.loading import built_in
 
 GROUP = 128

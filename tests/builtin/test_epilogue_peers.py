@@ -19,7 +19,7 @@ PROBLEM = {"m": 4096, "n": 4096, "k": 1024}
 PEER = """
 import torch
 from torch.nn.functional import gelu, silu
-from kernelctl.kernels.gemm.peers import on_stream
+from kernelctl.kernels.torch_peers import on_stream
 
 def peer(a, b, gate, residual, d, stream):
     def run(a, b, gate, residual):

@@ -51,7 +51,7 @@ class RowComparison:
 
     @property
     def draws(self) -> int:
-        """The number of draws of the inputs that it takes for another order of summation to show."""
+        """Return the number of draws of the inputs that it takes for another order of summation to show."""
         layouts = [self._smaller.layouts[name] for name in self._outputs if self._smaller.layouts[name].count]
         wanted = [cdiv(ELEMENTS_NARROW if each.dtype.size <= 2 else ELEMENTS_WIDE, each.count) for each in layouts]
         copied = sum(self._case.layouts[name].nbytes for name in (*self._storage, *self._outputs))

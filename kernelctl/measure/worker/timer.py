@@ -67,7 +67,7 @@ class Suspensions:
 
     @classmethod
     def watch(cls) -> None:
-        """Start counting. This takes over SIGCONT, so only a worker process calls it."""
+        """Start to count pauses. This takes over SIGCONT, so only a worker process calls it."""
         signal.signal(signal.SIGCONT, lambda *_: setattr(cls, "count", cls.count + 1))
         signal.siginterrupt(signal.SIGCONT, False)
 

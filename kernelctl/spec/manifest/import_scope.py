@@ -45,7 +45,7 @@ class ImportScope:
 
     @property
     def folders(self) -> list[str]:
-        """The folders that its modules come from, in the order in which they are searched."""
+        """Return the folders that its modules come from, in the order in which they are searched."""
         return [os.path.abspath(folder) for folder in (*self._prepended, *self._appended)]  # noqa: PTH100
 
     @contextmanager

@@ -35,7 +35,7 @@ class Evaluator(ABC):
     """An `Evaluator` gives configs their times at one case, and remembers what each came to."""
 
     def __init__(self, case: Case, pool: CompilerPool, known_faults: Mapping[Candidate, Fault]) -> None:
-        """The configs in `known_faults` were found wrong earlier, so they fail here even if they now pass."""
+        """Start with no results. Those in `known_faults` were found wrong earlier, so they fail even if they pass."""
         self.case, self._pool, self._known_faults = case, pool, known_faults
         self.compiled: dict[Candidate, CompiledConfig] = {}
         self.results: dict[Candidate, Result] = {}  # from the last stage that each config reached
