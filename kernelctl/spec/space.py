@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelctl.spec.expr.tree import TARGET, Node, Value
-from kernelctl.spec.expr.vector_eval import passing_combinations
+from kernelctl.spec.expr.vector_eval import passing_combinations, values_at
 from kernelctl.spec.manifest.model import Candidate, Manifest, Problem, Rule, Variant
 from kernelctl.spec.plan import IllegalConfig, Plan, make_plan
 from kernelctl.spec.problem import Case, broken_rule
@@ -51,7 +51,7 @@ def count_combinations(variant: Variant, fast: bool = False) -> int:
 def combinations(variant: Variant, fast: bool = False, limit: int | None = None) -> Iterator[Candidate]:
     """Yield a variant's configs in order. If there are more than `limit`, yield a sample of that many."""
     count = count_combinations(variant, fast)
-    return _candidates(variant, axes_of(variant, fast), _sample(np.arange(count), limit or count))
+    return _candidates(variant, axes_of(variant, fast), _sample_indices(count, limit or count))
 
 
 def plan_or_reason(case: Case, candidate: Candidate, fast: bool = False) -> Plan | str:
@@ -140,10 +140,10 @@ def legal_for_some_size(
         axes = axes_of(variant)
         rules = tuple(rule for rule in variant.require if rule.condition.node.variables <= {*facts, *axes})
         places = passing_combinations(axes, [rule.condition.node for rule in rules], facts)
-        changes: NDArray[np.int8] = np.zeros(1, np.int8)
-        for name, values in axes.items():
-            changes = np.add.outer(changes, [value != variant.default[name] for value in values]).ravel()
-        changes = changes[places]
+        changes: NDArray[np.int8] = np.zeros(len(places), np.int8)
+        differs = {name: [value != variant.default[name] for value in values] for name, values in axes.items()}
+        for name in axes:
+            changes += values_at(differs, name, places)
         for count in range(len(axes) + 1):
             alike = _candidates(variant, axes, places[changes == count])
             yield from (candidate for candidate in alike if not broken_rule(rules, {**facts, **candidate.config}))
@@ -167,9 +167,14 @@ def undecided(rules: Sequence[Rule], known: Mapping[str, object]) -> frozenset[N
 
 def _sample(places: NDArray[np.intp], count: int) -> NDArray[np.intp]:
     """Return a sample of the places, in order, which is the same every time."""
-    if count >= len(places):
-        return places
-    return places[np.sort(np.random.default_rng(0).choice(len(places), count, replace=False, shuffle=False))]
+    return places if count >= len(places) else places[_sample_indices(len(places), count)]
+
+
+def _sample_indices(size: int, count: int) -> NDArray[np.intp]:
+    """Return `count` of the indices below `size`, or all if there are no more, in order."""
+    if count >= size:
+        return np.arange(size)
+    return np.sort(np.random.default_rng(0).choice(size, count, replace=False, shuffle=False))
 
 
 def _candidates(variant: Variant, axes: Axes, places: NDArray[np.intp]) -> Iterator[Candidate]:

@@ -13,6 +13,7 @@ from support import H100, PLANTED, ROOT, copy_kernel, edit
 from support.schemas import validator
 
 from kernelctl.adopt.t1.expressions import ExpressionTranslator, read_list
+from kernelctl.adopt.t1.generators import numpy_expression
 from kernelctl.cli import main
 from kernelctl.compiler.cache import CompileFailure
 from kernelctl.compiler.request import RequestBuilder
@@ -184,6 +185,48 @@ def test_a_files_own_reference_and_data_are_used(any_cli):
     assert tuned(any_cli) == ({"wrong": "wrong_value", "after": "write_after", "none": "ok"}, "reference")
 
 
+@pytest.mark.parametrize(("threshold", "verdict"), [(0.02, "wrong_value"), (0.02 * N, "ok")])
+def test_an_absolute_difference_bounds_the_sum_of_the_errors(any_cli, threshold, verdict):
+    arguments = [ARGUMENTS[0], vector("x", "ReadOnly", FillType="Generator", DataSource="i % 7"), ARGUMENTS[2]]
+    expected = {"TargetName": "y", "FillType": "Generator", "DataSource": "2 * (i % 7) + 0.01"}
+    expected |= {"ValidationMethod": "AbsoluteDifference", "ValidationThreshold": threshold}
+    assert not imported(t1({"FAULT": "['none']"}, Arguments=arguments, ReferenceArguments=[expected]))["warnings"]
+    [row] = any_cli("tune", "k/workload.yaml", "--json", status=int(verdict != "ok")).json["rows"]
+    assert [each.get("cause", "ok") for each in row["candidates"]] == [verdict]
+
+
+@pytest.mark.parametrize("text", ["3", "-i / 4", "1 + i // 4 * 0.5 if i % 4 < 3 else max(i, 9) ** 2", "int(i / 3)"])
+def test_a_generator_gives_what_python_does(text):
+    code = numpy_expression(DocValue(text, "t1.json"))
+    assert np.array_equal(eval(code, {"np": np, "i": np.arange(20.0)}) + np.zeros(20), [eval(text) for i in range(20)])
+
+
+@pytest.mark.parametrize("text", ["open('ran', 'w')", "i.__class__", "np.load(i)", "j", "'i'", "i +"])
+def test_a_generator_that_is_not_arithmetic_is_not_translated(text):
+    assert numpy_expression(DocValue(text, "t1.json")) is None
+
+
+def test_keys_may_be_left_out_or_shortened_as_in_real_files():
+    made = imported(t1(GlobalSizeType=None, CompilerOptions=["", "-use_fast_math  -D A=2 -std=c++11"]))
+    assert (step().grid, step().unit.flags, "A=2" in step().unit.defines) == ((2, 1, 1), ("-use_fast_math",), True)
+    assert ["counts blocks" in warning for warning in made["warnings"]] == [True]
+
+
+def test_an_illegal_default_gives_way_to_the_nearest_legal_config():
+    params = {"FAULT": "['none']", "A": "[1, 2, 4]", "B": "[1, 2]"}
+    assert "has A=4" in imported(t1(params, ["A * B >= 4"]), "--trust", "default")["warnings"][0]
+    manifest = case().manifest
+    assert manifest.reference.config == manifest.variants["main"].default == {"FAULT": "none", "A": 4, "B": 1}
+
+
+def test_a_space_of_any_size_is_imported_if_its_conditions_leave_few_configs():
+    params = {"FAULT": "['none']", **dict.fromkeys("abcdef", "range(1, 101)")}
+    imported(t1(params, ["a * d <= 3", "c == e + 98", "f % 50 == 0", "b + a == 4"]))
+    found = {tuple(each.config[name] for name in "abcdef") for each, _ in Space(case()).draw()}
+    pairs = [(1, 1), (1, 2), (1, 3), (2, 1), (3, 1)]
+    assert found == {(a, 4 - a, e + 98, d, e, f) for a, d in pairs for e in (1, 2) for f in (50, 100)}
+
+
 @pytest.mark.gpu
 def test_every_config_of_the_example_agrees_with_the_trusted_one():
     imported(EXAMPLE / "filter.json", "--trust", "default")
@@ -247,7 +290,6 @@ CODE = "__import__('pathlib').Path('ran').touch()"
         ({"conditions": ["1 > 2"]}, "no config is legal"),
         ({"KernelName": "f(); int g"}, "KernelName: expected a C++ name"),
         ({"Language": "OpenCL"}, "Language: expected CUDA"),
-        ({"GlobalSizeType": None}, "missing key 'GlobalSizeType'"),
         ({"GridDivX": ["2"]}, "needs a ProblemSize"),
         ({"Arguments": ARGUMENTS[1:]}, "has no output"),
         ({"Arguments": [vector("y", "WriteOnly", Size=CODE)]}, "Arguments[0].Size"),

@@ -129,3 +129,30 @@ def test_a_spreadsheets_empty_rows_and_columns_are_no_configs(delimiter):
 def test_a_bad_file_gets_one_message(content, message):
     with pytest.raises(InputError, match=f"^space.json: .*{message}"):
         read(content)
+
+
+KTT_RUNS = [(1, "Ok", 400), (2, "Ok", 240), (2, "Ok", 250), (2, "Ok", 900), (4, "ValidationFailed", 100), (8, "Ok", 90)]
+KTT_RUNS += [(8, "ComputationFailed", 0)]
+
+
+def test_ktts_own_json_and_xml_give_the_same_space():
+    results = [
+        {"KernelName": "k", "Status": status, "TotalDuration": us, "Configuration": [{"Name": "x", "Value": x}]}
+        for x, status, us in KTT_RUNS
+    ]
+    elements = "".join(
+        f'<KernelResult KernelName="k" Status="{status}" TotalDuration="{us}.000">'
+        f'<Configuration><Pair ValueType="UnsignedInt" Name="x" Value="{x}"/></Configuration></KernelResult>'
+        for x, status, us in KTT_RUNS
+    )
+    xml = f'<?xml version="1.0"?><TuningData><Metadata TimeUnit="Microseconds"/><Results>{elements}</Results>'
+    space = read({"Metadata": {"TimeUnit": "Microseconds"}, "Results": results})
+    assert (space.columns, space.times) == ([[1, 2, 4, 8]], [0.4, 0.25, None, None])
+    assert read(f"\ufeff{xml}</TuningData>\r\n".encode(), "space.xml") == space
+    for bad, message in [
+        (xml.encode(), "no element found"),
+        (b"<!DOCTYPE a []><TuningData/>", "no DOCTYPE"),
+        ({"Results": [results[0], results[1] | {"KernelName": "other"}]}, "several kernels: k, other"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            read(bad)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelctl.adopt.t1.expressions import ExpressionTranslator
+from kernelctl.adopt.t1.generators import numpy_expression
 from kernelctl.errors import unknown
 from kernelctl.files import digest, read_input
 from kernelctl.spec.document import DocMapping, DocValue, match
@@ -38,6 +39,10 @@ _HELPERS = {
         raise ValueError(f"{name} has changed; put its new hash here")
     return np.frombuffer(data, dtype).reshape(shape)
 """,
+    "generate": """def generate(shape, element):
+    with np.errstate(all="ignore"):
+        return (element(np.arange(np.prod(shape), dtype=float)) + np.zeros(np.prod(shape))).reshape(shape)
+""",
     "to_write": """def to_write(what):
     raise NotImplementedError(f"write {what}, as a NumPy array")
 """,
@@ -62,8 +67,14 @@ class Arguments:
     """`Arguments` collects the parts of a manifest that come from a T1 file's arguments, one at a time."""
 
     def __init__(
-        self, translator: ExpressionTranslator, unique_name: Callable[[str], str], read: Reader, notes: list[str]
+        self,
+        translator: ExpressionTranslator,
+        unique_name: Callable[[str], str],
+        read: Reader,
+        notes: list[str],
+        is_for_ktt: bool,
     ) -> None:
+        self._is_for_ktt = is_for_ktt
         self._translator, self._unique_name, self._read, self._notes = translator, unique_name, read, notes
         self._buffers: dict[str, _Buffer] = {}
         self._names: set[str] = set()
@@ -152,9 +163,9 @@ class Arguments:
                 tolerance[buffer.key] = {"relative": threshold, "of_scale": 0}
             else:
                 tolerance[buffer.key] = {"relative": 0, "of_scale": threshold}
-                results[f"scale({buffer.key})"] = f"np.ones({_shape(buffer)})"
-            if method == "AbsoluteDifference":
-                self._notes.append(f"{item.place}: the threshold is applied to each element, not to their sum")
+                # AbsoluteDifference bounds the sum of all errors, so each element gets its share of the threshold.
+                share = f" / {buffer.key}.size" if method == "AbsoluteDifference" else ""
+                results[f"scale({buffer.key})"] = f"np.ones({_shape(buffer)}){share}"
         for buffer in self.outputs:
             if buffer.key not in tolerance:
                 self._notes.append(f"{buffer.key} has no reference, so its values are not checked")
@@ -197,7 +208,15 @@ class Arguments:
         """Return a tensor's `fill`, or None for the default one."""
         kind = _fill_type(fields)
         if kind == "Random":
-            return "range(0, 2)" if is_bool else None
+            # KTT draws up to the FillValue. Kernel Tuner, whose files have a ProblemSize, ignores it.
+            high = _number(fields["FillValue"]) if "FillValue" in fields and self._is_for_ktt else 0
+            return (
+                "range(0, 2)"
+                if is_bool
+                else f"range(0, {high})"
+                if 0 < high < 1 << 53 and buffer.dtype[0] == "f"
+                else None
+            )
         if kind == "Constant" and abs(value := _number(fields["FillValue"])) < 1 << 53:
             return f"range({value}, {value})"
         contents = self._contents(buffer, buffer.key, fields, "shape")
@@ -209,6 +228,8 @@ class Arguments:
         kind, storage = _fill_type(fields), DTYPES[buffer.dtype].storage
         if kind == "Constant":
             return f"np.full({shape}, {_number(fields['FillValue'])})"
+        if kind == "Generator" and (element := numpy_expression(fields["DataSource"])):
+            return f'generate({shape}, lambda i: {element}).astype("{storage}")'
         if kind != "BinaryRaw":
             self._notes.append(f"{fields['FillType'].place}: {kind} is not imported; write that part of {MODULE}")
             return f'to_write("the contents of {stem}")'

@@ -14,7 +14,7 @@ from kernelctl.spec.manifest.model import Candidate
 from kernelctl.spec.manifest.reader import FILE_NAME, read_manifest
 from kernelctl.spec.plan import IllegalConfig, make_plan
 from kernelctl.spec.problem import Case, read_problem
-from kernelctl.spec.space import Space
+from kernelctl.spec.space import Space, legal_for_some_size
 from kernelctl.spec.target import GpuModel
 
 MAX_COUNTED = 100_000  # past this many configs, the launch's own limits are not applied to the count
@@ -60,6 +60,17 @@ def import_t1(path: Path, folder: Path, gpu: GpuModel, trust: DocValue | None, u
     configs = space.size if space.size > MAX_COUNTED else sum(1 for _ in space.draw())
     if not configs:
         raise InputError(f"{path}: no config is legal; the default {_why_illegal(case, {})}")
+    if reason := _why_illegal(case, {}):
+        nearest = legal_for_some_size(manifest, case.problem, gpu)
+        legal = next((each.config for each in nearest if not _why_illegal(case, dict(each.config))), None)
+        if legal is None:
+            raise InputError(f"{path}: no config is legal; the default {reason}")
+        changed = ", ".join(f"{k}={v}" for k, v in legal.items() if v != manifest.variants["main"].default[k])
+        if "default" in variant or trust:
+            t1.notes.append(f"the default {reason}; the manifest's has {changed}")
+        document["variants"] = {"main": {**variant, "default": dict(legal)}}
+        manifest = read_manifest(DocValue(document, f"{path}, as a manifest"), None)
+        case = Case.nominal(manifest, case.problem, gpu)
     if trust:
         params, given = manifest.variants["main"].params, trust.fields((), variant.get("params", ()), "parameter")
         config = {**manifest.variants["main"].default, **{k: v.choice(params[k].values) for k, v in given.items()}}

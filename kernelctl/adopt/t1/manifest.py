@@ -21,7 +21,6 @@ from kernelctl.spec.document import DocMapping, DocValue, match
 from kernelctl.spec.expr.tree import Value
 from kernelctl.spec.json_text import read_json
 from kernelctl.spec.manifest.interface import read_values
-from kernelctl.spec.manifest.variant_reader import MAX_COMBINATIONS
 
 AXES = "xyz"
 
@@ -31,12 +30,14 @@ _OPTIONAL_KERNEL_KEYS = [
     *["ProblemSize", "GridDivX", "GridDivY", "GridDivZ"],
 ]
 _IGNORED_KEYS = ["$schema", "General", "Search", "BenchmarkName", "Device", "Profiling", "SimulationInput", "Stream"]
+_IGNORED_KEYS += ["BenchmarkConfig", "Misc"]
 _ENTRY = re.compile(r"(?P<name>(?:[A-Za-z_]\w*::)*(?P<last>[A-Za-z_]\w*))\s*(?P<template><[\w\s:,<>*-]*>)?", re.ASCII)
 _FLAG = re.compile(
     r"--?(std=c\+\+(17|20)|use_fast_math|restrict|extra-device-vectorization|maxrregcount=[0-9]+"
     r"|(fmad|ftz|prec-div|prec-sqrt)=(true|false))"
 )
 _OLD_STANDARD = re.compile(r"--?std=c\+\+(03|11|14)")  # left out, since the standard headers need C++17
+_OPTION = re.compile(r"-I.*?(?=\s+-|\s*$)|(?:-D\s*)?\S+")  # KTT joins its options, so one text may hold several
 _DEFINE = re.compile(r"-D\s*([A-Za-z_]\w*)(?:=([-+]?[\w.]+))?", re.ASCII)
 
 
@@ -58,15 +59,13 @@ class T1File:
         self._default: dict[str, Value] = {}
         for item in space["TuningParameters"].elements():
             self._add_parameter(item)
-        if (count := math.prod(map(len, self._values.values()))) > MAX_COMBINATIONS:
-            raise space["TuningParameters"].error(f"{count:,} combinations are over the limit of {MAX_COMBINATIONS:,}")
         self._spelled = {name: self._unique_name(name) for name in self._values}
         self._read_options()
         self._find_source()
         if "register" in (self._words or ()):
             self._defines["register"] = ""  # C++17 refuses this keyword, which never had an effect
 
-        sizes = kernel["ProblemSize"].elements()
+        sizes = _listed(kernel["ProblemSize"])
         if len(sizes) > len(AXES):
             raise kernel["ProblemSize"].expected("at most 3 extents")
         self._taken |= {word for word in self._words or () if word.startswith("problem_size_")}
@@ -78,7 +77,7 @@ class T1File:
             self._translator.condition(self._read(item, ["Expression"], ["Parameters"])["Expression"])
             for item in space["Conditions"].elements()
         ]
-        self.arguments = Arguments(self._translator, self._unique_name, self._read, self.notes)
+        self.arguments = Arguments(self._translator, self._unique_name, self._read, self.notes, not self._sizes)
         for item in kernel["Arguments"].elements():
             self.arguments.add(item)
         if not self.arguments.outputs:
@@ -199,8 +198,8 @@ class T1File:
         self._flags: list[str] = []
         self._include: list[Path] = []
         self._defines: dict[str, str] = {}
-        for item in self._kernel["CompilerOptions"].elements():
-            option = item.text()
+        items = [each for each in _listed(self._kernel["CompilerOptions"]) if each.value != ""]
+        for item, option in ((each, option) for each in items for option in _OPTION.findall(str(each.value))):
             if _FLAG.fullmatch(option):
                 self._flags.append(option)
             elif define := _DEFINE.fullmatch(option):
@@ -216,6 +215,8 @@ class T1File:
         places = [folder / named for folder in (self._path.parent, self._path.resolve().parent.parent, Path())]
         self._words: set[str] | None = None  # all that the source and its headers use
         if found := next(filter(os.path.isfile, places), None):
+            if found.name.endswith(".cu.hip") and found.with_suffix("").is_file():
+                self.notes.append(f"{found} is for HIP, so {(found := found.with_suffix('')).name} beside it is used")
             self.source = found
             snapshot = take_snapshot(found, HeaderSearch(self._include, (), {}))
             text = b"\n".join([snapshot.text, *snapshot.headers.values()]).decode(errors="replace")
@@ -264,18 +265,16 @@ class T1File:
         if self._sizes:
             grid = ["1"] * len(AXES)
             for index, key in enumerate(self._sizes):
-                listed = kernel[f"GridDiv{AXES[index].upper()}"].elements()
+                listed = _listed(kernel[f"GridDiv{AXES[index].upper()}"])
                 divisors = [self._translator.extent(item) for item in listed] or [block[index]]
                 grid[index] = f"cdiv({key}, {' * '.join(d if d.isidentifier() else f'({d})' for d in divisors)})"
             return grid
         if stray := [key for key in kernel if key.startswith("GridDiv") and kernel[key].value]:
             raise kernel[stray[0]].error("a grid divisor needs a ProblemSize")
-        if "GlobalSizeType" not in kernel:
-            raise kernel.parent.error(
-                "missing key 'GlobalSizeType': CUDA if GlobalSize counts blocks, OpenCL if threads"
-            )
         grid = self._extents("GlobalSize")
-        if kernel["GlobalSizeType"].choice(["CUDA", "OpenCL", "Vulkan"]) == "OpenCL":
+        if "GlobalSizeType" not in kernel:
+            self.notes.append(f"{kernel.parent.place}: with no GlobalSizeType, GlobalSize counts blocks, as in KTT")
+        elif kernel["GlobalSizeType"].choice(["CUDA", "OpenCL", "Vulkan"]) == "OpenCL":
             return [f"cdiv({threads}, {each})" for threads, each in zip(grid, block, strict=True)]
         return grid
 
@@ -283,6 +282,11 @@ class T1File:
         """Return those of Kernel Tuner's `grid_size_` macros that the source may read."""
         names = [f"grid_size_{axis}" for axis in AXES]
         return [name for name in names if name not in self._values and (self._words is None or name in self._words)]
+
+
+def _listed(item: DocValue) -> list[DocValue]:
+    """Return the elements of a list, or a number or a text that stands in place of a list of one."""
+    return [item] if isinstance(item.value, int | float | str) else item.elements()
 
 
 def _unrolls(name: str) -> bool:

@@ -9,6 +9,7 @@ from kernelctl.errors import InputError
 from kernelctl.spec.document import DocMapping, DocValue
 from kernelctl.spec.expr.parser import SymbolTable
 from kernelctl.spec.expr.tree import CLUSTERS, TARGET, Expr, Node, Value
+from kernelctl.spec.expr.vector_eval import MAX_COMBINATIONS, passing_combinations
 from kernelctl.spec.manifest.interface import (
     COST_NAMES,
     DEVICE_NAMES,
@@ -32,8 +33,6 @@ from kernelctl.spec.manifest.model import (
     WorkspaceKind,
 )
 from kernelctl.spec.target import all_targets, find_target, targets
-
-MAX_COMBINATIONS = 20_000_000  # of one variant's params
 
 _SCOPES: tuple[ParamScope, ...] = ("macro", "constexpr", "template", "runtime")
 _WORKSPACE_KINDS: tuple[WorkspaceKind, ...] = ("scratch", "zeroed", "self_resetting")
@@ -76,8 +75,6 @@ class _VariantReader:
         self.names = names = SymbolTable(interface.names)
         taken = set(interface.taken)
         self.params = {claim_name(name, item, taken): _param(item) for name, item in fields["params"].named().items()}
-        if (size := math.prod(len(param.values) for param in self.params.values())) > MAX_COMBINATIONS:
-            raise fields["params"].error(f"{size:,} combinations are more than the limit of {MAX_COMBINATIONS:,}")
         for name, param in self.params.items():
             names.declare(name, param.values)
         for name in (*DEVICE_NAMES, CLUSTERS):
@@ -120,7 +117,18 @@ class _VariantReader:
         for expr in _launch_expressions(variant):
             if used := expr.node.variables.intersection(COST_NAMES):
                 raise fields.parent.error(f"in `{expr.text}`: only `cost` can use {min(used)}")
+        self._check_size(variant)
         return variant
+
+    def _check_size(self, variant: Variant) -> None:
+        """Refuse a variant if the rules on its params alone leave too many combinations to hold."""
+        axes = {name: param.values for name, param in variant.params.items()}
+        if math.prod(map(len, axes.values())) > MAX_COMBINATIONS:
+            conditions = [rule.condition.node for rule in variant.require]
+            try:
+                passing_combinations(axes, [each for each in conditions if each.variables <= axes.keys()], {})
+            except InputError as error:
+                raise self.fields["params"].error(str(error)) from None
 
     def _let(self, item: DocValue) -> Node:
         return self.names.parse(item, "int", "real", "name").node

@@ -1,4 +1,4 @@
-"""This module reads recorded spaces from CSV, T4 results and Kernel Tuner's cache files, gzipped or not."""
+"""This module reads recorded spaces from CSV, T4, KTT's results and Kernel Tuner's cache files, gzipped or not."""
 
 import codecs
 import csv
@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
+from xml.etree import ElementTree
 
 from kernelctl.errors import InputError
 from kernelctl.files import read_input, read_limited
@@ -36,6 +37,7 @@ _MS_PER_UNIT = {
     for spelling in spellings.split()
 }
 _INVALIDITY = ["correct", "compile", "runtime", "timeout", "correctness", "constraints"]
+_KTT_STATUSES = ["Ok", "ComputationFailed", "ValidationFailed", "CompilationFailed", "DeviceLimitsExceeded"]
 _ERRORS = ["InvalidConfig", "CompilationFailedConfig", "RuntimeFailedConfig"]
 
 
@@ -71,12 +73,11 @@ def read_recorded_space(path: Path) -> RecordedSpace:
         if data.startswith(b"\x1f\x8b"):
             data = read_limited(gzip.GzipFile(fileobj=io.BytesIO(data)), MAX_BYTES, f"{path}, unpacked")
         data = data.removeprefix(codecs.BOM_UTF8)
-        is_json = data.lstrip().startswith(b"{") or ".json" in path.name.lower()
-        for row in _json_rows(data.rstrip(), path) if is_json else _csv_rows(data.decode(), path):
+        for row in _rows(data, path):
             if len(rows) == MAX_ROWS:
                 raise InputError(f"{path}: more than the limit of {MAX_ROWS:,} configs")
             rows.append(row)
-    except (OSError, EOFError, UnicodeDecodeError, zlib.error, csv.Error) as error:
+    except (OSError, EOFError, UnicodeDecodeError, zlib.error, csv.Error, ElementTree.ParseError) as error:
         raise InputError(f"{path}: {error}") from None
     if not any(row.time for row in rows):
         raise InputError(f"{path}: no config has a time")
@@ -86,6 +87,14 @@ def read_recorded_space(path: Path) -> RecordedSpace:
     return RecordedSpace(
         [[row.config.get(name) for row in rows] for name in names], [row.time for row in rows], illegal
     )
+
+
+def _rows(data: bytes, path: Path) -> Iterator[_Row]:
+    if data.lstrip().startswith(b"<"):
+        return _ktt_rows(_ktt_xml(data.lstrip(), path))
+    if data.lstrip().startswith(b"{") or ".json" in path.name.lower():
+        return _json_rows(data.rstrip(), path)
+    return _csv_rows(data.decode(), path)
 
 
 def _csv_rows(text: str, path: Path) -> Iterator[_Row]:
@@ -111,7 +120,45 @@ def _json_rows(data: bytes, path: Path) -> Iterator[_Row]:
         return _cache_rows(document)
     if "results" in document.pairs():
         return _t4_rows(document)
-    raise document.error("neither T4, which has `results`, nor a Kernel Tuner cache, which has `tune_params_keys`")
+    if "Results" in document.pairs():
+        return _ktt_rows(document)
+    raise document.error(
+        "neither T4, which has `results`, nor KTT's, which has `Results`, nor a Kernel Tuner cache, "
+        "which has `tune_params_keys`"
+    )
+
+
+def _ktt_xml(data: bytes, path: Path) -> DocValue:
+    """Return KTT's XML results in the layout of its JSON."""
+    text = data.decode()
+    if "<!DOCTYPE" in text or (root := ElementTree.fromstring(text)).tag != "TuningData":
+        raise InputError(f"{path}: expected KTT's XML results, which are one <TuningData> with no DOCTYPE")
+    results = [
+        {
+            **result.attrib,
+            "TotalDuration": _value(result.get("TotalDuration", "")),
+            "Configuration": [pair.attrib for pair in result.iterfind("Configuration/Pair")],
+        }
+        for result in root.iterfind("Results/KernelResult")
+    ]
+    metadata = next((each.attrib for each in root.iterfind("Metadata")), {})
+    return DocValue({"Metadata": metadata, "Results": results}, str(path))
+
+
+def _ktt_rows(document: DocValue) -> Iterator[_Row]:
+    """Yield the rows of KTT's own results. A config that KTT ran several times has its median, unless it failed."""
+    unit, results = _ms_per(_at(_at(document, "Metadata"), "TimeUnit")) or 1, _at(document, "Results").elements()
+    if len(kernels := {str(_at(result, "KernelName").value) for result in results}) > 1:
+        raise document.error(f"the results are of several kernels: {', '.join(sorted(kernels))}")
+    runs: dict[frozenset[tuple[str, Value]], tuple[dict[str, Value], list[float]]] = {}
+    for result in results:
+        pairs = _at(result, "Configuration").elements()
+        config = {_at(pair, "Name").text(): _tunable(_at(pair, "Value")) for pair in pairs}
+        is_ok = _at(result, "Status").choice(_KTT_STATUSES, "status") == "Ok"
+        time = unit * _positive(_at(result, "TotalDuration")) if is_ok else math.inf
+        runs.setdefault(frozenset(config.items()), (config, []))[1].append(time)
+    for config, times in runs.values():
+        yield _Row(config, None if math.inf in times else statistics.median(times))
 
 
 def _t4_rows(document: DocValue) -> Iterator[_Row]:
