@@ -127,7 +127,8 @@ def _read_cubin(item: DocValue, bundle: Bundle) -> Cubin:
     with suppress(KeyError, TypeError):
         resources = Resources.from_json(fields["resources"].pairs())
         numbers = [resources.registers, resources.static_shared, resources.max_threads, *resources.cluster]
-        if all(isinstance(number, int) for number in [*numbers, *resources.param_sizes]):
+        numbers += [resources.barriers, resources.spill_bytes, resources.stack_bytes, *resources.param_sizes]
+        if isinstance(resources.symbol, str) and all(isinstance(number, int) and number >= 0 for number in numbers):
             return Cubin(bundle.files[fields["file"].value], resources)
     raise item.error("does not describe one of the bundle's cubins; build the bundle again")
 

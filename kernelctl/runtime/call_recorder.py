@@ -106,6 +106,8 @@ def _write(descriptor: int, data: bytes, offset: int) -> None:
 
 
 class _CountedCall(PreparedCall):
+    """A `_CountedCall` adds one to its row after each launch."""
+
     def __init__(self, call: PreparedCall, count: _CallCount) -> None:
         super().__init__(call.label, call.context, call.executable)
         self._count = count

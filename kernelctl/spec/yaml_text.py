@@ -1,5 +1,6 @@
 """This module reads and writes YAML, with the scalars of version 1.2, no duplicate keys, and a bounded size."""
 
+import math
 import re
 from pathlib import Path
 from typing import Any, ClassVar
@@ -51,8 +52,14 @@ class _Dumper(yaml.CSafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
+    def represent_real(self, value: float) -> yaml.ScalarNode:
+        """Write infinity as a number that overflows, since `.inf` would be read back as text."""
+        text = repr(value).replace("inf", "1e999")
+        return self.represent_scalar(_TAG + "float", text) if math.isinf(value) else self.represent_float(value)
+
 
 _Loader.add_constructor(_TAG + "int", _Loader.construct_integer)
+_Dumper.add_representer(float, _Dumper.represent_real)
 
 
 def load(path: Path, has_sizes: bool = False) -> Any:

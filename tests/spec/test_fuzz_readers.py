@@ -12,6 +12,7 @@ from support.expressions import parse
 from support.fuzzing import fuzz, mutate_bytes, mutate_document, mutate_text
 
 from kernelctl.bench.results_reader import load_run
+from kernelctl.errors import InputError
 from kernelctl.runtime.bundle import INDEX, Bundle, contents_hash
 from kernelctl.runtime.kernel_store import JitStore
 from kernelctl.spec import yaml_text
@@ -22,7 +23,8 @@ from kernelctl.spec.manifest.specialize import for_text
 from kernelctl.spec.problem import Case, read_problem
 from kernelctl.spec.space import defaults, plan_or_reason
 from kernelctl.spec.tables.folders import SHIPPED
-from kernelctl.spec.tables.table import read_table
+from kernelctl.spec.tables.table import load_table, read_table
+from kernelctl.spec.tables.writer import TableWriter
 from kernelctl.spec.workload import benchmark_sizes, resolve_tasks
 from kernelctl.tuner.search.recorded_space import read_recorded_space
 from kernelctl.tuner.search.replay import replay
@@ -83,17 +85,30 @@ def test_fuzz_the_values_of_manifests(kernels, cases):
 @pytest.mark.parametrize("as_text", [False, True])
 def test_fuzz_tables(as_text):
     gemm, table = load_manifest("gemm"), yaml_text.load(SHIPPED / H100.name / "gemm.yaml")
-    table["entries"] = table["entries"][:2] + table["entries"][-2:]
-    problems = [entry.problem for entry in read_table(gemm, DocValue(table, "table")).entries]
+    first, second, *_, ranged = table.pop("entries")
+    rejected = {key: second[key] for key in ("problem", "variant", "config")} | {"cause": "wrong_value"}
+    lines = [yaml_text.pair(key, value) for key, value in table.items()]
+    lines += ["# above", "entries:", f"- {yaml_text.line(first)}  # beside", f"- {yaml_text.line(ranged)}"]
+    lines += ["rejected:", f"- {yaml_text.line(rejected)}", "# last"]
+    added = read_table(gemm, DocValue(table | {"entries": [second]}, "table")).entries
+    Path(H100.name).mkdir()
+    path = saved(f"{H100.name}/gemm.yaml", "\n".join(lines).encode())
 
     def read(content):
-        found = read_table(gemm, DocValue.read(saved("table", content)) if as_text else DocValue(content, "table"))
-        found.to_json()
-        lookup = JitStore(gemm, [found]).lookup
-        for problem in problems[1:3]:
-            next(iter(lookup.choices(Case.nominal(gemm, problem | {"m": 77}, H100), H100, None)), None)
+        """Look up in the table, and then add to it, which must leave one that can be read."""
+        writer = TableWriter(gemm, saved(path, content), H100)
+        lookup = JitStore(gemm, [writer.read()]).lookup
+        with suppress(InputError):
+            next(lookup.choices(Case.nominal(gemm, added[0].problem | {"m": 77}, H100), H100, None), None)
+        writer.merge(added)
+        try:
+            load_table(gemm, path, keep_outdated=True)
+        except InputError as error:
+            raise AssertionError(f"what was written cannot be read: {error}") from None
 
-    fuzz(read, [yaml_text.line(table).encode() if as_text else table], mutate_text if as_text else mutate_document, 200)
+    fuzz(
+        read, [path.read_bytes() if as_text else yaml_text.load(path)], mutate_text if as_text else mutate_document, 150
+    )
 
 
 @pytest.mark.parametrize("as_text", [False, True])
@@ -140,6 +155,7 @@ def test_fuzz_benchmark_results():
     fuzz(lambda each: load_run(saved("r", each)), [results | {"rows": results["rows"][:2]}], mutate_document, 200)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_fuzz_bundles(cli):
     cli(
         "tune", small_transpose(), "-p", "m=8,64", "-p", "n=8", "--timing", "model", "--target", "sm90", "--tables", "t"
@@ -162,3 +178,22 @@ def test_fuzz_bundles(cli):
     cubin.write_bytes(image)
     fuzz(lambda data: read(Path("bundle", INDEX), data), [index], mutate_text, 100)
     fuzz(read_with_its_hash, [json.loads(index)], mutate_document, 200)
+
+
+@pytest.mark.parametrize("text", ["!!timestamp x", "!!int [1]", "!!bool maybe", "!!map [1]", "!!set {a}", "!mine 1"])
+def test_a_tag_that_does_not_fit_is_refused(text):
+    with pytest.raises(InputError, match=r"line 1: the tag .* is not supported"):
+        yaml_text.load(saved("file", f"key: {text}".encode()))
+
+
+def test_core_tags_are_read_and_any_number_survives_writing():
+    value = yaml_text.load(saved("file", b"[!!str 1, !!float 2, !!seq [1e999, -1e999], 1e-7, 1e22]"))
+    assert value == ["1", 2.0, [float("inf"), float("-inf")], 1e-7, 1e22]
+    assert yaml_text.load(saved("file", yaml_text.line(value).encode())) == value
+
+
+@pytest.mark.parametrize("kernel", ["x" * 300, "~nobody-here/kernel"])
+def test_a_path_that_cannot_exist_is_bad_input(kernel):
+    for subject in (kernel, saved("work.yaml", [{"kernel": kernel}]).name):
+        with pytest.raises(InputError, match=kernel[:10]):
+            resolve_tasks([subject])

@@ -93,21 +93,24 @@ def test_rows_that_are_still_in_the_log_are_read_from_a_read_only_folder(disk, l
 
 
 def test_damage_anywhere_is_reported_or_harmless():
-    fill(*range(30))
-    whole, reported = journal_path().read_bytes(), 0
-    damaged = [whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in range(0, len(whole), 211)]
-    damaged += [whole[:at] + bytes(4096) + whole[at + 4096 :] for at in range(0, len(whole), 4096)]
-    for data in [*damaged, whole[: len(whole) // 2]]:
+    def is_reported(data):
         journal_path().write_bytes(data)
         try:
             with JournalFile() as journal:
                 journal.check_all()
         except MachineError as error:
             assert str(error).startswith(f"{journal_path()}: the journal is damaged") and "move it away" in str(error)
-            reported += 1
-        else:
-            assert read_kernel_rows("transpose") == rows_of(*range(30))
-    assert reported > len(damaged) / 2
+            return True
+        return False
+
+    fill(*range(30))
+    whole = journal_path().read_bytes()
+    assert is_reported(whole[: len(whole) // 2])
+    for at in range(0, len(whole), 4096):
+        assert is_reported(whole[:at] + bytes(4096) + whole[at + 4096 :])
+    for at in range(0, len(whole), 211):
+        flipped = whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]
+        assert is_reported(flipped) or read_kernel_rows("transpose") == rows_of(*range(30))
 
 
 def test_in_a_large_journal_damage_is_found_when_it_is_read(monkeypatch):
