@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kernelctl.errors import InputError, unknown
-from kernelctl.files import PROFILES, folders_in
+from kernelctl.files import PROFILES, expand_home, folders_in
 from kernelctl.spec.document import DocValue
 from kernelctl.spec.manifest.model import Candidate, Manifest
 from kernelctl.spec.manifest.reader import load_manifest
@@ -21,7 +21,7 @@ VARIABLE = "KERNELCTL_TABLES"
 
 def folder_to_write(named: Path | None = None) -> Path:
     """Return the folder that `tune` writes. It need not exist yet."""
-    return named.expanduser() if named else next(iter(folders_in(VARIABLE)), PROJECT)
+    return expand_home(named) if named else next(iter(folders_in(VARIABLE)), PROJECT)
 
 
 def table_folders(
@@ -31,7 +31,7 @@ def table_folders(
 
     A named folder that is missing is an error, unless it is `to_create`, or `must_exist` is off.
     """
-    folders = [Path(folder).expanduser() for folder in named] or folders_in(VARIABLE)
+    folders = [expand_home(folder) for folder in named] or folders_in(VARIABLE)
     for folder in folders if must_exist else ():
         if not _is_folder(folder) and not (to_create and to_create.resolve() == folder.resolve()):
             raise InputError(f"{folder}: no such folder of tables" + ("" if named else f", which {VARIABLE} names"))
