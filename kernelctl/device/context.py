@@ -119,7 +119,9 @@ _lock = threading.RLock()
 
 def green_context(stream: int) -> GreenContext | None:
     """Return the green context that a stream belongs to, if any."""
-    handle = call("cuStreamGetGreenCtx", stream)
+    status, handle = api().cuStreamGetGreenCtx(stream)  # every call on a stream comes here, and `call` is slower
+    if status:
+        raise DriverError("cuStreamGetGreenCtx", status.name)
     if not int(handle):
         return None
     share = call("cuGreenCtxGetDevResource", handle, api().CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)

@@ -7,6 +7,7 @@ using it. Such a block is safe to write only on that stream.
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from kernelctl.device.context import Context
@@ -53,12 +54,19 @@ def _cupy_array(context: Context, layout: Layout, stream: int) -> Any:
     with cupy.cuda.Device(context.ordinal):
         owner = cupy.cuda.get_current_stream()
         if stream != (owner.ptr or LEGACY_STREAM):
-            defaults = {LEGACY_STREAM: cupy.cuda.Stream.null, PER_THREAD_STREAM: cupy.cuda.Stream.ptds}
-            owner = defaults[stream] if stream in defaults else cupy.cuda.ExternalStream(stream)
+            owner = _cupy_stream(cupy.cuda, stream)
         with owner:
             block = cupy.cuda.alloc(layout.nbytes)
         strides = tuple(stride * layout.dtype.size for stride in layout.strides)
         return cupy.ndarray(layout.shape, layout.dtype.common_name, block, strides)
+
+
+def _cupy_stream(cuda: Any, stream: int) -> Any:
+    if stream in (LEGACY_STREAM, PER_THREAD_STREAM):
+        return cuda.Stream.null if stream == LEGACY_STREAM else cuda.Stream.ptds
+    if not hasattr(cuda.Stream, "from_external"):  # CuPy 14 added it, and deprecated the other way
+        return cuda.ExternalStream(stream)
+    return cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, stream)))
 
 
 def _device_array(context: Context, layout: Layout, stream: int) -> DeviceArray:

@@ -4,7 +4,6 @@ from typing import Any
 
 from kernelctl.device.commands import Command, enqueue
 from kernelctl.device.context import Context
-from kernelctl.device.module import Function
 from kernelctl.errors import DriverError, during
 from kernelctl.runtime.executable import Executable
 from kernelctl.runtime.stream_resources import resources_for
@@ -27,9 +26,12 @@ class PreparedCall:
         """Enqueue the call, with the caller's workspace if its address is given. The context must be current."""
         if (executable := self.executable) is None:
             return
+        key: tuple[Any, ...] = (stream, *addresses.values())
+        if scalars:
+            key += tuple(map(float.hex, scalars.values()))  # as numbers, -0.0 would equal 0.0
         try:
             if not self.workspace_bytes and not self._has_constants:
-                enqueue(self._commands(executable, addresses, scalars, stream, 0, ()))
+                enqueue(self._bindings.get(key) or self._keep(key, executable.bind(addresses, scalars, 0, stream)))
                 return
             resources = resources_for(self.context, stream)
             with resources.lock:
@@ -38,29 +40,20 @@ class PreparedCall:
                     workspace = resources.workspace(self.workspace_bytes) if self.workspace_bytes else 0
                 else:
                     enqueue(executable.reset(workspace, stream))
+                key += (workspace, functions)
+                commands = self._bindings.get(key) or self._keep(
+                    key, executable.bind(addresses, scalars, workspace, stream, functions)
+                )
                 try:
-                    enqueue(self._commands(executable, addresses, scalars, stream, workspace, functions))
+                    enqueue(commands)
                 except BaseException:  # such as Ctrl-C before the launch that resets the counters
                     resources.counters_are_zero = False
                     raise
         except DriverError as error:
             raise during(self.label, error) from None
 
-    def _commands(
-        self,
-        executable: Executable,
-        addresses: dict[str, int],
-        scalars: dict[str, float],
-        stream: int,
-        workspace: int,
-        functions: tuple[Function, ...],
-    ) -> list[Command]:
-        key: tuple[Any, ...] = (stream, workspace, functions, *addresses.values())
-        if scalars:
-            key += tuple(map(float.hex, scalars.values()))  # as numbers, -0.0 would equal 0.0
-        commands = self._bindings.get(key)
-        if commands is None:
-            if len(self._bindings) >= MAX_BINDINGS:
-                self._bindings.clear()
-            commands = self._bindings[key] = executable.bind(addresses, scalars, workspace, stream, functions)
+    def _keep(self, key: tuple[Any, ...], commands: list[Command]) -> list[Command]:
+        if len(self._bindings) >= MAX_BINDINGS:
+            self._bindings.clear()
+        self._bindings[key] = commands
         return commands

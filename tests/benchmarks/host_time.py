@@ -1,6 +1,6 @@
-"""This script measures the host's microseconds per warm call of `ops.gemm` and `torch.mm`. It needs a GPU.
+"""Print the host microseconds per warm call of ops.gemm and torch.mm, over 64 sets of buffers. It needs a GPU.
 
-The calls rotate through 64 sets of buffers.
+The first line is for the default stream, and the second for another, where a call also asks for its green context.
 """
 
 import json
@@ -36,3 +36,5 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        main()

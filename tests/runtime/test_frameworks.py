@@ -104,6 +104,16 @@ def test_cupy_arrays_and_the_current_stream():
         assert np.array_equal(y.get(), values.T)
 
 
+@pytest.mark.parametrize("library", ["cupy", "jax.numpy"])
+def test_a_batch_with_one_b_and_a_bias_of_one_row_from_other_libraries(library, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    xp, rng = pytest.importorskip(library), np.random.default_rng(0)
+    x, w, bias = (rng.integers(-2, 3, shape).astype("f4") for shape in ((3, 5, 16), (8, 16), (1, 8)))
+    tensors = [xp.asarray(each) for each in (x, w, bias)]
+    got = [ops.gemm(*tensors[:2]), ops.gemm(*tensors[:2], epilogue="acc + bias", bias=tensors[2])]
+    assert [xp.from_dlpack(each).tolist() for each in got] == [(x @ w.T).tolist(), (x @ w.T + bias).tolist()]
+
+
 def test_anything_with_dlpack(torch):
     class OnlyDLPack:
         def __init__(self, tensor):

@@ -18,7 +18,7 @@ from kernelctl.device.streams import PER_THREAD_STREAM, synchronize
 from kernelctl.runtime import stream_resources
 from kernelctl.runtime.prepared_call import PreparedCall
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:ExternalStream")]
 DELAY = 200_000_000  # cycles for which a stream is held up
 
 
