@@ -292,7 +292,7 @@ def test_bad_arguments_are_refused(rng, monkeypatch):
     folder = write(*gptq(rng)[:2])
     with pytest.raises(InputError, match=f"did you mean '{LAYER}'"):
         read_quantized(folder, "layers.0.mlp.up")
-    with pytest.raises(InputError, match="unknown dtype 'f32'"):
+    with pytest.raises(InputError, match="unknown dtype 'float32'"):
         read_quantized(folder, LAYER, dtype="float32")
     with pytest.raises(InputError, match="no such folder"):
         read_quantized("elsewhere", LAYER)

@@ -207,7 +207,8 @@ def test_an_epilogue_in_a_table_builds_into_the_bundle_and_the_header(cli, fake,
     ones = to_device(np.ones((8, 8)), "bf16")
     ops.gemm(ones, ones, epilogue="max(low, acc)", low=ones)
     assert fake.launches[-1].name == "gemm_simt"
-    assert json.loads(Path("bundle", INDEX).read_text())["kernels"][name]["manifest"]["headers"]
+    stored = json.loads(Path("bundle", INDEX).read_text())["kernels"][name]["manifest"]
+    assert stored["specializes"] == {"kernel": "gemm", "text": "x0: matrix; y0 = max(acc, x0)"}
 
 
 @pytest.mark.gpu

@@ -29,7 +29,8 @@ from kernelctl.device.context import context_for
 from kernelctl.measure.worker.gpu_worker import CompiledConfig, GpuWorker
 from kernelctl.measure.worker.harness import Harness
 from kernelctl.measure.worker.reference import ReferenceOutputs
-from kernelctl.runtime.kernel_store import JitStore
+from kernelctl.runtime.select.defaults import Fallbacks
+from kernelctl.runtime.select.rejections import Rejections
 from kernelctl.spec.document import DocValue
 from kernelctl.spec.plan import IllegalConfig, make_plan, units_of
 from kernelctl.spec.problem import Case, read_problem
@@ -80,7 +81,7 @@ def test_the_default_takes_the_largest_blocks_and_is_the_only_fallback(target):
         case = case_of(manifest, find_target(target).card, **sizes, **packing)
         steps = [len(make_plan(case, candidate).steps) for candidate in defaults(manifest, target)]
         assert set(steps) == {2 if sizes else 1}
-        fallbacks = JitStore(manifest, []).fallbacks(case.problem, case.gpu)
+        fallbacks = Fallbacks(manifest, Rejections(manifest, []), batch_invariant=False).needed(case.problem, case.gpu)
         assert list(fallbacks) == defaults(manifest, target)[:1]
 
 

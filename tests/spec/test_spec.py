@@ -85,7 +85,7 @@ def test_workloads_and_options_multiply_out_alike():
         ("- {m: 1}", r"\[0\]: missing key 'kernel'"),
         ("- {kernel: gemmm, m: 1}", r"\[0\].kernel: unknown kernel 'gemmm'; did you mean 'gemm'"),
         ("- {kernel: gemm, m: -1, n: 8, k: 8}", r"\[0\].m: expected a whole number of at least 0, found -1"),
-        ("- {kernel: gemm, m: 1,024, n: 8, k: 8}", "unknown problem key 24"),
+        ("- {kernel: gemm, m: 1,024, n: 8, k: 8}", "the comma in 1,024 may be a thousands separator"),
         ("format: 2\nproblems: []", "format 2 is newer"),
         (f"- {{kernel: gemm, m: &a {list(range(1000))}, n: *a, k: *a}}", "limit of 10,000 problems"),
     ],

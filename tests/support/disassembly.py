@@ -10,6 +10,7 @@ import pytest
 
 from kernelctl.compiler.cubin import Cubin
 from kernelctl.compiler.request import RequestBuilder
+from kernelctl.files import cache_folder, digest, write_atomically
 from kernelctl.spec.plan import units_of
 
 
@@ -21,9 +22,13 @@ def build(manifest, candidate, problem, target):
 
 
 def disassemble(cubin):
+    """Return a cubin's SASS. It is kept in the tests' cubin cache, since nvdisasm takes as long as compiling."""
     program = which("nvdisasm", path=Path(sysconfig.get_path("purelib"), "nvidia/cu13/bin")) or which("nvdisasm")
     if not program:
         pytest.skip("needs nvdisasm")
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        Path(file.name).write_bytes(cubin.image)
-        return subprocess.run([program, "-c", file.name], capture_output=True, text=True, check=True).stdout
+    kept = cache_folder() / "cubins-1" / "sass" / f"{digest(cubin.image)}-{Path(program).stat().st_size}"
+    if not kept.exists():
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            Path(file.name).write_bytes(cubin.image)
+            write_atomically(kept, subprocess.run([program, "-c", file.name], capture_output=True, check=True).stdout)
+    return kept.read_text()
