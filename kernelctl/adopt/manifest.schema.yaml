@@ -65,7 +65,7 @@ definitions:
     anyOf: [{required: [extends]}, {required: [launches]}, {required: [source, entry, grid, block, args]}]
     properties:
       <<: *program
-      targets: {<<: *values, description: "Where it builds, such as [sm90]."}
+      targets: {<<: *values, description: "Where it builds, such as [sm90], or sm80+ for that and later."}
       params:
         <<: *named
         description: The tunables, each with the values to try.

@@ -9,10 +9,12 @@ from typing import Any
 
 from kernelctl.api.gpus import open_runner_pools, parse_devices
 from kernelctl.api.named_gpu import named_gpu, named_or_local_gpu
+from kernelctl.api.tuning_target import group_by_target
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.errors import InputError
 from kernelctl.measure.devices import GpuFilter
 from kernelctl.measure.runner_pool import RunnerPool
+from kernelctl.spec.manifest.model import Manifest
 from kernelctl.spec.tables.folders import folder_to_write, table_folders
 from kernelctl.spec.target import GpuModel
 from kernelctl.spec.workload import resolve_kernels, resolve_tasks
@@ -87,7 +89,7 @@ def tune(
         journal = stack.enter_context(Journal(options.fresh)) if runner_pools else None
         pool = stack.enter_context(CompilerPool(options.jobs, options.debug, options.compile_deadline))
 
-        def tune_on(runners: RunnerPool | None) -> TuneRun:
+        def tune_on(runners: RunnerPool | None) -> list[TuneRun]:
             backend: Backend
             if runners and journal:
                 gpu, backend = runners.card.gpu, MeasuringBackend(runners, journal, pool, options.thorough)
@@ -97,22 +99,31 @@ def tune(
                     EstimatingBackend(pool),
                 )
                 gpu = gpu if options.gpu else replace(gpu, name=gpu.target)
-            context = TuneContext(gpu, options, pool, backend, progress, budget)
-            tuner, its_tasks = Tuner(context), stale_tasks(context, manifests) or tasks
+            groups = group_by_target(gpu, [*manifests, *(task.manifest for task in tasks)], folder, options.target)
+            return [
+                tune_kernels(TuneContext(model, options, pool, backend, progress, budget), kernels, bool(runners))
+                for model, kernels in groups.items()
+            ]
+
+        def tune_kernels(context: TuneContext, kernels: list[Manifest], is_measured: bool) -> TuneRun:
+            gpu, to_refresh = context.gpu, [manifest for manifest in manifests if manifest in kernels]
+            tuner = Tuner(context)
+            its_tasks = stale_tasks(context, to_refresh) or [task for task in tasks if task.manifest in kernels]
             if options.stale:
                 progress.message(f"{len(its_tasks)} stale entries for {gpu.name}")
             results = tuner.run(its_tasks)
-            tuner.verify_tables(manifests)
-            return TuneRun(gpu, options, bool(runners), results, list(tuner.tables.values()))
+            tuner.verify_tables(to_refresh)
+            return TuneRun(gpu, options, is_measured, results, list(tuner.tables.values()))
 
-        runs = (
+        runs_by_pool = (
             parallel_all(tune_on, runner_pools) if len(runner_pools) > 1 else [tune_on(next(iter(runner_pools), None))]
         )
 
     effort = {"compiled": pool.compiled, "cubins": pool.distinct(), "seconds": round(time.monotonic() - started, 2)}
-    for index, run in enumerate(runs):
-        run.effort = effort | {"workers": runner_pools[index].to_json() if runner_pools else []}
-    return runs
+    for index, runs in enumerate(runs_by_pool):
+        for run in runs:
+            run.effort = effort | {"workers": runner_pools[index].to_json() if runner_pools else []}
+    return [run for runs in runs_by_pool for run in runs]
 
 
 def _check(subjects: Sequence[str], problems: Sequence[str], options: TuneOptions, budget: Budget | None) -> None:

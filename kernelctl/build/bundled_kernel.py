@@ -68,6 +68,19 @@ def select_tables(tables: Sequence[Table], target_names: Sequence[str], gpus: Se
     return [table if is_named(table) else replace(table, entries=()) for table in kept]
 
 
+def with_shared_targets(manifest: Manifest, tables: Sequence[Table], target_names: Sequence[str]) -> list[str]:
+    """Return the named targets, and those that their GPUs may run this kernel as.
+
+    An sm86 card also runs sm80 cubins. So naming either target takes in the other, if only that has the card's tables.
+    """
+    tuned, added = {table.gpu for table in tables if table.entries}, []
+    for name in target_names:
+        card = all_targets()[name].card
+        added.append(card.running(manifest.usable_targets(card), tuned).target)
+        added += [gpu.target for gpu in tuned if name in gpu.targets]
+    return list(dict.fromkeys([*target_names, *sorted(added)]))
+
+
 def gather(
     manifest: Manifest, tables: list[Table], target_names: Sequence[str], problems: Sequence[Problem], fast: bool
 ) -> BundledKernel:

@@ -11,6 +11,7 @@ from kernelctl.runtime.entry_check import check_entries
 from kernelctl.spec.manifest.model import Manifest, Problem, describe
 from kernelctl.spec.size_range import as_written
 from kernelctl.spec.tables.table import Table
+from kernelctl.spec.target import all_targets
 from kernelctl.spec.workload import Task
 
 
@@ -55,7 +56,11 @@ def gpus_to_cover(tables: Sequence[Table], target_names: Sequence[str], gpus: Se
     models = list(gpus)
     for target in [] if gpus else target_names:
         tuned = [table.gpu.name for table in tables if table.gpu.target == target and table.gpu.name != target]
-        models += dict.fromkeys(tuned) or [target]
+        related = {table.gpu.target for table in tables if table.entries and table.gpu.name != table.gpu.target}
+        is_served = any(
+            target in all_targets()[other].card.targets or other == all_targets()[target].also_runs for other in related
+        )
+        models += dict.fromkeys(tuned) or ([] if is_served else [target])
     return models
 
 

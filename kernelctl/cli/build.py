@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from kernelctl.build.bundled_kernel import compile_all, gather, select_tables
+from kernelctl.build.bundled_kernel import compile_all, gather, select_tables, with_shared_targets
 from kernelctl.build.check import CheckReport, describe_finding, gpus_to_cover
 from kernelctl.build.cpp.header import check_namespace
 from kernelctl.build.writer import write_bundle
@@ -78,8 +78,9 @@ def command(
     with CompilerPool(jobs, deadline=compile_deadline) as pool:
         for manifest in manifests:
             all_tables = find_tables(manifest, folders)
-            used = select_tables(all_tables, named_targets, model_names)
-            its_targets = list(dict.fromkeys(named_targets or [table.gpu.target for table in used]))
+            shared_targets = with_shared_targets(manifest, all_tables, named_targets) if wanted else named_targets
+            used = select_tables(all_tables, shared_targets, model_names)
+            its_targets = list(dict.fromkeys(shared_targets or [table.gpu.target for table in used]))
             if not its_targets:
                 raise InputError(f"{manifest.name} has no tables; --target builds its default configs")
             if not kernels and not any(map(manifest.variants_for, its_targets)):

@@ -20,22 +20,23 @@ class Allocation(NamedTuple):
     registers: int
     register_granule: int  # per warp
     shared_granule: int
-    shared_reserved: int  # per block
 
 
-_ALLOCATION = {"nvidia": Allocation(WARP, 65536, 256, 128, 1024), "amd": Allocation(64, 131072, 512, 512, 0)}
+_ALLOCATION = {"nvidia": Allocation(WARP, 65536, 256, 128), "amd": Allocation(64, 131072, 512, 512)}
+_TURING = Allocation(WARP, 65536, 256, 256)
 
 
 def blocks_per_sm(target: Target, threads: int, registers: int, shared: int, barriers: int = 1) -> int:
     """Return how many blocks of this size fit on one SM. `registers` is per thread, and `shared` is in bytes."""
-    rules = _ALLOCATION[target.vendor]
+    rules = _TURING if target.name == "sm75" else _ALLOCATION[target.vendor]
+    reserved = target.shared_per_sm - target.card.max_shared  # what the driver keeps for each block
     warps = cdiv(threads, rules.warp)
     per_warp = round_up(max(registers, 1) * rules.warp, rules.register_granule)
     limits = [
         target.blocks_per_sm,
         target.threads_per_sm // rules.warp // warps,
         rules.registers // SCHEDULERS // per_warp * SCHEDULERS // warps,
-        target.shared_per_sm // round_up(max(shared + rules.shared_reserved, 1), rules.shared_granule),
+        target.shared_per_sm // round_up(max(shared + reserved, 1), rules.shared_granule),
     ]
     if target.barriers_per_sm and barriers:
         limits.append(target.barriers_per_sm // barriers)

@@ -19,7 +19,7 @@ class GpuFilter:
 
     def fits(self, gpu: GpuModel) -> bool:
         """Return whether a model of GPU is wanted."""
-        return not self.gpu or (gpu.name == self.gpu.name if self.by_name else gpu.target == self.gpu.target)
+        return not self.gpu or (gpu.name == self.gpu.name if self.by_name else self.gpu.target in gpu.targets)
 
     def __str__(self) -> str:
         return "any GPU" if not self.gpu else self.gpu.name if self.by_name else self.gpu.target

@@ -151,6 +151,9 @@ class BundleStore(KernelStore):
         if bundle.index["fast"]:
             self._warn("fast", f"{bundle.folder} was built with --fast, so its configs are not the tuned ones")
 
+    def usable_targets(self, gpu: GpuModel) -> set[str]:
+        return {covered.target for covered in self._coverage}
+
     def compiler(self, target: str, variant: Variant) -> str:
         used = str(self._bundle.index["targets"][target]["compiler"]).split(", ")
         return next((name for name in used if name.startswith(variant.compiler)), used[0])

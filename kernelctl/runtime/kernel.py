@@ -69,7 +69,7 @@ class Kernel:
         if there are more than eight, the default and the tuned ones.
         """
         context = context_for(device)
-        gpu, manifest, store = context.card.gpu, self._manifest, self._store
+        gpu, manifest, store = self._store.as_run(context.card.gpu), self._manifest, self._store
         given = DocValue(signature.spelled(manifest, choices), manifest.name).fields(
             optional=manifest.choices, what="compile-time choice"
         )

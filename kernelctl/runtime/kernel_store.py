@@ -4,7 +4,8 @@ import itertools
 import math
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from kernelctl.compiler.cache import CompileFailure
@@ -31,6 +32,15 @@ class KernelStore(ABC):
     def __init__(self, manifest: Manifest, tables: Sequence[Table], lookup: Lookup) -> None:
         self.manifest, self.tables, self.lookup = manifest, tables, lookup
         self._warned: set[str] = set()
+        self._tuned = {table.gpu for table in tables if table.entries}
+
+    @abstractmethod
+    def usable_targets(self, gpu: GpuModel) -> Collection[str]:
+        """Return the targets that there may be cubins for."""
+
+    def as_run(self, gpu: GpuModel) -> GpuModel:
+        """Return a GPU with the target whose cubins it gets, which for an sm86 card may be sm80."""
+        return gpu.running(self.usable_targets(gpu), self._tuned)
 
     @abstractmethod
     def compiler(self, target: str, variant: Variant) -> str:
@@ -47,6 +57,8 @@ class KernelStore(ABC):
     def choose(self, case: Case, gpu: GpuModel, sms: int | None) -> tuple[Selection, list[Cubin]]:
         """Return the best choice that compiles and then fits the GPU, and its cubins."""
         failures: dict[Candidate, str] = {}
+        if (gpu := self.as_run(gpu)).target != case.gpu.target:
+            case = replace(case, gpu=replace(case.gpu, target=gpu.target))
         try:
             for choice in self.lookup.choices(case, gpu, sms):
                 built = launchable(choice.plan, self.cubin, case.gpu)
@@ -98,6 +110,11 @@ class JitStore(KernelStore):
         super().__init__(manifest, tables, Lookup(manifest, tables, plain=plain))
         self._requests = RequestBuilder(deadline=compile_deadline)
         self._built: dict[CompileUnit, Cubin | CompileFailure] = {}
+        if plain and not self._tuned:  # it borrows the plain kernel's configs, which are for one target
+            self._tuned = {group.gpu for groups in plain.tables.groups.values() for group in groups.values()}
+
+    def usable_targets(self, gpu: GpuModel) -> Collection[str]:
+        return self.manifest.usable_targets(gpu)
 
     def compiler(self, target: str, variant: Variant) -> str:
         return compiler_for(target, variant)

@@ -1,7 +1,7 @@
 """This module describes targets, which cubins are built for, and GPU models, which tables are tuned on."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -37,6 +37,25 @@ class GpuModel:
             raise InputError(f"sms must be at least 1, not {sms}")
         return replace(self, sms=sms, clusters=tuple(min(n, sms // (i + 1)) for i, n in enumerate(self.clusters)))
 
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """Return the targets whose cubins this GPU runs, its own first."""
+        return tuple(filter(None, (self.target, all_targets()[self.target].also_runs)))
+
+    def running(self, usable: Collection[str], tuned: Collection["GpuModel"]) -> "GpuModel":
+        """Return this GPU with the target that it runs a kernel as. build/cpp/lookup.h has the same rule.
+
+        Of the usable targets, that is the one that this model was tuned for, or else one that any model was, or else
+        its own. `tuned` has the models of the kernel's tables.
+        """
+
+        def merit(target: str) -> tuple[bool, bool]:
+            names = [model.name for model in tuned if model.target == target]
+            return self.name in names, bool(names)
+
+        options = [target for target in self.targets if target in usable]
+        return replace(self, target=max(options, key=merit)) if options and options != [self.target] else self
+
     def scope(self) -> Scope:
         """Return the variables that describe this GPU to expressions."""
         return {TARGET: self.target, "sms": self.sms, "max_shared": self.max_shared, CLUSTERS: self.clusters}
@@ -59,7 +78,8 @@ class Target:
     name: str
     vendor: str  # nvidia or amd
     arch: str  # as the compiler spells it
-    capabilities: tuple[str, ...]  # the compute capabilities that run its cubins
+    capabilities: tuple[str, ...]  # the compute capabilities whose own target this is
+    also_runs: str | None  # an older target whose cubins its GPUs can run instead
     aliases: tuple[str, ...]
     threads_per_sm: int
     blocks_per_sm: int
@@ -102,7 +122,7 @@ def find_target(spelling: str) -> Target:
 
 
 def target_of(major: int, minor: int) -> Target:
-    """Return the target whose cubins run on a GPU of this compute capability."""
+    """Return the own target of a GPU of this compute capability."""
     for target in targets().values():
         if f"{major}.{minor}" in target.capabilities:
             return target
@@ -113,7 +133,8 @@ def _read_target(document: DocValue, name: str) -> Target:
     document.check_format(FORMAT)
     limits = ["threads_per_sm", "blocks_per_sm", "barriers_per_sm", "shared_per_sm"]
     fields = document.fields(
-        ["format", "arch", "capabilities", "aliases", "pdl", "flops_per_clock", "card", *limits], ["vendor"]
+        ["format", "arch", "capabilities", "aliases", "pdl", "flops_per_clock", "card", *limits],
+        ["vendor", "also_runs"],
     )
     card = fields["card"].fields(["name", "clock_mhz", "bandwidth_gbs", "device"])
     gpu = GpuModel.from_item("", name, card["device"])
@@ -122,6 +143,7 @@ def _read_target(document: DocValue, name: str) -> Target:
         vendor=fields["vendor"].choice(["nvidia", "amd"]) if "vendor" in fields else "nvidia",
         arch=fields["arch"].text(),
         capabilities=tuple(item.text() for item in fields["capabilities"].elements()),
+        also_runs=fields["also_runs"].text() if "also_runs" in fields else None,
         aliases=tuple(item.text() for item in fields["aliases"].elements()),
         **{limit: fields[limit].integer() for limit in limits},
         pdl=fields["pdl"].flag(),

@@ -305,6 +305,7 @@ variants:
     args: arguments(), out, lse, parts, arrivals, k_map, v_map, u32(PREFETCH)
 
   cp_async:
+    targets: sm80+
     source: cp_async.cu
     entry: attention_cp_async
     params:

@@ -40,6 +40,7 @@ tolerance: {relative: 0, of_scale: 0}
 
 variants:
   blocks:
+    targets: sm80+
     source: dequantize.cu
     entry: dequantize
     grid: cdiv(n, 64), rows // 128

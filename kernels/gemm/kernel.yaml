@@ -182,6 +182,7 @@ variants:
       d_map: {tensor: d, shape: "batch, m, n", strides: "d_step, stride(d, 1), 1", box: "1, chunk, 16", swizzle: 16 * size}
 
   mma:
+    targets: sm80+
     source: mma.cu
     entry: gemm_mma
     summation: {when: SPLIT_K == 1}
@@ -230,7 +231,7 @@ variants:
     args: batched_matrix(a), batched_matrix(b), batched_matrix(d, column_stride=i64(1)), i32(m), i32(n), i32(k), parts, arrivals
 
   simt:
-    targets: [nvidia, amd]
+    targets: [sm80+, amd]
     source: simt.cu
     entry: gemm_simt
     summation: {}

@@ -144,6 +144,7 @@ variants:
         args: x_map, weight, packing(), output(), stages(), pdl_params()
 
   mma:
+    targets: sm80+
     source: mma.cu
     entry: gemm_quant_mma
     params:

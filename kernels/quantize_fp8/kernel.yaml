@@ -20,7 +20,7 @@ reference: reference.py:quantize
 tolerance: exact
 variants:
   registers:
-    targets: [sm89, sm90, sm100, sm120]
+    targets: sm89+
     source: quantize.cu
     entry: quantize_fp8
     params:

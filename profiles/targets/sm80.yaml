@@ -1,6 +1,6 @@
 format: 1
 arch: sm_80
-capabilities: ["8.0", "8.6", "8.7"]
+capabilities: ["8.0"]
 aliases: [a100, a800, ampere]
 threads_per_sm: 2048
 blocks_per_sm: 32

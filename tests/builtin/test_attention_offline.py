@@ -15,7 +15,7 @@ from support.disassembly import build, disassemble
 from kernelctl.errors import InputError
 from kernelctl.runtime.kernel_store import JitStore
 from kernelctl.spec.problem import Case
-from kernelctl.spec.target import find_target, targets
+from kernelctl.spec.target import find_target
 
 
 def first_choice(problem, gpu):
@@ -25,7 +25,8 @@ def first_choice(problem, gpu):
     return case.problem, next(JitStore(ATTENTION, []).lookup.choices(case, gpu, None)).candidate
 
 
-BUILDS = [(target, {"kv": "bf16" if target in ("sm89", "sm90") else "fp8"}) for target in targets()] + [
+TARGETS = ["sm80", "sm89", "sm90", "sm100", "sm120"]
+BUILDS = [(target, {"kv": "bf16" if target in ("sm89", "sm90") else "fp8"}) for target in TARGETS] + [
     ("sm90", {"kv": "fp8", "group": 7, "q_tokens": 2, "tree": True, "sinks": True, "lse": True, "soft_cap": 30.0}),
     ("sm90", {"kv": "i8", "head_size": 256, "beams": 2, "rope": "neox", "window": 9}),
     ("sm80", {"kv": "fp8", "dtype": "f16", "head_size": 64, "group": 32, "rope": "gptj", "page_size": None}),
@@ -75,7 +76,7 @@ def test_with_no_table_many_rows_go_to_wgmma(options, variant):
     assert first_choice(Step([9, 9], **options).problem, H100)[1].variant.name == variant
 
 
-@pytest.mark.parametrize("target", targets())
+@pytest.mark.parametrize("target", ATTENTION.variants["cp_async"].targets)
 def test_every_supported_combination_has_a_config(target):
     rng, gpu = random.Random(target), find_target(target).card
     for seed in range(6):

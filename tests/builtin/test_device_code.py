@@ -9,7 +9,7 @@ from support.disassembly import build, disassemble
 
 from kernelctl.spec.manifest.reader import load_manifest
 from kernelctl.spec.space import legal_for_some_size
-from kernelctl.spec.target import find_target, targets
+from kernelctl.spec.target import find_target
 
 MANIFESTS = {name: load_manifest(name) for name in ("gemm", "gemm_fp8", "gemm_grouped", "quantize_fp8")}
 INSTRUCTIONS = {
@@ -24,7 +24,7 @@ BUILDS = [
         (name, v.name, target, {})
         for name, m in MANIFESTS.items()
         for v in m.variants.values()
-        for target in targets()
+        for target in ("sm80", "sm89", "sm90", "sm100", "sm120")
         if target in v.targets
     ),
     *((name, "wgmma", "sm90", LARGEST) for name in ("gemm", "gemm_fp8", "gemm_grouped")),

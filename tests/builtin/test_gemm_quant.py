@@ -35,7 +35,7 @@ from kernelctl.spec.document import DocValue
 from kernelctl.spec.plan import IllegalConfig, make_plan, units_of
 from kernelctl.spec.problem import Case, read_problem
 from kernelctl.spec.space import defaults, legal_for_some_size
-from kernelctl.spec.target import find_target, targets
+from kernelctl.spec.target import find_target
 
 
 def case_of(manifest, gpu, **values):
@@ -53,7 +53,7 @@ def assert_close(got, want, k, dtype):
 @pytest.mark.parametrize(
     ("variant", "target", "dtype", "config"),
     [
-        *[("mma", target, "bf16", {}) for target in targets() if target.startswith("sm")],
+        *[("mma", target, "bf16", {}) for target in ("sm80", "sm89", "sm90", "sm100", "sm120")],
         ("mma", "sm80", "f16", {}),
         ("wgmma", "sm90", "bf16", {}),
         ("wgmma", "sm90", "f16", {"TILE_M": 16, "TILE_N": 64, "TEAMS": 2, "RESIDENT": 2}),
@@ -74,7 +74,7 @@ def test_it_compiles_cleanly_to_tensor_core_code(variant, target, dtype, config)
         assert product.resources.registers == 65536 // threads // 8 * 8
 
 
-@pytest.mark.parametrize("target", [target for target in targets() if target.startswith("sm")])
+@pytest.mark.parametrize("target", GEMM_QUANT.variants["mma"].targets)
 def test_the_default_takes_the_largest_blocks_and_is_the_only_fallback(target):
     packing = {"n": 1, "k": 1001, "rows8": 1024, "group": 32, "zeros": 1, "permuted": 1}
     for manifest, sizes in ((GEMM_QUANT, {"m": 100_000}), (DEQUANTIZE, {})):

@@ -174,11 +174,12 @@ def test_occupancy_matches_cuda_occupancy_h():
         cudaOccDeviceProp gpu;
         cudaOccFuncAttributes kernel;
         gpu.maxThreadsPerBlock = kernel.maxThreadsPerBlock = 1024, gpu.regsPerBlock = gpu.regsPerMultiprocessor = 65536;
-        gpu.warpSize = 32, gpu.sharedMemPerBlock = 49152, gpu.numSms = 100, gpu.reservedSharedMemPerBlock = 1024;
+        gpu.warpSize = 32, gpu.sharedMemPerBlock = 49152, gpu.numSms = 100;
         kernel.shmemLimitConfig = FUNC_SHMEM_LIMIT_OPTIN;
         for (size_t threads, shared; scanf("%d.%d %d %zu %zu %zu %d %zu %d", &gpu.computeMajor, &gpu.computeMinor,
                  &gpu.maxThreadsPerMultiprocessor, &gpu.sharedMemPerMultiprocessor, &gpu.sharedMemPerBlockOptin,
                  &threads, &kernel.numRegs, &shared, &kernel.numBlockBarriers) == 9;) {
+            gpu.reservedSharedMemPerBlock = gpu.computeMajor >= 8 ? 1024 : 0;
             kernel.maxDynamicSharedSizeBytes = gpu.sharedMemPerBlockOptin;
             cudaOccDeviceState state;
             cudaOccResult result;

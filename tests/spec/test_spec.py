@@ -98,7 +98,7 @@ def test_a_bad_workload_is_refused(text, message):
 
 
 def test_targets_have_their_usual_spellings():
-    assert list(targets()) == ["sm80", "sm89", "sm90", "sm100", "sm120"]
+    assert list(targets()) == [f"sm{n}" for n in (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)]
     assert {find_target(name).name for name in ("sm90", "sm_90a", "90", "9.0", "H100", "compute_90", "SM90")} == {
         "sm90"
     }

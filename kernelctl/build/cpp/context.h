@@ -91,7 +91,7 @@ struct Context {
         gpu.architecture = "sm" + std::to_string(major) + std::to_string(minor);
         gpu.sms = gpu.clusters[0] = sms, gpu.max_shared = shared;
         for (const Capability& known : capabilities)
-            if (known.major == major && known.minor == minor) gpu.target = known.target;
+            if (known.major == major && known.minor == minor) gpu.target = known.target, gpu.also_runs = known.also_runs;
         if (major >= 9) KERNELCTL_TRY(load_module(empty_kernel, "empty", shared, empty));
         KERNELCTL_TRY(count_clusters(nullptr, gpu));
         gpu.name = gpu_name(device_name, sms);

@@ -32,6 +32,7 @@ inline Status make_plan(const Kernel& kernel, std::vector<Int> values, Int sms, 
     KERNELCTL_TRY(current_context(context));
     KERNELCTL_TRY(green_context_of(stream, green));
     KERNELCTL_TRY(context->gpu_for(stream, green, s.gpu));
+    s.gpu.target = target_to_run(kernel, s.gpu);
     if (green.first && (sms == 0 || sms > green.second)) sms = green.second;
     const Int cap = sms < context->gpu.sms ? sms : 0;
     s.values = std::move(values), s.needs_pointers = to_launch, s.gpu = s.gpu.capped(cap);
@@ -121,7 +122,8 @@ inline Status load_all() try {
     Context* context;
     KERNELCTL_TRY(current_context(context));
     for (std::size_t index = 0; index < std::size(images); ++index)
-        if (images[index].target == context->gpu.target) KERNELCTL_TRY(context->load(int(index)));
+        if (images[index].target == context->gpu.target || images[index].target == context->gpu.also_runs)
+            KERNELCTL_TRY(context->load(int(index)));
     if (!context->loaded.empty()) return {};
     return failure(Code::wrong_gpu, std::string("the bundle is built for ") + built_for + ", and this GPU is " + context->gpu.architecture);
 } catch (const std::bad_alloc&) {

@@ -123,10 +123,14 @@ def _constants(kernels: Sequence[BundledKernel], strings: StringTable) -> Iterat
     """Yield the constants that the hand-written parts share with the Python code."""
     launches = [launch for k in kernels for variant in k.manifest.variants.values() for launch in variant.launches]
     types = (braces([dtype.size, f"CUtensorMapDataType({dtype.tensor_map_code})"]) for dtype in DTYPES.values())
-    capabilities = (braces([*c.split("."), strings(t.name)]) for t in targets().values() for c in t.capabilities)
+    capabilities = (
+        braces([*c.split("."), strings(t.name), strings(t.also_runs or t.name)])
+        for t in targets().values()
+        for c in t.capabilities
+    )
     built_for = ", ".join(dict.fromkeys(covered.target for kernel in kernels for covered in kernel.coverage))
     yield "struct ElementType { Int size; CUtensorMapDataType code; };"
-    yield "struct Capability { int major, minor; Int target; };"
+    yield "struct Capability { int major, minor; Int target, also_runs; };"
     yield f"constexpr ElementType element_types[] = {braces(types)};"
     yield f"constexpr Capability capabilities[] = {braces(capabilities)};"
     yield f"constexpr const char* strings[] = {braces(map(literal, strings.numbers))};"

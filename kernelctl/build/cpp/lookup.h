@@ -158,6 +158,20 @@ inline Candidates look_up(const Query& query) {
     return found;
 }
 
+// Returns the target whose cubins a GPU gets, as GpuModel.running() in kernelctl.spec.target does.
+inline Int target_to_run(const Kernel& kernel, const GpuModel& gpu) {
+    const auto merit = [&](Int target) {
+        int best = 0;
+        for (const TargetConfigs& built : kernel.targets) {
+            if (built.target != target) continue;
+            best = std::max(best, 1);
+            for (const EntryGroup& group : built.groups) best = std::max(best, gpu.name == group.gpu ? 3 : 2);
+        }
+        return best;
+    };
+    return merit(gpu.also_runs) > merit(gpu.target) ? gpu.also_runs : gpu.target;
+}
+
 // Finds what the bundle has for this GPU's target and the call's compile-time choices.
 inline Status find_target_configs(const Kernel& kernel, const Scope& s, const TargetConfigs*& found) {
     std::string built_targets;

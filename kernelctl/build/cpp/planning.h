@@ -5,7 +5,8 @@ struct Context;
 // What a plan may know of the GPU.
 struct GpuModel {
     std::string name, architecture;
-    Int target = -1, sms = 0, max_shared = 0;
+    Int target = -1, also_runs = -1;  // an sm86 card also runs the cubins of sm80
+    Int sms = 0, max_shared = 0;
     Int clusters[8] = {};  // how many fit at once, by size
 
     Int resident_clusters(Int size) const { return size >= 1 && size <= 8 ? clusters[size - 1] : 0; }

@@ -1,5 +1,6 @@
 """This module defines `Manifest`: the one description of a kernel that the tuner, Python and C++ all evaluate."""
 
+import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from kernelctl.spec.expr.tree import Expr, Undefined, Value
+from kernelctl.spec.target import GpuModel
 
 FORMAT = 2  # of kernel.yaml and its fragments. Format 1 lacks only what `expand` writes out.
 
@@ -272,6 +274,24 @@ class Manifest:
 
     def choices_of(self, problem: Problem) -> dict[str, int | str]:
         return {name: problem[name] for name in self.choices}
+
+    def usable_targets(self, gpu: GpuModel) -> tuple[str, ...]:
+        """Return the targets that a GPU may run this kernel as.
+
+        A manifest that singles out sm80 and never sm86 means its sm80 code for the sm86 cards too.
+        """
+        own, *older = gpu.targets
+        if older and own not in self._compared_targets:
+            left_out = any(older[0] in v.targets and own not in v.targets for v in self.variants.values())
+            is_named = any(own in v.targets and older[0] not in v.targets for v in self.variants.values())
+            if not is_named and (left_out or older[0] in self._compared_targets):
+                return (older[0],)
+        return tuple(target for target in gpu.targets if self.variants_for(target))
+
+    @cached_property
+    def _compared_targets(self) -> set[str]:
+        """Return the targets that are quoted in expressions, as in `target == 'sm80'`."""
+        return set(re.findall(r"""(?:'|\\")(sm[0-9]+)""", json.dumps(self.document, default=str)))
 
     def variants_for(self, target: str) -> list[Variant]:
         return [variant for variant in self.variants.values() if target in variant.targets]

@@ -205,9 +205,13 @@ def _param(item: DocValue) -> Param:
 
 
 def _targets(item: DocValue) -> list[str]:
-    """Return the target that is named, or all the targets of the vendor that is."""
+    """Return the target that is named, all of a vendor's, or for `sm80+` that one and its vendor's later ones."""
     of_vendor = [name for name, target in all_targets().items() if target.vendor == str(item.value).lower()]
     try:
-        return of_vendor or [find_target(str(item.value)).name]
+        if of_vendor:
+            return of_vendor
+        first = find_target(str(item.value).removesuffix("+"))
     except InputError as error:
         raise item.error(str(error)) from None
+    names = [name for name, target in all_targets().items() if target.vendor == first.vendor]
+    return names[names.index(first.name) :] if str(item.value).endswith("+") else [first.name]

@@ -103,7 +103,7 @@ def find_gpu(name: str, target: Target | None, folders: Iterable[Path]) -> GpuMo
     if path := next((path for path in table_files(folders) if path.parent.name == name), None):
         known[name] = read_header(DocValue.read(path))[0]
     if name in known:
-        if target and known[name].target != target.name:
+        if target and target.name not in known[name].targets and known[name].target != target.also_runs:
             raise InputError(f"{name} is {known[name].target}, not {target.name}")
         return known[name]
     count = re.fullmatch(r"[a-z0-9-]+-([1-9][0-9]{0,3})sm", name)
