@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from kernelctl.compiler.cubin import Cubin
+from kernelctl.compiler.limits import default_jobs
 from kernelctl.device.context import context_for, current_id, green_context
 from kernelctl.device.streams import LEGACY_STREAM, PER_THREAD_STREAM, ordered_with
 from kernelctl.errors import DriverError, InputError, during
@@ -26,7 +27,9 @@ from kernelctl.spec.document import DocValue, match
 from kernelctl.spec.manifest.model import Problem
 from kernelctl.spec.plan import units_of
 from kernelctl.spec.problem import FULL_ALIGNMENT, Case, read_problem
+from kernelctl.spec.space import open_requirements
 from kernelctl.spec.target import GpuModel
+from kernelctl.threads import parallel_map
 
 MAX_REMEMBERED = 16384  # shapes, and sets of buffers, for one kernel
 
@@ -75,11 +78,17 @@ class Kernel:
         )
         wanted = {name: item.choice(manifest.problem[name].choices) for name, item in given.items()}
         with self._lock:
-            for problem in store.choices(gpu, wanted):
-                for candidate in store.lookup.configs(problem, gpu):
-                    for unit in units_of(manifest, candidate, problem, gpu.target):
-                        if isinstance(cubin := store.cubin(unit), Cubin):
-                            context.function(cubin.image, cubin.hash, cubin.resources.symbol)
+            units = dict.fromkeys(
+                unit
+                for problem in store.choices(gpu, wanted)
+                for candidate in store.lookup.configs(problem, gpu)
+                if open_requirements(manifest, candidate, problem, gpu) is not None  # a borrowed one may never be legal
+                for unit in units_of(manifest, candidate, problem, gpu.target)
+            )
+            jobs = default_jobs()
+            for cubin in parallel_map(store.cubin, units, lambda: jobs):
+                if isinstance(cubin, Cubin):
+                    context.function(cubin.image, cubin.hash, cubin.resources.symbol)
 
     def explain(self, *, device: int | None = None, sms: int | None = None, **problem: Any) -> dict[str, Any]:
         """Return what a call would run, as `kernelctl lookup --json` gives it."""
