@@ -1,84 +1,54 @@
 """This module writes new kernel folders, for `init` and `import`."""
 
+import keyword
 import os
 import re
-import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from kernelctl.adopt.cuda_signature import CudaSignature, CudaSource
-from kernelctl.adopt.draft import Draft
 from kernelctl.adopt.schema import schema_text
-from kernelctl.compiler.sources import MAX_FILE_BYTES
-from kernelctl.errors import InputError, KernelctlError, unknown
-from kernelctl.files import read_input, write_atomically
-from kernelctl.runtime.kernel_store import JitStore
+from kernelctl.compiler.request import RequestBuilder
+from kernelctl.errors import InputError, KernelctlError
+from kernelctl.files import write_atomically
+from kernelctl.runtime.entry_check import launchable
 from kernelctl.spec import yaml_text
 from kernelctl.spec.document import IDENTIFIER
+from kernelctl.spec.manifest.interface import COST_NAMES, DEVICE_NAMES
 from kernelctl.spec.manifest.model import Problem
 from kernelctl.spec.manifest.reader import FILE_NAME, load_manifest
+from kernelctl.spec.plan import IllegalConfig, make_plan
 from kernelctl.spec.problem import Case
+from kernelctl.spec.space import defaults
 from kernelctl.spec.target import GpuModel
 
 STARTER = Path(__file__).parent / "starter"
 WORKLOAD = "workload.yaml"
-_UNDEFINED_MACRO = re.compile(r'identifier "([A-Z][A-Z0-9_]*|M_[A-Z0-9_]+f|block_size_[xyz])" is undefined')
+RESERVED = {*DEVICE_NAMES, *COST_NAMES, *keyword.kwlist, "stream", "workspace", "kernel", "resident_clusters"}
+# What NVRTC says of a source that has host code, or that includes a header of the host's.
+NEEDS_NVCC = re.compile(r"open source file|host function|host variable|execution space|__global__ function call")
 
 
 def write_starter(folder: Path) -> list[Path]:
     """Write a kernel that works as it is, and return its files."""
     files = {name: (STARTER / name).read_text() for name in (FILE_NAME, "kernel.cu", "reference.py", WORKLOAD)}
-    files[FILE_NAME] = files[FILE_NAME].replace("name: NAME", yaml_text.pair("name", _kernel_name(folder)))
+    files[FILE_NAME] = files[FILE_NAME].replace("name: NAME", yaml_text.pair("name", kernel_name(folder)))
     return create(folder, files)
 
 
-def write_draft(folder: Path, path: Path, entry: str | None, gpu: GpuModel) -> tuple[list[Path], str | None]:
-    """Write a draft for a source that stays where it is. Return the files, and any reason why it does not build."""
-    source = CudaSource(read_input(path, MAX_FILE_BYTES).decode("utf-8-sig", errors="replace"))
-    kernel, name = _choose_kernel(path, source.kernels(), entry), _kernel_name(folder)
-    # Each compilation reveals one name that the source expects from its build. Only the last draft is the user's.
-    undefined: list[str] = []
-    with tempfile.TemporaryDirectory() as scratch:
-        while True:
-            draft, trial = Draft(source, kernel, undefined), Path(scratch, str(len(undefined)))
-            create(trial, _draft_files(draft, name, path, trial))
-            fault = first_fault(trial, gpu)
-            if not (found := _UNDEFINED_MACRO.search(fault or "")) or found[1] in undefined:
-                break
-            undefined.append(found[1])
-    return create(folder, _draft_files(draft, name, path, folder)), first_fault(folder, gpu)
-
-
-def _draft_files(draft: Draft, name: str, source: Path, folder: Path) -> dict[str, str]:
-    manifest = draft.manifest(name, os.path.relpath(source.resolve(), folder.resolve()))
-    return {FILE_NAME: manifest, "reference.py": draft.reference(), WORKLOAD: draft.workload()}
-
-
-def _choose_kernel(path: Path, kernels: dict[str, CudaSignature], entry: str | None) -> CudaSignature:
-    """Return the kernel that --entry names, with or without its namespaces, or else the source's only kernel."""
-    if not kernels:
-        raise InputError(f"{path}: found no definition of a __global__ function")
-    matches = [kernel for name, kernel in kernels.items() if entry in (None, name, name.rpartition("::")[2])]
-    if not matches:
-        raise InputError(f"{path}: {unknown('kernel', entry, kernels)}")
-    if len(matches) > 1 and entry not in kernels:
-        raise InputError(f"{path}: choose a kernel with --entry: {', '.join(kernel.name for kernel in matches)}")
-    return kernels.get(entry or "", matches[0])
-
-
-def first_fault(folder: Path, gpu: GpuModel, problem: Problem | None = None) -> str | None:
-    """Return why the kernel in a folder does not build, or None if it does."""
+def first_fault(folder: Path, gpu: GpuModel, problem: Problem) -> str | None:
+    """Return why the default config of the kernel in a folder does not build or cannot launch, or else None."""
     try:
         manifest = load_manifest(folder / FILE_NAME)
-        case = Case.nominal(manifest, problem or dict.fromkeys(manifest.problem, 1), gpu)
-        JitStore(manifest, []).choose(case, gpu, None)
-    except KernelctlError as error:
-        return str(error).partition(": ")[2] or str(error)
-    return None
+        plan = make_plan(Case.nominal(manifest, problem, gpu), defaults(manifest, gpu.target)[0])
+        built = launchable(plan, RequestBuilder().build, gpu)
+    except (KernelctlError, IllegalConfig) as error:
+        return str(error).removeprefix(f"{folder}/")
+    return built if isinstance(built, str) else None
 
 
-def _kernel_name(folder: Path) -> str:
+def kernel_name(folder: Path) -> str:
+    """Return the name of the kernel in a folder."""
     name = re.sub(r"[ .-]", "_", folder.resolve().name)
     if not IDENTIFIER.fullmatch(name):
         raise InputError(f"{folder}: the folder names the kernel, so it needs letters, digits and underscores")

@@ -104,7 +104,7 @@ def test_a_draft_cannot_be_tuned_until_it_has_a_reference(cli):
         ("int main() {}", 2, "no definition of a __global__"),
         ("__global__ void f(const float* x) {}", 2, "no output to check"),
         ("__global__ void f(float** rows) {}", 2, "cannot draft the parameter `float** rows`"),
-        ("#include <vector>\n__global__ void f(float* y) {}", 0, "does not build yet"),
+        ("#include <nowhere.h>\n__global__ void f(float* y) {}", 0, "does not build yet"),
     ],
 )
 def test_a_source_that_cannot_be_drafted_is_explained(source, status, message):

@@ -46,7 +46,7 @@ def test_standard_and_toolkit_macros_keep_their_values():
     }""")
     assert run("init", "k", "--from", "f.cu")["fault"] is None
     assert yaml_text.load(Path("k/kernel.yaml"))["variants"]["main"]["params"] == {
-        "CUDA_NUM_THREADS": [16],
+        "CUDA_NUM_THREADS": [128, 256, 512],
         "M_TILE": [8],
     }
     manifest = load_manifest("k")
@@ -55,9 +55,9 @@ def test_standard_and_toolkit_macros_keep_their_values():
 
 
 def test_a_standard_macro_that_cannot_be_supplied_is_reported_and_not_guessed():
-    Path("f.cu").write_text("__global__ void f(int* y) { *y = PATH_MAX; }")
-    assert '"PATH_MAX" is undefined' in run("init", "k", "--from", "f.cu")["fault"]
-    assert "PATH_MAX" not in Path("k/kernel.yaml").read_text()
+    Path("f.cu").write_text("__global__ void f(int* y) { *y = FLT16_DIG; }")
+    assert '"FLT16_DIG" is undefined' in run("init", "k", "--from", "f.cu")["fault"]
+    assert "FLT16_DIG" not in Path("k/kernel.yaml").read_text()
 
 
 def test_only_names_that_a_header_defines_are_known():

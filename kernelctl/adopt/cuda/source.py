@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 
 from clang.cindex import Cursor, CursorKind, TypeKind
@@ -78,13 +79,18 @@ class CudaSource:
         names = self._reported(r"'([A-Za-z]\w*)' is not defined, evaluates to 0", self._unit.main)
         return [name for name in names if not self._is_tested(name, self._unit.main)]
 
-    def undeclared_values(self) -> list[str]:
-        """Return the names that are used as values, and that nothing that was read declares."""
-        return self._reported(r"use of undeclared identifier '(\w+)'.*")
+    def is_used_as_value(self, name: str) -> bool:
+        """Return whether the source uses a name that it does not declare as a value, not as a type or a function."""
+        if name in self._reported(r"(?:unknown type name|no template named) '(\w+)'.*"):
+            return False
+        files = {self._unit.main, *map(file_of, self._kernels.values())}
+        code = [word for file in files for word in self.expanded(self._unit.file_code(file))]
+        after = {following for word, following in pairwise(code) if word == name}
+        return not any(word in ("(", "::", ".", "->", "[", "=") or word.isidentifier() for word in after - {"for"})
 
-    def missing_headers(self) -> list[str]:
-        """Return the headers that were not found, which include those of the system and the toolkit."""
-        return self._reported(r"'(.+)' file not found.*")
+    def type_named(self, name: str) -> Declaration | None:
+        """Return what a struct's name or a global alias stands for, or None if the name is neither."""
+        return self._declaration(self._unit.types[name]) if name in self._unit.types else None
 
     def constant_arrays(self, kernel: CudaSignature) -> list[tuple[Declaration, int]]:
         """Return each `__constant__` variable that a kernel reads and the host must fill, with its length."""
@@ -131,13 +137,14 @@ class CudaSource:
         return [self._declaration(each) for cursor in cursors for each in children(cursor, CursorKind.PARM_DECL)]
 
     def users(self, kernel: CudaSignature, keep: Collection[str] = ()) -> list[list[str]]:
-        """Return the tokens of each function that names a kernel, with macros expanded, and then the whole file's."""
+        """Return the tokens of each function that names a kernel, with macros expanded, and last the whole file's."""
         home = file_of(self._kernels[kernel.name])
         files = {file_of(each) for each in self._functions}
         files = {self._unit.main, *(each for each in files if kernel.short_name.encode() in self._unit.contents(each))}
         hosts = [each for each in self._functions if file_of(each) in files and "global" not in _annotations(each)]
-        codes = [*map(self._unit.code, hosts), self._unit.file_code(home)]
-        return [code for each in codes if kernel.short_name in (code := self.expanded(each, keep))]
+        codes = (self.expanded(self._unit.code(each), keep) for each in hosts)
+        whole = [word for file in dict.fromkeys([home, self._unit.main]) for word in self._unit.file_code(file)]
+        return [*(code for code in codes if kernel.short_name in code), self.expanded(whole, keep)]
 
     @cached_property
     def _functions_by_name(self) -> dict[str, list[Cursor]]:

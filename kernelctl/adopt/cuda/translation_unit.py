@@ -27,6 +27,7 @@ _OPTIONS = [
 ]
 _KEEP_GOING = 0x200  # CXTranslationUnit_KeepGoing: a missing header is not fatal
 _SCOPES = (CursorKind.NAMESPACE, CursorKind.LINKAGE_SPEC, CursorKind.UNEXPOSED_DECL)
+_TYPES = (CursorKind.TYPEDEF_DECL, CursorKind.TYPE_ALIAS_DECL, CursorKind.STRUCT_DECL, CursorKind.CLASS_DECL)
 _DIRECTIVE = re.compile(rb"^[ \t]*#(?:.*\\\r?\n)*.*", re.MULTILINE)
 
 
@@ -55,9 +56,9 @@ class TranslationUnit:
             self._unit = cindex.TranslationUnit.from_source(self.main, options, [(self.main, data)], flags)
         except (cindex.TranslationUnitLoadError, UnicodeError):
             raise InputError(f"{path}: libclang cannot parse this file") from None
-        self.declarations = [
-            each for each in _outside_functions(self._unit.cursor) if file_of(each) not in ("", _PRELUDE)
-        ]
+        found = list(_outside_functions(self._unit.cursor))
+        self.types = {each.spelling: each for each in found if each.kind in _TYPES}
+        self.declarations = [each for each in found if file_of(each) not in ("", _PRELUDE)]
         self.macros = {each.spelling: each for each in self.declarations if each.kind == CursorKind.MACRO_DEFINITION}
 
     def messages(self) -> list[tuple[str, str]]:
@@ -130,9 +131,9 @@ def children(cursor: Cursor, *kinds: CursorKind) -> list[Cursor]:
 
 
 def _outside_functions(scope: Cursor) -> Iterator[Cursor]:
-    """Yield the functions, variables and macros of a scope and of its namespaces."""
+    """Yield the functions, variables, types and macros of a scope and of its namespaces."""
     kinds = (CursorKind.FUNCTION_DECL, CursorKind.FUNCTION_TEMPLATE, CursorKind.VAR_DECL, CursorKind.MACRO_DEFINITION)
-    for cursor in children(scope, *kinds, *_SCOPES):
+    for cursor in children(scope, *kinds, *_TYPES, *_SCOPES):
         yield from _outside_functions(cursor) if cursor.kind in _SCOPES else [cursor]
 
 

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from kernelctl.adopt.draft import RESERVED
+from kernelctl.adopt.scaffold import RESERVED
 from kernelctl.adopt.t1 import arguments
 from kernelctl.adopt.t1.arguments import Arguments
 from kernelctl.adopt.t1.expressions import ExpressionTranslator, read_list

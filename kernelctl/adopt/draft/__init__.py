@@ -1,0 +1,1 @@
+"""This package drafts a manifest for an existing kernel, for `init --from`."""

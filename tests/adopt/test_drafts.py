@@ -1,0 +1,179 @@
+"""What `init --from` reads in a source, and what it drafts from that."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kernelctl.adopt.cuda.source import CudaSource
+from kernelctl.adopt.draft.files import BuildSettings, Draft
+from kernelctl.cli import main
+from kernelctl.errors import InputError
+from kernelctl.spec import yaml_text
+from kernelctl.spec.manifest.reader import load_manifest
+
+MATMUL = """
+#include <torch/extension.h>
+#define CEIL(a, b) (((a) + (b) - 1) / (b))
+constexpr int TILE = 16;
+constexpr int WARP_SIZE = 32;
+template <typename T, int STEPS, bool ADD, std::enable_if_t<std::is_floating_point_v<T>, int> = 0>
+__global__ void matmul(T* c, T* a, T* b, int m, int n, int k, int pitch, float alpha) {
+    extern __shared__ char bytes[];
+    const int row = blockIdx.y * TILE + threadIdx.y, column = blockIdx.x * TILE + threadIdx.x % WARP_SIZE;
+    if (row >= m || column >= n) return;
+    for (int i = 0; i < k; i += STEPS) c[row * pitch + column] += alpha * a[row * k + i] * b[i * n + column];
+}
+#define LAUNCH(steps) matmul<scalar_t, steps, true><<<grid, block, TILE * sizeof(scalar_t)>>>( \\
+    z.data_ptr<scalar_t>(), x.data_ptr<scalar_t>(), y.data_ptr<scalar_t>(), rows, columns, depth, columns, 0.5f)
+void run(torch::Tensor z, torch::Tensor x, torch::Tensor y) {
+    int rows = x.size(0), columns = y.size(1), depth = x.size(1);
+    constexpr int kSteps = 2 * 2;
+    assert(depth % kSteps == 0 && "a message");
+    assert(depth % kSteps == 0);
+    { dim3 block(1); }
+    dim3 block(TILE, TILE), grid(CEIL(columns, block.x));
+    grid.y = (rows + TILE - 1) / TILE;
+#if 0
+    LAUNCH(3);
+#endif
+    if (depth > 64) { LAUNCH(kSteps); } else { LAUNCH(1); }
+}
+"""
+BODY = "{ y[blockIdx.x * blockDim.x + threadIdx.x] = 1; }"
+
+
+def draft(text, entry=None):
+    """Return the manifest that is drafted for a source, which is not compiled, and its variant."""
+    Path("k").mkdir(exist_ok=True)
+    Path("f.cu").write_text(text)
+    source = CudaSource(text)
+    for name, content in (
+        Draft(source, source.kernel(entry), BuildSettings([])).files("k", Path("f.cu"), Path("k")).items()
+    ):
+        Path("k", name).write_text(content)
+    load_manifest("k")
+    manifest = yaml_text.load(Path("k/kernel.yaml"))
+    return manifest, manifest["variants"]["main"]
+
+
+def init(*args):
+    result = CliRunner().invoke(main, ["init", "k", "--json", "--from", *args], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout), yaml_text.load(Path("k/kernel.yaml"))["variants"]["main"]
+
+
+@pytest.mark.parametrize("text", [MATMUL, "\ufeff// é\r\n" + MATMUL.replace("\n", "\r\n")], ids=["plain", "windows"])
+def test_a_draft_follows_the_sources_own_launch(text):
+    manifest, variant = draft(text)
+    assert manifest["tensors"] == {"c": "inout f32[m, n]", "a": "in f32[m, k]", "b": "in f32[k, n]"}
+    assert manifest["scalars"] == {"alpha": {"type": "float", "default": 0.5}}
+    assert variant == {
+        "source": "../f.cu",
+        "entry": "matmul<float, {STEPS}, true>",
+        "params": {"TILE": [8, 16, 32], "STEPS": {"values": [1, 4], "scope": "template"}},
+        "default": {"TILE": 16, "STEPS": 4},
+        "require": ["k % STEPS == 0"],
+        "grid": "cdiv(n, TILE), cdiv(m, TILE)",
+        "block": "TILE, TILE",
+        "shared": "TILE * 4",
+        "args": "c, a, b, i32(m), i32(n), i32(k), i32(n), f32(alpha)",
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "block", "values"),
+    [
+        ("__global__ void __launch_bounds__(96, 2) f(float* y)", "96", None),
+        ("#define MOST (2 * 32)\n__launch_bounds__(MOST) __global__ void f(float* y)", "64", None),
+        ("template <int N = 64> __global__ void __launch_bounds__(2 * N) f(float* y)", "2 * N", [64]),
+        ("__global__ void f(float* y)", "THREADS", [128, 256, 512, 1024]),
+    ],
+)
+def test_with_no_launch_the_block_keeps_within_the_launch_bounds(text, block, values):
+    _, variant = draft(text + BODY)
+    assert str(variant["block"]) == block
+    assert [each["values"] for each in variant.get("params", {}).values()] == [values] * bool(values)
+
+
+def test_a_block_size_that_the_launcher_chooses_is_tuned_within_the_launch_bounds():
+    host = "void run(float* y, int n) { const int threads = 64; f<<<(n + threads - 1) / threads, threads>>>(y, n); }"
+    _, variant = draft(f"__global__ void __launch_bounds__(256) f(float* y, int size) {BODY} {host}")
+    assert variant["params"] == {"threads": {"values": [64, 128, 256], "scope": "runtime"}}
+    assert (variant["grid"], variant["block"]) == ("cdiv(size, threads)", "threads")
+
+
+def test_explicit_instances_give_values_and_functions():
+    _, variant = draft(f"""
+        using real = double;
+        template <class T> __device__ T twice(T x);
+        template <class T, T (*F)(T), int WIDTH> __global__ void f(T* y) {BODY}
+        template __global__ void f<real, twice<real>, 1 << 3>(real*);
+        template __global__ void f<real, twice<real>, 2>(real*);""")
+    assert (variant["entry"], variant["default"]["WIDTH"]) == ("f<real, twice<real>, {WIDTH}>", 8)
+    assert "y: out f64[n]" in Path("k/kernel.yaml").read_text()
+
+
+def test_default_arguments_need_nothing_from_the_caller():
+    manifest, variant = draft(f"""__global__ void f(
+        float* y, int n = 8, float eps = 1e-5f, const float* bias = nullptr, long step = 0,
+        uint2 pair = make_uint2(0, 0)) {BODY}""")
+    assert variant["args"] == "y, i32(n), f32(eps), u64(0), i64(0), struct(x=u32(0), y=u32(0))"
+    assert (manifest["problem"]["n"]["default"], manifest["scalars"]["eps"]["default"]) == (8, 1e-5)
+
+
+def test_kernels_are_found_as_the_compiler_sees_them():
+    kernels = CudaSource("""
+        #define KERNEL(name) __global__ void name##_kernel(half* y) {}
+        KERNEL(made)
+        #if 0
+        __global__ void skipped(float* y) {}
+        #endif
+        const char* text = R"(__global__ void quoted(float* y) {})";
+        namespace a::b { namespace { __global__ auto hidden(const unknown_t* __restrict__ x) -> void {} } }
+        template <int N> __global__ typename std::enable_if<(N > 1)>::type chosen(at::BFloat16 y[]) {}""").kernels()
+    found = {name: [(p.type, p.dtype, p.stars, p.is_const) for p in each.parameters] for name, each in kernels.items()}
+    assert found == {
+        "made_kernel": [("__half", "f16", 1, False)],
+        "a::b::hidden": [("unknown_t", None, 1, True)],
+        "chosen": [("c10::BFloat16", "bf16", 1, False)],
+    }
+
+
+def test_undefined_values_in_any_case_become_tunables_and_types_do_not():
+    Path("f.cu").write_text("__global__ void f(float* y) { y[block_size_x * tile_size_x] = 1;\n#if fast\n#endif\n}")
+    made, variant = init("f.cu")
+    assert (made["fault"], made["guessed"]) == (None, ["block_size_x", "tile_size_x"])
+    assert list(variant["params"]) == ["block_size_x", "tile_size_x", "fast"]
+    source = CudaSource("__global__ void f(float* y) { real* a; index i; y[tile] = helper(1); }")
+    assert [name for name in ("index", "tile", "helper") if source.is_used_as_value(name)] == ["tile"]
+
+
+def test_host_code_gets_nvcc_and_the_projects_headers_are_found():
+    for folder in ("project/include", "project/src/kernels"):
+        Path(folder).mkdir(parents=True)
+    Path("project/include/one.h").write_text("#define ONE 1")
+    text = '#include "one.h"\n#include <unistd.h>\n__global__ void f(float* y) { *y = ONE; }\nint main() { f<<<1, 1>>>(0); }'
+    Path("project/src/kernels/f.cu").write_text(text)
+    made, variant = init("project/src/kernels/f.cu")
+    assert (made["fault"], variant["compiler"], variant["include"]) == (None, "nvcc", ["../project/include"])
+    assert "unistd.h" in made["why_nvcc"]
+
+
+def test_a_string_in_a_python_file_is_copied_out_and_the_file_is_not_run():
+    code = f"__global__ void f(float* y) {BODY}"
+    Path("model.py").write_text(f"open('ran', 'w')\nload_inline(cuda_sources={code!r}, cpp_sources='void f();')")
+    made, variant = init("model.py")
+    assert (made["fault"], Path("k", variant["source"]).read_text(), Path("ran").exists()) == (None, code, False)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.integers(0, len(MATMUL)), st.integers(0, 12), st.sampled_from(["", "(", ")", "<", ">>>", "{", "}", ",", "0"]))
+def test_a_damaged_source_is_drafted_or_refused_clearly(start, length, filler):
+    source = CudaSource(MATMUL[:start] + filler + MATMUL[start + length :])
+    with suppress(InputError):
+        assert "args: " in Draft(source, source.kernel(), BuildSettings([])).files("k", Path(), Path())["kernel.yaml"]
