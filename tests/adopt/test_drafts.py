@@ -157,8 +157,8 @@ def test_host_code_gets_nvcc_and_the_projects_headers_are_found():
     for folder in ("project/include", "project/src/kernels"):
         Path(folder).mkdir(parents=True)
     Path("project/include/one.h").write_text("#define ONE 1")
-    text = '#include "one.h"\n#include <unistd.h>\n__global__ void f(float* y) { *y = ONE; }\nint main() { f<<<1, 1>>>(0); }'
-    Path("project/src/kernels/f.cu").write_text(text)
+    text = '#include "one.h"\n#include <unistd.h>\n__global__ void f(float* y) { *y = ONE; }'
+    Path("project/src/kernels/f.cu").write_text(text + "int main() { f<<<1, 1>>>(0); }")
     made, variant = init("project/src/kernels/f.cu")
     assert (made["fault"], variant["compiler"], variant["include"]) == (None, "nvcc", ["../project/include"])
     assert "unistd.h" in made["why_nvcc"]

@@ -212,6 +212,12 @@ def test_keys_may_be_left_out_or_shortened_as_in_real_files():
     assert ["counts blocks" in warning for warning in made["warnings"]] == [True]
 
 
+def test_a_source_with_host_code_is_imported_for_nvcc():
+    Path("host.cu").write_text("#include <unistd.h>\n__global__ void f(float* y, const float* x, int n) {}")
+    [warning] = imported(t1(KernelFile="host.cu", KernelName="f"))["warnings"]
+    assert ("unistd.h" in warning, step().unit.compiler) == (True, "nvcc")
+
+
 def test_an_illegal_default_gives_way_to_the_nearest_legal_config():
     params = {"FAULT": "['none']", "A": "[1, 2, 4]", "B": "[1, 2]"}
     assert "has A=4" in imported(t1(params, ["A * B >= 4"]), "--trust", "default")["warnings"][0]

@@ -97,7 +97,9 @@ class _TemplateReader:
         if given and len(given) == 1 and given[0] in tunables.params and tunables.params[given[0]].scope == "macro":
             return f"{{{given[0]}}}"
         default = self._source.lex(parameter.default or "")
-        written = [(use.template[index] if index < len(use.template) else default, use) for use in self._instances]
+        written: list[tuple[Tokens, Use | None]] = [
+            (use.template[index] if index < len(use.template) else default, use) for use in self._instances
+        ]
         values = [
             value
             for tokens, use in written or [(default, None)]

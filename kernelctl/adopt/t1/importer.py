@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kernelctl.adopt.scaffold import WORKLOAD, create, first_fault
+from kernelctl.adopt.scaffold import NEEDS_NVCC, WORKLOAD, create, first_fault
 from kernelctl.adopt.t1.arguments import MODULE
 from kernelctl.adopt.t1.manifest import T1File
 from kernelctl.errors import InputError
+from kernelctl.files import write_atomically
 from kernelctl.spec import yaml_text
 from kernelctl.spec.document import DocValue
 from kernelctl.spec.manifest.model import Candidate
@@ -68,7 +69,7 @@ def import_t1(path: Path, folder: Path, gpu: GpuModel, trust: DocValue | None, u
         changed = ", ".join(f"{k}={v}" for k, v in legal.items() if v != manifest.variants["main"].default[k])
         if "default" in variant or trust:
             t1.notes.append(f"the default {reason}; the manifest's has {changed}")
-        document["variants"] = {"main": {**variant, "default": dict(legal)}}
+        variant["default"] = dict(legal)
         manifest = read_manifest(DocValue(document, f"{path}, as a manifest"), None)
         case = Case.nominal(manifest, case.problem, gpu)
     if trust:
@@ -83,7 +84,13 @@ def import_t1(path: Path, folder: Path, gpu: GpuModel, trust: DocValue | None, u
     texts |= {} if t1.has_source else {t1.source.name: _NO_SOURCE}
     budget = t1.budget(configs)
     files = create(folder, {**texts, **arguments.data})
-    if t1.has_source and (fault := first_fault(folder, gpu, case.problem)):
+    fault = first_fault(folder, gpu, case.problem) if t1.has_source else None
+    if fault and NEEDS_NVCC.search(fault) and gpu.target.startswith("sm"):
+        t1.notes.append(f"it uses nvcc, since NVRTC cannot build the source: {fault}")
+        document["variants"] = {"main": {"compiler": "nvcc", **variant}}
+        write_atomically(folder / FILE_NAME, _manifest_text(document))
+        fault = first_fault(folder, gpu, case.problem)
+    if fault:
         t1.notes.append(f"it does not build yet: {fault}")
     checked = "reference" if t1.references else "trusted" if trust else "unverified" if unverified else None
     return ImportResult(t1.name, files, configs, checked, budget, t1.notes)
