@@ -28,7 +28,7 @@ definitions:
         block: {<<: *expressions, description: Up to three extents in threads.}
         cluster: {<<: *expressions, description: Up to three extents in blocks.}
         shared: {<<: *expression, description: Bytes of dynamic shared memory.}
-        args: {<<: *texts, description: "In order: tensors, workspaces, maps, i32(m), f32(alpha), struct(...)."}
+        args: {<<: *texts, description: "In order: tensors, workspaces, maps, i32(m), f32(alpha), dim3(m, n), struct(...)."}
         constants: {<<: *named, additionalProperties: *name, description: A __constant__ symbol to its tensor.}
         pdl: {type: boolean, description: Launch with programmatic dependent launch.}
       when: {<<: *expression, description: The launch happens only if this holds.}
@@ -150,13 +150,13 @@ properties:
             may_alias: {<<: *texts, description: The inputs that a caller may pass again as this output.}
   scalars:
     <<: *named
-    description: Run-time floats that no config depends on.
+    description: Run-time numbers that no config depends on.
     additionalProperties:
       anyOf:
-        - const: float
+        - enum: [float, int, bool]
         - <<: *closed
           required: [type]
-          properties: {type: {const: float}, default: {type: number}, test: {type: number}}
+          properties: {type: {enum: [float, int, bool]}, default: {type: [number, boolean]}, test: {type: [number, boolean]}}
   require: {<<: *rules, description: Conditions on a call. One that breaks them is refused.}
   data: {<<: *texts, description: "The files that the Python hooks read, which --cluster sends."}
   batch_sizes: {<<: *texts, description: "The sizes that count independent rows, for --batch-invariant."}

@@ -9,8 +9,9 @@ from kernelctl.device.driver import api, call
 from kernelctl.errors import DriverError
 from kernelctl.spec.abi import TENSOR_MAP_BYTES, leaves, offsets
 from kernelctl.spec.dtypes import DTYPES
-from kernelctl.spec.manifest.model import PROMOTIONS, SCALAR_FORMATS
+from kernelctl.spec.manifest.model import PROMOTIONS
 from kernelctl.spec.plan import Number, Operand, Pointer, TensorMap
+from kernelctl.spec.scalar_types import SCALAR_TYPES
 
 
 class Command(NamedTuple):
@@ -51,15 +52,17 @@ class Arguments:
         *self._starts, size = offsets(args)
         self._fixed = bytearray(size + 1)
         self._pointers: list[tuple[int, str]] = []
-        self._scalars: list[tuple[int, str, str]] = []
+        self._scalars: list[tuple[slice, Callable[[float], bytes], str]] = []
         self._maps: list[tuple[int, str, Callable[[int], bytes]]] = []
         for offset, arg in leaves(args):
             if isinstance(arg, Pointer):
                 self._pointers.append((offset, arg.buffer))
-            elif isinstance(arg, Number) and isinstance(arg.value, str):
-                self._scalars.append((offset, SCALAR_FORMATS[arg.type], arg.value))
             elif isinstance(arg, Number):
-                struct.pack_into(SCALAR_FORMATS[arg.type], self._fixed, offset, arg.value)
+                place, pack = slice(offset, offset + DTYPES[arg.type].size), SCALAR_TYPES[arg.type]
+                if isinstance(arg.value, str):
+                    self._scalars.append((place, pack, arg.value))
+                else:
+                    self._fixed[place] = pack(arg.value)
             elif arg.shape:
                 self._maps.append((offset, arg.tensor, _map_encoder(arg)))
 
@@ -68,8 +71,8 @@ class Arguments:
         data = self._fixed.copy()
         for offset, buffer in self._pointers:
             struct.pack_into("Q", data, offset, addresses.get(buffer, 0))
-        for offset, code, name in self._scalars:
-            struct.pack_into(code, data, offset, scalars[name])
+        for place, pack, name in self._scalars:
+            data[place] = pack(scalars[name])
         for offset, tensor, encode in self._maps:
             data[offset : offset + TENSOR_MAP_BYTES] = encode(addresses.get(tensor, 0))
         pinned = ctypes.c_char.from_buffer(data)

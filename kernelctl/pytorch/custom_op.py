@@ -18,7 +18,7 @@ from kernelctl.spec.manifest.model import Manifest
 
 _LIBRARY = torch.library.Library("kernelctl", "FRAGMENT")
 _WORKSPACE = "*"  # stands for `workspace=` among the names of the written tensors
-_ABSENT = torch.bool  # marks an output that a problem does not have, since no manifest has this type
+_ABSENT_RANK = 12  # a bool tensor with this many axes marks an output that a problem does not have
 _ops: dict[str, "CustomOp"] = {}
 _lock = threading.Lock()
 
@@ -34,7 +34,9 @@ class CustomOp:
     def __init__(self, name: str, manifest: Manifest, target: Callable[[str | None], Target]) -> None:
         self.name, self.target = name, target
         self.types = {each: "Tensor" for each, tensor in manifest.tensors.items() if tensor.role == "in"}
-        self.types |= dict.fromkeys(manifest.scalars, "float")
+        self.types |= {
+            each: "float" if scalar.kind == "float" else "SymInt" for each, scalar in manifest.scalars.items()
+        }
         for each, key in manifest.problem.items():
             self.types[each] = "SymInt" if all(isinstance(choice, int) for choice in key.choices) else "str"
         self.takes_text = manifest.text is not None
@@ -82,7 +84,7 @@ class CustomOp:
         self._in_place(*split_views([*tensors, *fresh.values()]), " ".join([*given, *fresh]), *values)
         (manifest, _), _, _ = self._unpack(values)
         return [
-            fresh[name] if name in fresh else tensors[0].new_empty(0, dtype=_ABSENT)
+            fresh[name] if name in fresh else tensors[0].new_empty((0,) * _ABSENT_RANK, dtype=torch.bool)
             for name, tensor in manifest.tensors.items()
             if tensor.role != "in" and name not in given
         ]
@@ -134,7 +136,7 @@ def call(
             raise InputError(f"{name}: an argument requires a gradient, and {NO_GRADIENT}")
         fresh = list(getattr(torch.ops.kernelctl, f"{name}_out")(list(written.values()), " ".join(written), *values))
         results = [written[key] if key in written else fresh.pop(0) for key in outputs]
-        results = [each for each in results if each.dtype != _ABSENT]
+        results = [each for each in results if each.dtype != torch.bool or each.dim() != _ABSENT_RANK]
     else:
         results = getattr(torch.ops.kernelctl, name)(*values)
     return results[0] if len(results) == 1 else tuple(results)
@@ -173,6 +175,8 @@ def _converted(op: str, name: str, kind: str, value: Any) -> Any:
         return float(value)
     if kind == "str":
         return str(value)
+    if isinstance(value, float) and value != int(value):
+        raise InputError(f"{op}: {name} must be a whole number, not {value}")
     return value if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool) else int(value)
 
 

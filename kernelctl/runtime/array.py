@@ -35,7 +35,7 @@ class DeviceArray:
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         dtype = self._layout.dtype
-        if dtype.is_float and "f" not in dtype.storage:
+        if dtype.is_float and "u" in dtype.storage:
             raise AttributeError(f"the CUDA array interface cannot describe {self.dtype}; use DLPack")
         strides = tuple(stride * dtype.size for stride in self._layout.strides)
         described = {"shape": self.shape, "strides": strides, "typestr": dtype.storage, "data": (self._address, False)}

@@ -33,8 +33,10 @@ def is_cupy(value: object) -> bool:
 
 
 def _read_torch(tensor: Any, stream: int | None) -> View:
-    if tensor.is_neg():  # only complex tensors can be lazily conjugated, and no kernel takes those
+    if tensor.is_neg():
         raise InputError("is lazily negated, so its memory holds the opposite values; pass tensor.resolve_neg()")
+    if tensor.is_conj():
+        raise InputError("is lazily conjugated, so its memory holds other values; pass tensor.resolve_conj()")
     try:
         return tensor.data_ptr(), (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device()), None
     except RuntimeError:

@@ -220,12 +220,15 @@ class Kernel:
         return read_problem(self._manifest, DocValue(signature.spelled(self._manifest, values), self._manifest.name))
 
     def _scalars(self, given: dict[str, Any]) -> dict[str, float]:
-        """Return every scalar of the manifest as a float, with defaults filled in."""
+        """Return every scalar of the manifest as a number of its kind, with defaults filled in."""
         scalars = {}
         for name, scalar in self._manifest.scalars.items():
             value = scalar.default if given.get(name) is None else given[name]
             if value is None:
                 raise InputError(f"{self._manifest.name}: {name} is missing")
+            if scalar.kind != "float":
+                scalars[name] = signature.whole_scalar(self._manifest, name, value)
+                continue
             try:
                 scalars[name] = float(value)
             except (TypeError, ValueError):

@@ -28,7 +28,7 @@ class PreparedCall:
             return
         key: tuple[Any, ...] = (stream, *addresses.values())
         if scalars:
-            key += tuple(map(float.hex, scalars.values()))  # as numbers, -0.0 would equal 0.0
+            key += tuple(map(repr, scalars.values()))  # as numbers, -0.0 would equal 0.0
         try:
             if not self.workspace_bytes and not self._has_constants:
                 enqueue(self._bindings.get(key) or self._keep(key, executable.bind(addresses, scalars, 0, stream)))

@@ -1,6 +1,8 @@
 """This module reads a call's problem off its tensors, and checks them against the manifest."""
 
+import operator
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +24,20 @@ def spelled(manifest: Manifest, values: Mapping[str, Any]) -> dict[str, Any]:
         choice = find_choice(value, manifest.problem[key].choices) if key else None
         result[name] = choice if choice is not None else value if isinstance(value, int | float) else dtype_name(value)
     return result
+
+
+def whole_scalar(manifest: Manifest, name: str, value: Any) -> int:
+    """Return the value of an `int` or a `bool` scalar. One that the kernel's argument cannot hold is an error."""
+    scalar = manifest.scalars[name]
+    with suppress(TypeError, ValueError):
+        # NumPy's bool is no index.
+        number = operator.index(value.item() if hasattr(value, "item") else value)
+        if number in scalar.allowed:
+            return number
+    span = f"a whole number from {scalar.allowed[0]} to {scalar.allowed[-1]}"
+    raise InputError(
+        f"{manifest.name}: {name} must be {'True or False' if scalar.kind == 'bool' else span}, not {value!r}"
+    )
 
 
 def common_device(kernel: str, infos: Mapping[str, TensorInfo]) -> int | None:

@@ -1,11 +1,11 @@
 """This module lays kernel arguments out in memory, by C's rules for size, alignment and padding."""
 
-import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.expr.tree import round_up
-from kernelctl.spec.manifest.model import SCALAR_FORMATS, Arg, MapArg, PointerArg, ScalarArg
+from kernelctl.spec.manifest.model import Arg, MapArg, PointerArg, ScalarArg
 from kernelctl.spec.plan import Number, Operand, Pointer, Struct, TensorMap
 
 TENSOR_MAP_BYTES = 128
@@ -25,9 +25,9 @@ def size_align(arg: Arg | Operand) -> SizeAlign:
     if isinstance(arg, MapArg | TensorMap):
         return SizeAlign(TENSOR_MAP_BYTES, 64)
     if isinstance(arg, ScalarArg | Number):
-        size = struct.calcsize(SCALAR_FORMATS[arg.type])
+        size = DTYPES[arg.type].size
         return SizeAlign(size, size)
-    alignment = max(size_align(member).alignment for member in arg.fields)
+    alignment = max(arg.alignment, *(size_align(member).alignment for member in arg.fields))
     return SizeAlign(round_up(offsets(arg.fields)[-1], alignment), alignment)
 
 

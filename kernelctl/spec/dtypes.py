@@ -12,11 +12,16 @@ class DType:
     common_name: str  # as NumPy, torch and JAX spell it
     storage: str  # the NumPy type that holds its bits
     dlpack_code: int
-    tensor_map_code: int  # a CUtensorMapDataType of the same size
+    tensor_map_code: int  # a CUtensorMapDataType of the same size; TMA has none of 16 bytes
 
     @property
     def is_float(self) -> bool:
-        return "float" in self.common_name
+        """Return whether its values are rounded, as real and complex floats are."""
+        return "float" in self.common_name or self.is_complex
+
+    @property
+    def is_complex(self) -> bool:
+        return "complex" in self.common_name
 
 
 # The order is the numbering that the harness kernels in harness.cu use.
@@ -37,6 +42,9 @@ DTYPES = {
         DType("u16", 2, "uint16", "<u2", 1, 1),
         DType("u32", 4, "uint32", "<u4", 1, 2),
         DType("u64", 8, "uint64", "<u8", 1, 4),
+        DType("bool", 1, "bool", "|b1", 6, 0),
+        DType("c64", 8, "complex64", "<c8", 5, 8),
+        DType("c128", 16, "complex128", "<c16", 5, 8),
     )
 }
 DTYPES["fp8"] = DTYPES["e4m3"]  # as inference engines use the word

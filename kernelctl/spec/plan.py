@@ -28,6 +28,7 @@ from kernelctl.spec.manifest.model import (
     Variant,
 )
 from kernelctl.spec.problem import FULL_ALIGNMENT, Case, broken_rule
+from kernelctl.spec.scalar_types import FLOAT_TYPES, INTEGER_RANGES
 from kernelctl.spec.target import MAX_CLUSTER, all_targets
 
 # Every workspace begins with this many bytes for self-resetting regions, and nothing else is ever put there. So one
@@ -37,7 +38,6 @@ COUNTER_BYTES = 64 << 10
 MAX_GRID = ((1 << 31) - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
 MAX_THREADS = 1024
-INTEGER_RANGES = {"i32": range(-(1 << 31), 1 << 31), "u32": range(1 << 32), "u64": range(1 << 63)}
 _MAP_TYPES = {dtype: name for name, dtype in reversed(DTYPES.items())}  # each by its first name
 CONSTEXPR = "constexpr auto "  # begins those of a unit's defines that are constants, and not macros
 
@@ -89,6 +89,7 @@ class TensorMap(NamedTuple):
 
 class Struct(NamedTuple):
     fields: tuple["Operand", ...]
+    alignment: int = 1
 
 
 Operand = Pointer | Number | TensorMap | Struct
@@ -142,7 +143,7 @@ class Plan:
 def _hashed(args: tuple[Operand, ...]) -> list[Any]:
     """Return the arguments as lists. A field at its default is left out, so that adding one changes no hash."""
     return [
-        [_hashed(arg.fields)]
+        [_hashed(arg.fields), *([arg.alignment] if arg.alignment > 1 else [])]
         if isinstance(arg, Struct)
         else [value for name, value in arg._asdict().items() if (name, value) not in arg._field_defaults.items()]
         for arg in args
@@ -232,11 +233,11 @@ def _operand(arg: Arg, case: Case, scope: Scope) -> Operand:
     if isinstance(arg, MapArg):
         return _tensor_map(arg, case, scope)
     if not isinstance(arg, ScalarArg):
-        return Struct(tuple(_operand(member, case, scope) for member in arg.fields))
+        return Struct(tuple(_operand(member, case, scope) for member in arg.fields), arg.alignment)
     if isinstance(arg.value, str):
         return Number(arg.type, arg.value)
     value: Any = arg.value(scope)
-    if arg.type in ("f32", "f64"):
+    if arg.type in FLOAT_TYPES:
         return Number(arg.type, float(value))
     if arg.type in INTEGER_RANGES and int(value) not in INTEGER_RANGES[arg.type]:
         raise IllegalConfig(f"{arg.value.text} = {value} does not fit {arg.type}")
@@ -261,6 +262,8 @@ def _map_fault(tensor_map: TensorMap) -> str | None:
     """Return the rule of cuTensorMapEncodeTiled that the map breaks, if any."""
     _, dtype, shape, strides, box, swizzle, _ = tensor_map
     size = DTYPES[dtype].size
+    if size > 8:
+        return "elements of at most 8 bytes"
     if not all(1 <= n <= 1 << 32 for n in shape):
         return "extents from 1 to 2^32"
     if strides[-1] != 1 or not all(0 <= s * size < 1 << 40 and s * size % 16 == 0 for s in strides[:-1]):

@@ -43,11 +43,15 @@ def matrix(address, rows, columns, stride, dtype="<f4"):
 
 
 def values(address, count, code):
-    return decode(at(address, count, TYPES[code].storage), TYPES[code]).astype("f8")
+    return decode(at(address, count, TYPES[code].storage), TYPES[code]).astype(
+        "c16" if TYPES[code].is_complex else "f8"
+    )
 
 
 def bits(address, count, code):
-    return at(address, count, f"<u{TYPES[code].size}")
+    """Return the bits of each element, or of both its parts in turn if it is complex."""
+    parts = 1 + TYPES[code].is_complex
+    return at(address, count * parts, f"<u{TYPES[code].size // parts}")
 
 
 def note(finding, faulty):
@@ -59,6 +63,7 @@ def note(finding, faulty):
 def fill(launch, data, count, code, normal, a, b, seed):
     rng = np.random.default_rng(seed)
     drawn = rng.normal(a, b, count) if normal else rng.uniform(a, b, count)
+    drawn = drawn + 1j * rng.permutation(drawn) if TYPES[code].is_complex else drawn
     at(data, count, TYPES[code].storage)[:] = encode(drawn if TYPES[code].is_float else np.floor(drawn), TYPES[code])
 
 
@@ -74,16 +79,17 @@ def poison(launch, data, count, code, expected, expected_code):
 def sum_squares(launch, data, count, code, marks, totals):
     found = values(data, count, code)
     found = found[np.isfinite(found) & (at(marks, count, "u1") == 0 if marks else True)]
-    at(totals, 2, "<f8")[:] = (found**2).sum(), found.size
+    at(totals, 2, "<f8")[:] = (abs(found) ** 2).sum(), found.size
 
 
 @kernel("^compare$", "Q Q Q i ? Q i Q Q d d Q")
 def compare(launch, data, before, count, code, poisoned, expected, wanted, marks, scale, relative, of_scale, findings):
     mark = at(marks, count, "u1") if marks else np.zeros(count)
-    same = bits(data, count, code) == bits(before, count, code)
+    same = (bits(data, count, code) == bits(before, count, code)).reshape(count, 1 + TYPES[code].is_complex).all(1)
     with np.errstate(invalid="ignore"):
         got, want = values(data, count, code), values(expected, count, wanted)
         good = (got == want) | (abs(got - want) <= relative * abs(want) + of_scale * (at(scale, count) if scale else 1))
+    good = good if TYPES[code].is_float else bits(data, count, code) == bits(expected, count, wanted)
     bad = (mark == 0) & ~np.where(np.isnan(want), np.isnan(got) & ~(poisoned & same), good)
     note(findings, bad & same & poisoned)
     note(findings + 16, (bad & ~(same & poisoned)) | ((mark == 2) & ~same))

@@ -12,7 +12,7 @@ from kernelctl.errors import unknown
 from kernelctl.files import digest, read_input
 from kernelctl.spec.document import DocMapping, DocValue, match
 from kernelctl.spec.dtypes import DTYPES
-from kernelctl.spec.manifest.model import SCALAR_FORMATS
+from kernelctl.spec.scalar_types import FLOAT_TYPES, SCALAR_TYPES
 
 MODULE = "reference.py"
 MAX_DATA_BYTES = 16 << 30
@@ -191,10 +191,10 @@ class Arguments:
         return [buffer.key for buffer in self._buffers.values() if buffer.role != "out"]
 
     def _add_scalar(self, name: str, c_type: str, fields: DocMapping) -> None:
-        if c_type not in SCALAR_FORMATS:
-            raise fields["Type"].expected("a scalar of 32 or 64 bits, or a bool")
+        if c_type not in SCALAR_TYPES:
+            raise fields["Type"].expected("an integer, a float or a bool")
         value = _number(fields["FillValue"])
-        if c_type in ("f32", "f64"):
+        if c_type in FLOAT_TYPES:
             self.scalars[key := self._unique_name(name)] = {"type": "float", "default": value, "test": value}
         elif value != int(value):
             raise fields["FillValue"].expected("a whole number")

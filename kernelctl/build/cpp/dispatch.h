@@ -87,7 +87,7 @@ struct PlanKey {
 
 // Enqueues a call. Each thread remembers its own plans, so it finds one for a shape that it has seen without a lock.
 template <const Kernel& kernel, std::size_t Count>
-Status launch(const std::array<Int, Count>& values, std::initializer_list<const void*> tensors, std::initializer_list<double> scalars,
+Status launch(const std::array<Int, Count>& values, std::initializer_list<const void*> tensors, std::initializer_list<ScalarValue> scalars,
               CUstream stream, const Options& options) try {
     thread_local std::unordered_map<PlanKey<Count>, Plan, PlanKey<Count>> plans;
     PlanKey<Count> key{0, {}, options.sms, values};

@@ -3,7 +3,7 @@
 // What may differ between calls that share a plan.
 struct CallArguments {
     const void* const* tensors;
-    const double* scalars;
+    const ScalarValue* scalars;
     CUstream stream;
     const Options& options;
 };
@@ -82,10 +82,7 @@ inline Status launch_kernel(const Plan& plan, const PlannedLaunch& launch, CUfun
         const CUdeviceptr address = address_of(plan, call, buffer);
         std::memcpy(bytes + offset, &address, sizeof address);
     }
-    for (const auto [offset, index, is_double] : launch.scalars) {
-        const float narrow = float(call.scalars[index]);
-        is_double ? std::memcpy(bytes + offset, call.scalars + index, 8) : std::memcpy(bytes + offset, &narrow, 4);
-    }
+    for (const auto [offset, index, store] : launch.scalars) store(bytes + offset, call.scalars[index]);
     for (const TensorMapArg& map : launch.maps) {
         static const cuuint32_t ones[5] = {1, 1, 1, 1, 1};
         CUtensorMap encoded;

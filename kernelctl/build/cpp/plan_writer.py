@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from kernelctl.build.cpp.text import CppExprWriter, StringTable, braces, literal
+from kernelctl.build.cpp.text import C_TYPES, CppExprWriter, StringTable, braces, literal
 from kernelctl.spec.abi import offsets
 from kernelctl.spec.expr.parser import align_variable
 from kernelctl.spec.expr.tree import TARGET
@@ -17,10 +17,10 @@ from kernelctl.spec.manifest.model import (
     StructArg,
     Variant,
 )
+from kernelctl.spec.scalar_types import INTEGER_RANGES
 from kernelctl.spec.target import targets
 
-_INTEGERS = {"i32": "std::int32_t", "u32": "std::uint32_t", "i64": "std::int64_t", "u64": "std::uint64_t"}
-_OTHERS = {"f32": "float", "f64": "double", "bool": "bool"}
+_C_TYPES = C_TYPES | {"f16": "NarrowFloat<5>", "bf16": "NarrowFloat<8>"}
 
 
 class PlanWriter:
@@ -112,11 +112,11 @@ class PlanWriter:
                     yield f"{guard}launch.put_map(s, {offset}, {buffer}, {', '.join(view)});"
             elif isinstance(arg.value, str):
                 scalar = list(self._manifest.scalars).index(arg.value)
-                yield f"launch.scalars.push_back({braces([offset, scalar, arg.type == 'f64'])});"
-            elif arg.type in _INTEGERS:
-                yield f"launch.put_integer<{_INTEGERS[arg.type]}>(s, {offset}, {cpp(arg.value)});"
+                yield f"launch.scalars.push_back({braces([offset, scalar, f'store_scalar<{_C_TYPES[arg.type]}>'])});"
+            elif arg.type in INTEGER_RANGES:
+                yield f"launch.put_integer<{_C_TYPES[arg.type]}>(s, {offset}, {cpp(arg.value)});"
             else:
-                yield f"launch.put({offset}, {_OTHERS[arg.type]}({cpp(arg.value)}));"
+                yield f"launch.put({offset}, {_C_TYPES[arg.type]}({cpp(arg.value)}));"
 
 
 def _rules(rules: Sequence[Rule], cpp: CppExprWriter, leave: str) -> list[str]:

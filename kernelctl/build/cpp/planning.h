@@ -82,10 +82,42 @@ struct TensorMapArg {
     CUtensorMapL2promotion promotion;
 };
 
+// A float of 16 bits, rounded to the nearest with ties to even, as kernelctl.spec.scalar_types does it.
+template <int exponent_bits>
+struct NarrowFloat {
+    std::uint16_t bits = 0x7fff;
+
+    explicit NarrowFloat(double value) {
+        constexpr int fraction_bits = 15 - exponent_bits, least_exponent = 2 - (1 << (exponent_bits - 1));
+        constexpr int infinity = ((1 << exponent_bits) - 1) << fraction_bits;
+        if (std::isnan(value)) return;
+        int magnitude = value == 0 ? 0 : infinity;
+        if (value != 0 && std::isfinite(value)) {
+            const int exponent = std::max(std::ilogb(value), least_exponent);
+            const int significand = int(std::nearbyint(std::ldexp(std::fabs(value), fraction_bits - exponent)));
+            magnitude = std::min(((exponent - least_exponent) << fraction_bits) + significand, infinity);
+        }
+        bits = std::uint16_t(magnitude | (std::signbit(value) ? 0x8000 : 0));
+    }
+};
+
+// The value of a run-time scalar. A float has no `integer`.
+struct ScalarValue {
+    double real;
+    Int integer;
+};
+
+// Writes a run-time scalar among a launch's arguments, as the type that the kernel takes.
+template <class Value>
+void store_scalar(unsigned char* place, const ScalarValue& scalar) {
+    const Value value = std::is_integral_v<Value> ? Value(scalar.integer) : Value(scalar.real);
+    std::memcpy(place, &value, sizeof value);
+}
+
 // One evaluated launch. `fixed` has its arguments' bytes, less the pointers, scalars and maps that each call adds.
 struct PlannedLaunch {
     struct Pointer { int offset, buffer; };
-    struct Scalar { int offset, index; bool is_double; };
+    struct Scalar { int offset, index; void (*store)(unsigned char*, const ScalarValue&); };
     struct Constant { const char* symbol; int tensor; std::size_t bytes; };
 
     int index;  // among the variant's launches
@@ -130,7 +162,7 @@ struct PlannedLaunch {
         const Int size = element_types[type].size;
         TensorMapArg map{offset, buffer, element_types[type].code, cuuint32_t(shape.size()), {}, {}, {}, {},
                      CUtensorMapL2promotion(promotion)};
-        bool legal = swizzle == 0 || swizzle == 32 || swizzle == 64 || swizzle == 128;
+        bool legal = size <= 8 && (swizzle == 0 || swizzle == 32 || swizzle == 64 || swizzle == 128);
         if (buffer < int(s.tensors.size())) legal = legal && s.tensors[buffer].align >= 16;
         for (std::size_t i = 0; i < shape.size(); ++i) {
             const std::size_t axis = shape.size() - 1 - i;

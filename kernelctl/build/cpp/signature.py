@@ -4,13 +4,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kernelctl.build.cpp.names import check_distinct, identifier, second_spelling
-from kernelctl.build.cpp.text import StringTable, braces, comment, literal
+from kernelctl.build.cpp.text import C_TYPES, StringTable, braces, comment, literal
 from kernelctl.spec.expr.parser import align_variable, stride_variable
-from kernelctl.spec.manifest.model import Manifest, Tensor
+from kernelctl.spec.manifest.model import Manifest, Scalar, Tensor
 
-_C_TYPES = {"f32": "float", "f64": "double"} | {
-    f"{sign[0]}{bits}": f"std::{sign}{bits}_t" for sign in ("int", "uint") for bits in (8, 16, 32, 64)
-}
 _NOT_SET = "std::numeric_limits<double>::quiet_NaN()"
 
 
@@ -19,6 +16,15 @@ class _Field(NamedTuple):
     name: str
     default: str
     remark: str = ""
+
+
+def _scalar_field(name: str, scalar: Scalar) -> _Field:
+    """Return the field of a run-time scalar. A bool is an integer here, so that it can be `unset`."""
+    if scalar.kind == "float":
+        return _Field("double", identifier(name), _NOT_SET if scalar.default is None else repr(scalar.default))
+    default = "unset" if scalar.default is None else str(int(scalar.default))
+    remark = "true or false" if scalar.kind == "bool" else f"from {scalar.allowed[0]} to {scalar.allowed[-1]}"
+    return _Field("std::int64_t", identifier(name), default, remark)
 
 
 class Signature:
@@ -37,8 +43,7 @@ class Signature:
         for name, tensor in manifest.tensors.items():
             self._add_tensor(name, tensor)
         for name, scalar in manifest.scalars.items():
-            default = _NOT_SET if scalar.default is None else repr(scalar.default)
-            self._fields.append(_Field("double", identifier(name), default))
+            self._fields.append(_scalar_field(name, scalar))
         check_distinct((field.name for field in self._fields), manifest.name)
         self.slots = {variable: slot for slot, variable in enumerate(self._values)}
         # The names in the header's namespace, and all the names that the manifest gives rise to.
@@ -72,11 +77,19 @@ class Signature:
         manifest, kernel = self.manifest, f"detail::k_{self.manifest.name}::kernel"
         values = f"std::array<detail::Int, {len(self._values)}>{braces(self._values.values())}"
         tensors = braces(f"args.{identifier(name)}" for name in manifest.tensors)
-        scalars = braces(f"args.{identifier(name)}" for name in manifest.scalars)
+        scalars = braces(
+            f"{{double(args.{identifier(name)}), {0 if scalar.kind == 'float' else f'args.{identifier(name)}'}}}"
+            for name, scalar in manifest.scalars.items()
+        )
         yield f"{self._head(self._name, '::CUstream stream')} {{"
         for name, scalar in manifest.scalars.items():
-            if scalar.default is None:
-                yield f"    if (std::isnan(args.{identifier(name)}))"
+            value, allowed = f"args.{identifier(name)}", scalar.allowed
+            if scalar.kind != "float":
+                message = f"{name} is not set, or is outside {allowed[0]} to {allowed[-1]}"
+                yield f"    if ({value} < {allowed[0]} || {value} > {allowed[-1]})"
+                yield f"        return {{Code::invalid_argument, {literal(message)}}};"
+            elif scalar.default is None:
+                yield f"    if (std::isnan({value}))"
                 yield f"        return {{Code::invalid_argument, {literal(f'{name} is not set')}}};"
         yield f"    return detail::launch<{kernel}>({values}, {tensors}, {scalars}, stream, options);"
         yield "}"
@@ -112,7 +125,7 @@ class Signature:
                 self._fields.append(_Field("std::int64_t", field, "unset", remark))
 
     def _add_tensor(self, name: str, tensor: Tensor) -> None:
-        pointee = ("const " if tensor.role == "in" else "") + _C_TYPES.get(tensor.dtype.text, "void")
+        pointee = ("const " if tensor.role == "in" else "") + C_TYPES.get(tensor.dtype.text, "void")
         remark = f"{tensor.role} {tensor.dtype.text}[{', '.join(extent.text for extent in tensor.shape)}]"
         remark += f" if {tensor.when.text}" if tensor.when else ""
         self._fields.append(_Field(f"{pointee}*", identifier(name), "nullptr", remark))

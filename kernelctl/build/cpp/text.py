@@ -7,6 +7,10 @@ from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.expr.tree import Expr, Node, Value
 from kernelctl.spec.target import targets
 
+# The element types and scalar types that standard C++ has.
+C_TYPES = {"f32": "float", "f64": "double", "bool": "bool"} | {
+    f"{sign[0]}{bits}": f"std::{sign}{bits}_t" for sign in ("int", "uint") for bits in (8, 16, 32, 64)
+}
 _INFIX = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "and": "&&", "or": "||"}
 _INFIX |= {"bitand": "&", "bitor": "|", "bitxor": "^"}
 _REAL_INFIX = {"add": "+", "sub": "-", "mul": "*"}

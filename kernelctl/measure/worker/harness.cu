@@ -7,11 +7,15 @@
 using u8 = unsigned char;
 using u64 = unsigned long long;
 
-enum Type { F64, F32, F16, BF16, E4M3, E5M2, I8, I16, I32, I64, U8, U16, U32, U64 };  // as in spec/dtypes.py
+enum Type { F64, F32, F16, BF16, E4M3, E5M2, I8, I16, I32, I64, U8, U16, U32, U64, BOOL, C64, C128 };  // as in spec/dtypes.py
 enum Mark { CHECKED, UNSPECIFIED, UNCHANGED };
 
 #define FOR_EACH(i, n) \
     for (u64 i = blockIdx.x * u64(blockDim.x) + threadIdx.x; i < (n); i += gridDim.x * u64(blockDim.x))
+
+// A complex element is two parts, each a float. Any other is one part. The functions below take a part's type.
+static __device__ int parts_of(int type) { return type == C64 || type == C128 ? 2 : 1; }
+static __device__ int part_type(int type) { return type == C64 ? F32 : type == C128 ? F64 : type; }
 
 static __device__ int size_of(int type) {
     return type == F64 || type == I64 || type == U64 ? 8
@@ -52,6 +56,7 @@ static __device__ u64 encode(double value, int type) {
         case BF16: return __bfloat16_as_ushort(__float2bfloat16_rn(value));
         case E4M3: return __nv_cvt_float_to_fp8(value, __NV_SATFINITE, __NV_E4M3);
         case E5M2: return __nv_cvt_float_to_fp8(value, __NV_SATFINITE, __NV_E5M2);
+        case BOOL: return floor(value) != 0;
         default: return static_cast<long long>(floor(value));
     }
 }
@@ -65,6 +70,7 @@ static __device__ u64 scramble(u64 x) {
 
 // Fills with normal values of mean a and deviation b, or else with uniform values in [a, b).
 extern "C" __global__ void fill(void* data, u64 count, int type, bool normal, double a, double b, u64 seed) {
+    count *= parts_of(type), type = part_type(type);
     FOR_EACH(i, count) {
         const u64 bits = scramble(scramble(seed) + i * 0x9e3779b97f4a7c15);
         const float u = ((bits >> 40) + 1) * 0x1p-24f, turn = (bits & 0xffffff) * 0x1p-23f;
@@ -75,6 +81,7 @@ extern "C" __global__ void fill(void* data, u64 count, int type, bool normal, do
 
 // Sets every bit, which is a NaN in each float type, except where just that is the expected result.
 extern "C" __global__ void poison(void* data, u64 count, int type, const void* expected, int expected_type) {
+    count *= parts_of(type), type = part_type(type), expected_type = part_type(expected_type);
     const int size = size_of(type);
     const u64 ones = ~0ull >> (64 - 8 * size);
     FOR_EACH(i, count) store_bits(data, i, size, type == expected_type && load_bits(expected, i, size) == ones ? 0 : ones);
@@ -83,9 +90,11 @@ extern "C" __global__ void poison(void* data, u64 count, int type, const void* e
 // Adds the sum of squares of the finite, checked elements to totals[0], and their number to totals[1].
 extern "C" __global__ void sum_squares(const void* data, u64 count, int type, const u8* marks, double* totals) {
     double sum = 0, terms = 0;
-    FOR_EACH(i, count) {
+    const int parts = parts_of(type);
+    type = part_type(type);
+    FOR_EACH(i, count * parts) {
         const double value = decode(load_bits(data, i, size_of(type)), type);
-        if (isfinite(value) && (!marks || marks[i] == CHECKED)) sum += value * value, terms += 1;
+        if (isfinite(value) && (!marks || marks[i / parts] == CHECKED)) sum += value * value, terms += 1.0 / parts;
     }
     if (terms) atomicAdd(totals, sum), atomicAdd(totals + 1, terms);
 }
@@ -107,25 +116,27 @@ struct Finding {
 extern "C" __global__ void compare(const void* data, const void* before, u64 count, int type, bool poisoned,
                                    const void* expected, int expected_type, const u8* marks, const float* scale,
                                    double relative, double of_scale, Finding* findings) {
+    const int parts = parts_of(type);
+    type = part_type(type), expected_type = part_type(expected_type);
     const int size = size_of(type), expected_size = size_of(expected_type);
     Finding unwritten{}, wrong{};
     FOR_EACH(i, count) {
         const int mark = marks ? marks[i] : CHECKED;
         if (mark == UNSPECIFIED) continue;
-        const u64 bits = load_bits(data, i, size);
-        if (mark == UNCHANGED) {
-            if (bits != load_bits(before, i, size)) wrong.note(i);
-            continue;
-        }
-        const u64 want_bits = load_bits(expected, i, expected_size);
-        bool good = bits == want_bits;
-        if (type < I8) {
+        bool good = true, untouched = true;
+        double error = 0, magnitude = 0;  // over the finite parts of a float
+        for (u64 part = i * parts; part < (i + 1) * parts; ++part) {
+            const u64 bits = load_bits(data, part, size), want_bits = load_bits(expected, part, expected_size);
+            const bool same = bits == load_bits(before, part, size);
             const double got = decode(bits, type), want = decode(want_bits, expected_type);
-            const double bound = relative * fabs(want) + of_scale * (scale ? scale[i] : 1);
-            good = got == want || (isfinite(want) && fabs(got - want) <= bound);
-            if (isnan(want)) good = isnan(got) && !(poisoned && bits == load_bits(before, i, size));
+            untouched &= same;
+            if (type >= I8) good &= bits == want_bits;
+            else if (isnan(want)) good &= isnan(got) && !(poisoned && same);
+            else if (isinf(want) || !isfinite(got)) good &= got == want;
+            else error = hypot(error, got - want), magnitude = hypot(magnitude, want);
         }
-        if (!good) (poisoned && bits == load_bits(before, i, size) ? unwritten : wrong).note(i);
+        good &= error == 0 || error <= relative * magnitude + of_scale * (scale ? scale[i] : 1);
+        if (mark == UNCHANGED ? !untouched : !good) (mark == CHECKED && poisoned && untouched ? unwritten : wrong).note(i);
     }
     unwritten.add_to(findings[0]);
     wrong.add_to(findings[1]);

@@ -19,7 +19,7 @@ SEED = 1
 
 
 def fill_inputs(harness: Harness, case: Case, addresses: Mapping[str, int], benchmark: bool = False) -> None:
-    """Fill the inputs as the manifest says. By default floats are standard normal, and integers are in [0, 100)."""
+    """Fill the inputs as the manifest says. By default floats are standard normal, and integers are below 100."""
     manifest, made = case.manifest, _made_for(case, benchmark, 0)
     for name, layout in case.layouts.items():
         if manifest.tensors[name].role == "out":
@@ -36,7 +36,8 @@ def fill_inputs(harness: Harness, case: Case, addresses: Mapping[str, int], benc
             _upload(name, addresses[name], layout, rng.permutation(layout.count).reshape(layout.shape))
         else:
             normal = fill.kind == "normal" if fill else layout.dtype.is_float
-            a, b = [arg(dict(case.problem)) for arg in fill.args] if fill else (0, 1 if normal else 100)
+            bound = 2 if layout.dtype.name == "bool" else 100
+            a, b = [arg(dict(case.problem)) for arg in fill.args] if fill else (0, 1 if normal else bound)
             harness.run("fill", addresses[name], layout.span, layout.dtype, normal, a, b, own_seed, threads=layout.span)
 
 

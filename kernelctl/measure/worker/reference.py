@@ -41,11 +41,11 @@ class ReferenceOutput:
 def expected_layout(case: Case, name: str) -> Layout:
     """Return the layout in which an output's expected values are kept.
 
-    Where rounding is tolerated they are kept unrounded, in f32, or f64 for an f64 output. A trusted config writes
-    the output's own type.
+    Where rounding is tolerated they are kept unrounded, in f32, unless the output is f64 or complex. A trusted
+    config writes the output's own type.
     """
     layout, is_trusted = case.layouts[name], isinstance(case.manifest.reference, Candidate)
-    if is_trusted or case.manifest.tolerance[name] is None or not layout.dtype.is_float or layout.dtype.name == "f64":
+    if is_trusted or case.manifest.tolerance[name] is None or not layout.dtype.is_float or layout.dtype.size >= 8:
         return layout
     return replace(layout, dtype=DTYPES["f32"])
 

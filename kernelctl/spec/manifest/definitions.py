@@ -10,12 +10,13 @@ from kernelctl.spec.document import DocValue
 from kernelctl.spec.expr.parser import FUNCTIONS, syntax
 from kernelctl.spec.manifest.assembled import keys_of
 from kernelctl.spec.manifest.interface import is_file
-from kernelctl.spec.manifest.model import FORMAT, SCALAR_FORMATS
+from kernelctl.spec.manifest.model import FORMAT
+from kernelctl.spec.scalar_types import SCALAR_TYPES
 
 DEFINITION_KEYS = ("fragments", "let", "rules", "structs")
 MAX_FRAGMENTS = 64  # that one manifest uses, directly or through others
 
-ARGUMENT_CALLS = {"struct", "marks", "scale", "before", *SCALAR_FORMATS}  # what `args` may call besides named structs
+ARGUMENT_CALLS = {"struct", "marks", "scale", "before", *SCALAR_TYPES}  # what `args` may call besides named structs
 T = TypeVar("T")
 
 

@@ -12,7 +12,6 @@ from kernelctl.spec.manifest.interface import KernelInterface, claim_name, read_
 from kernelctl.spec.manifest.model import (
     PLACEHOLDER,
     PROMOTIONS,
-    SCALAR_FORMATS,
     Arg,
     Launch,
     MapArg,
@@ -21,6 +20,7 @@ from kernelctl.spec.manifest.model import (
     ScalarArg,
     StructArg,
 )
+from kernelctl.spec.scalar_types import FLOAT_TYPES, SCALAR_TYPES, VECTOR_TYPES
 
 LAUNCH_KEYS = ["source", "entry", "grid", "block", "cluster", "shared", "args", "constants", "pdl"]
 
@@ -123,17 +123,39 @@ class LaunchReader:
                 return self._named_members(item, named)
             case ast.Call(func=ast.Name(id="struct")):
                 raise item.error("a struct needs members, and names for all of them or for none")
-            case ast.Call(func=ast.Name(id="f32" | "f64" as c_type), args=[value], keywords=[]):
-                if isinstance(value, ast.Name) and value.id in self.interface.scalars:
-                    return ScalarArg(c_type, value.id)
-                return ScalarArg(c_type, self.names.convert(item, value, "int", "real"))
-            case ast.Call(func=ast.Name(id=c_type), args=[value], keywords=[]) if c_type in SCALAR_FORMATS:
-                return ScalarArg(c_type, self.names.convert(item, value))
+            case ast.Call(func=ast.Name(id=c_type), args=[value], keywords=[]) if c_type in SCALAR_TYPES:
+                return self._scalar(item, c_type, value)
+            case ast.Call(func=ast.Name(id=c_type), args=values, keywords=[]) if c_type in VECTOR_TYPES:
+                return self._vector(item, c_type, values)
+            case ast.Call(func=ast.Name(id=c_type)) if c_type in SCALAR_TYPES or c_type in VECTOR_TYPES:
+                raise item.error(f"in `{text}`: {c_type} takes one value for each of its components, with no names")
             case ast.Call(func=ast.Name(id=c_type)):
-                raise item.error(unknown("argument type", c_type, [*SCALAR_FORMATS, "struct"]))
+                raise item.error(unknown("argument type", c_type, [*SCALAR_TYPES, "struct", *VECTOR_TYPES]))
             case ast.Name(id=name) if name not in self.names and name not in self.interface.scalars:
                 raise item.error(unknown("argument", name, [*self.buffers, *self.maps]))
         raise item.error(f"a scalar argument needs its C type, as in i32({text}) or f32({text})")
+
+    def _scalar(self, item: DocValue, c_type: str, value: ast.expr) -> ScalarArg:
+        """Return an argument whose value is an expression, or a run-time scalar."""
+        scalars, is_float = self.interface.scalars, c_type in FLOAT_TYPES
+        if isinstance(value, ast.Name) and value.id in scalars:
+            if scalars[value.id].kind == "float" and not is_float:
+                raise item.error(f"{value.id} is a float, so it cannot be passed as {c_type}; make it an int or a bool")
+            return ScalarArg(c_type, value.id)
+        if used := [each.id for each in ast.walk(value) if isinstance(each, ast.Name) and each.id in scalars]:
+            raise item.error(f"{used[0]} is a run-time scalar, which is passed alone, as in {c_type}({used[0]})")
+        if is_float:
+            return ScalarArg(c_type, self.names.convert(item, value, "int", "real"))
+        return ScalarArg(c_type, self.names.convert(item, value))
+
+    def _vector(self, item: DocValue, c_type: str, values: list[ast.expr]) -> StructArg:
+        """Return a vector, such as `float2(a, b)`. As in CUDA, the components that a `dim3` leaves out are 1."""
+        element, lanes, alignment = VECTOR_TYPES[c_type]
+        if c_type == "dim3":
+            values = [*values, *[ast.Constant(1)] * (lanes - len(values))]
+        if len(values) != lanes:
+            raise item.error(f"{c_type} has {lanes} component(s), and is given {len(values)}")
+        return StructArg(tuple(self._scalar(item, element, value) for value in values), alignment=alignment)
 
     def _named_members(self, item: DocValue, named: list[ast.keyword]) -> StructArg:
         """Return a struct whose members have names. Each element of an array counts as a member, such as `ends[0]`."""

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -20,10 +20,9 @@ Order = tuple[Value, ...]  # of summation: configs with the same one give a row 
 
 Role = Literal["in", "out", "inout"]
 ParamScope = Literal["macro", "constexpr", "template", "runtime"]
+ScalarKind = Literal["float", "int", "bool"]
 WorkspaceKind = Literal["scratch", "zeroed", "self_resetting"]
 
-# The C types of scalar arguments, as `struct` format characters.
-SCALAR_FORMATS = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q", "f32": "f", "f64": "d", "bool": "?"}
 # Bytes that L2 fetches at a time for TMA, in the driver's order. The last is the default.
 PROMOTIONS = (0, 64, 128, 256)
 PLACEHOLDER = re.compile(r"\{(\w*)\}")  # in a launch's entry
@@ -100,6 +99,8 @@ class Scalar:
 
     default: float | None
     test: float  # the value that outputs are checked with
+    kind: ScalarKind = "float"
+    allowed: range = range(0)  # of an int or a bool: the values that fit every C type that it is passed as
 
 
 @dataclass(frozen=True)
@@ -171,9 +172,16 @@ class StructArg:
 
     fields: tuple["Arg", ...]
     names: tuple[str, ...] = ()  # of the members in the source; with them, the compiler checks the layout
+    alignment: int = 1  # the least; a vector type such as float4 has more than its members
 
 
 Arg = PointerArg | ScalarArg | MapArg | StructArg
+
+
+def flat_args(args: Iterable[Arg]) -> Iterator[PointerArg | ScalarArg | MapArg]:
+    """Yield every argument that is not a struct, looking inside those that are."""
+    for arg in args:
+        yield from flat_args(arg.fields) if isinstance(arg, StructArg) else [arg]
 
 
 @dataclass(frozen=True)

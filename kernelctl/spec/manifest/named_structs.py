@@ -9,7 +9,7 @@ from kernelctl.spec.document import DocValue
 from kernelctl.spec.expr.parser import MAX_CHARACTERS, replace_names, syntax, syntax_list
 from kernelctl.spec.manifest.assembled import AssembledValue, assemble_list
 from kernelctl.spec.manifest.definitions import ARGUMENT_CALLS, NamedStruct
-from kernelctl.spec.manifest.model import SCALAR_FORMATS
+from kernelctl.spec.scalar_types import SCALAR_TYPES, VECTOR_TYPES
 
 MAX_DEPTH = 16  # of structs within structs
 
@@ -43,8 +43,10 @@ class StructExpander:
             case ast.List(elts=elements):
                 texts = [self._argument(item, each, (*inside, "struct")).value for each in elements]
                 return item.holding(f"[{', '.join(texts)}]")
-            case ast.Call(func=ast.Name(id=name)) if name not in ARGUMENT_CALLS:
-                raise item.error(unknown("argument type", name, [*SCALAR_FORMATS, "struct", *self._structs]))
+            case ast.Call(func=ast.Name(id=name)) if name not in ARGUMENT_CALLS and name not in VECTOR_TYPES:
+                raise item.error(
+                    unknown("argument type", name, [*SCALAR_TYPES, "struct", *self._structs, *VECTOR_TYPES])
+                )
         return item.holding(_text(item, tree))
 
     def _named_struct(self, item: DocValue, name: str, call: ast.Call, inside: Enclosing) -> DocValue:

@@ -23,13 +23,13 @@ from kernelctl.spec.manifest.model import (
     Manifest,
     ProblemKey,
     Role,
-    Scalar,
     Specializer,
     Stride,
     Tensor,
     Tolerance,
     Variant,
 )
+from kernelctl.spec.manifest.scalar_reader import read_scalar, with_allowed_values
 from kernelctl.spec.manifest.variant_reader import read_reference, read_variant
 
 FILE_NAME = "kernel.yaml"
@@ -90,7 +90,7 @@ def read_manifest(document: DocValue, folder: Path | None) -> Manifest:
     outputs = [name for name, tensor in tensors.items() if tensor.role != "in"]
     if not outputs:
         raise fields["tensors"].error("no tensor is `out` or `inout`")
-    scalars = {claim_name(name, item, taken): _scalar(item) for name, item in fields["scalars"].named().items()}
+    scalars = {claim_name(name, item, taken): read_scalar(item) for name, item in fields["scalars"].named().items()}
     work = {k: names.parse(i, "int", "real") for k, i in fields["work"].fields(optional=["flops", "bytes"]).items()}
     tolerance = _tolerances(fields["tolerance"], outputs, names)
 
@@ -109,7 +109,7 @@ def read_manifest(document: DocValue, folder: Path | None) -> Manifest:
         folder=folder or Path(),
         problem=problem,
         tensors=tensors,
-        scalars=scalars,
+        scalars=with_allowed_values(scalars, fields["scalars"], variants.values()),
         require=read_rules(fields["require"], names),
         flops=work.get("flops"),
         bytes=work.get("bytes"),
@@ -267,14 +267,6 @@ def _fill(item: DocValue, names: SymbolTable, folder: Path | None) -> Fill | Hoo
         case ast.Call(func=ast.Name(id="normal" | "range" as kind), args=[_, _] as args, keywords=[]):
             return Fill(kind, tuple(names.convert(item, arg, "int", "real") for arg in args))
     raise item.expected("normal, normal(mean, deviation), range(low, high), permutation, or file.py:function")
-
-
-def _scalar(item: DocValue) -> Scalar:
-    fields = _long_form(item).fields(["type"], ["default", "test"])
-    fields["type"].choice(["float"], "type")
-    default = fields["default"].number() if "default" in fields else None
-    # Not 0 or 1, which would let a kernel that ignores the scalar pass.
-    return Scalar(default, fields["test"].number() if "test" in fields else 0.75)
 
 
 def _tolerances(item: DocValue, outputs: list[str], names: SymbolTable) -> dict[str, Tolerance | None]:

@@ -26,11 +26,11 @@ from kernelctl.spec.manifest.model import (
     Param,
     ParamScope,
     ScalarArg,
-    StructArg,
     Summation,
     Variant,
     Workspace,
     WorkspaceKind,
+    flat_args,
 )
 from kernelctl.spec.target import all_targets, find_target, targets
 
@@ -176,10 +176,8 @@ class _VariantReader:
 
 def _arg_expressions(args: tuple[Arg, ...]) -> list[Expr]:
     found: list[Expr] = []
-    for arg in args:
-        if isinstance(arg, StructArg):
-            found += _arg_expressions(arg.fields)
-        elif isinstance(arg, MapArg):
+    for arg in flat_args(args):
+        if isinstance(arg, MapArg):
             found += [*arg.box, arg.swizzle, *arg.shape, *arg.strides]
         elif isinstance(arg, ScalarArg) and isinstance(arg.value, Expr):
             found.append(arg.value)
