@@ -12,7 +12,7 @@ from kernelctl.adopt.cuda.tokens import Tokens, integer, split, text_of
 from kernelctl.adopt.draft.tunables import Tunables, evaluate
 from kernelctl.errors import InputError
 from kernelctl.spec.dtypes import DTYPES
-from kernelctl.spec.manifest.model import SCALAR_FORMATS
+from kernelctl.spec.scalar_types import SCALAR_TYPES
 
 _NULL = ("nullptr", "NULL", "0")
 
@@ -84,7 +84,7 @@ class Arguments:
             return self._tensor(parameter)
         if not parameter.stars and parameter.members:
             return self._struct(parameter, value if passed is None else None)
-        if parameter.stars or parameter.dtype not in SCALAR_FORMATS:
+        if parameter.stars or parameter.dtype not in SCALAR_TYPES:
             raise InputError(
                 f"{self._kernel.name}: cannot draft the parameter `{parameter.type}{'*' * parameter.stars} "
                 f"{parameter.name}`; run `kernelctl init` without --from, and edit the manifest that it writes"
