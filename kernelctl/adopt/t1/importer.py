@@ -1,5 +1,6 @@
 """This module writes a kernel folder from a T1 file."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -88,7 +89,7 @@ def import_t1(path: Path, folder: Path, gpu: GpuModel, trust: DocValue | None, u
     if fault and NEEDS_NVCC.search(fault) and gpu.target.startswith("sm"):
         t1.notes.append(f"it uses nvcc, since NVRTC cannot build the source: {fault}")
         document["variants"] = {"main": {"compiler": "nvcc", **variant}}
-        write_atomically(folder / FILE_NAME, _manifest_text(document))
+        write_atomically(folder / FILE_NAME, os.fsencode(_manifest_text(document)))
         fault = first_fault(folder, gpu, case.problem)
     if fault:
         t1.notes.append(f"it does not build yet: {fault}")
