@@ -26,7 +26,7 @@ STARTER = Path(__file__).parent / "starter"
 WORKLOAD = "workload.yaml"
 RESERVED = {*DEVICE_NAMES, *COST_NAMES, *keyword.kwlist, "stream", "workspace", "kernel", "resident_clusters"}
 # What NVRTC says of a source that has host code, or that includes a header of the host's.
-NEEDS_NVCC = re.compile(r"open source file|host function|host variable|execution space|__global__ function call")
+NEEDS_NVCC = re.compile(r"open source file|host function|host variable|execution space|kernel launch")
 
 
 def write_starter(folder: Path) -> list[Path]:

@@ -122,7 +122,7 @@ def test_default_arguments_need_nothing_from_the_caller():
     manifest, variant = draft(f"""__global__ void f(
         float* y, int n = 8, float eps = 1e-5f, const float* bias = nullptr, long step = 0,
         uint2 pair = make_uint2(0, 0)) {BODY}""")
-    assert variant["args"] == "y, i32(n), f32(eps), u64(0), i64(0), struct(x=u32(0), y=u32(0))"
+    assert variant["args"] == "y, i32(n), f32(eps), u64(0), i64(0), uint2(0, 0)"
     assert (manifest["problem"]["n"]["default"], manifest["scalars"]["eps"]["default"]) == (8, 1e-5)
 
 
@@ -162,6 +162,27 @@ def test_host_code_gets_nvcc_and_the_projects_headers_are_found():
     made, variant = init("project/src/kernels/f.cu")
     assert (made["fault"], variant["compiler"], variant["include"]) == (None, "nvcc", ["../project/include"])
     assert "unistd.h" in made["why_nvcc"]
+
+
+def test_an_error_that_nvcc_has_too_is_reported_for_nvrtc():
+    Path("f.cu").write_text("__global__ void f(float* y) { *y = helper(); }")
+    made, variant = init("f.cu")
+    assert ('"helper" is undefined' in made["fault"], made["why_nvcc"], "compiler" in variant) == (True, None, False)
+
+
+def test_small_vector_and_complex_types_have_the_sizes_that_the_kernel_takes():
+    Path("f.cu").write_text("""#include <cuComplex.h>
+        #include <cuda_bf16.h>
+        struct Options { char shift; float4 scale; int steps[2]; };
+        __global__ void f(cuComplex* y, const bool* mask, const float4* x,
+                          cuComplex z, nv_bfloat162 pair, Options o) {}""")
+    made, variant = init("f.cu")
+    options = (
+        "shift=i8(shift), scale=float4(scale_x, scale_y, scale_z, scale_w), steps=struct(i32(steps_0), i32(steps_1))"
+    )
+    assert variant["args"] == f"y, mask, x, float2(z_x, z_y), bfloat162(pair_x, pair_y), struct({options})"
+    tensors = yaml_text.load(Path("k/kernel.yaml"))["tensors"]
+    assert (made["fault"], [*tensors.values()]) == (None, ["out c64[shift]", "in bool[shift]", "in f32[shift, 4]"])
 
 
 def test_a_string_in_a_python_file_is_copied_out_and_the_file_is_not_run():

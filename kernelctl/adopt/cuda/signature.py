@@ -18,6 +18,8 @@ _SPELLINGS = {
     "u32": "unsigned int, unsigned, uint, uint32_t",
     "u64": "unsigned long, unsigned long long, uint64_t, size_t",
     "bool": "bool",
+    "c64": "cuFloatComplex, cuComplex, std::complex<float>",
+    "c128": "cuDoubleComplex, std::complex<double>",
 }
 DTYPES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings.split(", ")}
 

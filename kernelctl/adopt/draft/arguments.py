@@ -12,8 +12,9 @@ from kernelctl.adopt.cuda.tokens import Tokens, integer, split, text_of
 from kernelctl.adopt.draft.tunables import Tunables, evaluate
 from kernelctl.errors import InputError
 from kernelctl.spec.dtypes import DTYPES
-from kernelctl.spec.scalar_types import SCALAR_TYPES
+from kernelctl.spec.scalar_types import FLOAT_TYPES, SCALAR_TYPES, VECTOR_TYPES
 
+_COMPLEX = {"c64": "float2", "c128": "double2"}  # as they are passed by value
 _NULL = ("nullptr", "NULL", "0")
 
 
@@ -73,6 +74,8 @@ class Arguments:
         elif chosen:
             parameter = replace(parameter, type=chosen)
         value = self._source.lex(parameter.default) if passed is None and parameter.default else passed
+        if (vector := _COMPLEX.get(parameter.dtype or "")) and not parameter.stars:
+            parameter = replace(self._source.type_named(vector) or parameter, name=parameter.name)
         if parameter.type == "CUtensorMap" and not parameter.stars:
             name = self.unique_name(parameter.name or "map")
             self.tensor_maps[name] = tensor = self.unique_name(f"{name}_data")
@@ -89,7 +92,7 @@ class Arguments:
                 f"{self._kernel.name}: cannot draft the parameter `{parameter.type}{'*' * parameter.stars} "
                 f"{parameter.name}`; run `kernelctl init` without --from, and edit the manifest that it writes"
             )
-        is_float = parameter.dtype in DTYPES and DTYPES[parameter.dtype].is_float
+        is_float = parameter.dtype in FLOAT_TYPES
         return f"{parameter.dtype}({self._scalar(parameter, value) if is_float else self._size(parameter, passed)})"
 
     def _tensor(self, pointer: Declaration) -> str:
@@ -110,18 +113,22 @@ class Arguments:
         return any(each.stars and not each.is_const and self._body.role(each.name) != "in" for each in others)
 
     def _struct(self, parameter: Declaration, default: Tokens | None) -> str:
-        """Return a struct by value. A default such as `make_uint3(0, 0, 0)` gives each member's default."""
+        """Return a struct or a vector by value. A default such as `make_uint3(0, 0, 0)` gives each member's default."""
         members = list(parameter.members or ())
         start = next((index for index, word in enumerate(default or ()) if word in ("(", "{")), None)
         given = split(default[start + 1 : -1]) if default and start is not None else []
         is_vector = members[0].name in ("", "x") and len({each.type for each in members}) == 1
+        kind = (
+            spelled if (spelled := parameter.type.removeprefix("__").removeprefix("nv_")) in VECTOR_TYPES else "struct"
+        )
         texts = []
         for index, member in enumerate(members):
             name = f"{parameter.name}_{member.name or index}" if is_vector else member.name
             value = text_of(given[index]) if len(given) == len(members) else None
-            label = f"{member.name}{'_' * keyword.iskeyword(member.name)}=" if member.name else ""
-            texts.append(label + self._argument(replace(member, name=name, default=value), None))
-        return f"struct({', '.join(texts)})"
+            label = f"{member.name}{'_' * keyword.iskeyword(member.name)}=" if member.name and kind == "struct" else ""
+            text = self._argument(replace(member, name=name, default=value), None)
+            texts.append(label + text if kind == "struct" else text.partition("(")[2][:-1])
+        return f"{kind}({', '.join(texts)})"
 
     def _scalar(self, parameter: Declaration, value: Tokens | None) -> str:
         self.scalars.append(name := self.unique_name(parameter.name or "unnamed"))
@@ -142,9 +149,8 @@ class Arguments:
             return param
         if not (name := self.size_passed_as.get(key)):
             value = default or evaluate(key, self._source, self._launch)
-            name = self.add_size(
-                parameter.name or "unnamed", 1 if parameter.dtype == "bool" and value is None else value
-            )
+            is_small = DTYPES[parameter.dtype or ""].size == 1  # the usual size would not fit
+            name = self.add_size(parameter.name or "unnamed", 1 if is_small and value is None else value)
             self.defaults |= {name: default} if default else {}
             self.size_passed_as |= {key: name} if key and integer(text_of(key)) is None else {}
         self.size_of_parameter[parameter.name] = name

@@ -18,6 +18,7 @@ from kernelctl.spec import yaml_text
 from kernelctl.spec.manifest.reader import FILE_NAME
 
 _TOLERANCES = {"e5m2": "0.25", "e4m3": "0.125", "bf16": "1e-2", "f16": "2e-3", "f32": "1e-5", "f64": "1e-12"}
+_TOLERANCES |= {"c64": _TOLERANCES["f32"], "c128": _TOLERANCES["f64"]}
 
 
 @dataclass

@@ -55,10 +55,23 @@ def write_draft(folder: Path, path: Path, entry: str | None, include: Sequence[P
         if not fault or settings.why_nvcc or not gpu.target.startswith("sm"):
             break
         settings.why_nvcc = fault
-    if fault and settings.why_nvcc and not NEEDS_NVCC.search(settings.why_nvcc):  # the compiler is not what is wrong
+        settings.undefined = [each for each in settings.undefined if not header_defining(each)]
+    if fault and settings.why_nvcc and not _is_further(fault, settings.why_nvcc):
         fault, settings.why_nvcc = settings.why_nvcc, None
     guessed = [each for each in settings.undefined if each in draft.tunables.params]
     return DraftResult(write(draft, folder), fault, settings.why_nvcc, guessed)
+
+
+def _is_further(nvcc_fault: str, nvrtc_fault: str) -> bool:
+    """Return whether nvcc got past what stops NVRTC or, where there is no nvcc, is likely to."""
+    if "error:" not in nvcc_fault:
+        return bool(NEEDS_NVCC.search(nvrtc_fault))
+    return len({_missing_header(each) or each.rpartition("error:")[2] for each in (nvcc_fault, nvrtc_fault)}) > 1
+
+
+def _missing_header(fault: str) -> str | None:
+    found = _MISSING_HEADER.search(fault)
+    return found[1] or found[2] if found else None
 
 
 def _supply(settings: BuildSettings, fault: str, source: CudaSource, path: Path) -> bool:
@@ -67,8 +80,8 @@ def _supply(settings: BuildSettings, fault: str, source: CudaSource, path: Path)
         if header_defining(name) or (source.is_used_as_value(name) and not _OF_A_LIBRARY.fullmatch(name)):
             settings.undefined.append(name)
             return True
-    elif found := _MISSING_HEADER.search(fault):
-        folder = _folder_with(found[1] or found[2], path.resolve())
+    elif header := _missing_header(fault):
+        folder = _folder_with(header, path.resolve())
         if folder and folder not in settings.include:
             settings.include.append(folder)
             return True
