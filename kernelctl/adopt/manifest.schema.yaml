@@ -27,10 +27,11 @@ definitions:
         grid: {<<: *expressions, description: Up to three extents in blocks.}
         block: {<<: *expressions, description: Up to three extents in threads.}
         cluster: {<<: *expressions, description: Up to three extents in blocks.}
-        shared: {<<: *expression, description: Bytes of dynamic shared memory.}
+        shared: {<<: *expression, description: "Bytes of dynamic shared memory. It may use C++ types: sizeof(Tile<{M}>)."}
         args: {<<: *texts, description: "In order: tensors, workspaces, maps, i32(m), f32(alpha), dim3(m, n), struct(...)."}
         constants: {<<: *named, additionalProperties: *name, description: A __constant__ symbol to its tensor.}
         pdl: {type: boolean, description: Launch with programmatic dependent launch.}
+        cooperative: {type: boolean, description: All blocks run at once. Limit the grid to resident_blocks.}
       when: {<<: *expression, description: The launch happens only if this holds.}
   cuda_reference:
     <<: *closed

@@ -79,6 +79,17 @@ class Cubin:
         ]
         return [name for name in names if name not in _DRIVER_FUNCTIONS]
 
+    def initial_value(self, variable: str) -> bytes:
+        """Return the bytes that a `__device__` variable with a C name starts with, or none if there is no such."""
+        strings, wanted = section(self.image, ".strtab"), variable.encode() + b"\0"
+        for name, _, _, section_index, address, size in self._symbols():
+            if strings.startswith(wanted, name):
+                with _reading_elf():
+                    table, stride = struct.unpack_from("<Q10xH", self.image, 0x28)
+                    base, offset = struct.unpack_from("<16xQQ", self.image, table + section_index * stride)
+                return self.image[offset + address - base :][:size]
+        return b""
+
     def _symbols(self) -> list[tuple[int, ...]]:
         with _reading_elf():
             return list(_SYMBOL.iter_unpack(section(self.image, ".symtab")))

@@ -25,7 +25,7 @@ class CompileRequest:
     entry: str
     options: tuple[str, ...]
     defines: tuple[str, ...]
-    checks: str = ""  # static assertions that follow the source
+    checks: str = ""  # static assertions, and any table of sizes, that follow the source
     include_folders: tuple[Path, ...] = ()  # the toolkit's; the hash of `sources` covers the headers that it uses
 
     @cached_property

@@ -12,6 +12,7 @@ from kernelctl.compiler.param_overrides import OverrideGuard
 from kernelctl.compiler.process import CompilerProcess
 from kernelctl.compiler.sources import HeaderSearch, paths_in, take_snapshot
 from kernelctl.compiler.struct_checks import layout_checks
+from kernelctl.compiler.type_sizes import size_table
 from kernelctl.spec.manifest.model import Variant
 from kernelctl.spec.plan import CompileUnit
 from kernelctl.spec.target import all_targets
@@ -48,6 +49,7 @@ class RequestBuilder:
             )
             self._sources[key] = OverrideGuard(take_snapshot(unit.folder / unit.source, search))
         sources, checks = self._sources[key].guarded(unit.defines), layout_checks(unit.entry, unit.structs)
+        checks += size_table(unit.sized_types)
         return CompileRequest(backend, version, sources, unit.entry, options, unit.defines, checks, toolkit)
 
     def build(self, unit: CompileUnit) -> Cubin | CompileFailure:

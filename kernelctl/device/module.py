@@ -46,7 +46,13 @@ class Function:
 
 
 def launch_config(
-    grid: tuple[int, ...], block: tuple[int, ...], cluster: tuple[int, ...], shared: int, pdl: bool, stream: int
+    grid: tuple[int, ...],
+    block: tuple[int, ...],
+    cluster: tuple[int, ...],
+    shared: int,
+    pdl: bool,
+    stream: int,
+    cooperative: bool = False,
 ) -> Any:
     """Return the `CUlaunchConfig` of a launch. `pdl` lets it start before the kernel ahead of it has finished."""
     cu = api()
@@ -60,6 +66,11 @@ def launch_config(
         attribute = cu.CUlaunchAttribute()
         attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attribute.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(attribute)
+    if cooperative:
+        attribute = cu.CUlaunchAttribute()
+        attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+        attribute.value.cooperative = 1
         attributes.append(attribute)
     config = cu.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = grid

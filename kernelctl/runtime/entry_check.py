@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from kernelctl.compiler.cache import CompileFailure
 from kernelctl.compiler.cubin import Cubin, read_resources, section
-from kernelctl.compiler.occupancy import launch_obstacle
+from kernelctl.compiler.occupancy import final_plan
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.compiler.request import compiler_for
 from kernelctl.errors import InputError
@@ -60,20 +60,22 @@ def check_entry(manifest: Manifest, entry: Entry, build: Builder, compiler: Comp
         plan = make_plan(case, entry.candidate)
     except (IllegalConfig, InputError) as reason:
         return EntryCheck(entry, illegal=str(reason))
-    cubins = launchable(plan, build, case.gpu)
-    if isinstance(cubins, str):
-        return EntryCheck(entry, broken=cubins)
+    built = launchable(plan, build, case.gpu)
+    if isinstance(built, str):
+        return EntryCheck(entry, broken=built)
+    plan, cubins = built
     return EntryCheck(entry, _difference(entry, plan, cubins, compiler(entry.gpu.target, entry.candidate.variant)))
 
 
-def launchable(plan: Plan, build: Builder, gpu: GpuModel) -> list[Cubin] | str:
-    """Return the plan's cubins, or the reason why they do not compile or do not fit the GPU."""
+def launchable(plan: Plan, build: Builder, gpu: GpuModel) -> tuple[Plan, list[Cubin]] | str:
+    """Return the final plan and its cubins, or the reason why they do not compile or do not fit the GPU."""
     cubins = []
     for step in plan.steps:
         if isinstance(result := build(step.unit), CompileFailure):
             return result.reason
         cubins.append(result)
-    return launch_obstacle(plan, cubins, gpu) or cubins
+    final = final_plan(plan, cubins, gpu)
+    return final if isinstance(final, str) else (final, cubins)
 
 
 def symbols_of(cubins: Sequence[Cubin]) -> tuple[str, ...]:

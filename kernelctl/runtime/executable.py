@@ -16,6 +16,7 @@ class Executable:
     """An `Executable` is a plan with its cubins loaded into a context, ready to be bound to buffers."""
 
     def __init__(self, context: Context, plan: Plan, cubins: Sequence[Cubin], pdl: bool = True) -> None:
+        assert not plan.draft_of, "a draft cannot be launched"
         self.plan, self._pdl = plan, pdl
         self.functions = [context.function(cubin.image, cubin.hash, cubin.resources.symbol) for cubin in cubins]
         self._arguments = [Arguments(step.args) for step in plan.steps]
@@ -35,10 +36,12 @@ class Executable:
         """
         plan = self.plan
         commands = [set_bytes(workspace + r.offset, 0, r.size, stream) for r in plan.regions if r.kind == "zeroed"]
+        commands += [set_bytes(addresses[r.tensor] + r.offset, 0, r.size, stream) for r in plan.unused_rows]
         buffers = {**addresses, **{region.name: workspace + region.offset for region in plan.regions}}
         if stream not in self._configs:
             self._configs[stream] = [
-                launch_config(s.grid, s.block, s.cluster, s.shared, s.pdl and self._pdl, stream) for s in plan.steps
+                launch_config(s.grid, s.block, s.cluster, s.shared, s.pdl and self._pdl, stream, s.cooperative)
+                for s in plan.steps
             ]
         for step, function, arguments, config in zip(
             plan.steps, functions or self.functions, self._arguments, self._configs[stream], strict=True

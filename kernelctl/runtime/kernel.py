@@ -221,7 +221,7 @@ class Kernel:
 
     def _scalars(self, given: dict[str, Any]) -> dict[str, float]:
         """Return every scalar of the manifest as a number of its kind, with defaults filled in."""
-        scalars = {}
+        scalars: dict[str, float] = {}
         for name, scalar in self._manifest.scalars.items():
             value = scalar.default if given.get(name) is None else given[name]
             if value is None:

@@ -67,7 +67,8 @@ class KernelStore(ABC):
                         self._warn(str(candidate), f"{case}: passing over {candidate}: {reason}")
                     if choice.source == "borrowed" and choice.entry:
                         self._warn(gpu.name, f"{case}: using a config {choice.reason}; run `kernelctl tune` here")
-                    return choice, built
+                    plan, cubins = built
+                    return replace(choice, plan=plan), cubins
                 failures[choice.candidate] = built
                 if len(failures) == MAX_FAILED_BUILDS:
                     break

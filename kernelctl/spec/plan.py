@@ -2,9 +2,9 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from kernelctl.spec.manifest.model import (
     COMPILERS,
     PLACEHOLDER,
     PROMOTIONS,
+    RESIDENT_BLOCKS,
     Arg,
     Candidate,
     Launch,
@@ -26,6 +27,7 @@ from kernelctl.spec.manifest.model import (
     ScalarArg,
     StructArg,
     Variant,
+    type_size_variable,
 )
 from kernelctl.spec.problem import FULL_ALIGNMENT, Case, broken_rule
 from kernelctl.spec.scalar_types import FLOAT_TYPES, INTEGER_RANGES
@@ -60,11 +62,13 @@ class CompileUnit:
     headers: tuple[tuple[str, str], ...] = ()
     structs: tuple[tuple[int, StructArg], ...] = ()  # the entry's parameters whose layout the compiler checks
     compiler: str = COMPILERS[0]
+    sized_types: tuple[str, ...] = ()  # the C++ types whose sizes the compiler puts into the cubin
 
     @property
     def label(self) -> str:
         """Return text that tells apart the units of one kernel, wherever its folder is."""
         parts = [self.target, self.source, self.entry, self.defines, self.flags, self.include]
+        parts += [self.sized_types] if self.sized_types else []
         return json.dumps(parts if self.compiler == COMPILERS[0] else [*parts, self.compiler])
 
 
@@ -116,18 +120,40 @@ class PlannedLaunch:
     args: tuple[Operand, ...]
     constants: tuple[tuple[str, str, int], ...]  # symbol, tensor, bytes
     pdl: bool
+    cooperative: bool = False
 
     @property
     def threads(self) -> int:
         return math.prod(self.block)
 
 
+class UnusedRows(NamedTuple):
+    """`UnusedRows` are the bytes of an output of partial sums that a config does not write, and that a call zeroes."""
+
+    tensor: str
+    offset: int
+    size: int
+
+
+class CubinFacts(NamedTuple):
+    """`CubinFacts` holds what a plan may need to know of one launch's compiled kernel."""
+
+    type_sizes: Sequence[int]
+    blocks_per_sm: Callable[[int, int], int]  # from a block's threads and its dynamic shared bytes
+
+
 @dataclass(frozen=True)
 class Plan:
-    """A `Plan` is a config's launches for one case, and the workspace that they need."""
+    """A `Plan` is a config's launches for one case, and the workspace that they need.
+
+    If those depend on the cubins, the first plan is a draft that says what to compile. It assumes one block per SM and
+    no shared memory for C++ types. `compiler.occupancy.final_plan` makes the plan to launch from it.
+    """
 
     steps: tuple[PlannedLaunch, ...]
     regions: tuple[Region, ...]
+    unused_rows: tuple[UnusedRows, ...] = ()
+    draft_of: tuple[Case, Candidate] | None = field(default=None, compare=False, repr=False)
 
     @cached_property
     def workspace_bytes(self) -> int:
@@ -137,7 +163,10 @@ class Plan:
     def hash(self) -> str:
         """Return a hash of the launches. Tables store it, so what goes into it is part of their format."""
         steps = [[s.grid, s.block, s.cluster, s.shared, _hashed(s.args), s.constants, s.pdl] for s in self.steps]
-        return digest(json.dumps([steps, self.regions]))[:16]
+        steps = [
+            [*row, "cooperative"] if step.cooperative else row for row, step in zip(steps, self.steps, strict=True)
+        ]
+        return digest(json.dumps([steps, self.regions, *self.unused_rows]))[:16]
 
 
 def _hashed(args: tuple[Operand, ...]) -> list[Any]:
@@ -150,8 +179,11 @@ def _hashed(args: tuple[Operand, ...]) -> list[Any]:
     ]
 
 
-def make_plan(case: Case, candidate: Candidate) -> Plan:
-    """Return a config's plan for a case, or raise IllegalConfig with the reason why it cannot run there."""
+def make_plan(case: Case, candidate: Candidate, facts: Mapping[CompileUnit, CubinFacts] | None = None) -> Plan:
+    """Return a config's plan for a case, or raise IllegalConfig with the reason why it cannot run there.
+
+    Without `facts`, the plan of a variant that needs them is a draft.
+    """
     variant = candidate.variant
     if case.gpu.target not in variant.targets:
         raise IllegalConfig(
@@ -162,14 +194,24 @@ def make_plan(case: Case, candidate: Candidate) -> Plan:
         raise IllegalConfig(reason)
     try:
         units = units_of(case.manifest, candidate, case.problem, case.gpu.target)
-        steps = tuple(
-            _step(launch, unit, case, scope)
+        running = [
+            (launch, unit, _shared_bytes(launch, scope, facts[unit] if facts else None))
             for launch, unit in zip(variant.launches, units, strict=True)
             if launch.when is None or launch.when(scope)
-        )
-        if not steps:
+        ]
+        if not running:
             raise IllegalConfig("no launch's condition holds")
-        return Plan(steps, _regions(candidate, scope))
+        if variant.uses_resident_blocks:
+            counts = [
+                facts[unit].blocks_per_sm(math.prod(integers(launch.block, scope)), shared)
+                for launch, unit, shared in running
+                if facts and launch in variant.resident_launches
+            ]
+            # A launch that does not fit at all is refused later, with the reason.
+            scope[RESIDENT_BLOCKS] = case.gpu.sms * max(min(counts, default=1), 1)
+        steps = tuple([_step(launch, unit, shared, case, scope) for launch, unit, shared in running])
+        draft_of = (case, candidate) if variant.needs_cubins and not facts else None
+        return Plan(steps, _regions(candidate, scope), tuple(_unused_rows(variant, case, scope)), draft_of)
     except Undefined as error:
         raise IllegalConfig(str(error)) from None
 
@@ -183,11 +225,15 @@ def units_of(manifest: Manifest, candidate: Candidate, problem: Problem, target:
     constants = [f"{CONSTEXPR}{name}={values[name]}" for name, p in variant.params.items() if p.scope == "constexpr"]
     defines = (*_defines(variant, values), *_macros({**choices, **macros}), *constants)
     build = (target, defines, variant.flags, variant.include, manifest.headers)
-    entries = [PLACEHOLDER.sub(lambda found: str(values[found[1]]), launch.entry) for launch in variant.launches]
-    return [
-        CompileUnit(manifest.folder, launch.source, entry, *build, launch.named_structs, variant.compiler)
-        for launch, entry in zip(variant.launches, entries, strict=True)
-    ]
+
+    def filled(text: str) -> str:
+        return PLACEHOLDER.sub(lambda found: str(values[found[1]]), text)
+
+    def unit(launch: Launch) -> CompileUnit:
+        checks = (launch.named_structs, variant.compiler, tuple(map(filled, launch.sized_types)))
+        return CompileUnit(manifest.folder, launch.source, filled(launch.entry), *build, *checks)
+
+    return [unit(launch) for launch in variant.launches]
 
 
 def _defines(variant: Variant, values: Mapping[str, Value]) -> Iterator[str]:
@@ -204,9 +250,16 @@ def _macros(values: Mapping[str, Value]) -> list[str]:
     return [f"{name}={value}" for name, value in values.items()] + flags
 
 
-def _step(launch: Launch, unit: CompileUnit, case: Case, scope: Scope) -> PlannedLaunch:
+def _shared_bytes(launch: Launch, scope: Scope, facts: CubinFacts | None) -> int:
+    if not launch.sized_types:
+        return int(launch.shared(scope))
+    if facts is None:
+        return 0
+    return int(launch.shared(scope | {type_size_variable(index): size for index, size in enumerate(facts.type_sizes)}))
+
+
+def _step(launch: Launch, unit: CompileUnit, shared: int, case: Case, scope: Scope) -> PlannedLaunch:
     grid, block, cluster = (integers(extents, scope) for extents in (launch.grid, launch.block, launch.cluster))
-    shared = int(launch.shared(scope))
     if not all(1 <= n <= limit for n, limit in zip(block, MAX_BLOCK, strict=True)) or math.prod(block) > MAX_THREADS:
         raise IllegalConfig(f"a block of {_by(block)} threads is outside the limits ({MAX_THREADS} threads, 64 in z)")
     if not 0 <= shared <= case.gpu.max_shared:
@@ -218,12 +271,28 @@ def _step(launch: Launch, unit: CompileUnit, case: Case, scope: Scope) -> Planne
         raise IllegalConfig(f"a grid of {_by(grid)} blocks is outside the limits ({_by(MAX_GRID)})")
     if any(n % extent for n, extent in zip(grid, cluster, strict=True)):
         raise IllegalConfig(f"a grid of {_by(grid)} blocks is not made of whole {_by(cluster)} clusters")
+    target = all_targets()[unit.target]
+    if launch.cooperative:
+        if size > 1:
+            raise IllegalConfig("a cooperative launch cannot have clusters")
+        per_sm = min(target.blocks_per_sm, target.threads_per_sm // math.prod(block))
+        if reason := not_resident(grid, case.gpu.sms * per_sm):
+            raise IllegalConfig(reason)
     args = tuple([_operand(arg, case, scope) for arg in launch.args])
     constants = tuple(
         (symbol, t, case.layouts[t].nbytes) for symbol, t in launch.constants.items() if t in case.layouts
     )
     return PlannedLaunch(
-        unit, grid, block, cluster, shared, args, constants, launch.pdl and all_targets()[unit.target].pdl
+        unit, grid, block, cluster, shared, args, constants, launch.pdl and target.pdl, launch.cooperative
+    )
+
+
+def not_resident(grid: tuple[int, ...], resident: int) -> str | None:
+    """Return why a cooperative launch of a grid is too large, given how many blocks fit at once, or None."""
+    if math.prod(grid) <= resident:
+        return None
+    return (
+        f"a cooperative grid of {_by(grid)} blocks is over the {resident} that fit at once; limit it to resident_blocks"
     )
 
 
@@ -289,6 +358,15 @@ def _regions(candidate: Candidate, scope: Scope) -> tuple[Region, ...]:
     if ends[True] > COUNTER_BYTES:
         raise IllegalConfig(f"self-resetting workspaces of {ends[True]} bytes are over the limit of {COUNTER_BYTES}")
     return tuple(regions)
+
+
+def _unused_rows(variant: Variant, case: Case, scope: Scope) -> Iterator[UnusedRows]:
+    for name, rows in variant.partial_sums.items():
+        if layout := case.layouts.get(name):
+            if (count := int(rows(scope))) < 0:
+                raise IllegalConfig(f"{name} cannot have {count} rows")
+            if (written := count * layout.strides[0] * layout.dtype.size) < layout.nbytes:
+                yield UnusedRows(name, written, layout.nbytes - written)
 
 
 def _by(extents: tuple[int, ...]) -> str:

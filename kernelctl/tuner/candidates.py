@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernelctl.compiler.cache import CompileFailure
-from kernelctl.compiler.occupancy import launch_obstacle, occupancy
+from kernelctl.compiler.occupancy import final_plan, occupancy
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.errors import InputError, unknown
 from kernelctl.measure.results import Fault
@@ -60,8 +60,8 @@ def compiled(pool: CompilerPool, case: Case, plan: Plan) -> CompiledConfig | Fau
     cubins = pool.cubins(plan)
     if isinstance(cubins, CompileFailure):
         return Fault("compile_error", cubins.reason)
-    reason = launch_obstacle(plan, cubins, case.gpu)
-    return Fault("resources", reason) if reason else CompiledConfig(plan, cubins)
+    final = final_plan(plan, cubins, case.gpu)
+    return Fault("resources", final) if isinstance(final, str) else CompiledConfig(final, cubins)
 
 
 def describe_candidates(case: Case, space_filter: SpaceFilter, pool: CompilerPool | None) -> Iterator[dict[str, Any]]:
@@ -89,10 +89,9 @@ def describe_candidates(case: Case, space_filter: SpaceFilter, pool: CompilerPoo
             if isinstance(cubins, CompileFailure):
                 reason, usage = cubins.reason, {"log": cubins.log}
             else:
-                reason, usage = (
-                    launch_obstacle(verdict, cubins, case.gpu),
-                    resource_usage(CompiledConfig(verdict, cubins)),
-                )
+                final = final_plan(verdict, cubins, case.gpu)
+                reason, plan = (final, verdict) if isinstance(final, str) else (None, final)
+                usage = resource_usage(CompiledConfig(plan, cubins))
         yield {**candidate.to_json(), "status": "rejected" if reason else "ok", "reason": reason, **usage}
 
 

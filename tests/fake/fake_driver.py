@@ -7,6 +7,7 @@ import ctypes
 import importlib
 import itertools
 import json
+import math
 import mmap
 import os
 import signal
@@ -291,9 +292,14 @@ class FakeDriver:
             cluster=(cluster.x, cluster.y, cluster.z) if cluster else (1, 1, 1),
             shared=config.sharedMemBytes,
             pdl="PROGRAMMATIC_STREAM_SERIALIZATION" in attributes,
+            cooperative="COOPERATIVE" in attributes,
             stream=int(config.hStream),
             context=self._context(),
         )
+        if launch.cooperative:
+            per_sm = self.cuOccupancyMaxActiveBlocksPerMultiprocessor(handle, math.prod(launch.block), launch.shared)
+            if math.prod(launch.grid) > per_sm * self.green_streams.get(launch.stream, self.settings.sms):
+                raise Refused("COOPERATIVE_LAUNCH_TOO_LARGE")
         self.launches.append(launch)
         self._gated |= function.name == "gate"
         # Arbitrary, but the same for the same cubin and geometry.

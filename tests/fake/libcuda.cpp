@@ -205,6 +205,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction handle, void*
     for (const CUlaunchAttribute* each = config->attrs; each != config->attrs + config->numAttrs; ++each) {
         if (each->id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) std::memcpy(cluster, &each->value.clusterDim, sizeof cluster);
         pdl |= each->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        if (each->id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE && each->value.cooperative) record += "|cooperative";
     }
     note(("|" + function.symbol).c_str(), function.module->checksum, config->gridDimX, config->gridDimY, config->gridDimZ,
           config->blockDimX, config->blockDimY, config->blockDimZ, cluster[0], cluster[1], cluster[2], config->sharedMemBytes, pdl,

@@ -22,6 +22,7 @@ from kernelctl.spec.target import find_target
 TESTS = Path(__file__).parents[1]
 ROOT = TESTS.parent
 TRANSPOSE, PLANTED, ROW_SUMS = (TESTS / "kernels" / name for name in ("transpose", "planted", "row_sums"))
+FEATURES = TESTS / "features/kernels"
 H100 = find_target("sm90").card
 
 

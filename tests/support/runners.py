@@ -2,6 +2,7 @@
 
 from kernelctl.compiler.request import RequestBuilder
 from kernelctl.measure.worker.gpu_worker import CompiledConfig
+from kernelctl.runtime.entry_check import launchable
 from kernelctl.spec.plan import make_plan
 from kernelctl.spec.problem import Case
 from support import entry
@@ -12,4 +13,4 @@ def compile_on(runner, manifest, problem, **config):
     chosen = entry(manifest, problem, **config)
     case = Case.nominal(manifest, chosen.problem, runner.card.gpu)
     plan = make_plan(case, chosen.candidate)
-    return case, CompiledConfig(plan, [RequestBuilder().build(step.unit) for step in plan.steps])
+    return case, CompiledConfig(*launchable(plan, RequestBuilder().build, case.gpu))

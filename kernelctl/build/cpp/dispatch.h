@@ -18,6 +18,10 @@ inline bool fits(const Config& config, const Plan& plan, Scope& s) {
         const Image& image = images[config.images[launch.index]];
         s.require(launch.threads() <= image.max_threads && launch.shared + image.static_shared <= s.gpu.max_shared &&
                   (image.cluster[0] == 0 || image.cluster == launch.cluster), "the launch does not fit the compiled kernel");
+        if (!launch.cooperative) continue;
+        const Int resident = s.gpu.sms * image.blocks_per_sm(launch.threads(), launch.shared);
+        s.require(launch.cluster_size() == 1, "a cooperative launch cannot have clusters");
+        s.require(launch.grid[0] * launch.grid[1] <= resident / launch.grid[2], "a cooperative grid has more blocks than fit at once");
     }
     return !s.refusal;
 }
@@ -111,6 +115,20 @@ Status select(const Kernel& kernel, const std::array<Int, Count>& values, const 
     Plan plan;
     KERNELCTL_TRY(make_plan(kernel, {values.begin(), values.end()}, options.sms, options.query_stream, false, plan));
     selection = plan.selection;
+    return {};
+} catch (const std::bad_alloc&) {
+    return {Code::out_of_host_memory, "out of host memory"};
+}
+
+// Works out the first extent of one of a call's tensors, which is 0 if the problem lacks that tensor. It needs no GPU.
+template <std::size_t Count>
+Status first_extent(const Kernel& kernel, const std::array<Int, Count>& values, int tensor, Int& extent) try {
+    Scope s;
+    s.values.assign(values.begin(), values.end());
+    s.tensors.resize(kernel.tensor_count);
+    kernel.describe(s);
+    if (s.refusal) return failure(Code::invalid_argument, std::string(kernel.name) + ": " + s.refusal);
+    extent = s.tensors[tensor].exists ? s.tensors[tensor].axes[0].extent : 0;
     return {};
 } catch (const std::bad_alloc&) {
     return {Code::out_of_host_memory, "out of host memory"};

@@ -94,7 +94,7 @@ inline Status launch_kernel(const Plan& plan, const PlannedLaunch& launch, CUfun
     void* arguments[max_arguments];
     for (std::size_t i = 0; i + 1 < launch.starts.size(); ++i) arguments[i] = bytes + launch.starts[i];
 
-    CUlaunchAttribute attributes[2] = {};
+    CUlaunchAttribute attributes[3] = {};
     unsigned count = 0;
     if (launch.cluster_size() > 1) {
         attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
@@ -103,6 +103,10 @@ inline Status launch_kernel(const Plan& plan, const PlannedLaunch& launch, CUfun
     if (launch.pdl && call.options.pdl) {
         attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
         attributes[count++].value.programmaticStreamSerializationAllowed = 1;
+    }
+    if (launch.cooperative) {
+        attributes[count].id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+        attributes[count++].value.cooperative = 1;
     }
     const CUlaunchConfig config{unsigned(launch.grid[0]),  unsigned(launch.grid[1]),  unsigned(launch.grid[2]),
                                 unsigned(launch.block[0]), unsigned(launch.block[1]), unsigned(launch.block[2]),
@@ -129,6 +133,8 @@ inline Status enqueue(const Plan& plan, const CallArguments& call) {
         KERNELCTL_TRY(workspace_lock.acquire(workspace_resource(plan.context, call.options.workspace), call.stream, capture));
         KERNELCTL_TRY(clear_workspace(plan, call));
     }
+    for (const auto [tensor, offset, size] : plan.unused_rows)
+        KERNELCTL_CALL(cuMemsetD8Async, address_of(plan, call, tensor) + offset, 0, size, call.stream);
     for (std::size_t i = 0; i < plan.launches.size(); ++i) {
         const PlannedLaunch& launch = plan.launches[i];
         if (plan.has_constants) KERNELCTL_TRY(copy_constants(launch, modules[i].handle, call));

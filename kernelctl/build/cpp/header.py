@@ -9,8 +9,9 @@ from kernelctl.build.cpp.plan_writer import PlanWriter
 from kernelctl.build.cpp.signature import Signature
 from kernelctl.build.cpp.table_writer import TableWriter
 from kernelctl.build.cpp.text import StringTable, braces, literal
-from kernelctl.compiler.cubin import Cubin
-from kernelctl.compiler.occupancy import most_threads
+from kernelctl.compiler.cubin import Cubin, Resources
+from kernelctl.compiler.occupancy import WARP, allocation, blocks_per_sm, most_threads, reserved_shared
+from kernelctl.compiler.type_sizes import type_sizes
 from kernelctl.device.context import EMPTY_KERNEL
 from kernelctl.errors import InputError
 from kernelctl.runtime.select.lookup import PROBE_BATCH
@@ -18,8 +19,8 @@ from kernelctl.runtime.select.tables import RANGE_SLACK
 from kernelctl.spec.abi import TENSOR_MAP_BYTES, offsets
 from kernelctl.spec.document import IDENTIFIER
 from kernelctl.spec.dtypes import DTYPES
-from kernelctl.spec.plan import COUNTER_BYTES
-from kernelctl.spec.target import targets
+from kernelctl.spec.plan import COUNTER_BYTES, MAX_THREADS
+from kernelctl.spec.target import Target, targets
 
 BANNER = "// Written by `kernelctl build`. Do not edit."
 _OWN_NAMES = ["Code", "Status", "Options", "Selection", "preload", "detail", "is_fast_build"]
@@ -143,14 +144,25 @@ def _constants(kernels: Sequence[BundledKernel], strings: StringTable) -> Iterat
     yield f"constexpr int max_argument_bytes = {most_bytes};\n"
 
 
+def _occupancy_fields(target: Target, used: Resources) -> list[object]:
+    """Return the fields of an `Image` from which it counts the blocks that fit on an SM."""
+    sizes = range(WARP, MAX_THREADS + 1, WARP)
+    by_warps = braces(blocks_per_sm(target, threads, used.registers, 0, used.barriers) for threads in sizes)
+    return [target.shared_per_sm, reserved_shared(target), allocation(target).shared_granule, by_warps]
+
+
 def _images(images: Sequence[tuple[Cubin, str]], strings: StringTable) -> Iterator[str]:
     """Yield the cubins, as string literals, which compile many times faster than lists of numbers."""
     for name, image in {cubin.hash: cubin.image for cubin, _ in images}.items():
         yield f"alignas(64) static const char cubin_{name}[] ="
         yield "\n".join(literal(image[at : at + _BYTES_PER_LINE]) for at in range(0, len(image), _BYTES_PER_LINE)) + ";"
+    sizes = {cubin.hash: found for cubin, _ in images if (found := type_sizes(cubin))}
+    yield from (f"constexpr Int type_sizes_{name}[] = {braces(found)};" for name, found in sizes.items())
     yield "constexpr Image images[] = {"
     for cubin, target in images:
         used = cubin.resources
         limits = [most_threads(targets()[target], used), used.static_shared, braces(used.cluster)]
+        limits += _occupancy_fields(targets()[target], used)
+        limits.append(f"type_sizes_{cubin.hash}" if cubin.hash in sizes else "nullptr")
         yield f"    {braces([f'cubin_{cubin.hash}', literal(used.symbol), strings(target), *limits])},"
     yield "};\n"

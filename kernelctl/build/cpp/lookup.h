@@ -124,7 +124,7 @@ inline Candidates ask_selectors(const Query& query) {
 
 // Evaluates a config for a call, and returns whether it is legal. If it is not, `s.refusal` says why.
 inline bool evaluate(const Config& config, Scope& s, Plan& plan) {
-    s.params = config.params.data, s.undefined = false, s.refusal = nullptr;
+    s.params = config.params.data, s.images = config.images.data, s.undefined = false, s.refusal = nullptr;
     plan = {};
     return config.plan(s, plan) && s.require(!plan.launches.empty(), "no launch's condition holds");
 }

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from kernelctl.build.cpp.signature import rows_variable
 from kernelctl.build.cpp.text import C_TYPES, CppExprWriter, StringTable, braces, literal
 from kernelctl.spec.abi import offsets
 from kernelctl.spec.expr.parser import align_variable
 from kernelctl.spec.expr.tree import TARGET
 from kernelctl.spec.manifest.model import (
     PROMOTIONS,
+    RESIDENT_BLOCKS,
     Arg,
     Launch,
     Manifest,
@@ -16,6 +18,7 @@ from kernelctl.spec.manifest.model import (
     Rule,
     StructArg,
     Variant,
+    type_size_variable,
 )
 from kernelctl.spec.scalar_types import INTEGER_RANGES
 from kernelctl.spec.target import targets
@@ -58,6 +61,11 @@ class PlanWriter:
             body.append(
                 f"if (!{cpp(tensor.when)}) s.absent_tensor({slot}, {rank}); else {call}" if tensor.when else call
             )
+            if tensor.rows:
+                given, layout = self._variables[rows_variable(name)], f"s.tensors[{index}]"
+                message = literal(f"{name}_rows is not what {manifest.name}_{name}_rows() gives")
+                check = f"s.require({given} == {layout}.axes[0].extent, {message});"
+                body.append(f"if (s.needs_pointers && {layout}.exists) {check}")
             if allowed_views := [i for i, other in enumerate(manifest.tensors) if other in tensor.may_alias]:
                 body.append(f"s.tensors[{index}].may_alias = {braces(allowed_views)};")
         body += _rules(manifest.require, cpp, "return")
@@ -68,8 +76,15 @@ class PlanWriter:
         for name, param in variant.params.items():
             if any(isinstance(value, float) for value in param.values):  # a config holds a real number's index
                 params[name] = f"std::array<double, {len(param.values)}>{braces(param.values)}[{params[name]}]"
-        cpp = CppExprWriter(self._variables | params, self._strings)
+        most_types = max(len(launch.sized_types) for launch in variant.launches)
+        compiled = {type_size_variable(index): f"image.type_sizes[{index}]" for index in range(most_types)}
+        cpp = CppExprWriter(self._variables | params | compiled | {RESIDENT_BLOCKS: "s.resident_blocks"}, self._strings)
         body = _rules(variant.require, cpp, "return false")
+        if variant.uses_resident_blocks:
+            body += _count_resident_blocks(variant, cpp)
+        for name, rows in variant.partial_sums.items():
+            tensor = list(self._manifest.tensors).index(name)
+            body.append(f"if (s.tensors[{tensor}].exists) plan.write_rows(s, {tensor}, {cpp(rows)});")
         body += [
             f"plan.add_region(s, WorkspaceKind::{each.kind}, {cpp(each.size)});" for each in variant.workspaces.values()
         ]
@@ -84,7 +99,9 @@ class PlanWriter:
         with_pdl = [f"s.gpu.target == {self._strings(target.name)}" for target in targets().values() if target.pdl]
         geometry = [cpp.all(launch.grid), cpp.all(launch.block), cpp.all(launch.cluster), cpp(launch.shared)]
         pdl = " || ".join(with_pdl) if launch.pdl else False
-        fields = braces([index, *geometry, pdl, braces(offsets(launch.args))])
+        fields = braces([index, *geometry, pdl, launch.cooperative, braces(offsets(launch.args))])
+        if launch.sized_types:
+            yield _image_of(index)
         yield f"PlannedLaunch& launch = plan.launches.emplace_back(PlannedLaunch{fields});"
         yield "if (!launch.check_geometry(s)) return false;"
         yield from self._arguments(variant, launch.args, 0, cpp)
@@ -117,6 +134,24 @@ class PlanWriter:
                 yield f"launch.put_integer<{_C_TYPES[arg.type]}>(s, {offset}, {cpp(arg.value)});"
             else:
                 yield f"launch.put({offset}, {_C_TYPES[arg.type]}({cpp(arg.value)}));"
+
+
+def _image_of(launch: int) -> str:
+    return f"const Image& image = images[s.images[{launch}]];"
+
+
+def _count_resident_blocks(variant: Variant, cpp: CppExprWriter) -> Iterator[str]:
+    """Yield the lines that set `s.resident_blocks`, as `make_plan` does in Python."""
+    yield "Int per_sm = INT64_MAX;"
+    for index, launch in enumerate(variant.launches):
+        if launch in variant.resident_launches:
+            x, y, z = map(cpp, launch.block)
+            yield f"if ({cpp(launch.when)}) {{" if launch.when else "{"
+            yield f"    {_image_of(index)}"
+            yield f"    const Int threads = s.mul(s.mul({x}, {y}), {z});"
+            yield f"    per_sm = std::min(per_sm, image.blocks_per_sm(threads, {cpp(launch.shared)}));"
+            yield "}"
+    yield "s.resident_blocks = s.gpu.sms * (per_sm == INT64_MAX || per_sm == 0 ? 1 : per_sm);"
 
 
 def _rules(rules: Sequence[Rule], cpp: CppExprWriter, leave: str) -> list[str]:

@@ -27,6 +27,8 @@ struct Scope : Arithmetic {
     std::vector<TensorLayout> tensors;
     GpuModel gpu;
     const Int* params = nullptr;
+    const int* images = nullptr;  // of the config's launches
+    Int resident_blocks = 0;
     bool has_output = false;
     bool needs_pointers = false;  // false for a query, which may leave them null
     const char* refusal = nullptr;
@@ -124,6 +126,7 @@ struct PlannedLaunch {
     std::array<Int, 3> grid, block, cluster;
     Int shared;
     bool pdl;
+    bool cooperative;
     std::vector<int> starts;  // each argument's offset, and then where the last one ends
     std::vector<unsigned char> fixed = {};
     std::vector<Pointer> pointers = {};
@@ -183,15 +186,25 @@ enum class WorkspaceKind { scratch, zeroed, self_resetting };
 // A config evaluated for one call: its launches, and the regions of its workspace.
 struct Plan {
     struct Region { WorkspaceKind kind; Int offset, size; };
+    struct UnusedRows { int tensor; Int offset, size; };  // of partial sums
 
     std::vector<PlannedLaunch> launches;
     std::vector<Region> regions;
+    std::vector<UnusedRows> unused_rows;
     Int counter_end = 0, scratch_end = counter_bytes;
     Int reset_bytes = 0;
     Selection selection;
     std::vector<TensorLayout> tensors;
     Context* context = nullptr;  // the one that its cubins are loaded into
     bool has_constants = false;
+
+    // Notes that the config writes only the first `rows` of an output of partial sums, so that a call zeroes the rest.
+    void write_rows(Scope& s, int tensor, Int rows) {
+        const TensorLayout& layout = s.tensors[tensor];
+        if (!s.require(rows >= 0, "an output cannot have fewer than 0 rows") || layout.bytes == 0) return;
+        const Int written = layout.bytes / layout.axes[0].extent * rows;
+        if (written < layout.bytes) unused_rows.push_back({tensor, written, layout.bytes - written});
+    }
 
     // Adds a region. Self-resetting ones go in the first `counter_bytes`, which nothing else ever uses.
     void add_region(Scope& s, WorkspaceKind kind, Int size) {

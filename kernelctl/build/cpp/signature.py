@@ -18,6 +18,11 @@ class _Field(NamedTuple):
     remark: str = ""
 
 
+def rows_variable(tensor: str) -> str:
+    """Return the variable that holds how many rows a caller has allocated for an output of partial sums."""
+    return f"rows({tensor})"
+
+
 def _scalar_field(name: str, scalar: Scalar) -> _Field:
     """Return the field of a run-time scalar. A bool is an integer here, so that it can be `unset`."""
     if scalar.kind == "float":
@@ -28,7 +33,7 @@ def _scalar_field(name: str, scalar: Scalar) -> _Field:
 
 
 class Signature:
-    """A `Signature` writes one kernel's enums, its struct of arguments and its three functions."""
+    """A `Signature` writes one kernel's enums, its struct of arguments and its functions."""
 
     def __init__(self, manifest: Manifest, strings: StringTable) -> None:
         self.manifest, self._strings = manifest, strings
@@ -36,6 +41,7 @@ class Signature:
         self._args, self._select, self._size = (
             f"{manifest.name}_{suffix}" for suffix in ("args", "select", "workspace_size")
         )
+        self._rows = {name: f"{manifest.name}_{name}_rows" for name, tensor in manifest.tensors.items() if tensor.rows}
         self._fields: list[_Field] = []
         self._enums: list[tuple[str, list[str]]] = []
         self._values: dict[str, str] = {}  # each variable of the expressions, as C++ that reads it from `args`
@@ -48,6 +54,7 @@ class Signature:
         self.slots = {variable: slot for slot, variable in enumerate(self._values)}
         # The names in the header's namespace, and all the names that the manifest gives rise to.
         self.exported = [self._name, self._args, self._select, self._size, *(enum for enum, _ in self._enums)]
+        self.exported += self._rows.values()
         enumerators = [member for _, members in self._enums for member in members]
         self.names = [*self.exported, *enumerators, *(field.name for field in self._fields)]
 
@@ -71,9 +78,12 @@ class Signature:
         yield "// These two need no pointers: a null one counts as well aligned."
         yield f"{self._head(self._select, 'Selection& selection', ' = {}')};"
         yield f"{self._head(self._size, 'std::size_t& bytes', ' = {}')};"
+        for name, function in self._rows.items():
+            yield comment(f"Gives the first extent to allocate {name} with, which suits every config. It needs no GPU.")
+            yield f"Status {function}(const {self._args}& args, std::int64_t& rows) noexcept;"
 
     def definition(self) -> Iterator[str]:
-        """Yield the definitions of the three functions."""
+        """Yield the definitions of the functions."""
         manifest, kernel = self.manifest, f"detail::k_{self.manifest.name}::kernel"
         values = f"std::array<detail::Int, {len(self._values)}>{braces(self._values.values())}"
         tensors = braces(f"args.{identifier(name)}" for name in manifest.tensors)
@@ -102,6 +112,10 @@ class Signature:
         yield "    bytes = selection.workspace_bytes;"
         yield "    return status;"
         yield "}"
+        for name, function in self._rows.items():
+            yield f"Status {function}(const {self._args}& args, std::int64_t& rows) noexcept {{"
+            yield f"    return detail::first_extent({kernel}, {values}, {list(manifest.tensors).index(name)}, rows);"
+            yield "}"
 
     def _head(self, function: str, parameter: str, default: str = "") -> str:
         return f"Status {function}(const {self._args}& args, {parameter}, const Options& options{default}) noexcept"
@@ -134,3 +148,6 @@ class Signature:
             self._values[stride_variable(name, axis)] = f"args.{name}_stride{axis}" if stride.is_free else "unset"
             if stride.is_free:
                 self._fields.append(_Field("std::int64_t", f"{name}_stride{axis}", "unset", "in elements"))
+        if tensor.rows:
+            self._values[rows_variable(name)] = f"args.{name}_rows"
+            self._fields.append(_Field("std::int64_t", f"{name}_rows", "unset", f"from {self._rows[name]}()"))

@@ -17,6 +17,16 @@ struct Image {
     const char* symbol;
     Int target, max_threads, static_shared;
     std::array<Int, 3> cluster;  // from __cluster_dims__, or zeros
+    Int shared_per_sm, shared_reserved, shared_granule;
+    std::array<unsigned char, 32> blocks_by_warps;  // per SM, for blocks of 1, 2, ... warps and no shared memory
+    const Int* type_sizes;                          // of the C++ types in the launch's `shared`
+
+    // Returns how many blocks fit on one SM.
+    Int blocks_per_sm(Int threads, Int dynamic_shared) const {
+        if (threads < 1 || threads > 1024 || dynamic_shared < 0 || dynamic_shared > shared_per_sm) return 0;
+        const Int granules = (static_shared + dynamic_shared + shared_reserved + shared_granule - 1) / shared_granule;
+        return std::min<Int>(blocks_by_warps[(threads - 1) / 32], shared_per_sm / (std::max<Int>(granules, 1) * shared_granule));
+    }
 };
 
 // One variant with a value for each of its params.

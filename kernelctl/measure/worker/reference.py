@@ -42,12 +42,22 @@ def expected_layout(case: Case, name: str) -> Layout:
     """Return the layout in which an output's expected values are kept.
 
     Where rounding is tolerated they are kept unrounded, in f32, unless the output is f64 or complex. A trusted
-    config writes the output's own type.
+    config writes the output's own type. Of partial sums, only their total over the first axis is kept.
     """
     layout, is_trusted = case.layouts[name], isinstance(case.manifest.reference, Candidate)
+    if case.manifest.tensors[name].rows:
+        layout, is_trusted = replace(layout, shape=layout.shape[1:], strides=layout.strides[1:]), False
     if is_trusted or case.manifest.tolerance[name] is None or not layout.dtype.is_float or layout.dtype.size >= 8:
         return layout
     return replace(layout, dtype=DTYPES["f32"])
+
+
+def add_partial_sums(address: int, layout: Layout, totals: int, totals_layout: Layout) -> None:
+    """Add up an output of partial sums over its first axis, in double precision, and store the result at `totals`."""
+    values = host_arrays.download(address, layout)
+    wide = np.result_type(values, np.float64) if layout.dtype.is_float else values.dtype
+    with np.errstate(all="ignore"):
+        host_arrays.upload(totals, totals_layout, values.sum(0, wide))
 
 
 def trial_scalars(case: Case) -> dict[str, float]:
@@ -115,8 +125,10 @@ class ReferenceOutputs:
             if not isinstance(results, Mapping) or key not in results:
                 raise InputError(f"{where} must return a dict with the output {key!r}")
             if np.shape(results[key]) != layout.shape:
+                is_partial = key in case.layouts and case.manifest.tensors[key].rows
                 raise InputError(
                     f"{where} gives {key} the shape {list(np.shape(results[key]))}, not {list(layout.shape)}"
+                    + ("; its size depends on a param, so return its sum over the first axis" if is_partial else "")
                 )
             return np.asarray(results[key])
 
@@ -137,10 +149,10 @@ class ReferenceOutputs:
             plan = make_plan(case, candidate)
         except IllegalConfig as illegal:
             raise InputError(f"{case}: {role} cannot run: {illegal}") from None
-        cubins = launchable(plan, self._build, case.gpu)
-        if isinstance(cubins, str):
-            raise InputError(f"{case}: {role} cannot run: {cubins}")
-        return Executable(self._harness.context, plan, cubins)
+        built = launchable(plan, self._build, case.gpu)
+        if isinstance(built, str):
+            raise InputError(f"{case}: {role} cannot run: {built}")
+        return Executable(self._harness.context, *built)
 
     def _run(self, executable: Executable, addresses: Mapping[str, int]) -> None:
         workspace = self._allocate(executable.plan.workspace_bytes, 0)
@@ -163,7 +175,11 @@ class ReferenceOutputs:
         # Otherwise every config that does nothing would pass.
         if not any((np.isfinite(new) & (new != old)).any() for old, new in zip(before, outputs(), strict=True)):
             raise InputError(f"{case}: {role} writes no finite value to any output, so it can vouch for nothing")
-        enqueue([copy_bytes(e.values, copies[name], e.layout.nbytes, stream) for name, e in self.outputs.items()])
+        for name, expected in self.outputs.items():
+            if case.manifest.tensors[name].rows:
+                add_partial_sums(copies[name], case.layouts[name], expected.values, expected.layout)
+            else:
+                enqueue([copy_bytes(expected.values, copies[name], expected.layout.nbytes, stream)])
 
     def _from_cuda(self, reference: Variant, inputs: Mapping[str, int]) -> None:
         executable = self._executable(Candidate(reference, {}), "the reference")

@@ -14,10 +14,10 @@ from kernelctl.device.commands import Command, enqueue, set_bytes
 from kernelctl.files import write_atomically
 from kernelctl.measure.results import Fault
 from kernelctl.measure.worker.harness import Harness
-from kernelctl.measure.worker.reference import ReferenceOutputs
+from kernelctl.measure.worker.reference import ReferenceOutputs, add_partial_sums
 from kernelctl.measure.worker.rotating_buffers import GUARD_BYTES, RotatingBuffers
 from kernelctl.spec.plan import COUNTER_BYTES, Plan
-from kernelctl.spec.problem import Case
+from kernelctl.spec.problem import Case, Layout
 
 _FINDING_BYTES = 16
 _MAX_FINDINGS = 1024
@@ -54,13 +54,20 @@ class Verifier:
         self._harness, self._case, self._buffers, self._expected = harness, case, buffers, reference_outputs.outputs
         self._addresses = buffers.addresses(0)
         self._findings = memory.allocate(_MAX_FINDINGS * _FINDING_BYTES)
+        self._totals = {  # of the outputs of partial sums, which are what is compared
+            name: memory.allocate(expected.layout.nbytes)
+            for name, expected in self._expected.items()
+            if case.manifest.tensors[name].rows
+        }
         self._checks: dict[float, tuple[list[Command], list[DescribeFault]]] = {}
 
     def poison_outputs(self) -> None:
         """Fill the pristine set's outputs with values that show whether a launch left an element unwritten."""
         for name, expected in self._expected.items():
-            if self._case.manifest.tensors[name].role == "out":
-                layout = self._case.layouts[name]
+            layout = self._case.layouts[name]
+            if name in self._totals:
+                enqueue([set_bytes(self._buffers.pristine[name], _POISON, layout.nbytes, self._harness.stream)])
+            elif self._case.manifest.tensors[name].role == "out":
                 arguments = (
                     self._buffers.pristine[name],
                     layout.span,
@@ -83,6 +90,8 @@ class Verifier:
         clear = set_bytes(self._findings, 0, len(describers) * _FINDING_BYTES, self._harness.stream)
         enqueue([self._buffers.restore(0), clear])
         launch()
+        for name, totals in self._totals.items():
+            add_partial_sums(self._addresses[name], self._case.layouts[name], totals, self._expected[name].layout)
         enqueue(commands)
         findings = memory.download(self._findings, 2 * len(describers), "<u8").reshape(-1, 2)
         for describe, (count, not_first) in zip(describers, findings, strict=True):
@@ -101,7 +110,14 @@ class Verifier:
         write_atomically(path, archive.getvalue())
 
     def free(self) -> None:
-        memory.free(self._findings)
+        for address in (self._findings, *self._totals.values()):
+            memory.free(address)
+
+    def _compared(self, name: str) -> tuple[int, Layout]:
+        """Return the address and layout of what is compared with the reference: an output, or its total."""
+        if name in self._totals:
+            return self._totals[name], self._expected[name].layout
+        return self._addresses[name], self._case.layouts[name]
 
     def _next_finding(self, describers: list[DescribeFault]) -> int:
         return self._findings + len(describers) * _FINDING_BYTES
@@ -133,14 +149,10 @@ class Verifier:
                 )
                 describers.append(describe)
         for name, expected in self._expected.items():
-            layout = case.layouts[name]
-            got = (
-                self._addresses[name],
-                buffers.pristine[name],
-                layout.span,
-                layout.dtype,
-                case.manifest.tensors[name].role == "out",
-            )
+            address, layout = self._compared(name)
+            before = self._totals.get(name, buffers.pristine[name])
+            is_poisoned = case.manifest.tensors[name].role == "out" and name not in self._totals
+            got = (address, before, layout.span, layout.dtype, is_poisoned)
             want = (expected.values, expected.layout.dtype, expected.marks, expected.scale)
             bounds = (expected.relative * slack, expected.of_scale * slack)
             commands.append(
@@ -165,12 +177,12 @@ class Verifier:
 
     def _element(self, name: str, offset: int) -> str:
         """Return the name and index of the element at an offset, as in `y[3, 4]`."""
-        layout = self._case.layouts[name]
+        _, layout = self._compared(name)
         index = [0] * len(layout.shape)
         for axis in sorted(range(len(index)), key=lambda axis: -layout.strides[axis]):
             if layout.shape[axis] > 1:
                 index[axis], offset = divmod(offset, layout.strides[axis])
-        return f"{name}{index}"
+        return f"{name}.sum(0){index or ''}" if name in self._totals else f"{name}{index}"
 
     def _unwritten(self, name: str, count: int, first: int) -> Fault:
         total = self._case.layouts[name].count
@@ -179,10 +191,10 @@ class Verifier:
         )
 
     def _wrong(self, name: str, count: int, first: int) -> Fault:
-        expected, layout = self._expected[name], self._case.layouts[name]
+        expected, (start, layout) = self._expected[name], self._compared(name)
         got, want = (
             host_arrays.download(address + first * of.dtype.size, replace(of, shape=(1,), strides=(1,)))[0]
-            for address, of in ((self._addresses[name], layout), (expected.values, expected.layout))
+            for address, of in ((start, layout), (expected.values, expected.layout))
         )
         return Fault(
             "wrong_value",

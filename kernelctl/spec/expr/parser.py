@@ -57,6 +57,10 @@ class SymbolTable:
     def __contains__(self, name: str) -> bool:
         return name in self._nodes or name in self._pending
 
+    def is_element_type(self, name: str) -> bool:
+        """Return whether a name is a variable whose values are all element types."""
+        return name in self._types
+
     def declare(self, name: str, values: Collection[Value] = (0,), variable: str | None = None) -> None:
         """Add a variable, whose type is that of the values."""
         kinds = {kind_of(value) for value in values}

@@ -6,6 +6,7 @@ it was written, for error messages.
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,8 @@ class _Expander:
         self._interface_names = {
             name for key in ("problem", "tensors", "scalars") for name in _names(self._fields, key)
         }
+        variants = self._fields["variants"].named().values() if "variants" in self._fields else ()
+        self._params = {name for item in variants for name in _names(keys_of(item), "params")}
         for name in _names(self._fields, "let"):
             if name in self._interface_names:
                 raise self._shared.lets[name].error(f"the name {name!r} is already in use")
@@ -76,7 +79,8 @@ class _Expander:
             )
         flat = assemble_mapping(self._document, fields)
         for path in _IN_INTERFACE:
-            flat = _rewrite(flat, path, self._inline)
+            is_shape = path in ("tensors.*", "tensors.*.type")  # where partial sums use params
+            flat = _rewrite(flat, path, partial(self._inline, params=self._params if is_shape else ()))
         return flat
 
     def _extended(self, siblings: Mapping[str, DocValue], what: str) -> dict[str, DocValue]:
@@ -152,7 +156,7 @@ class _Expander:
                     expressions.append(used[name])
         return used
 
-    def _inline(self, item: DocValue, chain: tuple[str, ...] = ()) -> DocValue:
+    def _inline(self, item: DocValue, chain: tuple[str, ...] = (), params: Collection[str] = ()) -> DocValue:
         """Return an expression from outside the variants, with each shared one replaced by its text."""
         if isinstance(item.value, list):
             return assemble_list(item, [self._inline(each) for each in item.elements()])
@@ -161,7 +165,7 @@ class _Expander:
 
         def text_of(name: str) -> str:
             if name in self._interface_names or name not in self._shared.lets:
-                if chain and name not in self._interface_names:
+                if chain and name not in self._interface_names and name not in params:
                     known = sorted({*self._interface_names, *self._shared.lets})
                     raise item.error(f"used outside a variant, it cannot have an {unknown('name', name, known)}")
                 return name
@@ -170,7 +174,7 @@ class _Expander:
                 raise let.error(f"{name} is defined in terms of itself")
             if len(chain) >= MAX_DEPTH:
                 raise let.error(f"`let`s are nested deeper than the limit of {MAX_DEPTH}")
-            text = f"({self._inline(let, (*chain, name)).value})"
+            text = f"({self._inline(let, (*chain, name), params).value})"
             if len(text) > MAX_CHARACTERS:
                 raise let.error(f"written out, it is longer than the limit of {MAX_CHARACTERS} characters")
             self._count(item, text)

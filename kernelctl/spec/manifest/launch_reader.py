@@ -20,9 +20,10 @@ from kernelctl.spec.manifest.model import (
     ScalarArg,
     StructArg,
 )
+from kernelctl.spec.manifest.shared_memory import read_shared
 from kernelctl.spec.scalar_types import FLOAT_TYPES, SCALAR_TYPES, VECTOR_TYPES
 
-LAUNCH_KEYS = ["source", "entry", "grid", "block", "cluster", "shared", "args", "constants", "pdl"]
+LAUNCH_KEYS = ["source", "entry", "grid", "block", "cluster", "shared", "args", "constants", "pdl", "cooperative"]
 
 
 class LaunchReader:
@@ -84,20 +85,27 @@ class LaunchReader:
         for key in ("source", "entry", "grid", "block", "args"):
             if key not in fields:
                 raise fields.parent.error(f"missing key {key!r}")
+        shared, sized_types = read_shared(fields.get("shared", fields.parent.holding(0)), self.names)
+        pdl, cooperative = (key in fields and fields[key].flag() for key in ("pdl", "cooperative"))
+        if cooperative and pdl:
+            raise fields["cooperative"].error("a cooperative launch cannot also have `pdl`")
         return Launch(
             source=self.interface.path(fields["source"]),
-            entry=self._entry(fields["entry"]),
+            entry=self._cpp_text(fields["entry"]),
             grid=self._extents(fields["grid"]),
             block=self._extents(fields["block"]),
             cluster=self._extents(fields["cluster"]),
-            shared=self._integer(fields, "shared"),
+            shared=shared,
             args=tuple(self._arg(item, tree) for item, tree in syntax_list(fields["args"])),
             constants={k: v.choice(self.interface.tensors, "tensor") for k, v in fields["constants"].named().items()},
-            pdl="pdl" in fields and fields["pdl"].flag(),
+            pdl=pdl,
             when=self.names.parse(fields["when"]) if "when" in fields else None,
+            cooperative=cooperative,
+            sized_types=tuple(self._cpp_text(fields["shared"].holding(each)) for each in sized_types),
         )
 
-    def _entry(self, item: DocValue) -> str:
+    def _cpp_text(self, item: DocValue) -> str:
+        """Return a C++ name, after checking that each {NAME} in it is known at compile time."""
         fixed = self.interface.compile_time(self.params)
         for name in PLACEHOLDER.findall(item.text()):
             if name not in fixed:

@@ -28,6 +28,12 @@ PROMOTIONS = (0, 64, 128, 256)
 PLACEHOLDER = re.compile(r"\{(\w*)\}")  # in a launch's entry
 COMPILERS = ("nvrtc", "nvcc")  # for NVIDIA's targets; the first is the default
 UNVERIFIED = "unverified"
+RESIDENT_BLOCKS = "resident_blocks()"  # the variable behind `resident_blocks`
+
+
+def type_size_variable(index: int) -> str:
+    """Return the variable behind one of the C++ `sizeof`s in a launch's `shared`."""
+    return f"sizeof({index})"
 
 
 def describe(values: Mapping[str, Value]) -> str:
@@ -91,6 +97,7 @@ class Tensor:
     when: Expr | None
     batched: bool = False  # a Python call may leave out the first axis
     may_alias: tuple[str, ...] = ()  # the inputs that a caller may pass again as this output
+    rows: Expr | None = None  # of partial sums: how many a config writes. `shape` begins with the most that any does.
 
 
 @dataclass(frozen=True)
@@ -198,6 +205,8 @@ class Launch:
     constants: Mapping[str, str]  # __constant__ symbol to tensor
     pdl: bool
     when: Expr | None
+    cooperative: bool = False
+    sized_types: tuple[str, ...] = ()  # the C++ types whose sizes `shared` uses, with {NAME} as in `entry`
 
     @cached_property
     def named_structs(self) -> tuple[tuple[int, StructArg], ...]:
@@ -233,6 +242,18 @@ class Variant:
     cost: Expr | None = None  # estimated microseconds
     summation: Summation | None = None
     compiler: str = COMPILERS[0]
+    partial_sums: Mapping[str, Expr] = field(default_factory=dict)  # the rows that it writes of each such output
+    uses_resident_blocks: bool = False
+
+    @cached_property
+    def resident_launches(self) -> tuple[Launch, ...]:
+        """Return the launches that `resident_blocks` describes: the cooperative ones, or all if there are none."""
+        return tuple(launch for launch in self.launches if launch.cooperative) or self.launches
+
+    @cached_property
+    def needs_cubins(self) -> bool:
+        """Return whether its plans depend on what only the compiler knows."""
+        return self.uses_resident_blocks or any(launch.sized_types for launch in self.launches)
 
 
 @dataclass(frozen=True, eq=False)

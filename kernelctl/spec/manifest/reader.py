@@ -29,8 +29,9 @@ from kernelctl.spec.manifest.model import (
     Tolerance,
     Variant,
 )
+from kernelctl.spec.manifest.partial_sums import VariantParams, params_in, read_rows
 from kernelctl.spec.manifest.scalar_reader import read_scalar, with_allowed_values
-from kernelctl.spec.manifest.variant_reader import read_reference, read_variant
+from kernelctl.spec.manifest.variant_reader import read_params, read_reference, read_variant
 
 FILE_NAME = "kernel.yaml"
 _ROLES: tuple[Role, ...] = ("in", "out", "inout")
@@ -82,8 +83,9 @@ def read_manifest(document: DocValue, folder: Path | None) -> Manifest:
         key = problem[claim_name(name, item, taken)] = _problem_key(item, names)
         names.declare(name, key.choices or (0,))
 
+    params = {name: read_params(item) for name, item in fields["variants"].named().items()}
     tensors = {
-        claim_name(name, item, taken): _tensor(item, names, problem, folder)
+        claim_name(name, item, taken): _tensor(item, names, problem, params, folder)
         for name, item in fields["tensors"].named().items()
     }
     tensors = {name: _with_may_alias(tensors[name], item, tensors) for name, item in fields["tensors"].named().items()}
@@ -198,13 +200,21 @@ def _long_form(item: DocValue) -> DocValue:
     return item if isinstance(item.value, dict) else item.holding({"type": item.value})
 
 
-def _tensor(item: DocValue, names: SymbolTable, problem: dict[str, ProblemKey], folder: Path | None) -> Tensor:
+def _tensor(
+    item: DocValue, names: SymbolTable, problem: dict[str, ProblemKey], params: VariantParams, folder: Path | None
+) -> Tensor:
     fields = _long_form(item).fields(["type"], _TENSOR_KEYS)
     declared = fields["type"] if isinstance(item.value, dict) else item
     parts = _TENSOR.fullmatch(declared.text())
     if not parts:
         raise declared.expected("a tensor such as `in f32[m, n]`")
-    shape = names.parse_list(declared.holding(parts[3].strip() or None))
+    role, dtype = (
+        declared.holding(parts[1]).choice(_ROLES, "role"),
+        read_dtype(declared.holding(parts[2]), names, problem),
+    )
+    shape, rows = _shape(declared.holding(parts[3].strip() or None), names, params)
+    if rows and (role != "out" or dtype.text == "bool" or fields.keys() & {"strides", "batched", "may_alias"}):
+        raise declared.error("a size that depends on a param is for partial sums: a contiguous `out` tensor of numbers")
     strides = (Stride(),) * len(shape)
     if "strides" in fields:
         strides = tuple(_stride(at, tree, names) for at, tree in syntax_list(fields["strides"]))
@@ -215,15 +225,30 @@ def _tensor(item: DocValue, names: SymbolTable, problem: dict[str, ProblemKey], 
     if batched and not (shape and strides[0].is_free):
         raise fields["batched"].error("the first axis must have a stride of `any`")
     return Tensor(
-        role=declared.holding(parts[1]).choice(_ROLES, "role"),
-        dtype=read_dtype(declared.holding(parts[2]), names, problem),
+        role=role,
+        dtype=dtype,
         shape=shape,
         strides=strides,
         align=align,
         fill=_fill(fields["fill"], names, folder) if "fill" in fields else None,
         when=names.parse(fields["when"]) if "when" in fields else None,
         batched=batched,
+        rows=rows,
     )
+
+
+def _shape(item: DocValue, names: SymbolTable, params: VariantParams) -> tuple[tuple[Expr, ...], Expr | None]:
+    """Return the shape that callers see, and the first extent as it is written if that depends on params."""
+    shape, rows = [], None
+    for axis, (place, tree) in enumerate(syntax_list(item)):
+        if not (used := params_in(tree, names, params)):
+            shape.append(names.convert(place, tree))
+        elif axis:
+            raise place.error(f"only the first extent can depend on a param, as this one does on {used[0]}")
+        else:
+            rows, largest = read_rows(place, tree, names, params)
+            shape.append(largest)
+    return tuple(shape), rows
 
 
 def _with_may_alias(tensor: Tensor, item: DocValue, tensors: dict[str, Tensor]) -> Tensor:

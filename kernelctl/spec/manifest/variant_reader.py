@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 from kernelctl.errors import InputError
@@ -21,6 +22,7 @@ from kernelctl.spec.manifest.interface import (
 from kernelctl.spec.manifest.launch_reader import LAUNCH_KEYS, LaunchReader
 from kernelctl.spec.manifest.model import (
     COMPILERS,
+    RESIDENT_BLOCKS,
     Arg,
     MapArg,
     Param,
@@ -46,7 +48,14 @@ _VARIANT_KEYS = [
 def read_variant(name: str, item: DocValue, interface: KernelInterface) -> Variant:
     """Return one entry of `variants`."""
     with _naming_user(item):
-        return _VariantReader(item.fields(optional=_VARIANT_KEYS), interface, interface.tensors).variant(name)
+        variant = _VariantReader(item.fields(optional=_VARIANT_KEYS), interface, interface.tensors).variant(name)
+    return replace(variant, partial_sums={key: each.rows for key, each in interface.tensors.items() if each.rows})
+
+
+def read_params(item: DocValue) -> dict[str, Param]:
+    """Return the params of one entry of `variants`."""
+    with _naming_user(item):
+        return {name: _param(each) for name, each in item.fields(optional=_VARIANT_KEYS)["params"].named().items()}
 
 
 def read_reference(item: DocValue, interface: KernelInterface) -> Variant:
@@ -81,6 +90,8 @@ class _VariantReader:
             names.declare(name)
         if "target" not in names:  # a kernel's own use of the name comes first
             names.declare("target", list(all_targets()), variable=TARGET)
+        if "resident_blocks" not in names and "resident_blocks" not in fields["let"].named():
+            names.declare("resident_blocks", variable=RESIDENT_BLOCKS)
         if "launches" not in fields:
             names.define("resident_clusters", self._resident_clusters)
         lets = {claim_name(name, item, taken): item for name, item in fields["let"].named().items()}
@@ -117,8 +128,14 @@ class _VariantReader:
         for expr in _launch_expressions(variant):
             if used := expr.node.variables.intersection(COST_NAMES):
                 raise fields.parent.error(f"in `{expr.text}`: only `cost` can use {min(used)}")
+        for expr in [*_before_residency(variant), *filter(None, [variant.cost])]:
+            if RESIDENT_BLOCKS in expr.node.variables:
+                raise fields.parent.error(
+                    f"in `{expr.text}`: only `grid`, `args` and `workspaces` can use resident_blocks"
+                )
         self._check_size(variant)
-        return variant
+        is_used = any(RESIDENT_BLOCKS in expr.node.variables for expr in _launch_expressions(variant))
+        return replace(variant, uses_resident_blocks=is_used)
 
     def _check_size(self, variant: Variant) -> None:
         """Refuse a variant if the rules on its params alone leave too many combinations to hold."""
@@ -184,12 +201,18 @@ def _arg_expressions(args: tuple[Arg, ...]) -> list[Expr]:
     return found
 
 
-def _launch_expressions(variant: Variant) -> list[Expr]:
+def _before_residency(variant: Variant) -> list[Expr]:
+    """Return the expressions that are evaluated before it is known how many blocks are resident."""
     found = [rule.condition for rule in (*variant.require, *variant.consider)]
-    found += [workspace.size for workspace in variant.workspaces.values()]
     for launch in variant.launches:
-        found += [*launch.grid, *launch.block, *launch.cluster, launch.shared, *_arg_expressions(launch.args)]
-        found += [launch.when] if launch.when else []
+        found += [*launch.block, *launch.cluster, launch.shared, *filter(None, [launch.when])]
+    return found
+
+
+def _launch_expressions(variant: Variant) -> list[Expr]:
+    found = [*_before_residency(variant), *(workspace.size for workspace in variant.workspaces.values())]
+    for launch in variant.launches:
+        found += [*launch.grid, *_arg_expressions(launch.args)]
     return found
 
 

@@ -1,0 +1,2 @@
+def total(x):
+    return {"sums": x.sum(dtype="f8")}

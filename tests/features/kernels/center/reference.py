@@ -1,0 +1,2 @@
+def center(x):
+    return {"y": x - x.mean(dtype="f8")}
