@@ -65,6 +65,10 @@ template <bool, class T = void> using enable_if_t = T;
 template <bool, class T, class> struct conditional { using type = T; };
 template <bool B, class T, class F> using conditional_t = typename conditional<B, T, F>::type;
 template <class> struct complex {};
+template <class T, T> struct integral_constant {};
+template <bool B> using bool_constant = integral_constant<bool, B>;
+using true_type = bool_constant<true>;
+using false_type = bool_constant<false>;
 #define TRAIT(name) \
     template <class...> struct name { static constexpr bool value = true; }; \
     template <class...> constexpr bool name##_v = true;

@@ -79,6 +79,10 @@ class CudaSource:
         names = self._reported(r"'([A-Za-z]\w*)' is not defined, evaluates to 0", self._unit.main)
         return [name for name in names if not self._is_tested(name, self._unit.main)]
 
+    def missing_headers(self) -> list[str]:
+        """Return the headers that were not found, which include those of the system and the toolkit."""
+        return self._reported(r"'(.+)' file not found.*")
+
     def is_used_as_value(self, name: str) -> bool:
         """Return whether the source uses a name that it does not declare as a value, not as a type or a function."""
         if name in self._reported(r"(?:unknown type name|no template named) '(\w+)'.*"):

@@ -23,6 +23,7 @@ from kernelctl.files import KERNELS
 _PRELUDE = str(Path(__file__).with_name("prelude.h"))
 _OPTIONS = [
     *("-x", "cuda", "--cuda-host-only", "-nocudainc", "-nocudalib", "-nostdinc", "-std=c++20", "-include", _PRELUDE),
+    *("-Xclang", "-fno-recovery-ast"),  # recovering from errors crashes libclang on some templates
     *("-ferror-limit=0", "-fno-spell-checking", "-Wno-everything", "-Wundef", "-D__CUDA_ARCH__=900"),
 ]
 _KEEP_GOING = 0x200  # CXTranslationUnit_KeepGoing: a missing header is not fatal

@@ -1,6 +1,7 @@
 """This module drafts a kernel's `args`, with the tensors, sizes and scalars that they need."""
 
 import keyword
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.scalar_types import FLOAT_TYPES, SCALAR_TYPES, VECTOR_TYPES
 
 _COMPLEX = {"c64": "float2", "c128": "double2"}  # as they are passed by value
+_TAG = re.compile(r"(std::)?(integral|bool)_constant\b")  # an empty struct, which takes one byte
 _NULL = ("nullptr", "NULL", "0")
 
 
@@ -83,6 +85,8 @@ class Arguments:
             return name
         if parameter.stars and parameter.default and value and text_of(value) in _NULL:
             return "u64(0)"
+        if _TAG.match(parameter.type) and not parameter.stars:
+            return "u8(0)"
         if parameter.stars == 1:
             return self._tensor(parameter)
         if not parameter.stars and parameter.members:

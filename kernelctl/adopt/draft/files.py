@@ -54,6 +54,8 @@ class Draft:
         sizes = self._arguments.sizes
         is_flat = len(sizes) == 1 and all(sum(each in sizes for each in shape) < 2 for shape in self._shapes.values())
         usual = 1 << 20 if is_flat and len(self._launch.grid) == 1 else 1024
+        if len(sizes) > 3 or any(re.search(rf"\b{a} \* {b}\b", str(self._launch.grid)) for a in sizes for b in sizes):
+            usual = 32
         return {name: usual if value is None or value < 0 else value for name, value in sizes.items()}
 
     def files(self, name: str, source: Path, folder: Path) -> dict[str, str]:

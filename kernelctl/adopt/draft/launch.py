@@ -9,13 +9,14 @@ from kernelctl.adopt.cuda.launches import Use
 from kernelctl.adopt.cuda.pointers import KernelBody
 from kernelctl.adopt.cuda.signature import DTYPES, CudaSignature
 from kernelctl.adopt.cuda.source import CudaSource
-from kernelctl.adopt.cuda.tokens import Tokens, split
+from kernelctl.adopt.cuda.tokens import Tokens, split, text_of
 from kernelctl.adopt.draft.arguments import Arguments
 from kernelctl.adopt.draft.tunables import BLOCK_EXTENT, Tunable, Tunables
 from kernelctl.spec import dtypes
 
 _AXES = "xyz"
 _THREADS = (256, 128, 512, 1024)
+_SIDE = 16
 _SHARED_GUESS = "16384"
 
 
@@ -29,6 +30,7 @@ class Launch:
         self._use = next((use for use in tunables.uses if use.configuration), Use([], [], [], []))
         self._names = {name: name for name in tunables.params} | tunables.aliases
         self._names |= {key[0]: size for key, size in arguments.size_passed_as.items() if len(key) == 1}
+        self._block_names: list[str] = []  # of the launcher, that have become params
         self._part = ""  # being translated, which decides what an unknown name becomes
         bounds = split(source.lex(kernel.launch_bounds or ""))
         self._most_threads = self._translated(bounds[0]) if bounds else None
@@ -97,12 +99,19 @@ class Launch:
         if tree and not (threads and is_tunable and self._use.definition(name)):
             return tree
         if self._part == "block":
-            self._names[name] = self._block_param("x") or self._add_block_param(name, threads or _THREADS[0])
+            named = None if self._block_names else self._block_param("x")
+            self._names[name] = named or self._add_block_param(name, threads or self._usual_extent(name))
+            self._block_names.append(name)
         elif self._part == "grid" or (self._part and not definition):
             self._names[name] = self._arguments.add_size(name)
         else:
             raise Untranslatable
         return ast.Name(self._names[name])
+
+    def _usual_extent(self, name: str) -> int:
+        """Return a value for a name in the block: a whole block's threads, or a side if the block has several."""
+        extents = [text_of(each) for each in self._dimensions(self._use.configuration[1]) if each != ["1"]]
+        return _SIDE if (len(extents) > 1 and name in extents) or "sqrt" in name else _THREADS[0]
 
     def _size_of(self, spelled: str) -> ast.expr:
         spelled = self._tunables.types.get(spelled, spelled)
@@ -137,7 +146,7 @@ class Launch:
         if self._most_threads:
             return [ast.unparse(self._most_threads)]
         if self._body.has("threadIdx", ".", "y"):
-            return ["16", "16"]
+            return [str(_SIDE)] * 2
         return [self._add_block_param("THREADS", _THREADS[0]) if self._body.has("blockDim") else str(_THREADS[0])]
 
     def _usual_grid(self) -> Iterator[str]:

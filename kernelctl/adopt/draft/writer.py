@@ -46,7 +46,12 @@ def write_draft(folder: Path, path: Path, entry: str | None, include: Sequence[P
 
     while True:
         source = CudaSource(text, path, settings.include)
-        draft = Draft(source, source.kernel(entry), settings)
+        try:
+            draft = Draft(source, source.kernel(entry), settings)
+        except InputError:  # a header that was not found may define the kernel, or a parameter's type
+            if any(_add_folder(settings, header, path) for header in source.missing_headers()):
+                continue
+            raise
         with tempfile.TemporaryDirectory() as scratch:
             write(draft, Path(scratch, name))
             fault = first_fault(Path(scratch, name), gpu, draft.problem)
@@ -81,11 +86,16 @@ def _supply(settings: BuildSettings, fault: str, source: CudaSource, path: Path)
             settings.undefined.append(name)
             return True
     elif header := _missing_header(fault):
-        folder = _folder_with(header, path.resolve())
-        if folder and folder not in settings.include:
-            settings.include.append(folder)
-            return True
+        return _add_folder(settings, header, path)
     return False
+
+
+def _add_folder(settings: BuildSettings, header: str, source: Path) -> bool:
+    """Add the project's folder that has a header, and return whether there was one to add."""
+    folder = _folder_with(header, source.resolve())
+    new = [folder] if folder and folder not in settings.include else []
+    settings.include += new
+    return bool(new)
 
 
 def _folder_with(header: str, source: Path) -> Path | None:
