@@ -118,6 +118,19 @@ def test_explicit_instances_give_values_and_functions():
     assert "y: out f64[n]" in Path("k/kernel.yaml").read_text()
 
 
+def test_shared_memory_may_be_a_struct_and_a_launch_may_go_through_a_variable():
+    _, variant = draft(f"""namespace lib {{
+        template <class T, int N, int PAD> struct Stages {{ T data[N + PAD]; }};
+        template <int DEPTH> __global__ void f(float* y) {BODY}
+        void run(float* y) {{
+            constexpr int kDepth = 3, kPad = 1;
+            auto* kernel = f<kDepth>;
+            size_t bytes = sizeof(Stages<half, kDepth, kPad>);
+            kernel<<<132, 128, bytes + 16>>>(y);
+        }} }}""")
+    assert (variant["grid"], variant["shared"]) == (132, "sizeof(lib::Stages<half, {DEPTH}, 1>) + 16")
+
+
 def test_default_arguments_need_nothing_from_the_caller():
     manifest, variant = draft(f"""__global__ void f(
         float* y, int n = 8, float eps = 1e-5f, const float* bias = nullptr, long step = 0,

@@ -96,6 +96,11 @@ class CudaSource:
         """Return what a struct's name or a global alias stands for, or None if the name is neither."""
         return self._declaration(self._unit.types[name]) if name in self._unit.types else None
 
+    def declares_beside(self, kernel: CudaSignature, type_name: str) -> bool:
+        """Return whether a kernel's own namespace declares a type."""
+        wanted = kernel.name.removesuffix(kernel.short_name) + type_name
+        return any(each.spelling == type_name and _qualified_name(each) == wanted for each in self._unit.declarations)
+
     def constant_arrays(self, kernel: CudaSignature) -> list[tuple[Declaration, int]]:
         """Return each `__constant__` variable that a kernel reads and the host must fill, with its length."""
         cursors = [self._variables[name] for name in self.names_used(kernel) if name in self._variables]

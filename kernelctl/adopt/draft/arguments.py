@@ -17,6 +17,7 @@ from kernelctl.spec.scalar_types import FLOAT_TYPES, SCALAR_TYPES, VECTOR_TYPES
 
 _COMPLEX = {"c64": "float2", "c128": "double2"}  # as they are passed by value
 _TAG = re.compile(r"(std::)?(integral|bool)_constant\b")  # an empty struct, which takes one byte
+_OUTPUT_MAP = re.compile(r"[CDO]$|(^|_)[cdo](_|$)|[Oo]ut")
 _NULL = ("nullptr", "NULL", "0")
 
 
@@ -54,6 +55,9 @@ class Arguments:
             for index, each in enumerate(kernel.parameters)
         ]
         self.constants = {each.name: self._constant(each, length) for each, length in source.constant_arrays(kernel)}
+        if self.tensor_maps and all(each.role == "in" for each in self.tensors.values()):
+            last = next((name for name in self.tensor_maps if _OUTPUT_MAP.search(name)), [*self.tensor_maps][-1])
+            self.tensors[self.tensor_maps[last]].role = "out"
         if all(each.role == "in" for each in self.tensors.values()):
             raise InputError(f"{kernel.name} has no pointer that it may write through, so it has no output to check")
 

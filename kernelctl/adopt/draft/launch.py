@@ -11,7 +11,7 @@ from kernelctl.adopt.cuda.signature import DTYPES, CudaSignature
 from kernelctl.adopt.cuda.source import CudaSource
 from kernelctl.adopt.cuda.tokens import Tokens, split, text_of
 from kernelctl.adopt.draft.arguments import Arguments
-from kernelctl.adopt.draft.tunables import BLOCK_EXTENT, Tunable, Tunables
+from kernelctl.adopt.draft.tunables import BLOCK_EXTENT, Tunable, Tunables, evaluate
 from kernelctl.spec import dtypes
 
 _AXES = "xyz"
@@ -27,6 +27,7 @@ class Launch:
         self, source: CudaSource, kernel: CudaSignature, body: KernelBody, tunables: Tunables, arguments: Arguments
     ) -> None:
         self._source, self._body, self._tunables, self._arguments = source, body, tunables, arguments
+        self._kernel = kernel
         self._use = next((use for use in tunables.uses if use.configuration), Use([], [], [], []))
         self._names = {name: name for name in tunables.params} | tunables.aliases
         self._names |= {key[0]: size for key, size in arguments.size_passed_as.items() if len(key) == 1}
@@ -116,9 +117,23 @@ class Launch:
     def _size_of(self, spelled: str) -> ast.expr:
         spelled = self._tunables.types.get(spelled, spelled)
         known = self._source.type_named(spelled)
-        if (dtype := DTYPES.get(known.type if known else spelled)) not in dtypes.DTYPES:
+        if (dtype := DTYPES.get(known.type if known else spelled)) in dtypes.DTYPES:
+            return ast.Constant(dtypes.DTYPES[dtype].size)
+        name, *rest = self._source.lex(spelled) or [""]
+        if self._part != "shared" or not self._source.type_named(name):
             raise Untranslatable
-        return ast.Constant(dtypes.DTYPES[dtype].size)
+        # The compiler measures a struct, which is named from outside the kernel's namespace.
+        scope = self._kernel.name.removesuffix(self._kernel.short_name) * self._source.declares_beside(
+            self._kernel, name
+        )
+        return ast.Name(f"sizeof({scope}{text_of([name, *map(self._in_type, rest)])})")
+
+    def _in_type(self, word: str) -> str:
+        """Return a word of a type as the manifest writes it: a param in braces, and a constant as its value."""
+        if self._names.get(word) in self._tunables.params:
+            return f"{{{self._names[word]}}}"
+        value = evaluate([word], self._source, self._use) if word.isidentifier() else None
+        return self._tunables.types.get(word, word) if value is None else str(value)
 
     def _block_param(self, axis: str) -> str | None:
         """Return the param that `__launch_bounds__` or its own name makes the block's extent on an axis."""

@@ -48,8 +48,11 @@ def draft_tunables(source: CudaSource, kernel: CudaSignature, undefined: Sequenc
     for name, found in source.tunables(kernel).items():
         if found.is_default or _SHAPES_THE_WORK.search(name):
             params[name] = Tunable([found.value])
+    in_code = set(source.body(kernel))  # a name that is also used there has no value, which the compiler reports
     params |= {
-        name: Tunable([0], comment="only an #if reads it") for name in source.unset_switches() if name not in params
+        name: Tunable([0], comment="only an #if reads it")
+        for name in source.unset_switches()
+        if name not in {*params, *in_code}
     }
     params = {name: each for name, each in params.items() if not header_defining(name)}
     tunables = Tunables(params, find_uses(source, kernel, params))
