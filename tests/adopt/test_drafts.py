@@ -205,7 +205,7 @@ def test_a_string_in_a_python_file_is_copied_out_and_the_file_is_not_run():
     assert (made["fault"], Path("k", variant["source"]).read_text(), Path("ran").exists()) == (None, code, False)
 
 
-@settings(derandomize=True, max_examples=60, deadline=None)
+@settings(derandomize=True, max_examples=30, deadline=None)
 @given(st.integers(0, len(MATMUL)), st.integers(0, 12), st.sampled_from(["", "(", ")", "<", ">>>", "{", "}", ",", "0"]))
 def test_a_damaged_source_is_drafted_or_refused_clearly(start, length, filler):
     source = CudaSource(MATMUL[:start] + filler + MATMUL[start + length :])

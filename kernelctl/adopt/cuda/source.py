@@ -10,7 +10,7 @@ from pathlib import Path
 from clang.cindex import Cursor, CursorKind, TypeKind
 
 from kernelctl.adopt.cuda.signature import DTYPES, Constant, CudaSignature, Declaration
-from kernelctl.adopt.cuda.tokens import Tokens, expand, integer, split, text_of
+from kernelctl.adopt.cuda.tokens import Tokens, closing, expand, integer, split, text_of
 from kernelctl.adopt.cuda.translation_unit import TranslationUnit, children, file_of, is_invalid
 from kernelctl.compiler.sources import MAX_FILE_BYTES
 from kernelctl.errors import InputError, unknown
@@ -190,6 +190,8 @@ class CudaSource:
 
     def _declaration(self, cursor: Cursor) -> Declaration:
         code = self._unit.code(cursor)
+        if cursor.kind == CursorKind.PARM_DECL and (rest := self._unit.code_after(cursor, 64))[:1] == ["="]:
+            code += split(rest[: closing(["(", *rest], 0) - 1])[0]  # libclang leaves out a default that has an error
         equals = code.index("=") if "=" in code else len(code)
         name, default = cursor.spelling, text_of(code[equals + 1 :]) or None
         if cursor.kind in _TYPE_PARAMETERS:
@@ -202,9 +204,12 @@ class CudaSource:
             stars, element = stars + 1, known.get_pointee() if known.kind == TypeKind.POINTER else known.element_type
         record = known.get_declaration()
         if is_invalid(cursor) or (record.kind != CursorKind.STRUCT_DECL and is_invalid(element.get_declaration())):
-            written = [word for word in self.expanded(code[:equals]) if word != name]
+            written = [word for word in self.expanded(code[:equals]) if word not in (name, "typedef")]
             spelled = " ".join(_QUALIFIER.sub("", text_of([word for word in written if word != "*"])).split())
-            return Declaration(name, spelled, written.count("*"), "const" in " ".join(written).split("*")[0], default)
+            # An error in a default argument also makes a parameter invalid, although its type is known.
+            named = (cursor.kind == CursorKind.PARM_DECL and self.type_named(spelled)) or Declaration("", spelled)
+            is_const = "const" in " ".join(written).partition("*")[0].split()
+            return Declaration(name, named.type, named.stars + written.count("*"), is_const, default, named.members)
         if record.kind == CursorKind.ENUM_DECL and cursor.kind != CursorKind.TEMPLATE_NON_TYPE_PARAMETER:
             known = record.enum_type.get_canonical()
         spelled = " ".join(_QUALIFIER.sub("", known.spelling).split())

@@ -82,6 +82,12 @@ class TranslationUnit:
         """Return the tokens of a declaration that reach the compiler, with its macros not expanded."""
         return [token.text for token in self._tokens_in(cursor) if token.is_code]
 
+    def code_after(self, cursor: Cursor, count: int) -> list[str]:
+        """Return up to `count` of the tokens that follow a declaration."""
+        tokens = self._tokens_of(file_of(cursor))
+        start = bisect_left(tokens, (cursor.extent.end.offset,))
+        return [token.text for token in tokens[start : start + count] if token.is_code]
+
     def file_code(self, file: str) -> list[str]:
         """Return the tokens of a whole file that reach the compiler, with its macros not expanded."""
         return [token.text for token in self._tokens_of(file) if token.is_code]
