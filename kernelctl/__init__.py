@@ -11,14 +11,36 @@ from kernelctl.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from kernelctl import ops
+    from kernelctl.api.define import define
+    from kernelctl.api.results import TuneResults
+    from kernelctl.api.tune_kernel import tune
     from kernelctl.runtime.kernel import Kernel
     from kernelctl.runtime.loading import load
     from kernelctl.tuner.cost.waves import pick_by_waves
 
-__all__ = ["DriverError", "InputError", "Kernel", "KernelctlError", "MachineError", "load", "ops", "pick_by_waves"]
+__all__ = [
+    "DriverError",
+    "InputError",
+    "Kernel",
+    "KernelctlError",
+    "MachineError",
+    "TuneResults",
+    "define",
+    "load",
+    "ops",
+    "pick_by_waves",
+    "tune",
+]
 
 # Each compiler process imports this package, and needs none of these.
-_HOMES = {"Kernel": "runtime.kernel", "load": "runtime.loading", "pick_by_waves": "tuner.cost.waves"}
+_HOMES = {
+    "Kernel": "runtime.kernel",
+    "TuneResults": "api.results",
+    "define": "api.define",
+    "tune": "api.tune_kernel",
+    "load": "runtime.loading",
+    "pick_by_waves": "tuner.cost.waves",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -17,7 +17,7 @@ from kernelctl.measure.runner_pool import RunnerPool
 from kernelctl.spec.manifest.model import Manifest
 from kernelctl.spec.tables.folders import folder_to_write, table_folders
 from kernelctl.spec.target import GpuModel
-from kernelctl.spec.workload import resolve_kernels, resolve_tasks
+from kernelctl.spec.workload import Task, resolve_kernels, resolve_tasks
 from kernelctl.threads import parallel_all
 from kernelctl.tuner.context import TuneContext
 from kernelctl.tuner.evaluators.base import Backend
@@ -59,19 +59,24 @@ def tune(
     problems: Sequence[str] = (),
     options: TuneOptions | None = None,
     progress: Progress | None = None,
+    resolved: tuple[list[Manifest], list[Task]] | None = None,
 ) -> list[TuneRun]:
     """Find the best config for each problem, and merge it into the tables. Return a run for each model of GPU.
 
     A subject is a kernel or a workload. A kernel takes its problems from `problems`, such as ["m=1,16", "n=4096"].
-    Only a cluster can have several models of GPU.
+    Only a cluster can have several models of GPU. `resolved` has the kernels of a `stale` run and the tasks of any
+    other, if the caller has made them from the subjects itself.
     """
     started, options, progress = time.monotonic(), options or TuneOptions(), progress or Progress()
     budget = None if options.budget is None else Budget.parse(options.budget, started, options.jobs)
     _check(subjects, problems, options, budget)
     folder = folder_to_write(options.tables)
     folders = [folder, *table_folders(to_create=folder)]
-    manifests = resolve_kernels(subjects, table_folders([folder])) if options.stale else []
-    tasks = [] if options.stale else resolve_tasks(subjects, problems)
+    manifests, tasks = resolved or (
+        (resolve_kernels(subjects, table_folders([folder])), [])
+        if options.stale
+        else ([], resolve_tasks(subjects, problems))
+    )
     named = named_gpu(options.target, options.gpu, folders)
 
     with ExitStack() as stack:

@@ -27,6 +27,7 @@ _MODULES = {
     "lookup": "lookup",
     "replay": "replay",
     "report": "report",
+    "run": "run",
     "schema": "schema",
     "tune": "tune",
     "workload": "workload",

@@ -12,10 +12,11 @@ from kernelctl.bench.results import machine_of, peer_times, results_of
 from kernelctl.bench.results_reader import read_machine, read_run
 from kernelctl.cli import compile_options, options
 from kernelctl.cli.baseline import gate_options, open_gate
-from kernelctl.cli.output import microseconds, note, print_json, print_table, rate, say, speed_up
+from kernelctl.cli.output import note, print_json, print_table, say
 from kernelctl.cli.report_sections import gate_section, show
 from kernelctl.errors import KernelctlError
 from kernelctl.measure.local_runner import LocalRunner
+from kernelctl.report.figures import microseconds, rate, speed_up
 from kernelctl.runtime.kernel_store import JitStore
 from kernelctl.spec.document import DocValue
 from kernelctl.spec.manifest.model import Manifest, describe

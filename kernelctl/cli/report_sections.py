@@ -6,7 +6,8 @@ from pathlib import Path
 
 from kernelctl.bench.regression_gate import Change, RegressionGate, TimeChange
 from kernelctl.bench.results_reader import Measurement, Run, in_model_score, live_over_recorded, mean_speed_up
-from kernelctl.cli.output import microseconds, print_table, rate, say, speed_up
+from kernelctl.cli.output import print_table, say
+from kernelctl.report.figures import microseconds, rate, speed_up
 from kernelctl.report.journal_summary import Trial, failures, param_sensitivities, read_trials
 from kernelctl.report.labels import ProblemLabels, by_kernel
 from kernelctl.report.page import Chart, Section, Table, one_line

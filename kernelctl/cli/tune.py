@@ -5,14 +5,14 @@ from typing import Any
 
 import click
 
+from kernelctl.api.failures import describe_failures, describe_findings, raise_unless_tuned, runs_to_json
+from kernelctl.api.progress_bar import ProgressBar
 from kernelctl.api.tune import tune
 from kernelctl.cli import compile_options, options
 from kernelctl.cli.numbers import Count, Number
-from kernelctl.cli.output import note, print_json
-from kernelctl.cli.tune_display import Display, describe_failures, describe_findings, summarise
-from kernelctl.errors import KernelctlError
+from kernelctl.cli.output import console, note, print_json
+from kernelctl.cli.tune_display import summarise
 from kernelctl.measure.local_runner import DEADLINE
-from kernelctl.tuner.job import OUT_OF_TIME
 from kernelctl.tuner.options import TuneOptions
 
 
@@ -82,22 +82,15 @@ def command(
     before it is timed.
     """
     settings = TuneOptions(gpu=gpu_name, **given)
-    with Display() as display:
-        runs = tune(subjects, values, settings, display)
+    with ProgressBar(console(stderr=True), note) as bar:
+        runs = tune(subjects, values, settings, bar)
     if as_json:
-        first, *others = (run.to_json() for run in runs)
-        print_json(first | ({"other_gpus": others} if others else {}))
+        print_json(runs_to_json(runs))
     else:
         for run in runs:
             summarise(run)
-    results = [result for run in runs for result in run.results]
-    for line in describe_failures(results):
+    for line in describe_failures(runs):
         note(line)
-    for line in (line for run in runs for table in run.tables for line in describe_findings(table)):
+    for line in (line for run in runs for table in run.tables for line in describe_findings(run, table)):
         note(line, "yellow")
-    if failed := [str(result) for result in results if result.status == "failed"]:
-        raise KernelctlError(f"no config works for {', '.join(failed)}" + " within the budget" * bool(settings.budget))
-    if late := sum(result.reason == OUT_OF_TIME for result in results):
-        raise KernelctlError(
-            f"--budget {settings.budget} ran out with {late} of {len(results)} problem(s) left untuned"
-        )
+    raise_unless_tuned(runs)

@@ -9,7 +9,7 @@ import os
 import re
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -48,6 +48,7 @@ class Snapshot:
     text: bytes
     headers: dict[str, bytes]
     hash: str  # also covers the toolkit's headers that they include
+    paths: Mapping[str, Path] = field(default_factory=dict)  # of the files that were read from the disk, by name
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,8 @@ class _SnapshotBuilder:
 
         hashes = [f"{name} {digest(text)}" for name, text in sorted(self._files.items())]
         hashes += sorted(_toolkit_hash(header, self._search.toolkit) for header in self._toolkit_headers)
-        return Snapshot(main, self._files.pop(main), self._files, digest(os.fsencode("\n".join(hashes))))
+        paths = {name: path for path, name in self._names.items()}
+        return Snapshot(main, self._files.pop(main), self._files, digest(os.fsencode("\n".join(hashes))), paths)
 
     def _add(self, path: Path) -> str:
         """Queue a file to be read, if it is new, and return its name in the snapshot."""

@@ -29,6 +29,12 @@ def encode(values: Array, dtype: DType) -> Array:
     return np.asarray(values).astype(_narrow_float(dtype)).view(dtype.storage)
 
 
+def rounded(values: Array, dtype: DType) -> Array:
+    """Return values in the NumPy type that holds exactly a tensor's elements, which is ml_dtypes's for bf16 and FP8."""
+    stored = encode(values, dtype)
+    return stored.view(_narrow_float(dtype)) if dtype.name in _NARROW_FLOATS else stored
+
+
 def strided(storage: Array, layout: Layout) -> Array:
     """Return a view of the tensor within the flat array of its span."""
     strides = [stride * storage.itemsize for stride in layout.strides]

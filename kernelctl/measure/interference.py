@@ -12,6 +12,7 @@ MAX_DRIFT = 1.08  # of the control; the power limit moves it by 1%, and a proces
 INTERVAL = 0.2  # seconds between controls, while nothing looks amiss
 PAUSES = (0.05, 0.15, 0.4)  # seconds of waiting for a disturbance to pass
 ATTEMPTS = 3
+OPEN_ELSEWHERE = "another process has this GPU open"
 MAX_LOST_SECONDS, MAX_LOST_SHARE = 5.0, 0.25  # a run may lose this long to disturbances, plus this share of its time
 
 
@@ -78,7 +79,7 @@ class InterferenceMonitor:
         self._last_control, self._fastest = time.monotonic(), min(self._fastest, *state.control)
         has_drifted = statistics.fmean(state.control) > MAX_DRIFT * self._fastest
         if state.other_processes:
-            self._warn_once("another process has this GPU open")
+            self._warn_once(OPEN_ELSEWHERE)
         if state.throttles:
             self._trouble = f"the GPU is throttled by {' and '.join(state.throttles)}"
         elif has_drifted and state.other_processes:

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar, cast
 from kernelctl.device.context import DeviceInfo
 from kernelctl.device.failures import FailureKind, classify
 from kernelctl.errors import DriverError, InputError, MachineError, during
+from kernelctl.measure.case_data import CaseArrays, arrays_for
 from kernelctl.measure.devices import DeviceCounter, open_gpu_worker
 from kernelctl.measure.gpu_lock import gpu_lock
 from kernelctl.measure.interference import InterferenceMonitor
@@ -96,6 +97,7 @@ class LocalRunner:
         self._monitor = InterferenceMonitor(self._read_gpu_state, warn)
         self.log = self._monitor.log
         self.precompiled: Precompiled = {}
+        self.sent_arrays: CaseArrays | None = None  # of a case whose caller is on another machine
         self._held = ExitStack()
         self._has_lock = self._is_closed = self._has_crashed = False
         self._loaded: Case | None = None
@@ -148,7 +150,7 @@ class LocalRunner:
         self, case: Case, compiled: CompiledConfig, smaller_case: Case, smaller_compiled: CompiledConfig
     ) -> Fault | None:
         """Return a fault unless the rows of the smaller batch have the same bits as the first rows of the larger."""
-        for draw in range(self._set_up("load_rows", case, smaller_case)):
+        for draw in range(self._set_up("load_rows", case, smaller_case, self._arrays(case).inputs)):
             if fault := self._call("compare_rows", compiled, smaller_compiled, draw):
                 return cast("Fault", fault)
         return None
@@ -247,8 +249,11 @@ class LocalRunner:
     def _load(self, case: Case, for_timing: bool = True) -> None:
         """Have the worker make the case's inputs and reference, unless it already holds them."""
         if not (self._loaded is case and self._worker.running and (self._can_time or not for_timing)):
-            self._set_up("load", case, self.precompiled, for_timing)
+            self._set_up("load", case, self.precompiled, for_timing, self._arrays(case))
             self._loaded, self._can_time = case, for_timing
+
+    def _arrays(self, case: Case) -> CaseArrays:
+        return self.sent_arrays or arrays_for(case)
 
     def _set_up(self, method: str, case: Case, *args: object) -> Any:
         """Call a method that replaces the worker's case. No config runs in it, so a failure is an error."""

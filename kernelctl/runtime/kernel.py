@@ -4,8 +4,9 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from kernelctl.compiler.cubin import Cubin
@@ -41,8 +42,9 @@ _CheckedBuffers = tuple[CheckedCall, dict[str, int], tuple[int, ...]]
 class Kernel:
     """A `Kernel` is called with its tensors by name, and runs the best config for them. `kernelctl.load` makes one."""
 
-    def __init__(self, store: KernelStore, recorder: Recorder | None = None) -> None:
+    def __init__(self, store: KernelStore, recorder: Recorder | None = None, tables: Sequence[Path] = ()) -> None:
         self._store = store
+        self._tables = tables  # the folders that were named for it, if any
         self._recorder = recorder
         self._manifest = store.manifest
         self._calls: dict[tuple[Any, ...], CheckedCall] = {}
@@ -114,6 +116,13 @@ class Kernel:
             if self._custom_op is None:
                 self._custom_op = custom_op.register(self._manifest, lambda _: (self._manifest, self._run))
             return self._custom_op
+
+    def _use(self, store: KernelStore) -> None:
+        """Take configs from another store from now on. Graphs that were captured keep the configs that they have."""
+        with self._lock:
+            if store.manifest.document != self._manifest.document:
+                self._custom_op = None
+            self._store, self._manifest, self._calls, self._buffers = store, store.manifest, {}, {}
 
     def _run(self, arguments: dict[str, Any], stream: Any, workspace: Any, sms: int | None) -> Any:
         """Enqueue the kernel without torch's dispatcher, and add the outputs that it allocates to `arguments`.
@@ -245,6 +254,11 @@ def _remember(cache: dict[Any, T], key: object, value: T) -> T:
 
 _serials = itertools.count()
 _kernels: weakref.WeakValueDictionary[str, Kernel] = weakref.WeakValueDictionary()
+
+
+def live_kernels() -> list[Kernel]:
+    """Return the kernels that this process has loaded and still holds."""
+    return list(_kernels.values())
 
 
 @constant_when_traced

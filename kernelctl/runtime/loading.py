@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from kernelctl.errors import InputError
-from kernelctl.files import KERNELS, folders_in
+from kernelctl.files import KERNELS, expand_home, folders_in
 from kernelctl.runtime.bundle import Bundle
 from kernelctl.runtime.call_recorder import Recorder
 from kernelctl.runtime.kernel import Kernel
@@ -35,9 +35,12 @@ def load(
 
     `text` specialises a kernel that takes any, as an epilogue does a GEMM.
     """
-    store = open_store(kernel, [tables] if isinstance(tables, str | Path) else tables or [], bundle, text)
+    named = [tables] if isinstance(tables, str | Path) else tables or []
+    store = open_store(kernel, named, bundle, text)
     recording = os.environ.get("KERNELCTL_RECORD")
-    return Kernel(store, Recorder(recording, kernel) if recording else None)
+    return Kernel(
+        store, Recorder(recording, kernel) if recording else None, [expand_home(each).absolute() for each in named]
+    )
 
 
 @cache

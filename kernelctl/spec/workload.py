@@ -57,7 +57,7 @@ def resolve_tasks(subjects: Sequence[str], options: Sequence[str] = ()) -> list[
     load: Loader = cache(load_manifest)
     tasks: list[Task] = []
     for subject in subjects:
-        workload = _find_workload(subject)
+        workload = find_workload(subject)
         if workload and not (options and match(subject, built_in_kernels())):
             if options:
                 raise InputError(f"-p applies to kernels, and {subject} is a workload")
@@ -66,6 +66,11 @@ def resolve_tasks(subjects: Sequence[str], options: Sequence[str] = ()) -> list[
             manifest = load(find_manifest(subject).resolve())
             tasks += expand(manifest, parse_options(options), len(tasks))
     _check_names(task.manifest for task in tasks)
+    return distinct_tasks(tasks)
+
+
+def distinct_tasks(tasks: Iterable[Task]) -> list[Task]:
+    """Return the tasks without repeats, whose weights add up."""
     distinct: dict[tuple[object, ...], Task] = {}
     for task in tasks:
         key = (task.manifest.name, task.sms, task.size_range, *task.problem.values())
@@ -85,7 +90,7 @@ def resolve_kernels(
     load: Loader = cache(load_manifest)
     manifests = [] if subjects else list(known)
     for subject in subjects:
-        workload = None if match(subject, built_in_kernels()) else _find_workload(subject)
+        workload = None if match(subject, built_in_kernels()) else find_workload(subject)
         if workload:
             manifests += [task.manifest for task in _read_workload(workload, load)]
         else:
@@ -158,7 +163,7 @@ def expand(manifest: Manifest, item: DocValue, so_far: int = 0) -> list[Task]:
 
 
 @reading_input()
-def _find_workload(subject: str) -> Path | None:
+def find_workload(subject: str) -> Path | None:
     """Return the workload file that the subject names, or None if it names a kernel."""
     path = expand_home(subject)
     if path.name == FILE_NAME or (path / FILE_NAME).is_file():

@@ -88,6 +88,11 @@ def line(value: object) -> str:
     return yaml.dump(value, Dumper=_Dumper, default_flow_style=True, sort_keys=False, width=1 << 30).strip()
 
 
+def block(value: object) -> str:
+    """Return a document as YAML in block style, with each list or mapping of scalars on one line."""
+    return yaml.dump(value, Dumper=_Dumper, default_flow_style=None, sort_keys=False, width=120, allow_unicode=True)
+
+
 def pair(key: str, value: object) -> str:
     """Return `key: value` as one line of a block mapping."""
     return f"{scalar(key)}: {line(value) if isinstance(value, list | dict) else scalar(value)}"

@@ -9,6 +9,7 @@ from pathlib import Path
 from kernelctl.compiler.cubin import Cubin
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.errors import naming_file
+from kernelctl.measure.case_data import case_data_of
 from kernelctl.spec.manifest.hook_dependencies import hook_dependencies, verification_hooks
 from kernelctl.spec.manifest.model import Candidate, Manifest, Variant
 from kernelctl.spec.plan import IllegalConfig, make_plan, units_of
@@ -22,6 +23,8 @@ def verification_inputs(case: Case, pool: CompilerPool) -> list[object]:
     manifest = case.manifest
     parts: list[object] = [{key: value for key, value in manifest.document.items() if key.lower() in _JUDGING_KEYS}]
     parts += _python_inputs(manifest, pool)
+    if data := case_data_of(manifest):
+        parts.append(data.digest(case.problem))
     reference = manifest.reference
     if isinstance(reference, Candidate):
         with suppress(IllegalConfig):

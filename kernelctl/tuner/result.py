@@ -48,6 +48,7 @@ class TuneResult:
     )
     segments: Sequence[Entry] = ()
     checks: Sequence[ValidationPoint] = ()
+    failed_at: Mapping[Candidate, Case] = field(default_factory=dict)  # for a range, where each config failed
 
     def __str__(self) -> str:
         return str(replace(self.case, problem=as_written(self.case.problem, self.size_range)))

@@ -307,6 +307,11 @@ class FakeDriver:
         us = 55 if function.name == "sweep" else us * self.settings.speed
         self._enqueue(config.hStream, lambda: fake_kernels.run(launch), us)
 
+    def cuProfilerStart(self):
+        self._context()
+
+    cuProfilerStop = cuProfilerStart
+
     # Streams, events and graphs
 
     def cuStreamCreate(self, flags):

@@ -18,6 +18,7 @@ from distributed import Client, Future
 from kernelctl.device.context import DeviceInfo
 from kernelctl.errors import KernelctlError, MachineError
 from kernelctl.files import write_atomically
+from kernelctl.measure.case_data import arrays_for
 from kernelctl.measure.cluster import service, transfer
 from kernelctl.measure.interference import InterferenceLog
 from kernelctl.measure.local_runner import DeviceLost
@@ -140,7 +141,7 @@ class DaskRunner:
         if case is not self._case:
             files = transfer.files_to_send(case.manifest, self._client.id)
             unsent = {path: data for path, data in files.items() if path not in self._sent}
-            self._call("load", case, unsent, transfer.compiled_reference(case))
+            self._call("load", case, unsent, transfer.compiled_reference(case), arrays_for(case))
             self._case, self._sent = case, self._sent | unsent.keys()
 
     def _call(self, method: str, *args: object) -> Any:

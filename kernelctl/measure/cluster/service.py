@@ -14,6 +14,7 @@ from kernelctl.compiler.backends import nvrtc
 from kernelctl.device.context import DeviceInfo
 from kernelctl.errors import InputError
 from kernelctl.files import digest
+from kernelctl.measure.case_data import CaseArrays
 from kernelctl.measure.cluster import transfer
 from kernelctl.measure.local_runner import DeviceLost, LocalRunner
 from kernelctl.measure.results import Fault, Result
@@ -61,10 +62,10 @@ class RunnerService:
         assert self.runner
         return self.runner.try_claim()
 
-    def load(self, case: Case, files: Mapping[str, bytes], reference: Precompiled) -> None:
+    def load(self, case: Case, files: Mapping[str, bytes], reference: Precompiled, arrays: CaseArrays) -> None:
         assert self.runner
         transfer.place(files, self.root)
-        self._case, self.runner.precompiled = case, reference
+        self._case, self.runner.precompiled, self.runner.sent_arrays = case, reference, arrays
 
     def screen(self, build: CompiledConfig, cutoff: float, dump: Path | None) -> tuple[Result, bytes | None]:
         """Return a config's result, and the contents of the dump if one was made."""

@@ -12,8 +12,10 @@ from kernelctl.compiler.cubin import Cubin
 from kernelctl.compiler.request import RequestBuilder
 from kernelctl.device.commands import copy_bytes, enqueue
 from kernelctl.device.context import DeviceInfo
+from kernelctl.device.host_arrays import Array
 from kernelctl.device.nvml import NvmlReader
 from kernelctl.device.streams import synchronize
+from kernelctl.measure.case_data import NO_ARRAYS, CaseArrays
 from kernelctl.measure.results import Fault, GpuState, Result, Timing
 from kernelctl.measure.worker.harness import Harness
 from kernelctl.measure.worker.inputs import fill_inputs, other_draws
@@ -90,7 +92,13 @@ class GpuWorker:
         """Return the description of the GPU."""
         return self._harness.card
 
-    def load(self, case: Case, precompiled: Precompiled | None = None, for_timing: bool = True) -> None:
+    def load(
+        self,
+        case: Case,
+        precompiled: Precompiled | None = None,
+        for_timing: bool = True,
+        arrays: CaseArrays = NO_ARRAYS,
+    ) -> None:
         """Make the case's inputs, and work out what the outputs should be. Without `for_timing`, only `check` works."""
         self._unload()
         harness = self._harness
@@ -102,19 +110,19 @@ class GpuWorker:
         reference_bytes = sum(expected_layout(case, name).nbytes for name in case.outputs)
         self._buffers = RotatingBuffers(harness, case, reference_bytes, for_timing)
         self._owned.callback(self._buffers.free)
-        fill_inputs(harness, case, self._buffers.pristine, self._benchmark)
-        self._call_addresses = self._addresses_of_calls() if for_timing else [self._buffers.addresses(0)]
-        self._verifier = self._verifier_for()
+        fill_inputs(harness, case, self._buffers.pristine, self._benchmark, arrays.inputs)
+        self._call_addresses = self._addresses_of_calls(arrays) if for_timing else [self._buffers.addresses(0)]
+        self._verifier = self._verifier_for(arrays.expected)
         self._peer_verifier: Verifier | None = None
         self._verifier.poison_outputs()
         self._buffers.restore_all()
         synchronize(harness.stream)
 
-    def load_rows(self, case: Case, smaller_case: Case) -> int:
+    def load_rows(self, case: Case, smaller_case: Case, inputs: Mapping[str, Array]) -> int:
         """Make the inputs for `compare_rows`, and return how many draws of them it should be called for."""
         self._unload()
         self._case = case
-        self._rows = RowComparison(self._harness, case, smaller_case, self._owned)
+        self._rows = RowComparison(self._harness, case, smaller_case, self._owned, inputs)
         return self._rows.draws
 
     def compare_rows(self, compiled: CompiledConfig, smaller_compiled: CompiledConfig, draw: int) -> Fault | None:
@@ -185,17 +193,17 @@ class GpuWorker:
         self.clear_comparison()
         self._owned.close()
 
-    def _addresses_of_calls(self) -> list[dict[str, int]]:
+    def _addresses_of_calls(self, arrays: CaseArrays) -> list[dict[str, int]]:
         """Return the tensors of each call in a graph: a set of buffers, and its own draw if the inputs have draws."""
         buffers = self._buffers
         count = round_up(MIN_LAUNCHES, buffers.sets)
-        draws = [] if self._benchmark else other_draws(self._case, count, self._owned)
+        draws = [] if self._benchmark or arrays.inputs else other_draws(self._case, count, self._owned)
         if not draws:
             return [buffers.addresses(index) for index in range(buffers.sets)]
         return [buffers.addresses(index % buffers.sets) | own for index, own in enumerate([{}, *draws])]
 
-    def _verifier_for(self, reference: Hook | Variant | None = None) -> Verifier:
-        """Return a verifier that goes by the manifest's own reference, unless another is given."""
+    def _verifier_for(self, reference: Hook | Variant | Mapping[str, Array]) -> Verifier:
+        """Return a verifier that goes by the manifest's own reference, unless another or its results are given."""
         reference_outputs = ReferenceOutputs(self._harness, self._case, self._build)
         self._owned.callback(reference_outputs.free)
         reference_outputs.compute(self._buffers.pristine, reference)

@@ -73,15 +73,20 @@ class ReferenceOutputs:
         self._allocations: list[int] = []
         self.outputs: dict[str, ReferenceOutput] = {}
 
-    def compute(self, inputs: Mapping[str, int], other: Hook | Variant | None = None) -> None:
-        """Fill `outputs` by running the manifest's reference, or `other`, on the inputs at these addresses."""
+    def compute(self, inputs: Mapping[str, int], other: Hook | Variant | Mapping[str, Any] | None = None) -> None:
+        """Fill `outputs` by running the manifest's reference, or `other`, on the inputs at these addresses.
+
+        If `other` is a mapping that is not empty, it holds a reference's results already.
+        """
         case, reference = self._case, other or self._case.manifest.reference
         for name in case.outputs:
             layout = expected_layout(case, name)
             expected = self.outputs[name] = ReferenceOutput(layout, self._allocate(layout.nbytes, 0xFF))
             if layout.span > layout.count or not reference:
                 self._mark(expected, np.full(layout.shape, CHECKED if reference else UNSPECIFIED, np.uint8))
-        if isinstance(reference, Hook):
+        if isinstance(reference, Mapping):
+            self._upload(reference, "the reference")
+        elif isinstance(reference, Hook):
             self._from_python(reference, inputs)
         elif isinstance(reference, Candidate):
             self._from_trusted(reference, inputs)
@@ -111,13 +116,17 @@ class ReferenceOutputs:
         memory.upload(expected.marks, storage)
 
     def _from_python(self, hook: Hook, inputs: Mapping[str, int]) -> None:
-        case, where = self._case, f"{hook.file}:{hook.function}"
+        case = self._case
         available = constants({**case.problem, **trial_scalars(case)})
         for name, tensor in case.manifest.tensors.items():
             if tensor.role != "out":
                 layout = case.layouts.get(name)
                 available[name] = partial(host_arrays.download, inputs[name], layout) if layout else lambda: None
-        results = call_hook(hook, available)
+        self._upload(call_hook(hook, available), f"{hook.file}:{hook.function}")
+
+    def _upload(self, results: Any, where: str) -> None:
+        """Store what a Python reference returned. `where` names it in errors."""
+        case = self._case
         if not isinstance(results, Mapping) and len(self.outputs) == 1:
             results = dict.fromkeys(self.outputs, results)
 

@@ -27,9 +27,11 @@ Launch = Callable[[Mapping[str, int]], None]  # runs a config on the tensors at 
 class RowComparison:
     """A `RowComparison` holds the tensors of a case and of a smaller batch, whose inputs are the case's first rows."""
 
-    def __init__(self, harness: Harness, case: Case, smaller: Case, owned: ExitStack) -> None:
+    def __init__(
+        self, harness: Harness, case: Case, smaller: Case, owned: ExitStack, given: Mapping[str, host_arrays.Array]
+    ) -> None:
         self._harness, self._case, self._smaller = harness, case, smaller
-        self._buffers, self._smaller_buffers = (self._allocate(each, owned) for each in (case, smaller))
+        self._buffers, self._smaller_buffers = self._allocate(case, owned, given), self._allocate(smaller, owned, {})
         shared = [name for name in smaller.layouts if name in case.layouts]
         for name in shared:
             if any(np.greater(smaller.layouts[name].shape, case.layouts[name].shape)):
@@ -75,12 +77,12 @@ class RowComparison:
                 )
         return None
 
-    def _allocate(self, case: Case, owned: ExitStack) -> RotatingBuffers:
+    def _allocate(self, case: Case, owned: ExitStack, given: Mapping[str, host_arrays.Array]) -> RotatingBuffers:
         buffers = RotatingBuffers(self._harness, case, 0, for_timing=False)
         owned.callback(buffers.free)
         for name in case.outputs:
             enqueue([set_bytes(buffers.pristine[name], 0xFF, case.layouts[name].nbytes, self._harness.stream)])
-        fill_inputs(self._harness, case, buffers.pristine)
+        fill_inputs(self._harness, case, buffers.pristine, given=given)
         return buffers
 
     def _batched(self, names: list[str]) -> list[str]:

@@ -113,7 +113,7 @@ class Verifier:
         for address in (self._findings, *self._totals.values()):
             memory.free(address)
 
-    def _compared(self, name: str) -> tuple[int, Layout]:
+    def compared(self, name: str) -> tuple[int, Layout]:
         """Return the address and layout of what is compared with the reference: an output, or its total."""
         if name in self._totals:
             return self._totals[name], self._expected[name].layout
@@ -149,7 +149,7 @@ class Verifier:
                 )
                 describers.append(describe)
         for name, expected in self._expected.items():
-            address, layout = self._compared(name)
+            address, layout = self.compared(name)
             before = self._totals.get(name, buffers.pristine[name])
             is_poisoned = case.manifest.tensors[name].role == "out" and name not in self._totals
             got = (address, before, layout.span, layout.dtype, is_poisoned)
@@ -177,7 +177,7 @@ class Verifier:
 
     def _element(self, name: str, offset: int) -> str:
         """Return the name and index of the element at an offset, as in `y[3, 4]`."""
-        _, layout = self._compared(name)
+        _, layout = self.compared(name)
         index = [0] * len(layout.shape)
         for axis in sorted(range(len(index)), key=lambda axis: -layout.strides[axis]):
             if layout.shape[axis] > 1:
@@ -191,7 +191,7 @@ class Verifier:
         )
 
     def _wrong(self, name: str, count: int, first: int) -> Fault:
-        expected, (start, layout) = self._expected[name], self._compared(name)
+        expected, (start, layout) = self._expected[name], self.compared(name)
         got, want = (
             host_arrays.download(address + first * of.dtype.size, replace(of, shape=(1,), strides=(1,)))[0]
             for address, of in ((start, layout), (expected.values, expected.layout))

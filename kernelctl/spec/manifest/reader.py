@@ -36,9 +36,9 @@ from kernelctl.spec.manifest.variant_reader import read_params, read_reference, 
 FILE_NAME = "kernel.yaml"
 _ROLES: tuple[Role, ...] = ("in", "out", "inout")
 _TENSOR = re.compile(r"(\w+)\s+(\w+)\s*\[(.*)\]", re.DOTALL)
-_REQUIRED_KEYS = ["name", "problem", "tensors", "reference", "tolerance", "variants"]
-_OPTIONAL_KEYS = ["format", "scalars", "require", "work", "inputs", "data", "peers", "peer_reference", "batch_sizes"]
-_OPTIONAL_KEYS += ["specialize", "specializes", "headers"]
+REQUIRED_KEYS = ["name", "problem", "tensors", "reference", "tolerance", "variants"]
+OPTIONAL_KEYS = ["format", "scalars", "require", "work", "inputs", "data", "peers", "peer_reference", "batch_sizes"]
+OPTIONAL_KEYS += ["specialize", "specializes", "headers"]
 _TENSOR_KEYS = ["strides", "align", "fill", "when", "batched", "may_alias", "extends"]
 _OF_CHOICES = ("from_strides", "borrows")
 _CALL_OPTIONS = ("stream", "workspace", "sms", "kernel")  # taken by calls and by workloads
@@ -73,9 +73,9 @@ def load_manifest(name_or_folder: str | Path) -> Manifest:
 def read_manifest(document: DocValue, folder: Path | None) -> Manifest:
     """Return the manifest in a document. With no folder, as in a bundle, the files that it names need not exist."""
     document.check_format(FORMAT)
-    document.fields(_REQUIRED_KEYS, [*_OPTIONAL_KEYS, *DEFINITION_KEYS])
+    document.fields(REQUIRED_KEYS, [*OPTIONAL_KEYS, *DEFINITION_KEYS])
     document = expand(document, folder)
-    fields = document.fields(_REQUIRED_KEYS, [*_OPTIONAL_KEYS, *DEFINITION_KEYS])
+    fields = document.fields(REQUIRED_KEYS, [*OPTIONAL_KEYS, *DEFINITION_KEYS])
     names = SymbolTable()
     taken = set(_CALL_OPTIONS)
     problem = {}

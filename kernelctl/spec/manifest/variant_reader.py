@@ -39,7 +39,7 @@ from kernelctl.spec.target import all_targets, find_target, targets
 _SCOPES: tuple[ParamScope, ...] = ("macro", "constexpr", "template", "runtime")
 _WORKSPACE_KINDS: tuple[WorkspaceKind, ...] = ("scratch", "zeroed", "self_resetting")
 _BUILD_KEYS = ["compiler", "include", "flags", "defines"]
-_VARIANT_KEYS = [
+VARIANT_KEYS = [
     *["targets", "params", "default", "fast", "let", "require", "consider", "cost", "tensor_maps", "workspaces"],
     *["extends", "summation", "launches", *LAUNCH_KEYS, *_BUILD_KEYS],
 ]
@@ -48,14 +48,14 @@ _VARIANT_KEYS = [
 def read_variant(name: str, item: DocValue, interface: KernelInterface) -> Variant:
     """Return one entry of `variants`."""
     with _naming_user(item):
-        variant = _VariantReader(item.fields(optional=_VARIANT_KEYS), interface, interface.tensors).variant(name)
+        variant = _VariantReader(item.fields(optional=VARIANT_KEYS), interface, interface.tensors).variant(name)
     return replace(variant, partial_sums={key: each.rows for key, each in interface.tensors.items() if each.rows})
 
 
 def read_params(item: DocValue) -> dict[str, Param]:
     """Return the params of one entry of `variants`."""
     with _naming_user(item):
-        return {name: _param(each) for name, each in item.fields(optional=_VARIANT_KEYS)["params"].named().items()}
+        return {name: _param(each) for name, each in item.fields(optional=VARIANT_KEYS)["params"].named().items()}
 
 
 def read_reference(item: DocValue, interface: KernelInterface) -> Variant:

@@ -195,6 +195,7 @@ class RangeJob(TuneJob):
         result = TuneResult(self.case, self.context.backend.status, size_range=self._range, checks=checks)
         result.notes = {config: found for evaluator in evaluators for config, found in evaluator.notes().items()}
         result.results, result.measured = self._candidates.faults, sum(evaluator.measured for evaluator in evaluators)
+        result.failed_at = {failure.config: failure.case for failure in self.failures()}
         result.segments = [self._segment_entry(segment) for segment in segments]
         sizes = [int(self._grid.sizes[point]) for point, each in sorted(self._sampler.evaluators.items()) if each.tried]
         result.usage = {"tried": len({config for each in evaluators for config in each.tried}), "sizes": sizes}

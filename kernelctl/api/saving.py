@@ -1,0 +1,170 @@
+"""This module saves a defined kernel as a folder and tables that stand on their own."""
+
+import json
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from kernelctl.api.manifest_files import PathKind, map_paths
+from kernelctl.compiler.request import RequestBuilder, compiler_for
+from kernelctl.errors import InputError, KernelctlError, reading_input
+from kernelctl.files import KERNELS, digest, write_atomically
+from kernelctl.runtime.entry_check import check_entry
+from kernelctl.runtime.kernel_store import KernelStore
+from kernelctl.spec import yaml_text
+from kernelctl.spec.document import IDENTIFIER, DocValue
+from kernelctl.spec.manifest.hook_dependencies import hook_dependencies
+from kernelctl.spec.manifest.model import Candidate, Hook, Manifest, Variant
+from kernelctl.spec.manifest.reader import FILE_NAME, load_manifest
+from kernelctl.spec.plan import units_of
+from kernelctl.spec.tables.folders import folder_to_write, table_path
+from kernelctl.spec.tables.table import Table, read_table
+from kernelctl.spec.tables.writer import TableWriter
+
+RECORD = ".saved.json"  # the hash of each file that `save` wrote, so that it never replaces another
+RECORD_FORMAT = 1
+_NO_REFERENCE = '''def reference():
+    """Take the inputs by name, as NumPy arrays, and return a dict of the outputs."""
+    raise NotImplementedError(
+        "every winner of this kernel was wrong at some size, so none can stand in for its reference; "
+        "write one here, or pass one to kernelctl.tune"
+    )
+'''
+
+
+def save_kernel(store: KernelStore, folder: Path, tables: Path | None, name: str | None) -> list[Path]:
+    """Write a kernel's folder and tables, and return the files. Whatever is refused, is refused before any write."""
+    name = name or re.sub(r"[ .-]", "_", folder.resolve().name)
+    if not IDENTIFIER.fullmatch(name):
+        raise InputError(f"{folder}: the folder names the kernel, so it needs letters, digits and underscores")
+    files = _files(store.manifest, list(store.tables), name)
+    with tempfile.TemporaryDirectory() as trial:
+        _write(Path(trial), files)
+        manifest = load_manifest(trial)
+        renamed = [read_table(manifest, DocValue(t.to_json() | {"kernel": name}, t.file)) for t in store.tables]
+        _check_current(manifest, renamed)
+    earlier = _earlier_save(folder)
+    own = list({table.gpu.name: table for table in reversed(renamed)}.values())
+    writers = [TableWriter(manifest, table_path(folder_to_write(tables), t.gpu.name, name), t.gpu) for t in own]
+    tuned_into = {Path(table.file).resolve() for table in store.tables}
+    for writer in writers:
+        if os.path.lexists(writer.path) and not earlier and writer.path.resolve() not in tuned_into:
+            raise InputError(f"{writer.path} is the table of another kernel named {name}; nothing was written")
+        writer.read()
+    for relative, data in files.items():
+        if os.path.lexists(path := folder / relative) and _hash(path) not in (digest(data), earlier.get(relative)):
+            raise InputError(f"{path} already exists, and is not as `save` wrote it; nothing was written")
+
+    changed = {relative: data for relative, data in files.items() if _hash(folder / relative) != digest(data)}
+    written = earlier | {relative: digest(data) for relative, data in changed.items()}
+    _write(folder, changed | {RECORD: json.dumps({"format": RECORD_FORMAT, "files": written}, indent=1).encode()})
+    for writer, table in zip(writers, own, strict=True):
+        _merge(writer, table, is_edited=bool(changed))
+    return [*(folder / relative for relative in files), *(writer.path for writer in writers)]
+
+
+def _files(manifest: Manifest, tables: list[Table], name: str) -> dict[str, bytes]:
+    """Return the contents of the saved folder, by relative path."""
+    named: dict[PathKind, list[Path]] = {"source": [], "include": [], "hook": []}
+
+    def note(path: str, kind: PathKind) -> str:
+        named[kind].append(Path(path).resolve())
+        return path
+
+    map_paths(manifest.document, note)
+    code = {*named["source"], *_headers(manifest)}
+    copies = _Layout(named["source"], named["include"], code)
+    places = {path: copies.place(path) for path in code}
+    for hook in named["hook"]:
+        modules = hook_dependencies(Hook(hook, "")).own_modules.values()
+        places |= {path: path.relative_to(hook.parent) for path in (hook, *modules) if path.is_relative_to(hook.parent)}
+    with reading_input():
+        files = {str(place): path.read_bytes() for path, place in sorted(places.items())}
+    if len(files) < len(places):
+        raise InputError(f"{manifest.name}: two of its files have the same name, so they cannot share a folder")
+
+    def moved(path: str, kind: PathKind) -> str:
+        place = copies.place(Path(path).resolve()) if kind == "include" else places[Path(path).resolve()]
+        return str(place) if any(Path(each).is_relative_to(place) for each in files) else "."
+
+    document = map_paths(manifest.document, moved) | {"name": name}
+    entries = [entry for table in tables for entry in table.entries if entry.checked == "reference"]
+    if entries and isinstance(manifest.reference, Candidate):
+        wrong = {each.candidate for table in tables for each in table.rejected}
+        if trusted := next((entry.candidate for entry in entries if entry.candidate not in wrong), None):
+            document["reference"] = {"variant": trusted.variant.name, "trust": dict(trusted.config)}
+        else:
+            document["reference"], files["reference.py"] = "reference.py:reference", _NO_REFERENCE.encode()
+    return files | {FILE_NAME: yaml_text.block(document).encode()}
+
+
+def _headers(manifest: Manifest) -> set[Path]:
+    """Return the files that the kernel's sources include, but for the toolkit's and kernelctl's own."""
+    references = [each for each in (manifest.reference, manifest.peer_reference) if isinstance(each, Variant)]
+    choices, requests = {name: manifest.problem[name].choices[0] for name in manifest.choices}, RequestBuilder()
+    return {
+        path
+        for variant in (*manifest.variants.values(), *references)
+        for unit in units_of(manifest, Candidate(variant, variant.default), choices, variant.targets[0])
+        for path in requests(unit).sources.paths.values()
+        if not path.is_relative_to(KERNELS / "include")
+    }
+
+
+class _Layout:
+    """A `_Layout` says where each source and header goes in a saved folder, so that every #include still finds it."""
+
+    def __init__(self, sources: list[Path], includes: list[Path], files: Iterable[Path]) -> None:
+        homes = [source.parent for source in sources]
+        apart = [each for each in dict.fromkeys(includes) if not any(home.is_relative_to(each) for home in homes)]
+        near = [file.parent for file in files if not any(map(file.is_relative_to, apart))]
+        self._base = Path(os.path.commonpath([*homes, *near, *(each for each in includes if each not in apart)]))
+        outside = [each for each in apart if not each.is_relative_to(self._base)]
+        self._outside = {each: Path(f"include{index or ''}") for index, each in enumerate(outside)}
+
+    def place(self, path: Path) -> Path:
+        """Return the place of a file or an include folder, relative to the saved folder."""
+        root = min(filter(path.is_relative_to, self._outside), key=lambda each: len(each.parts), default=self._base)
+        return self._outside.get(root, Path()) / path.relative_to(root)
+
+
+def _check_current(manifest: Manifest, tables: list[Table]) -> None:
+    """Raise an error unless the copied sources build to the cubins that were timed."""
+    requests = RequestBuilder()
+    for entry in (entry for table in tables for entry in table.entries):
+        if fault := check_entry(manifest, entry, requests.build, compiler_for).fault:
+            raise KernelctlError(
+                f"{manifest.name}: the winner for {entry} no longer holds: {fault}. If a source was edited after "
+                "tuning, tune again; nothing was written"
+            )
+
+
+def _earlier_save(folder: Path) -> dict[str, str]:
+    """Return the hashes of the files that earlier saves wrote into a folder."""
+    if not os.path.lexists(folder / RECORD):
+        return {}
+    record = DocValue.read(folder / RECORD)
+    record.check_format(RECORD_FORMAT)
+    return record.fields(["format", "files"])["files"].pairs()
+
+
+def _hash(path: Path) -> str:
+    with suppress(OSError):
+        return digest(path.read_bytes()) if path.is_file() else ""
+    return ""
+
+
+def _write(folder: Path, files: Mapping[str, bytes]) -> None:
+    for relative, data in files.items():
+        write_atomically(folder / relative, data)
+
+
+def _merge(writer: TableWriter, table: Table, is_edited: bool) -> None:
+    """Merge a table into its file. After an edit, old rejections go, unless an old entry still has their config."""
+    old, keys = writer.read(), {entry.key for entry in table.entries}
+    left = {entry.candidate for entry in old.entries if entry.key not in keys}
+    cleared = [each for each in old.rejected if is_edited and each.candidate not in left]
+    writer.merge(table.entries, table.batch_invariant, table.rejected, cleared)
