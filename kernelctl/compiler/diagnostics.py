@@ -4,7 +4,8 @@ import re
 
 from kernelctl.compiler.cache import CompileFailure
 from kernelctl.compiler.cubin import Cubin
-from kernelctl.compiler.param_overrides import OVERRIDE_ERROR
+from kernelctl.compiler.missing_headers import remedy_for
+from kernelctl.compiler.source_editor import OVERRIDE_ERROR
 from kernelctl.compiler.sources import ROOT
 from kernelctl.compiler.struct_checks import without_follow_on_errors
 
@@ -19,10 +20,11 @@ _NOT_FINAL = re.compile(
 )
 
 
-def failure_from_log(log: str, entry: str) -> CompileFailure:
+def failure_from_log(log: str, entry: str, is_nvrtc: bool = False) -> CompileFailure:
     """Return the failure that a log describes, with its first real error as the reason."""
     log = log.replace(ROOT, "")
-    return CompileFailure(_reason(without_follow_on_errors(log), entry), log, not _NOT_FINAL.search(log))
+    reason = _reason(without_follow_on_errors(log), entry)
+    return CompileFailure(reason + remedy_for(reason, is_nvrtc), log, not _NOT_FINAL.search(log))
 
 
 def unless_unlinked(cubin: Cubin) -> Cubin | CompileFailure:
@@ -36,7 +38,7 @@ def unless_unlinked(cubin: Cubin) -> Cubin | CompileFailure:
 
 
 def _reason(log: str, entry: str) -> str:
-    if override := re.search(rf'^(\S.*?): .*error: .*?"({OVERRIDE_ERROR}[^"]*)"', log, re.MULTILINE):
+    if override := re.search(rf'^(\S.*?): .*?error.*?"({OVERRIDE_ERROR}[^"]*)"', log, re.MULTILINE):
         return f"{override[1]}: {override[2]}"
     if failed := re.search(r'static assertion failed(?: with "(.*)"|.*?\': (.*))', log):
         return f"static assertion failed: {failed[1] or failed[2]}"

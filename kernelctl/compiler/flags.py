@@ -23,6 +23,7 @@ class Flags(NamedTuple):
     folders: tuple[str, ...]
     pre_includes: tuple[str, ...]
     options: tuple[str, ...]  # all the others, which go to the compiler as they are
+    system_folders: tuple[str, ...] = ()  # those of `folders` that are named as libraries'
 
 
 def split_flags(flags: Sequence[str]) -> Flags:
@@ -30,6 +31,7 @@ def split_flags(flags: Sequence[str]) -> Flags:
     folders: list[str] = []
     pre_includes: list[str] = []
     options: list[str] = []
+    system_folders: list[str] = []
     remaining = iter(flags)
     for flag in remaining:
         if not flag.lstrip().startswith("-D") and _UNTRACKED.search(flag.strip()):
@@ -41,6 +43,7 @@ def split_flags(flags: Sequence[str]) -> Flags:
             options.append(flag)
         elif path := found["path"] or next(remaining, "").strip():
             (folders if found["folder"] else pre_includes).append(path)
+            system_folders += [path] if "system" in (found["folder"] or "") else []
         else:
             raise InputError(f"flags: {flag!r} needs a path")
-    return Flags(tuple(folders), tuple(pre_includes), tuple(options))
+    return Flags(tuple(folders), tuple(pre_includes), tuple(options), tuple(system_folders))

@@ -8,8 +8,8 @@ from kernelctl.compiler.cache import CompileFailure
 from kernelctl.compiler.cubin import Cubin
 from kernelctl.compiler.flags import split_flags
 from kernelctl.compiler.interface import CompileRequest
-from kernelctl.compiler.param_overrides import OverrideGuard
 from kernelctl.compiler.process import CompilerProcess
+from kernelctl.compiler.source_editor import SourceEditor
 from kernelctl.compiler.sources import HeaderSearch, paths_in, take_snapshot
 from kernelctl.compiler.struct_checks import layout_checks
 from kernelctl.compiler.type_sizes import size_table
@@ -28,7 +28,7 @@ class RequestBuilder:
 
     def __init__(self, debug: bool = False, deadline: float | None = None) -> None:
         self._debug, self._deadline = debug, deadline
-        self._sources: dict[tuple[object, ...], OverrideGuard] = {}
+        self._sources: dict[tuple[object, ...], SourceEditor] = {}
 
     def __call__(self, unit: CompileUnit) -> CompileRequest:
         """Return the request for a unit."""
@@ -38,7 +38,7 @@ class RequestBuilder:
         version, toolkit = compiler.version() + compiler.installation(), compiler.include_folders()
         options = (*compiler.options(target, self._debug), *flags.options)
         folders, named = (*unit.include, *flags.folders), paths_in([*unit.defines, *flags.options])
-        key = (backend, unit.folder, unit.source, unit.headers, folders, flags.pre_includes, named)
+        key = (backend, unit.folder, unit.source, unit.headers, folders, flags._replace(options=()), named)
         if key not in self._sources:
             search = HeaderSearch(
                 folders=[unit.folder / name for name in folders],
@@ -46,11 +46,12 @@ class RequestBuilder:
                 supplied={**compiler.stand_in_headers(), **dict(unit.headers)},
                 pre_includes=[_beside_manifest(unit, name) for name in flags.pre_includes],
                 named_in_macros=named,
+                system_folders=[unit.folder / name for name in flags.system_folders],
             )
-            self._sources[key] = OverrideGuard(take_snapshot(unit.folder / unit.source, search))
-        sources, checks = self._sources[key].guarded(unit.defines), layout_checks(unit.entry, unit.structs)
-        checks += size_table(unit.sized_types)
-        return CompileRequest(backend, version, sources, unit.entry, options, unit.defines, checks, toolkit)
+            self._sources[key] = SourceEditor(take_snapshot(unit.folder / unit.source, search))
+        sources, defines = self._sources[key].edited(unit.defines, unit.tunables, unit.in_entry)
+        checks = layout_checks(unit.entry, unit.structs) + size_table(unit.sized_types)
+        return CompileRequest(backend, version, sources, unit.entry, options, defines, checks, toolkit)
 
     def build(self, unit: CompileUnit) -> Cubin | CompileFailure:
         """Return a unit's cubin from the cache, or else from a child process that ends before this returns."""

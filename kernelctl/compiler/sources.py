@@ -37,6 +37,7 @@ _COMPUTED_INCLUDE = re.compile(
 )
 _MACRO_LINE = re.compile(_DIRECTIVE + rb"(?:define|include)\b(?!" + _GAP + rb'["<])(?:.*\\\r?\n)*.*', re.MULTILINE)
 _PATH_LIKE = re.compile(r'"([^"\n\0]+)"|<([^<>\s\0]+)>|(?<![\w./+-])([\w./+-]+\.[A-Za-z]\w*)')
+_LIBRARIES = {"cutlass", "cute", "cub", "thrust", "ATen", "c10", "Eigen", "boost"}  # by the top folder of their headers
 _HEADER_SUFFIXES = {".h", ".hh", ".hpp", ".cuh", ".inc", ".inl", ".cu"}
 
 
@@ -49,6 +50,8 @@ class Snapshot:
     headers: dict[str, bytes]
     hash: str  # also covers the toolkit's headers that they include
     paths: Mapping[str, Path] = field(default_factory=dict)  # of the files that were read from the disk, by name
+    folders: Mapping[str, str] = field(default_factory=dict)  # for each file that is in an include folder, that folder
+    libraries: frozenset[str] = frozenset()  # those of these files that are known to be a library's
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class HeaderSearch:
     supplied: Mapping[str, str]  # the text of generated headers and stand-ins, used for names found nowhere else
     pre_includes: Sequence[str] = ()  # included before the source's first line
     named_in_macros: Collection[str] = ()  # what `paths_in` finds in the macros that the build defines
+    system_folders: Collection[Path] = ()  # those of `folders` that hold libraries
 
 
 def take_snapshot(source: Path, search: HeaderSearch) -> Snapshot:
@@ -108,7 +112,22 @@ class _SnapshotBuilder:
         hashes = [f"{name} {digest(text)}" for name, text in sorted(self._files.items())]
         hashes += sorted(_toolkit_hash(header, self._search.toolkit) for header in self._toolkit_headers)
         paths = {name: path for path, name in self._names.items()}
-        return Snapshot(main, self._files.pop(main), self._files, digest(os.fsencode("\n".join(hashes))), paths)
+        text = self._files.pop(main)
+        return Snapshot(main, text, self._files, digest(os.fsencode("\n".join(hashes))), paths, *self._origins(main))
+
+    def _origins(self, main: str) -> tuple[dict[str, str], frozenset[str]]:
+        """Return the include folder of each header that is in one, and the headers that are libraries'."""
+        folders, libraries = {}, set()
+        system = set(map(_resolve, self._search.system_folders))
+        for path, name in self._names.items():
+            root = max(filter(path.is_relative_to, self._roots), key=lambda each: len(each.parts), default=None)
+            if name == main or not root:
+                continue
+            if root in system or path.relative_to(root).parts[0] in _LIBRARIES:
+                libraries.add(name)
+            if name in libraries or root not in (self._roots[0], self._roots[-1]):
+                folders[name] = str(root)
+        return folders, frozenset(libraries)
 
     def _add(self, path: Path) -> str:
         """Queue a file to be read, if it is new, and return its name in the snapshot."""

@@ -3,9 +3,9 @@
 Each forwards to its counterpart in libcu++, the device-side standard library of the CUDA headers.
 """
 
-_INTEGERS = [f"{sign}int{width}_t" for sign in ("", "u") for width in (8, 16, 32, 64, "ptr", "max")]
+INTEGERS = [f"{sign}int{width}_t" for sign in ("", "u") for width in (8, 16, 32, 64, "ptr", "max")]
 # C's headers, and the names that they also declare outside `std`.
-_C_HEADERS = {"assert": [], "float": [], "limits": [], "math": [], "stddef": ["nullptr_t"], "stdint": _INTEGERS}
+_C_HEADERS = {"assert": [], "float": [], "limits": [], "math": [], "stddef": ["nullptr_t"], "stdint": INTEGERS}
 _CPP_HEADERS = [
     "array",
     "bit",
@@ -25,6 +25,8 @@ _AS_STD = "namespace std { using namespace ::cuda::std; }\n"
 # Under NVRTC, libcu++ leaves these out.
 _FLOAT_LIMITS = {"FLT_MAX": "0x1.fffffep127f", "FLT_MIN": "0x1p-126f", "FLT_EPSILON": "0x1p-23f"}
 _FLOAT_LIMITS |= {"DBL_MAX": "0x1.fffffffffffffp1023", "DBL_MIN": "0x1p-1022", "DBL_EPSILON": "0x1p-52"}
+_WIDTHS = ["CHAR", "SCHAR", "UCHAR", "SHRT", "USHRT", "INT", "UINT", "LONG", "ULONG", "LLONG", "ULLONG"]
+C_LIMITS = [*_FLOAT_LIMITS, "CHAR_BIT", *(f"{kind}_{end}" for kind in _WIDTHS for end in ("MIN", "MAX"))]
 _MATH_CONSTANTS = {"INFINITY": "__builtin_huge_valf()", "NAN": '__builtin_nanf("")', "M_PI": "0x1.921fb54442d18p1"}
 _MACROS = {"cfloat": _FLOAT_LIMITS, "cmath": _MATH_CONSTANTS}
 # libcu++'s is not a constant expression.
@@ -61,12 +63,12 @@ _POSIX_CONSTANTS = {
     "M_SQRT2": "1.41421356237309504880",
     "M_SQRT1_2": "0.707106781186547524401",
 }
-_OTHER_MACROS = _POSIX_CONSTANTS | {f"{name}f": f"{value}f" for name, value in _POSIX_CONSTANTS.items()}
-_OTHER_MACROS |= {"HUGE_VAL": "((double)INFINITY)", "HUGE_VALF": "INFINITY", "MAXFLOAT": "FLT_MAX"}
-_OTHER_MACROS |= {"RAND_MAX": "2147483647", "EXIT_SUCCESS": "0", "EXIT_FAILURE": "1"}
+OTHER_MACROS = _POSIX_CONSTANTS | {f"{name}f": f"{value}f" for name, value in _POSIX_CONSTANTS.items()}
+OTHER_MACROS |= {"HUGE_VAL": "((double)INFINITY)", "HUGE_VALF": "INFINITY", "MAXFLOAT": "FLT_MAX"}
+OTHER_MACROS |= {"RAND_MAX": "2147483647", "EXIT_SUCCESS": "0", "EXIT_FAILURE": "1"}
 
 STAND_INS = {
-    STANDARD_MACROS: "".join(f"#include <{name}.h>\n" for name in _C_HEADERS) + _defaults(_OTHER_MACROS),
+    STANDARD_MACROS: "".join(f"#include <{name}.h>\n" for name in _C_HEADERS) + _defaults(OTHER_MACROS),
     **{
         spelled: _forward(f"c{name}", names)
         for name, names in _C_HEADERS.items()
@@ -74,7 +76,7 @@ STAND_INS = {
     },
     **{name: _forward(name, []) for name in _CPP_HEADERS},
     **dict.fromkeys(_BUILT_IN, ""),
-    **dict.fromkeys(["cinttypes", "inttypes.h"], _forward("cstdint", _INTEGERS)),
+    **dict.fromkeys(["cinttypes", "inttypes.h"], _forward("cstdint", INTEGERS)),
     "algorithm": _forward("__algorithm_", []),
 }
 # The standard headers that the toolkit's own headers include.

@@ -63,6 +63,8 @@ class CompileUnit:
     structs: tuple[tuple[int, StructArg], ...] = ()  # the entry's parameters whose layout the compiler checks
     compiler: str = COMPILERS[0]
     sized_types: tuple[str, ...] = ()  # the C++ types whose sizes the compiler puts into the cubin
+    tunables: tuple[str, ...] = ()  # the defines that are params or compile-time choices, which libraries must not see
+    in_entry: tuple[str, ...] = ()  # the names whose values `entry` holds
 
     @property
     def label(self) -> str:
@@ -223,7 +225,9 @@ def units_of(manifest: Manifest, candidate: Candidate, problem: Problem, target:
     macros = {name: value for name, value in candidate.config.items() if variant.params[name].scope == "macro"}
     values = {**choices, **candidate.config}
     constants = [f"{CONSTEXPR}{name}={values[name]}" for name, p in variant.params.items() if p.scope == "constexpr"]
-    defines = (*_defines(variant, values), *_macros({**choices, **macros}), *constants)
+    tuned = _macros({**choices, **macros})
+    defines = (*_defines(variant, values), *tuned, *constants)
+    tunables = tuple(define.partition("=")[0].removeprefix(CONSTEXPR) for define in (*tuned, *constants))
     build = (target, defines, variant.flags, variant.include, manifest.headers)
 
     def filled(text: str) -> str:
@@ -231,7 +235,8 @@ def units_of(manifest: Manifest, candidate: Candidate, problem: Problem, target:
 
     def unit(launch: Launch) -> CompileUnit:
         checks = (launch.named_structs, variant.compiler, tuple(map(filled, launch.sized_types)))
-        return CompileUnit(manifest.folder, launch.source, filled(launch.entry), *build, *checks)
+        tuning = (tunables, launch.placeholders)
+        return CompileUnit(manifest.folder, launch.source, filled(launch.entry), *build, *checks, *tuning)
 
     return [unit(launch) for launch in variant.launches]
 

@@ -92,7 +92,7 @@ def compile(request: CompileRequest, folder: Path | None) -> Cubin | CompileFail
     assert folder
     started = folder.stat().st_mtime_ns
     work = _write_sources(request, folder)
-    flags = [*request.options, *_standard(request)]
+    flags = [*request.options, *_torch_options(request)]
     status, log = _run(work, "-ptx", "main.cu", *flags, "-I.", *_link_libraries(work), "-MD", "-MF", "main.d")
     result = failure_from_log(log, request.entry) if status else _assemble(request, work, flags)
     if not (work / "main.d").exists():  # the preprocessor failed, which is quick
@@ -129,10 +129,12 @@ def _write_sources(request: CompileRequest, folder: Path) -> Path:
     return work
 
 
-def _standard(request: CompileRequest) -> list[str]:
-    """Return the option for C++20 if the source includes torch's headers, which need it, and no flag sets another."""
-    uses_torch = any(map(_TORCH_INCLUDE.search, [request.sources.text, *request.sources.headers.values()]))
-    return ["-std=c++20"] if uses_torch and not any(re.match("--?std", flag) for flag in request.options) else []
+def _torch_options(request: CompileRequest) -> list[str]:
+    """Return the options that torch's headers need, if the source includes any."""
+    if not any(map(_TORCH_INCLUDE.search, [request.sources.text, *request.sources.headers.values()])):
+        return []
+    standard = [] if any(re.match("--?std", flag) for flag in request.options) else ["-std=c++20"]
+    return [*standard, "-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE"]  # torch for the CPU lacks that file
 
 
 @cache

@@ -3,6 +3,7 @@
 import mmap
 import os
 import re
+import time
 from collections.abc import Mapping
 from contextlib import chdir
 from dataclasses import dataclass, replace
@@ -13,9 +14,10 @@ from typing import Any
 from kernelctl.compiler.cache import CompileFailure
 from kernelctl.compiler.cubin import Cubin, read_resources
 from kernelctl.compiler.diagnostics import failure_from_log, unless_unlinked
-from kernelctl.compiler.include_trace import all_inside, captured_stderr
+from kernelctl.compiler.include_trace import all_inside, captured_stderr, with_library_headers
 from kernelctl.compiler.interface import CompileRequest
 from kernelctl.compiler.standard_headers import STAND_INS
+from kernelctl.compiler.supplement import OWN_FILES, Supplement
 from kernelctl.errors import MachineError
 from kernelctl.spec.target import Target
 
@@ -100,19 +102,28 @@ def stand_in_headers() -> Mapping[str, str]:
 def compile(request: CompileRequest, folder: Path | None) -> Cubin | CompileFailure:
     """Compile a request. NVRTC installs signal handlers that exit the process, so call this only in a child."""
     os.environ.pop("NVRTC_APPEND_FLAGS", None)  # it is no part of the cache key
-    sources = request.sources
     flags = [*request.options, *(f"-I{each}" for each in request.include_folders), _TRACE_INCLUDES]
-    with captured_stderr() as trace, chdir("/"):  # -lineinfo records the working directory
-        output = run(request.text, sources.name, sources.headers, request.entry, flags)
-    is_tracked = all_inside(set(trace) - sources.headers.keys(), request.include_folders)
-    result = _result(request, output)
-    return result if is_tracked else replace(result, is_cacheable=False)
+    started, supplement = time.time_ns(), Supplement()
+    while True:
+        headers = supplement.headers() | request.sources.headers
+        with captured_stderr() as trace, chdir("/"):  # -lineinfo records the working directory
+            output = run(supplement.prelude() + request.text, request.sources.name, headers, request.entry, flags)
+        if output.ok or not supplement.add_what_is_missing(output.log):
+            break
+    result, opened = _result(request, output), set(trace) - headers.keys()
+    if not all_inside(opened, request.include_folders):
+        return replace(result, is_cacheable=False)
+    if not supplement and output.ok:
+        return result
+    # The snapshot does not cover the toolkit's headers that a supplement brings in.
+    brought_in = sorted(Path(name) for name in opened if name.startswith("/")) if supplement else []
+    return with_library_headers(result, [*OWN_FILES, *brought_in], started)
 
 
 def _result(request: CompileRequest, output: Output) -> Cubin | CompileFailure:
     """Return the cubin in NVRTC's output, or why it has none that can be used."""
     if not output.ok:
-        return failure_from_log(output.log, request.entry)
+        return failure_from_log(output.log, request.entry, is_nvrtc=True)
     for header, macro in _TOOLKIT_REDEFINITION.findall(output.log):
         if any(define.startswith(f"{macro}=") for define in request.defines):
             return CompileFailure(f"the toolkit's {header} overrides the manifest's {macro}; rename it", output.log)

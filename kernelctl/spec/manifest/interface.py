@@ -19,6 +19,8 @@ COST_NAMES = ("occupancy", "blocks", "bandwidth", "tensor_rate")
 
 _RESERVED = {*DEVICE_NAMES, *COST_NAMES, "resident_clusters"}
 _WORD = re.compile(r"[A-Za-z_][\w:]*( [A-Za-z_]\w*)*", re.ASCII)  # `fast`, `ns::tag`, `unsigned int`
+_CPP_NAME = re.compile(r"&?(::)?[A-Za-z_][\w:]*( [A-Za-z_:][\w:]*| ?\*( ?const\b)?)*", re.ASCII)
+_TEMPLATE_ARGUMENTS = re.compile(r"(?<=\w)<[\w:,*& -]*>", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -60,16 +62,18 @@ def claim_name(name: str, item: DocValue, taken: set[str]) -> str:
     return name
 
 
-def read_values(item: DocValue) -> tuple[Value, ...]:
-    """Return the values of a param or a compile-time choice."""
+def read_values(item: DocValue, is_choice: bool = False) -> tuple[Value, ...]:
+    """Return the values of a param or a compile-time choice. Only a param's may be any C++ type or function."""
     values: list[Value] = []
     for element in item.elements():
-        if isinstance(element.value, str) and _WORD.fullmatch(element.value):
+        if isinstance(element.value, str) and (_WORD.fullmatch if is_choice else _is_cpp_name)(element.value):
             values.append(element.value)
         elif isinstance(element.value, int) and abs(element.value) < 1 << 63:
             values.append(int(element.value))
         elif isinstance(element.value, float):
             values.append(element.number())
+        elif not is_choice and isinstance(element.value, str) and element.value.count("<") > element.value.count(">"):
+            raise element.expected("a whole type or function; put one that has a comma in quotes")
         else:
             raise element.expected("a number or a name")
     if not values:
@@ -79,6 +83,14 @@ def read_values(item: DocValue) -> tuple[Value, ...]:
     if len(set(values)) < len(values):
         raise item.error("a value is listed twice")
     return tuple(values)
+
+
+def _is_cpp_name(text: str) -> bool:
+    """Return whether text names one type or function, such as `const float*` or `ns::silu<float, 4>`."""
+    count = 1
+    while count:
+        text, count = _TEMPLATE_ARGUMENTS.subn("", text)
+    return bool(_CPP_NAME.fullmatch(text))
 
 
 def read_dtype(item: DocValue, names: SymbolTable, problem: Mapping[str, ProblemKey]) -> Expr:

@@ -209,6 +209,11 @@ class Launch:
     sized_types: tuple[str, ...] = ()  # the C++ types whose sizes `shared` uses, with {NAME} as in `entry`
 
     @cached_property
+    def placeholders(self) -> tuple[str, ...]:
+        """Return the names whose values go into the entry."""
+        return tuple(PLACEHOLDER.findall(self.entry))
+
+    @cached_property
     def named_structs(self) -> tuple[tuple[int, StructArg], ...]:
         """Return the structs whose members have names, each with its index in `args`."""
         return tuple((index, arg) for index, arg in enumerate(self.args) if isinstance(arg, StructArg) and arg.names)

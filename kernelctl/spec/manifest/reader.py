@@ -138,7 +138,7 @@ def _problem_key(item: DocValue, names: SymbolTable) -> ProblemKey:
         fields = _long_form(item).fields(["type"], _OF_CHOICES)
         borrows = "borrows" in fields and fields["borrows"].flag()
         item = fields["type"] if isinstance(item.value, dict) else item
-        choices = [value for value in read_values(item) if not isinstance(value, float)]
+        choices = [value for value in read_values(item, is_choice=True) if not isinstance(value, float)]
         if len(choices) != len(item.value):
             raise item.expected("whole numbers or names")
         spelled = tuple(match(choice, DTYPES) or choice for choice in choices)
