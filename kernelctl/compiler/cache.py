@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from kernelctl.compiler.cubin import Cubin, Resources
 from kernelctl.files import cache_folder, digest, write_atomically
@@ -54,6 +55,7 @@ def store(key: str, result: Cubin | CompileFailure) -> None:
     """Cache a result, unless it is not cacheable or the cache cannot be written."""
     if not result.is_cacheable:
         return
+    fields: dict[str, Any]
     fields = result.resources.to_json() if isinstance(result, Cubin) else {"reason": result.reason, "log": result.log}
     if result.library_headers:
         fields["library_headers"] = result.library_headers

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import cast
 
 from kernelctl.compiler import cache
 from kernelctl.compiler.backends import BACKENDS
@@ -70,13 +71,13 @@ class CompilerProcess:
         )
 
     def _attempt(self, request: CompileRequest) -> Cubin | CompileFailure:
-        result: Cubin | CompileFailure
         with ExitStack() as stack:
             folder = None
             if BACKENDS[request.backend].NEEDS_FOLDER:  # this process removes it, since the child may be killed
                 folder = Path(stack.enter_context(TemporaryDirectory(prefix="kernelctl-", ignore_cleanup_errors=True)))
-            result = self._worker.call("compile", request, folder, deadline=self._deadline)
-        return result
+            return cast(
+                "Cubin | CompileFailure", self._worker.call("compile", request, folder, deadline=self._deadline)
+            )
 
     def close(self) -> None:
         """End the process. Another thread may be waiting in `compile`."""

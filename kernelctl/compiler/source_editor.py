@@ -72,8 +72,8 @@ class SourceEditor:
         # The wrappers of the toolkit's headers follow from the snapshot and the definitions, which are both in the key.
         hash_ = digest(repr([self._snapshot.hash, changes])) if changes else self._snapshot.hash
         kept = [each for each in defines if each.partition("=")[0].removeprefix(CONSTEXPR) not in edits.declared]
-        text = files.pop(self._snapshot.name)
-        return replace(self._snapshot, text=text, headers=files, hash=hash_), tuple(kept)
+        main = files.pop(self._snapshot.name)
+        return replace(self._snapshot, text=main, headers=files, hash=hash_), tuple(kept)
 
     @cached_property
     def _lines(self) -> list[Line]:

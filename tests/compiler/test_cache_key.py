@@ -89,7 +89,7 @@ def test_a_flag_that_reads_untracked_files_is_refused(flag):
 
 def test_other_flags_pass_through_in_order():
     flags = ("-DA=x @y", "--use_fast_math", "-Xptxas", "-O2", "--no-source-include", "--maxrregcount=64")
-    assert split_flags(flags) == ((), (), flags)
+    assert split_flags(flags) == ((), (), flags, ())
 
 
 def test_each_entry_of_a_source_has_its_own_key_and_symbol():
