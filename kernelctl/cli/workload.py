@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from kernelctl.adopt.models.source import find_model
 from kernelctl.adopt.models.workload import ModelWorkload, ServingConfig
 from kernelctl.cli import destination, options
 from kernelctl.cli.numbers import Count
@@ -29,9 +30,9 @@ def _sizes_option(name: str, default: str, text: str) -> Callable[[Callable[...,
 @click.option(
     "--model",
     required=True,
-    type=click.Path(path_type=Path),
-    metavar="CONFIG",
-    help="A Hugging Face config.json, or its folder.",
+    type=click.Path(),
+    metavar="MODEL",
+    help="A Hugging Face config.json, its folder, or a hub name (owner/name).",
 )
 @click.option("--tp", type=Count(), default=1, show_default=True, help="Ranks of tensor parallelism.")
 @click.option("--expert-parallel", is_flag=True, help="Give each rank whole experts, instead of a slice of each.")
@@ -45,7 +46,7 @@ def _sizes_option(name: str, default: str, text: str) -> Callable[[Callable[...,
 @destination.out
 @options.as_json
 def command(
-    model: Path,
+    model: str,
     tp: int,
     expert_parallel: bool,
     tokens: list[int],
@@ -57,7 +58,8 @@ def command(
     as_json: bool,
 ) -> None:
     """Derive the GEMM, expert and attention problems of a model, and list what is not covered. Needs no GPU."""
-    workload = ModelWorkload(model, ServingConfig(tp, expert_parallel, tokens, batch, context, kv, expert_layout))
+    serving = ServingConfig(tp, expert_parallel, tokens, batch, context, kv, expert_layout)
+    workload = ModelWorkload(find_model(model), serving)
     if out or not as_json:
         destination.deliver(workload.text(), out)
     if as_json:

@@ -124,7 +124,11 @@ def test_what_no_kernel_runs_is_listed_and_left_out(config, options, absent, rea
     ("config", "options", "message"),
     [
         ([], "", "expected a mapping"),
-        (LLAMA | {"model_type": "gpt2"}, "", "model_type: expected one of llama"),
+        (LLAMA | {"model_type": "xlstm"}, "", "model_type: xlstm cannot be read"),
+        ({"model_type": "t5", "is_encoder_decoder": True}, "", "cannot be read as a decoder"),
+        ({"model_type": "llava"}, "", "text_config: expected the language model's config"),
+        ({"name": "a package"}, "", "hidden_size: expected a whole number"),
+        (LLAMA | {"num_hidden_layers": 10**9}, "", "at most 1024 layers"),
         (LLAMA | {"hidden_size": None}, "", "hidden_size: expected a whole number"),
         (LLAMA | {"num_key_value_heads": 0}, "", "num_key_value_heads: expected a whole number"),
         (LLAMA | {"num_key_value_heads": 5}, "", "does not divide"),

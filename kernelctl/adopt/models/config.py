@@ -1,155 +1,122 @@
-"""This module derives a transformer's layers from its Hugging Face config, for one rank of tensor parallelism."""
+"""This module reads the fields of a Hugging Face config, whatever a model calls them and wherever it nests them."""
 
-from dataclasses import dataclass
+import json
+import re
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
 
-from kernelctl.errors import InputError
+from kernelctl.adopt.models import traits
+from kernelctl.adopt.models.fields import ALL_NAMES, NAMES
 from kernelctl.spec.document import DocValue
 
-FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3")
-_EXPERT_COUNTS = {"mixtral": "num_local_experts", "qwen2_moe": "num_experts", "qwen3_moe": "num_experts"}
+MAX_LAYERS = 1024
+DEFAULTS_FILE = Path(__file__).with_name("defaults.json")
+_LANGUAGE_MODEL_KEYS = ("text_config", "language_config", "llm_config", "thinker_config", "decoder")
+_SHAPE_WORDS = re.compile(r"(^|_)(dims?|size|rank|heads?|experts?|layers?|window|moe|ffn|groups?|configs?)(_|$)")
+
+
+@cache
+def transformers_defaults() -> dict[str, Any]:
+    """Return each model type's default fields in transformers, or the type of the language model that it wraps."""
+    defaults: dict[str, Any] = json.loads(DEFAULTS_FILE.read_text())
+    return defaults
 
 
 @dataclass(frozen=True)
-class Linear:
-    """This is a linear layer with `k` inputs and `n` outputs on one rank."""
-
-    name: str
-    n: int
-    k: int
-    shard_size: int | None = None  # the smallest extent that splitting the layer among the ranks leaves on each
-    quantizable: bool = True
-    per_request: bool = False  # it sees one row of each request, not every token
-    experts: int = 0  # how many experts this rank holds
-    token_share: tuple[int, int] = (1, 1)  # the fraction of the tokens that one expert sees
-
-
-@dataclass(frozen=True)
-class Attention:
-    """This is one kind of attention layer on one rank."""
-
-    heads: int
-    kv_heads: int
-    head_size: int
-    window: int | None
-
-
 class HuggingFaceConfig:
-    """This reads the values of a `config.json`. A null counts as absent, as it does in transformers."""
+    """A `HuggingFaceConfig` reads one mapping of a `config.json`.
 
-    def __init__(self, item: DocValue) -> None:
-        self.item, self._values = item, {key: value for key, value in item.pairs().items() if value is not None}
+    As in transformers, a field that is left out takes the model type's default, and a null turns it off.
+    """
+
+    item: DocValue
+    model_type: str = ""
+    defaults: dict[str, Any] = field(default_factory=dict)
+    layer: int = 0
+    overrides: tuple[DocValue, ...] = ()  # mappings of the fields in which this layer differs
 
     def __contains__(self, key: str) -> bool:
-        return key in self._values
+        return self[key].value is not None
 
     def __getitem__(self, key: str) -> DocValue:
-        return self.item.child(key, self._values.get(key))
+        for source in (*self.overrides, self.item, self.item.holding(self.defaults)):
+            if found := [item for name in NAMES.get(key, [key]) if (item := _lookup(source, name))]:
+                return next((item for item in found if item.value is not None), found[0])
+        return self.item.child(key, None)
 
     def size(self, key: str, default: int | None = None) -> int:
         """Return a positive whole number, or `default` if the key is absent. Zero is allowed if it is the default."""
-        if key in self or default is None:
-            return self[key].integer(0 if default == 0 else 1)
-        return default
+        if key not in self and default is not None:
+            return default
+        return self.of_layer(key).integer(0 if default == 0 else 1)
 
-    def flag(self, key: str, default: bool) -> bool:
+    def flag(self, key: str, default: bool = False) -> bool:
         return self[key].flag() if key in self else default
 
+    def of_layer(self, key: str) -> DocValue:
+        """Return a field's value for this layer. A list has one for each layer, and repeats if it is too short."""
+        items = self[key].elements()
+        return items[self.layer % len(items)] if items else self[key]
 
-class ModelLayers:
-    """These are the distinct linear and attention layers that one rank of a model holds."""
+    def lists_layer(self, key: str) -> bool:
+        """Return whether a list of layer numbers holds this layer."""
+        return self.layer in [item.integer() for item in self[key].elements()]
 
-    def __init__(self, config: HuggingFaceConfig, tp: int, expert_parallel: bool) -> None:
-        self._config, self._tp = config, tp
-        self.family = config["model_type"].text().lower()
-        if self.family not in FAMILIES:
-            raise config["model_type"].expected(f"one of {', '.join(FAMILIES)}")
-        self._hidden = config.size("hidden_size")
-        self.attention: list[Attention] = []
-        self.has_latent_attention = self.family.startswith("deepseek")
-        self.linears = self._latent_attention() if self.has_latent_attention else self._grouped_attention()
-        self.linears += self._feed_forward(expert_parallel)
-        vocabulary = -(-config.size("vocab_size") // tp)
-        self.linears.append(Linear("lm_head", vocabulary, self._hidden, quantizable=False, per_request=True))
+    def for_layer(self, layer: int) -> "HuggingFaceConfig":
+        """Return the config as one layer sees it."""
+        table = self["per_layer_config"]
+        own = [table.child(key, value) for key, value in table.pairs().items() if table.holding(key).integer() == layer]
+        return replace(self, layer=layer, overrides=tuple(own))
 
-    def _per_rank(self, key: str, size: int | None = None) -> int:
-        """Return one rank's part of `size`, or of the key's value. An uneven split is an error that names the key."""
-        size = size or self._config.size(key)
-        if size % self._tp:
-            raise self._config[key].error(f"{size} cannot be split among {self._tp} ranks")
-        return size // self._tp
+    def with_sliding_fields(self) -> "HuggingFaceConfig":
+        """Return the config as a sliding-window layer sees it, where a field such as `swa_head_dim` comes first."""
+        values = self.defaults | self.item.pairs()
+        own = {key.removeprefix("swa_"): value for key, value in values.items() if key.startswith("swa_") and value}
+        return replace(self, overrides=(self.item.holding(own), self["attention_other_setting"]))
 
-    def _grouped_attention(self) -> list[Linear]:
-        """Return the projections of grouped-query attention, and set `attention`."""
-        config = self._config
-        all_heads, heads = config.size("num_attention_heads"), self._per_rank("num_attention_heads")
-        all_kv = config.size("num_key_value_heads", all_heads)
-        if all_heads % all_kv:
-            raise config["num_key_value_heads"].error(f"{all_kv} does not divide the {all_heads} query heads")
-        # KV heads are replicated where there are fewer of them than ranks.
-        kv_heads = 1 if self._tp % all_kv == 0 else self._per_rank("num_key_value_heads", all_kv)
-        size = config.size("head_dim", 128 if self.family == "qwen3" else self._hidden // all_heads)
-        self.attention = [Attention(heads, kv_heads, size, window) for window in self._windows()]
+    def unknown_shape_fields(self) -> list[str]:
+        """Return the fields that are set and are not read, though their names suggest that they affect a shape."""
+        stated = [
+            key for key, value in self.item.pairs().items() if value and key.removeprefix("swa_") not in ALL_NAMES
+        ]
+        read = ("per_layer_config", "quantization_config")
         return [
-            Linear("qkv_proj", (heads + 2 * kv_heads) * size, self._hidden, kv_heads * size),
-            Linear("o_proj", self._hidden, heads * size, heads * size),
+            key for key in stated if _SHAPE_WORDS.search(key) and not re.search("norm|loss", key) and key not in read
         ]
 
-    def _windows(self) -> list[int | None]:
-        """Return the sliding window, or None, of each kind of layer. Qwen states a window even if it uses none."""
-        config, is_qwen = self._config, self.family.startswith("qwen")
-        if (
-            "sliding_window" not in config
-            or self.family == "llama"
-            or not config.flag("use_sliding_window", not is_qwen)
-        ):
-            return [None]
-        window = config.size("sliding_window")
-        if kinds := [kind.text() for kind in config["layer_types"].elements()]:
-            return [window if kind == "sliding_attention" else None for kind in dict.fromkeys(kinds)]
-        full = config.size("max_window_layers", 0)
-        return [None] if full >= config.size("num_hidden_layers") else [None, window] if full else [window]
 
-    def _latent_attention(self) -> list[Linear]:
-        """Return the projections of DeepSeek's multi-head latent attention."""
-        config, hidden, heads = self._config, self._hidden, self._per_rank("num_attention_heads")
-        plain, rotary, value = (config.size(f"{part}_head_dim") for part in ("qk_nope", "qk_rope", "v"))
-        q_rank, kv_rank = config.size("q_lora_rank", 0), config.size("kv_lora_rank")
-        queries, keys_values = heads * (plain + rotary), heads * (plain + value)
-        return [
-            Linear("q_a_proj with kv_a_proj" if q_rank else "kv_a_proj", q_rank + kv_rank + rotary, hidden),
-            Linear("q_b_proj" if q_rank else "q_proj", queries, q_rank or hidden, queries),
-            Linear("kv_b_proj", keys_values, kv_rank, keys_values),
-            Linear("o_proj", hidden, heads * value, heads * value),
-        ]
+def _lookup(item: DocValue, name: str) -> DocValue | None:
+    for key in name.split("."):
+        if key not in item.pairs():
+            return None
+        item = item.child(key, item.value[key])
+    return item
 
-    def _feed_forward(self, expert_parallel: bool) -> list[Linear]:
-        """Return the linear layers of the dense MLPs, the shared experts, the router and the routed experts."""
-        config = self._config
-        count_key = "n_routed_experts" if self.has_latent_attention else _EXPERT_COUNTS.get(self.family)
-        if count_key is None:
-            if expert_parallel:
-                raise InputError(f"--expert-parallel: a {self.family} model has no experts")
-            return self._mlp("", self._per_rank("intermediate_size"))
-        experts, top_k = config.size(count_key), config.size("num_experts_per_tok")
-        if top_k > experts:
-            raise config["num_experts_per_tok"].error(f"{top_k} is more than the {experts} experts")
-        linears = []
-        steps = max(config.size("decoder_sparse_step", 1), config.size("moe_layer_freq", 1))
-        if config.size("first_k_dense_replace", 0) or config["mlp_only_layers"].elements() or steps > 1:
-            linears += self._mlp("", self._per_rank("intermediate_size"))
-        width_key = "intermediate_size" if self.family == "mixtral" else "moe_intermediate_size"
-        if shared := config.size("n_shared_experts", 0) * config.size(width_key):
-            linears += self._mlp("shared ", self._per_rank(width_key, shared))
-        if shared := config.size("shared_expert_intermediate_size", 0):
-            linears += self._mlp("shared ", self._per_rank("shared_expert_intermediate_size"))
-        linears.append(Linear("router", experts, self._hidden, quantizable=False))
-        if expert_parallel:
-            return linears + self._mlp("expert ", config.size(width_key), self._per_rank(count_key), (top_k, experts))
-        return linears + self._mlp("expert ", self._per_rank(width_key), experts, (top_k, experts))
 
-    def _mlp(self, prefix: str, width: int, experts: int = 0, token_share: tuple[int, int] = (1, 1)) -> list[Linear]:
-        shapes = {"gate_up_proj": (2 * width, self._hidden), "down_proj": (self._hidden, width)}
-        return [
-            Linear(prefix + name, n, k, width, experts=experts, token_share=token_share)
-            for name, (n, k) in shapes.items()
-        ]
+def nested_configs(document: DocValue) -> list[HuggingFaceConfig]:
+    """Return the language model's config, followed by each config that holds it, from the inside out."""
+    configs: list[HuggingFaceConfig] = []
+    item: DocValue | None = document
+    model_type = ""
+    while item:
+        config = HuggingFaceConfig(item)
+        if config["model_type"].value:
+            model_type = config["model_type"].text().lower()
+        if model_type in traits.REFUSED:
+            raise config["model_type"].error(f"{model_type} cannot be read: {traits.REFUSED[model_type]}")
+        defaults = transformers_defaults().get(model_type, {})
+        if config.flag("is_encoder_decoder") and not defaults:
+            raise config["is_encoder_decoder"].error("this encoder-decoder model cannot be read as a decoder")
+        item = next((config[key] for key in _LANGUAGE_MODEL_KEYS if isinstance(config[key].value, dict)), None)
+        if isinstance(defaults, str):
+            if not item and "hidden_size" not in config:
+                raise config["text_config"].expected("the language model's config")
+            model_type, defaults = defaults, transformers_defaults()[defaults]
+        if configs and configs[0]["model_type"].value in tuple(traits.DRAFTS_WITHOUT_KV):
+            defaults = defaults | {"num_kv_shared_layers": MAX_LAYERS}
+        configs.insert(0, config if item else HuggingFaceConfig(config.item, model_type, defaults))
+        if not defaults:
+            model_type = ""
+    return configs
