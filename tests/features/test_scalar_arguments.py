@@ -3,6 +3,7 @@
 import runpy
 import struct
 import warnings
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -65,6 +66,15 @@ def test_a_value_that_does_not_fit_is_refused(fake, changes, message):
 def test_a_wrong_argument_is_explained(args, message):
     with pytest.raises(kernelctl.InputError, match=message):
         load_manifest(copy_kernel(ECHO, args=args))
+
+
+def test_init_drafts_a_bool_as_a_scalar_that_is_checked_at_its_default(cli):
+    Path("k.cu").write_text(
+        "__global__ void k(float* y, int n, bool up, bool twice = false) { y[n - 1] = up + twice; }"
+    )
+    cli("init", "draft", "--from", "k.cu")
+    drafted = {name: (s.kind, s.default, s.test) for name, s in load_manifest("draft").scalars.items()}
+    assert drafted == {"up": ("bool", None, True), "twice": ("bool", False, False)}
 
 
 def test_every_vector_has_the_compilers_size_and_alignment():

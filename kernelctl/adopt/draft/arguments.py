@@ -43,7 +43,7 @@ class Arguments:
         self._launch = next((use for use in tunables.uses if use.configuration), None)
         self.sizes: dict[str, int | None] = {}  # with the value that the source launches, if it shows one
         self.defaults: dict[str, float] = {}  # of sizes and scalars
-        self.scalars: list[str] = []
+        self.scalars: dict[str, str] = {}  # each with its kind
         self.tensors: dict[str, DraftTensor] = {}
         self.tensor_maps: dict[str, str] = {}  # to the tensor of each
         self.size_of_parameter: dict[str, str] = {}
@@ -100,8 +100,8 @@ class Arguments:
                 f"{self._kernel.name}: cannot draft the parameter `{parameter.type}{'*' * parameter.stars} "
                 f"{parameter.name}`; run `kernelctl init` without --from, and edit the manifest that it writes"
             )
-        is_float = parameter.dtype in FLOAT_TYPES
-        return f"{parameter.dtype}({self._scalar(parameter, value) if is_float else self._size(parameter, passed)})"
+        is_scalar = parameter.dtype in (*FLOAT_TYPES, "bool")
+        return f"{parameter.dtype}({self._scalar(parameter, value) if is_scalar else self._size(parameter, passed)})"
 
     def _tensor(self, pointer: Declaration) -> str:
         members = pointer.members or ()
@@ -139,9 +139,14 @@ class Arguments:
         return f"{kind}({', '.join(texts)})"
 
     def _scalar(self, parameter: Declaration, value: Tokens | None) -> str:
-        self.scalars.append(name := self.unique_name(parameter.name or "unnamed"))
+        name = self.unique_name(parameter.name or "unnamed")
+        self.scalars[name] = "bool" if parameter.dtype == "bool" else "float"
         if value and len(value) == 1 and self._launch:
             value = self._launch.definition(value[0]) or self._source.definition(value[0]) or value
+        if self.scalars[name] == "bool":
+            word = "".join(value or "")
+            self.defaults |= {name: word in ("true", "1")} if word in ("true", "false", "1", "0") else {}
+            return name
         with suppress(ValueError):
             if abs(number := float("".join(value or "").rstrip("fF"))) < 1e300:
                 self.defaults[name] = number

@@ -92,7 +92,7 @@ class Draft:
             *(declare(name, "int") for name in arguments.sizes),
             "tensors:  # TODO: check the roles and the shapes, which are guessed from the kernel's code",
             *(f"  {key}: {t.role} {t.dtype}[{', '.join(self._shapes[key])}]" for key, t in arguments.tensors.items()),
-            *_section("scalars:", [declare(name, "float") for name in arguments.scalars]),
+            *_section("scalars:", [declare(name, kind) for name, kind in arguments.scalars.items()]),
             "reference: reference.py:reference  # TODO: write it",
             f"tolerance: {{relative: {bound}, of_scale: {bound}}}" if bound else "tolerance: exact",
         ]

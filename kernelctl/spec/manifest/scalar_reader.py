@@ -24,7 +24,9 @@ def read_scalar(item: DocValue) -> Scalar:
         return given.number() if kind == "float" else given.flag() if kind == "bool" else int(given.value)
 
     default = value(fields["default"]) if "default" in fields else None
-    return Scalar(default, value(fields["test"]) if "test" in fields else _TEST_VALUES[kind], kind, _WIDEST[kind])
+    # A flag may pick another path through the kernel, so the usual one is what is checked and timed.
+    test = default if kind == "bool" and default is not None else _TEST_VALUES[kind]
+    return Scalar(default, value(fields["test"]) if "test" in fields else test, kind, _WIDEST[kind])
 
 
 def with_allowed_values(
