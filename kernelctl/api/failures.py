@@ -46,7 +46,11 @@ def failures_of(run: TuneRun, result: TuneResult) -> Iterator[Failure]:
     manifest = result.case.manifest
     rejected = [each for table in run.tables if table.manifest is manifest for each in table.findings.rejected]
     for config, fault in result.faults.items():
-        problems = (each.problem for each in reversed(rejected) if each.candidate == config and result.size_range)
+        problems = (
+            each.problem
+            for each in reversed(rejected)
+            if each.candidate == config and (result.size_range or result.region)
+        )
         case = result.failed_at.get(config)
         yield Failure(
             case or Case.nominal(manifest, next(problems, result.case.problem), result.case.gpu), config, fault

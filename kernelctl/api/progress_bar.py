@@ -59,6 +59,8 @@ class ProgressBar(Progress):
         text = f"{microseconds(entry.us)} µs" if entry and entry.us else result.status
         if result.segments:
             text = f"{len(result.segments)} {'estimated ' * (result.status == 'estimated')}entries"
+        if result.selector:
+            text = f"a selector among {len(result.selector.entries)} configs"
         self.message(f"{result}: {text}" + (f" ({result.reason})" if result.reason else ""))
 
 

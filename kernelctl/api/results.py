@@ -10,9 +10,9 @@ from kernelctl.errors import InputError, MachineError
 from kernelctl.measure.results import Fault, Timing
 from kernelctl.report.figures import microseconds, speed_up
 from kernelctl.runtime.kernel import Kernel
+from kernelctl.spec.entry import Entry
 from kernelctl.spec.manifest.model import Candidate, describe
 from kernelctl.spec.size_range import as_written
-from kernelctl.spec.tables.entry import Entry
 from kernelctl.tuner.result import TuneResult
 from kernelctl.tuner.verify.verifier import Failure
 
@@ -104,6 +104,7 @@ class TuneResults:
             title, table = f"Winners on {gpus}", [["problem", "winner", "µs", "vs default", "tried", "failed"]]
             for result in results:
                 table += [_winner_row(result, entry) for entry in result.entries]
+        notes += [f"{each}: {line}" for each in results if each.selector for line in each.selector.summary()]
         notes += [f"{result}: {result.reason}" for result in results if result.reason]
         for update in (update for run in self._runs for update in run.tables):
             name, checked = update.manifest.name, update.manifest.checked
@@ -127,7 +128,7 @@ def _ranked(result: TuneResult) -> list[tuple[Candidate, float | None, Fault | N
 
 
 def _rows(run: TuneRun, result: TuneResult) -> Iterator[dict[str, Any]]:
-    whole = as_written(result.case.problem, result.size_range)
+    whole = as_written(result.case.problem, result.size_range, *result.region)
     listed = [(as_written(e.problem, e.size_range), e.candidate, e.us, None, True) for e in result.segments]
     winner = result.entry and result.entry.candidate
     for problem, config, us, fault, has_won in [*listed, *((whole, *e, e[0] == winner) for e in _ranked(result))]:

@@ -32,6 +32,8 @@ from kernelctl.tuner.stale import stale_tasks
 from kernelctl.tuner.table_update import TableUpdate
 from kernelctl.tuner.tuner import Tuner
 
+_MEASURES_ALL = "--max-kernels measures every problem, so --stale, estimates and a time budget do not apply"
+
 
 @dataclass
 class TuneRun:
@@ -69,7 +71,7 @@ def tune(
     """
     started, options, progress = time.monotonic(), options or TuneOptions(), progress or Progress()
     budget = None if options.budget is None else Budget.parse(options.budget, started, options.jobs)
-    _check(subjects, problems, options, budget)
+    _check(subjects, problems, options)
     folder = folder_to_write(options.tables)
     folders = [folder, *table_folders(to_create=folder)]
     manifests, tasks = resolved or (
@@ -77,6 +79,8 @@ def tune(
         if options.stale
         else ([], resolve_tasks(subjects, problems))
     )
+    if options.max_kernels and budget and math.isinf(budget.count) and not all(task.region for task in tasks):
+        raise InputError(_MEASURES_ALL)
     named = named_gpu(options.target, options.gpu, folders)
 
     with ExitStack() as stack:
@@ -131,14 +135,14 @@ def tune(
     return [run for runs in runs_by_pool for run in runs]
 
 
-def _check(subjects: Sequence[str], problems: Sequence[str], options: TuneOptions, budget: Budget | None) -> None:
+def _check(subjects: Sequence[str], problems: Sequence[str], options: TuneOptions) -> None:
     """Raise InputError for options that do not go together."""
     if not subjects and not options.stale:
         raise InputError("name a kernel or a workload, as in `kernelctl tune gemm -p m=16 -p n=4096 -p k=4096`")
     if options.stale and problems:
         raise InputError("--stale takes its problems from the tables, so -p does not apply")
-    if options.max_kernels and (options.stale or options.timing != "gpu" or (budget and math.isinf(budget.count))):
-        raise InputError("--max-kernels measures every problem, so --stale, estimates and a time budget do not apply")
+    if options.max_kernels and (options.stale or options.timing != "gpu"):
+        raise InputError(_MEASURES_ALL)
     if options.devices and options.timing == "model":
         raise InputError("--timing model uses no GPU, so --devices does not apply")
     if options.cluster is not None and (options.devices or options.timing != "gpu"):

@@ -6,7 +6,7 @@ from typing import Any
 
 from kernelctl.compiler.backends import nvrtc
 from kernelctl.device.context import DeviceInfo
-from kernelctl.spec.tables.entry import METHOD
+from kernelctl.spec.entry import METHOD
 
 FORMAT = 2  # format 1 has no in-model times
 

@@ -8,10 +8,10 @@ from kernelctl.compiler.cubin import Cubin
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.errors import InputError, KernelctlError
 from kernelctl.runtime.select.lookup import Lookup
+from kernelctl.spec.entry import Entry
 from kernelctl.spec.manifest.model import Candidate, Manifest, Problem
 from kernelctl.spec.plan import CompileUnit, IllegalConfig, make_plan, units_of
 from kernelctl.spec.space import fast_substitute, is_fast, open_requirements
-from kernelctl.spec.tables.entry import Entry
 from kernelctl.spec.tables.table import Table
 from kernelctl.spec.target import all_targets, targets
 
@@ -43,7 +43,7 @@ class BundledKernel:
         """Return each config to compile, once, with its compile-time choices and its target."""
         uses: list[tuple[Candidate, Problem, str]] = []
         for table in self.tables:
-            uses += [(e.candidate, self.manifest.choices_of(e.problem), table.gpu.target) for e in table.entries]
+            uses += [(e.candidate, self.manifest.choices_of(e.problem), table.gpu.target) for e in table.all_entries]
         uses += [(c, covered.choices, covered.target) for covered in self.coverage for c in covered.fallbacks]
         return list({(use[0], *use[1].values(), use[2]): use for use in uses}.values())
 
@@ -65,7 +65,7 @@ def select_tables(tables: Sequence[Table], target_names: Sequence[str], gpus: Se
         return (not target_names or gpu.target in target_names) and (not gpus or gpu.name in (*gpus, gpu.target))
 
     kept = (table for table in tables if is_named(table) or table.rejected)
-    return [table if is_named(table) else replace(table, entries=()) for table in kept]
+    return [table if is_named(table) else replace(table, entries=(), models=()) for table in kept]
 
 
 def with_shared_targets(manifest: Manifest, tables: Sequence[Table], target_names: Sequence[str]) -> list[str]:
@@ -73,7 +73,7 @@ def with_shared_targets(manifest: Manifest, tables: Sequence[Table], target_name
 
     An sm86 card also runs sm80 cubins. So naming either target takes in the other, if only that has the card's tables.
     """
-    tuned, added = {table.gpu for table in tables if table.entries}, []
+    tuned, added = {table.gpu for table in tables if table.all_entries}, []
     for name in target_names:
         card = all_targets()[name].card
         added.append(card.running(manifest.usable_targets(card), tuned).target)
@@ -88,7 +88,7 @@ def gather(
 
     `problems` add their compile-time choices to those of the tables. With neither, the default choices are built.
     """
-    wanted = [*(entry.problem for table in tables for entry in table.entries), *problems]
+    wanted = [*(entry.problem for table in tables for entry in table.all_entries), *problems]
     wanted = wanted or [{name: manifest.problem[name].choices[0] for name in manifest.choices}]
     distinct = {tuple(choices.values()): choices for choices in map(manifest.choices_of, wanted)}
     lookup = Lookup(manifest, tables)
@@ -139,4 +139,4 @@ def _with_fast_configs(manifest: Manifest, table: Table) -> Table:
         if is_fast(quick):
             estimate = Entry(entry.problem, quick, entry.gpu, entry.sms, size_range=entry.size_range)
             entries.append(entry if quick == entry.candidate else estimate)
-    return replace(table, entries=tuple(entries))
+    return replace(table, entries=tuple(entries), models=())

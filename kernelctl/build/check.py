@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from kernelctl.build.workload_coverage import unmeasured
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.errors import InputError, KernelctlError
-from kernelctl.runtime.entry_check import check_entries
+from kernelctl.runtime.entry_check import check_entries, check_model
+from kernelctl.spec.fitted.storage import selectors_path
 from kernelctl.spec.manifest.model import Manifest, Problem, describe
 from kernelctl.spec.size_range import as_written
 from kernelctl.spec.tables.table import Table
@@ -21,6 +23,7 @@ class CheckReport:
 
     measured: int = 0
     estimated: int = 0
+    selectors: int = 0
     stale: list[dict[str, Any]] = field(default_factory=list)
     unmeasured: list[dict[str, Any]] = field(default_factory=list)
 
@@ -40,6 +43,11 @@ class CheckReport:
             if check.stale:
                 about = _about(manifest, table.gpu.name, as_written(entry.problem, entry.size_range), check.stale)
                 self.stale.append({**about, "table": table.file, "estimated": entry.estimated})
+        for table, model in [(each, model) for each in tables for model in each.models]:
+            self.selectors += 1
+            if reason := check_model(model, pool):
+                about = _about(manifest, table.gpu.name, as_written(model.problem, *model.region), reason)
+                self.stale.append({**about, "table": str(selectors_path(Path(table.file))), "estimated": False})
 
     def add_workload(
         self, manifest: Manifest, tables: Sequence[Table], models: Sequence[str], tasks: Sequence[Task]
@@ -47,8 +55,12 @@ class CheckReport:
         """Record each problem that no measured and verified entry serves, on each of the GPU models."""
         for model in models:
             entries = {e.key: e for table in reversed(tables) if table.gpu.name == model for e in table.entries}
-            for task, gap, reason in unmeasured(manifest, entries.values(), tasks):
+            for task, gap, reason in unmeasured(manifest, entries.values(), (t for t in tasks if not t.region)):
                 self.unmeasured.append(_about(manifest, model, as_written(task.problem, gap), reason))
+            fitted = [each for table in tables if table.gpu.name == model for each in table.models]
+            for task in (task for task in tasks if task.region):
+                if not any(each.covers(task.problem, task.region, task.sms) for each in fitted):
+                    self.unmeasured.append(_about(manifest, model, as_written(task.problem, *task.region), "missing"))
 
 
 def gpus_to_cover(tables: Sequence[Table], target_names: Sequence[str], gpus: Sequence[str]) -> list[str]:

@@ -4,9 +4,9 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from kernelctl.spec.entry import Entry, line_key
 from kernelctl.spec.manifest.model import Manifest
 from kernelctl.spec.size_range import SizeRange
-from kernelctl.spec.tables.entry import Entry, line_key
 from kernelctl.spec.workload import Task
 
 Key = tuple[int | str, ...]

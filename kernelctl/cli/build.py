@@ -91,7 +91,9 @@ def command(
                 findings.add_tables(manifest, used, pool)
             if require_measured:
                 findings.add_workload(manifest, used, gpus_to_cover(used, its_targets, model_names), its_tasks)
-            problems = [task.problem for task in its_tasks] + [e.problem for table in all_tables for e in table.entries]
+            problems = [task.problem for task in its_tasks] + [
+                e.problem for table in all_tables for e in table.all_entries
+            ]
             bundle.append(gather(manifest, used, its_targets, problems, fast))
         if not bundle:
             raise InputError(f"no kernel has a variant for {', '.join(named_targets)}")
@@ -118,7 +120,9 @@ def command(
         print_json({"ok": not failed, **written, **built, **asdict(findings)})
     else:
         if not fast:
-            say(f"{findings.measured} measured and {findings.estimated} estimated entries; {len(findings.stale)} stale")
+            fitted = f", and {findings.selectors} fitted selector(s)" * bool(findings.selectors)
+            counts = f"{findings.measured} measured and {findings.estimated} estimated entries{fitted}"
+            say(f"{counts}; {len(findings.stale)} stale")
         if out and not failed:
             say(
                 f"Wrote {len(cubins)} cubins for {', '.join(built_for)} to {out}"

@@ -45,5 +45,9 @@ def command(
         return
     say(f"{answer['variant'] or 'no launch'} {describe(answer['config'] or {})}", "bold")
     say(f"{answer['source']}: {answer['reason']}")
+    if "predicted_us" in answer:
+        say(f"predicted time: {answer['predicted_us']:g} µs")
+        for row in answer["runners_up"]:
+            say(f"runner-up: {row['variant']} {describe(row['config'])}: {row['predicted_us']:g} µs")
     if answer["stale"]:
         say(f"stale: {answer['stale_reason']}; `kernelctl tune --stale` refreshes it", "yellow")

@@ -45,6 +45,6 @@ def one_task(manifest: Manifest, values: Sequence[str]) -> Task:
     tasks = expand(manifest, parse_options(values))
     if len(tasks) > 1:
         raise InputError(f"-p: this command takes one problem, and the lists make {len(tasks)}")
-    if size_range := tasks[0].size_range:
+    if size_range := next(iter(tasks[0].region), tasks[0].size_range):
         raise InputError(f"-p: this command takes one problem, and {size_range.axis}={size_range} is a range")
     return tasks[0]

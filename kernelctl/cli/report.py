@@ -15,7 +15,9 @@ from kernelctl.cli.output import print_json
 from kernelctl.cli.report_sections import gate_section, run_sections, show
 from kernelctl.errors import InputError, MachineError
 from kernelctl.report.labels import by_kernel
+from kernelctl.report.selectors import read_summaries, selector_section
 from kernelctl.report.text import markdown, results_csv
+from kernelctl.spec.fitted.storage import SUFFIX
 
 SUFFIXES = {".md": "markdown", ".csv": "csv", ".html": "html", ".svg": "svg"}
 
@@ -44,7 +46,10 @@ def command(
     allow_different: bool,
     as_json: bool,
 ) -> None:
-    """Show the results of `bench --json` in the terminal, or as Markdown, CSV or one HTML page. Needs no GPU."""
+    """Show the results of `bench --json` in the terminal, or as Markdown, CSV or one HTML page. Needs no GPU.
+
+    Given a KERNEL.selectors.json from beside a table, it shows what those fitted selectors lose.
+    """
     form = form or (destination.format_of(out, SUFFIXES) if out else "terminal")
     if form == "terminal" and out:
         raise InputError("--out takes any --format but terminal")
@@ -52,7 +57,10 @@ def command(
         raise InputError(f"with --json, {form} needs --out")
     if form in ("html", "svg") and not (find_spec("matplotlib") and find_spec("jinja2")):
         raise MachineError(f"{form} needs matplotlib and Jinja2; run: pip install 'kernelctl[report]'")
-    runs = [load_run(file) for file in files]
+    runs = [load_run(file) for file in files if not file.name.endswith(SUFFIX)]
+    selectors = [each for file in files if file.name.endswith(SUFFIX) for each in read_summaries(file)]
+    if len(runs) < len(files) and (baseline or form in ("csv", "svg")):
+        raise InputError("fitted selectors are shown in the terminal, as Markdown or as HTML, and with no --baseline")
     gate = open_gate(baseline, threshold, allow_different)
     if gate and len(runs) > 1:
         raise InputError(f"--baseline is compared with one file of results, not {len(runs)}")
@@ -65,6 +73,7 @@ def command(
     else:
         sections = [gate_section(gate, changes)] if gate else []
         sections += [section for run in runs for section in run_sections(run, journal, with_charts=form == "html")]
+        sections += [selector_section(each, with_charts=form == "html") for each in selectors]
         if form == "html":
             from kernelctl.report.html import html
 
@@ -75,7 +84,8 @@ def command(
             show(sections)
     if as_json:
         comparison = {"comparison": [change.to_json() for change in changes]} if gate else {}
-        print_json({"runs": list(map(_summary, runs)), **comparison})
+        fitted = {"selectors": [each.to_json() for each in selectors]} if selectors else {}
+        print_json({"runs": list(map(_summary, runs)), **comparison, **fitted})
     if gate:
         gate.enforce(changes)
 

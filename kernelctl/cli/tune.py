@@ -78,8 +78,8 @@ def command(
     """Find the best config for each problem, and merge it into the tables.
 
     A kernel is a built-in name or a folder, and takes its problems from -p. A workload is a built-in name or a YAML
-    file. One size may be a range, as in -p m=1..16384. Each config is checked against the kernel's reference
-    before it is timed.
+    file. A size may be a range, as in -p m=1..16384; for several ranges, a selector is fitted. Each config is checked
+    against the kernel's reference before it is timed.
     """
     settings = TuneOptions(gpu=gpu_name, **given)
     with ProgressBar(console(stderr=True), note) as bar:

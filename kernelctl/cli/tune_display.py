@@ -19,6 +19,9 @@ def summarise(run: TuneRun) -> None:
     for result in results:
         if result.segments:
             _summarise_range(result)
+        if result.selector:
+            say(str(result), "bold")
+            say("\n".join(result.selector.summary()))
     for kernel, cost in restriction_costs(results).items():
         mean, worst = cost["slowdown"] - 1, cost["worst"] - 1
         kept = [f"{cost['configs']} config(s)"] * is_capped
@@ -31,6 +34,8 @@ def summarise(run: TuneRun) -> None:
     for table in run.tables:
         if table.changed or table.path in written:
             say(f"{'Wrote' if table.changed else 'No change to'} {table.path}")
+    for path in dict.fromkeys(result.table for result in results if result.selector and result.changed):
+        say(f"Wrote {path}")
 
 
 def _summarise_range(result: TuneResult) -> None:

@@ -16,6 +16,7 @@ from kernelctl.bench.results_reader import Machine, Measurement, mean_speed_up
 from kernelctl.report.journal_summary import ParamSensitivity
 from kernelctl.report.labels import ProblemLabels
 from kernelctl.report.page import Chart, one_line
+from kernelctl.spec.fitted.model import HeldOutProblem, mean_and_worst_loss
 from kernelctl.spec.target import targets
 
 P = ParamSpec("P")
@@ -182,6 +183,23 @@ def tunables(sensitivities: Sequence[ParamSensitivity]) -> tuple[Figure, str] | 
         axes.spines["left"].set_visible(False)
         axes.set_title(one_line(f"{sensitivity.variant}: {sensitivity.param}"), fontsize=8)
     return figure, "What holding a tunable at one value costs. Each panel has its own scale."
+
+
+@_chart
+def selector_losses(held_out: Sequence[HeldOutProblem]) -> tuple[Figure, str] | None:
+    """Draw a fitted selector's loss at each held-out problem, against the best config's time there."""
+    figure, axes = _log_axes("Loss at held-out problems", "best config's µs", "loss")
+    axes.set_yscale("linear")
+    axes.scatter(
+        [each.best_us for each in held_out], [each.us / each.best_us - 1 for each in held_out], color=BLUE, s=16
+    )
+    mean = mean_and_worst_loss(held_out)[0] - 1
+    axes.axhline(mean, color=ORANGE, linewidth=1, label=f"mean {mean:.1%}")
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.1%}"))
+    axes.legend()
+    return figure, "How much slower the selector's config is than the best, at problems that it was not fitted on."
 
 
 def _log_axes(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:

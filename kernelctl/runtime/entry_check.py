@@ -12,9 +12,10 @@ from kernelctl.compiler.pool import CompilerPool
 from kernelctl.compiler.request import compiler_for
 from kernelctl.errors import InputError
 from kernelctl.runtime.select.rejections import Rejections
+from kernelctl.spec.entry import METHOD, Entry
+from kernelctl.spec.fitted.model import FittedModel
 from kernelctl.spec.manifest.model import Manifest, Variant
 from kernelctl.spec.plan import CompileUnit, IllegalConfig, Plan, make_plan, units_of
-from kernelctl.spec.tables.entry import METHOD, Entry
 from kernelctl.spec.tables.table import Table
 from kernelctl.spec.target import GpuModel
 
@@ -34,6 +35,12 @@ class EntryCheck:
     @property
     def fault(self) -> str | None:
         return self.stale or self.illegal or self.broken
+
+
+def check_model(model: FittedModel, pool: CompilerPool) -> str | None:
+    """Return why a fitted selector is stale, or None if it and all its configs are as they were measured."""
+    checks = check_entries(model.manifest, [Table(model.manifest.name, model.gpu, tuple(model.entries), "")], pool)
+    return model.unusable or next((f"{each.entry.candidate}: {each.fault}" for each in checks if each.fault), None)
 
 
 def check_entries(manifest: Manifest, tables: Sequence[Table], pool: CompilerPool) -> list[EntryCheck]:

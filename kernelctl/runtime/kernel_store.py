@@ -5,6 +5,7 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +24,7 @@ from kernelctl.spec.tables.table import Table
 from kernelctl.spec.target import GpuModel
 
 MAX_FAILED_BUILDS = 8  # in one lookup; past that, the source is at fault and not the config
+RUNNERS_UP = 3
 MAX_PRELOADED_CHOICES = 8  # combinations; past that, preload() covers the default and the tuned ones
 
 
@@ -32,7 +34,7 @@ class KernelStore(ABC):
     def __init__(self, manifest: Manifest, tables: Sequence[Table], lookup: Lookup) -> None:
         self.manifest, self.tables, self.lookup = manifest, tables, lookup
         self._warned: set[str] = set()
-        self._tuned = {table.gpu for table in tables if table.entries}
+        self._tuned = {table.gpu for table in tables if table.entries or table.models}
 
     @abstractmethod
     def usable_targets(self, gpu: GpuModel) -> Collection[str]:
@@ -89,7 +91,21 @@ class KernelStore(ABC):
         choice, _ = self.choose(case, gpu, sms)
         why = choice.entry and check_entry(self.manifest, choice.entry, self.cubin, self.compiler).fault
         size = choice.plan.workspace_bytes
-        return {**asked, **choice.to_json(), "stale": why is not None, "stale_reason": why, "workspace_bytes": size}
+        answer = {**asked, **choice.to_json(), "stale": why is not None, "stale_reason": why, "workspace_bytes": size}
+        return answer | (self._prediction(case, gpu, sms, choice) if choice.predicted_us else {})
+
+    def _prediction(self, case: Case, gpu: GpuModel, sms: int | None, choice: Selection) -> dict[str, Any]:
+        """Return a fitted selector's predicted time for its choice, and the configs that it ranks next."""
+        rows: list[dict[str, Any]] = []
+        with suppress(KernelctlError):
+            later = itertools.dropwhile(
+                lambda each: each.candidate != choice.candidate, self.lookup.choices(case, gpu, sms)
+            )
+            for each in itertools.islice(later, RUNNERS_UP + 1):
+                if not each.predicted_us or each.reason != choice.reason:
+                    break
+                rows.append({**each.candidate.to_json(), "predicted_us": float(f"{each.predicted_us:.4g}")})
+        return {"predicted_us": rows[0]["predicted_us"], "runners_up": rows[1:]}
 
     def _warn(self, topic: str, message: str) -> None:
         if topic not in self._warned:
@@ -126,7 +142,7 @@ class JitStore(KernelStore):
         if math.prod(map(len, lists.values())) <= MAX_PRELOADED_CHOICES:
             rows = list(itertools.product(*lists.values()))
         else:
-            tuned = ({**manifest.choices_of(e.problem), **given} for table in self.tables for e in table.entries)
+            tuned = ({**manifest.choices_of(e.problem), **given} for table in self.tables for e in table.all_entries)
             rows = [tuple(values[0] for values in lists.values()), *(tuple(each.values()) for each in tuned)]
         for row in dict.fromkeys(rows):
             choices = dict(zip(lists, row, strict=True))

@@ -12,7 +12,7 @@ from kernelctl.spec.dtypes import DTYPES, DType
 from kernelctl.spec.expr.parser import align_variable, stride_variable
 from kernelctl.spec.expr.tree import Scope, Undefined, integers
 from kernelctl.spec.manifest.model import Manifest, Problem, Rule, Tensor, describe
-from kernelctl.spec.target import GpuModel
+from kernelctl.spec.target import GpuModel, all_targets
 
 FULL_ALIGNMENT = 256  # what allocators give, and the most that align() reports
 MAX_KEYS_SHOWN = 7
@@ -84,6 +84,13 @@ class Case:
             return flops(dict(self.problem)) if flops else None, nbytes(dict(self.problem)) if nbytes else None
         except Undefined as error:
             raise InputError(f"{self}: work: {error}") from None
+
+    def rates(self) -> dict[str, float]:
+        """Return the GPU's `bandwidth` in bytes per µs and one SM's `tensor_rate` in flops per µs, for `cost`."""
+        target = all_targets()[self.gpu.target]
+        bits = 8 * min(layout.dtype.size for layout in self.layouts.values())
+        tensor_rate = float(target.flops_per_clock[f"bits{bits}"] * target.clock_mhz)
+        return {"bandwidth": target.bandwidth_gbs * 1e3, "tensor_rate": tensor_rate}
 
     def check_contract(self) -> None:
         """Raise InputError if the case breaks one of the manifest's top-level `require` rules."""

@@ -1,4 +1,4 @@
-"""This module reads ranges of one size, such as m=1..16384, in workloads and tables."""
+"""This module reads ranges of sizes, such as m=1..16384, in workloads and tables."""
 
 import re
 from contextlib import suppress
@@ -32,6 +32,9 @@ class SizeRange:
         return [part for part in (below, above) if part.first <= part.last]
 
 
+Region = tuple[SizeRange, ...]  # ranges of several sizes, which stand for all their combinations
+
+
 def as_written(problem: Problem, *ranges: SizeRange | None) -> dict[str, int | str]:
     """Return the problem as files and messages show it, with each range in place of its size."""
     return {**problem, **{each.axis: str(each) for each in ranges if each}}
@@ -41,20 +44,26 @@ def read_problem_or_range(
     manifest: Manifest, item: DocValue, at: int | None = None
 ) -> tuple[Problem, SizeRange | None]:
     """Return a problem, and the range of one of its sizes if it has one. That size is `at`, or else the last."""
+    problem, ranges = read_problem_and_ranges(manifest, item, at)
+    if len(ranges) > 1:
+        raise item.error(f"only one size can be a range here, and both {ranges[0].axis} and {ranges[1].axis} are")
+    return problem, next(iter(ranges), None)
+
+
+def read_problem_and_ranges(manifest: Manifest, item: DocValue, at: int | None = None) -> tuple[Problem, Region]:
+    """Return a problem and its ranges, in the manifest's order. Each range's size is `at`, or else its last."""
     values, ranges = dict(item.pairs()), []
     for typed, value in item.pairs().items():
         if isinstance(value, str) and (ends := _RANGE.fullmatch(value)) and (axis := match(typed, manifest.problem)):
             ranges.append(_read_range(manifest, axis, item.child(axis, value), ends[1], ends[2]))
             values[typed] = at or ranges[-1].last
-    if len(ranges) > 1:
-        raise item.error(f"only one size can be a range, and both {ranges[0].axis} and {ranges[1].axis} are")
     problem = read_problem(manifest, item.holding(values))
     for each in ranges:
         for name in manifest.selectors:
             default = manifest.problem[name].default
             if default and each.axis in default.node.variables and not match(name, values):
                 raise item.error(f"{name} would vary with {each.axis}; give it a value")
-    return problem, next(iter(ranges), None)
+    return problem, tuple(sorted(ranges, key=lambda each: manifest.selectors.index(each.axis)))
 
 
 def _read_range(manifest: Manifest, axis: str, item: DocValue, *ends: str) -> SizeRange:

@@ -14,7 +14,7 @@ from kernelctl.spec.manifest.model import Manifest, Problem
 from kernelctl.spec.manifest.reader import FILE_NAME, built_in_kernels, find_manifest, load_manifest, read_origin
 from kernelctl.spec.manifest.specialize import for_text, specialized
 from kernelctl.spec.number_lists import ambiguous_comma
-from kernelctl.spec.size_range import SizeRange, read_problem_or_range, resized
+from kernelctl.spec.size_range import Region, SizeRange, read_problem_and_ranges, resized
 from kernelctl.spec.tables.folders import table_files
 
 FORMAT = 1
@@ -33,14 +33,25 @@ class Task:
     sms: int | None = None
     weight: float = 1.0  # how much the problem counts, where several share a config
     size_range: SizeRange | None = None  # a range of one size, of which `problem` has the last
+    region: Region = ()  # in its place, ranges of several sizes
 
 
 def benchmark_sizes(task: Task) -> list[Task]:
-    """Return the task itself or, for a range, tasks at its two ends and the powers of two between."""
+    """Return the task itself or, for a range, tasks at its two ends and the powers of two between.
+
+    For several ranges, the tasks are the combinations of each one's two ends and a power of two in its middle.
+    """
+    if task.region:
+        problems = [task.problem]
+        for each in task.region:
+            middle = min(max(1 << (each.first * each.last).bit_length() // 2, each.first), each.last)
+            values = sorted({each.first, middle, each.last})
+            problems = [resized(task.manifest, problem, each.axis, n) for problem in problems for n in values]
+        return [replace(task, problem=problem, region=()) for problem in problems]
     if (sizes := task.size_range) is None:
         return [task]
     powers = (1 << bits for bits in range(sizes.first.bit_length(), sizes.last.bit_length()))
-    problems = (resized(task.manifest, task.problem, sizes.axis, n) for n in sorted({sizes.first, *powers, sizes.last}))
+    problems = [resized(task.manifest, task.problem, sizes.axis, n) for n in sorted({sizes.first, *powers, sizes.last})]
     return [replace(task, problem=problem, size_range=None) for problem in problems]
 
 
@@ -73,7 +84,7 @@ def distinct_tasks(tasks: Iterable[Task]) -> list[Task]:
     """Return the tasks without repeats, whose weights add up."""
     distinct: dict[tuple[object, ...], Task] = {}
     for task in tasks:
-        key = (task.manifest.name, task.sms, task.size_range, *task.problem.values())
+        key = (task.manifest.name, task.sms, task.size_range, task.region, *task.problem.values())
         distinct[key] = replace(task, weight=task.weight + distinct[key].weight) if key in distinct else task
     return list(distinct.values())
 
@@ -158,8 +169,11 @@ def expand(manifest: Manifest, item: DocValue, so_far: int = 0) -> list[Task]:
         raise item.error(f"more than the limit of {MAX_PROBLEMS:,} problems")
     rows = (dict(zip(lists, row, strict=True)) for row in itertools.product(*lists.values()))
     pairs = (specialized(manifest, item.holding(row)) for row in rows)
-    read = ((its_own, *read_problem_or_range(its_own, values)) for its_own, values in pairs)
-    return [Task(its_own, problem, size_range=size_range) for its_own, problem, size_range in read]
+    read = ((its_own, *read_problem_and_ranges(its_own, values)) for its_own, values in pairs)
+    return [
+        Task(its_own, problem, size_range=ranges[0]) if len(ranges) == 1 else Task(its_own, problem, region=ranges)
+        for its_own, problem, ranges in read
+    ]
 
 
 @reading_input()

@@ -7,11 +7,11 @@ from functools import partial
 
 from kernelctl.errors import KernelctlError
 from kernelctl.runtime.select.lookup import at_probe
+from kernelctl.spec.entry import Entry
 from kernelctl.spec.manifest.model import Candidate, Manifest, Order, Problem
 from kernelctl.spec.plan import IllegalConfig, make_plan
 from kernelctl.spec.problem import Case
 from kernelctl.spec.size_range import SizeRange, as_written
-from kernelctl.spec.tables.entry import Entry
 from kernelctl.tuner.job import TuneJob
 
 Layer = tuple[int | str, ...]  # a problem without its batch

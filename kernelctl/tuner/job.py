@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from kernelctl.compiler.request import compiler_for
 from kernelctl.runtime.entry_check import symbols_of
+from kernelctl.spec.entry import METHOD, Entry
 from kernelctl.spec.manifest.model import Candidate
 from kernelctl.spec.problem import Case
-from kernelctl.spec.tables.entry import METHOD, Entry
 from kernelctl.spec.workload import Task
 from kernelctl.tuner.context import TuneContext
 from kernelctl.tuner.evaluators.base import ConfigFilter, Evaluator
@@ -54,24 +54,22 @@ class TuneJob(ABC):
     def screen(self, problems_left: int) -> None:
         """Take a first look at the configs. A time budget is shared with the problems that are left."""
 
-    @abstractmethod
     def working_configs(self) -> list[Candidate]:
-        """Return the configs that have worked so far."""
+        """Return the configs that have worked so far. A job that has none takes no part in a joint choice."""
+        return []
 
-    @abstractmethod
     def losses(self, groups: Sequence[Sequence[Candidate]]) -> list[float]:
         """Return, for each group, the log of the slowdown if only its configs may win, or infinity if none can."""
+        return [0] * len(groups)
 
-    @abstractmethod
-    def restrict(self, admits: ConfigFilter) -> None:
+    def restrict(self, admits: ConfigFilter) -> None:  # noqa: B027
         """Let only the configs that `admits` accepts win."""
 
-    @abstractmethod
     def weighted_problems(self) -> list[WeightedProblem]:
         """Return the measured problems that stand for this job when configs are shared."""
+        return []
 
-    @abstractmethod
-    def keep(self, kept: Sequence[Candidate], chosen: Sequence[tuple[Candidate, float]]) -> None:
+    def keep(self, kept: Sequence[Candidate], chosen: Sequence[tuple[Candidate, float]]) -> None:  # noqa: B027
         """Use only the shared configs. `chosen` has the config and the slowdown of each weighted problem."""
 
     @abstractmethod

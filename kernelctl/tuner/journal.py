@@ -10,9 +10,9 @@ from kernelctl.files import digest
 from kernelctl.measure.results import Result, Timing
 from kernelctl.measure.worker.gpu_worker import CompiledConfig
 from kernelctl.measure.worker.inputs import SEED
+from kernelctl.spec.entry import METHOD
 from kernelctl.spec.manifest.model import Candidate
 from kernelctl.spec.problem import Case
-from kernelctl.spec.tables.entry import METHOD
 from kernelctl.tuner.journal_file import JournalFile, JournalRow
 from kernelctl.tuner.journal_key import verification_inputs
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence, Set
 from dataclasses import replace
 from functools import cached_property
 
+from kernelctl.spec.entry import Entry
 from kernelctl.spec.manifest.model import Candidate
 from kernelctl.spec.plan import IllegalConfig, Plan, make_plan
 from kernelctl.spec.space import Space
-from kernelctl.spec.tables.entry import Entry
 from kernelctl.spec.workload import Task
 from kernelctl.tuner.candidates import default_in, resource_usage
 from kernelctl.tuner.context import TuneContext

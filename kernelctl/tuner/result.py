@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from kernelctl.measure.results import Fault, Result, Timing
+from kernelctl.spec.entry import Entry
+from kernelctl.spec.fitted.model import FittedModel, mean_and_worst_loss
 from kernelctl.spec.manifest.model import Candidate
 from kernelctl.spec.problem import Case
-from kernelctl.spec.size_range import SizeRange, as_written
-from kernelctl.spec.tables.entry import Entry
+from kernelctl.spec.size_range import Region, SizeRange, as_written
 
 Status = Literal["measured", "estimated", "skipped", "failed"]
 
@@ -49,9 +50,11 @@ class TuneResult:
     segments: Sequence[Entry] = ()
     checks: Sequence[ValidationPoint] = ()
     failed_at: Mapping[Candidate, Case] = field(default_factory=dict)  # for a range, where each config failed
+    region: Region = ()  # several ranges have a fitted selector in place of entries
+    selector: FittedModel | None = None
 
     def __str__(self) -> str:
-        return str(replace(self.case, problem=as_written(self.case.problem, self.size_range)))
+        return str(replace(self.case, problem=as_written(self.case.problem, self.size_range, *self.region)))
 
     @property
     def entries(self) -> Sequence[Entry]:
@@ -74,7 +77,7 @@ class TuneResult:
         entry = self.entry
         row: dict[str, Any] = {
             "kernel": self.case.manifest.name,
-            "problem": as_written(self.case.problem, self.size_range),
+            "problem": as_written(self.case.problem, self.size_range, *self.region),
         }
         row |= {"status": self.status, "reason": self.reason}
         if entry:
@@ -84,6 +87,13 @@ class TuneResult:
             row |= {**self.usage, "entries": [segment.to_json(segment.gpu) for segment in self.segments]}
             row["checks"] = [{key: round(value, 3) for key, value in each._asdict().items()} for each in self.checks]
             row |= {"loss": self.loss and round(self.loss, 4), "worst": self.worst and round(self.worst, 4)}
+        if model := self.selector:
+            loss, worst = mean_and_worst_loss(model.held_out) if model.held_out else (None, None)
+            row |= {**self.usage, "problems": model.problems, "measurements": model.measurements}
+            row |= {"configs": len(model.entries), "cubins": len({c for entry in model.entries for c in entry.cubins})}
+            row |= {"loss": loss and round(loss, 4), "worst": worst and round(worst, 4)}
+            row |= {"held_out": [each._asdict() for each in model.held_out]}
+            row["neighbour_distance"] = model.neighbour_distance
         row |= {"measured": self.measured, "table": self.table and str(self.table), "changed": self.changed}
         if self.slowdown is not None:
             row |= {"weight": self.weight, "slowdown": round(self.slowdown, 4)}

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kernelctl.runtime.entry_check import check_entries
+from kernelctl.runtime.entry_check import check_entries, check_model
+from kernelctl.spec.entry import Entry
 from kernelctl.spec.manifest.model import Manifest
 from kernelctl.spec.size_range import resized
-from kernelctl.spec.tables.entry import Entry
 from kernelctl.spec.tables.folders import table_path
 from kernelctl.spec.tables.table import load_table
 from kernelctl.spec.workload import Task
@@ -14,13 +14,16 @@ from kernelctl.tuner.context import TuneContext
 
 
 def stale_tasks(context: TuneContext, manifests: Sequence[Manifest]) -> list[Task]:
-    """Return a task for each stale entry. An estimate cannot replace a time, so with no GPU only estimates count."""
+    """Return a task for each stale entry and selector. With no GPU, only estimates can be replaced."""
     tasks: list[Task] = []
     for manifest in manifests:
         if (path := table_path(context.folder, context.gpu.name, manifest.name)).exists():
-            for check in check_entries(manifest, [load_table(manifest, path, keep_outdated=True)], context.pool):
-                if check.fault and (context.backend.status == "measured" or check.entry.estimated):
+            table, is_measuring = load_table(manifest, path, keep_outdated=True), context.backend.status == "measured"
+            for check in check_entries(manifest, [table], context.pool):
+                if check.fault and (is_measuring or check.entry.estimated):
                     _add(tasks, manifest, check.entry)
+            stale = (model for model in table.models if is_measuring and check_model(model, context.pool))
+            tasks += (Task(manifest, model.problem, model.sms, region=model.region) for model in stale)
     return tasks
 
 

@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from kernelctl.errors import InputError
+from kernelctl.spec.entry import Entry, EntryKey, line_key
+from kernelctl.spec.fitted.storage import MAX_SELECTOR_BYTES, NO_ROOM, selectors_path
 from kernelctl.spec.manifest.model import Manifest, Problem
 from kernelctl.spec.manifest.reader import load_manifest
-from kernelctl.spec.size_range import SizeRange
-from kernelctl.spec.tables.entry import Entry, EntryKey, line_key
+from kernelctl.spec.size_range import Region, SizeRange
 from kernelctl.spec.tables.folders import inherited, table_path
 from kernelctl.spec.tables.writer import TableWriter
 from kernelctl.spec.workload import Task
@@ -25,6 +26,7 @@ class TableUpdate:
         self._writer = TableWriter(manifest, self.path, context.gpu)
         table = self._writer.read()
         self.entries = [entry for entry in table.entries if not entry.outdated]
+        self._models = table.models
         self._by_key = {entry.key: entry for entry in self.entries}
         self._by_line: dict[EntryKey, list[Entry]] = defaultdict(list)
         for entry in self.entries:
@@ -40,7 +42,7 @@ class TableUpdate:
             plain_path = str(self.path.with_stem(manifest.specializes[0]))
             is_marked |= any(each.batch_invariant and each.file == plain_path for each in of_plain)
             others += of_plain
-        if is_asked and table.entries and not is_marked:
+        if is_asked and table.all_entries and not is_marked:
             raise InputError(f"{self.path} was tuned without --batch-invariant; give --tables another folder")
         self.batch_invariant = is_asked or is_marked
         tables = KernelTables(manifest, context.gpu, table, others, tasks, self.batch_invariant)
@@ -56,6 +58,15 @@ class TableUpdate:
         line = self._by_line.get(line_key(self.manifest, problem, sizes.axis, sms), [])
         return [entry for entry in line if entry.size_range and entry.size_range.without(sizes) != [entry.size_range]]
 
+    def check_room_for_selector(self, problem: Problem, region: Region, sms: int | None) -> None:
+        """Raise InputError now if a selector for the region is unlikely to fit the kernel's file once it is fitted."""
+        path, same = (
+            selectors_path(self.path),
+            (m for m in self._models if (m.problem, m.region, m.sms) == (problem, region, sms)),
+        )
+        if self._models and not any(same) and path.stat().st_size * (1 + 1 / len(self._models)) > MAX_SELECTOR_BYTES:
+            raise InputError(f"{path}: {NO_ROOM}")
+
     def write(self, results: Sequence[TuneResult]) -> None:
         """Merge the results' entries into the table, together with all that verification has found so far."""
         found = self.verifier.take_findings()
@@ -70,3 +81,7 @@ class TableUpdate:
             if result.entries and not self._is_debug:
                 result.table = self.path
                 result.changed = any(entry.key in (changed or ()) for entry in result.entries)
+            if result.selector and not self._is_debug:
+                result.table = selectors_path(self.path)
+                result.changed = self._writer.add_model(result.selector, self.batch_invariant)
+                result.reason = None if result.changed else "the selector that comes from a fuller tune is kept"

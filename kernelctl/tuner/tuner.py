@@ -16,6 +16,7 @@ from kernelctl.tuner.job import OUT_OF_TIME, TuneJob
 from kernelctl.tuner.max_kernels import choose_shared_configs
 from kernelctl.tuner.problem_job import ProblemJob
 from kernelctl.tuner.ranges.job import RangeJob
+from kernelctl.tuner.regions.job import RegionJob
 from kernelctl.tuner.result import TuneResult
 from kernelctl.tuner.table_update import TableUpdate
 
@@ -76,7 +77,7 @@ class Tuner:
         for task in tasks:
             by_kernel[task.manifest].append(task)
         self.tables = {manifest: TableUpdate(self._context, manifest, own) for manifest, own in by_kernel.items()}
-        kinds = (RangeJob if task.size_range else ProblemJob for task in tasks)
+        kinds = (RegionJob if task.region else RangeJob if task.size_range else ProblemJob for task in tasks)
         return deque(kind(self._context, t, self.tables[t.manifest]) for kind, t in zip(kinds, tasks, strict=True))
 
     def _each(self, step: Callable[[TuneJob, int], R], jobs: Iterable[TuneJob], count: int) -> Iterator[R]:
@@ -109,7 +110,8 @@ class Tuner:
         except ProblemTooLarge as error:
             return _skipped(job, f"too large for the card: {error}")
         if result.status != "skipped" or result.faults:
-            job.table.verifier.verify(job.case, result.entries, job.failures())
+            entries = result.selector.entries if result.selector else result.entries
+            job.table.verifier.verify(job.case, entries, job.failures())
         for entry in result.entries if self._context.budget else ():
             self._context.warm_start.add(job.task.manifest, entry)
         return result
@@ -140,4 +142,4 @@ def _draining(jobs: deque[TuneJob]) -> Iterator[TuneJob]:
 
 
 def _skipped(job: TuneJob, reason: str) -> TuneResult:
-    return TuneResult(job.case, "skipped", reason, size_range=job.task.size_range)
+    return TuneResult(job.case, "skipped", reason, size_range=job.task.size_range, region=job.task.region)

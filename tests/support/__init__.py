@@ -11,10 +11,10 @@ from kernelctl.device.context import context_for
 from kernelctl.runtime.array import DeviceArray
 from kernelctl.spec.document import DocValue
 from kernelctl.spec.dtypes import DTYPES
+from kernelctl.spec.entry import Entry
 from kernelctl.spec.manifest.model import Candidate
 from kernelctl.spec.problem import Layout
 from kernelctl.spec.size_range import read_problem_or_range
-from kernelctl.spec.tables.entry import Entry
 from kernelctl.spec.tables.folders import table_path
 from kernelctl.spec.tables.writer import TableWriter
 from kernelctl.spec.target import find_target

@@ -52,7 +52,6 @@ def covered():
             for text in ("9..2", "0..8", "1..", "..8", "1..2..3", "a..b")
         ),
         (["m=1..99999999999999", "n=8"], r"at most 2\^40"),
-        (["m=1..8", "n=1..8"], "only one size can be a range"),
         (["m=1", "n=8", "k=8", "dtype=bf16..f16"], "dtype: cannot be a range"),
     ],
 )

@@ -48,12 +48,16 @@ inline Status make_plan(const Kernel& kernel, std::vector<Int> values, Int sms, 
     const TargetConfigs* built = nullptr;
     KERNELCTL_TRY(find_target_configs(kernel, s, built));
     const Query query{kernel, *built, s, {kernel.size_slots.begin(), kernel.size_slots.end()}, context->gpu.sms, cap};
-    for (const Candidate& candidate : look_up(query)) {
+    const Config* chosen = nullptr;
+    const auto runs = [&](const Candidate& candidate) {
         const Config& config = kernel.configs[candidate.config];
-        if (!evaluate(config, s, plan) || !fits(config, plan, s)) continue;
+        if (!evaluate(config, s, plan) || !fits(config, plan, s)) return false;
         plan.selection = {config.variant, config.text, candidate.source, plan.selection.workspace_bytes};
+        return chosen = &config, true;
+    };
+    if (look_up(query, runs)) {
         plan.tensors = s.tensors;
-        return to_launch ? load_plan(*context, config, plan) : Status{};
+        return to_launch ? load_plan(*context, *chosen, plan) : Status{};
     }
     const char* none = kernel.batch_slots.size == 0 ? "no variant builds for this GPU" : "no batch-invariant config can run this";
     return failure(Code::no_config, prefix + (s.refusal ? s.refusal : none));

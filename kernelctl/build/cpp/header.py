@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from kernelctl.build.bundled_kernel import BundledKernel
+from kernelctl.build.cpp.fitted_writer import fitted_constants
 from kernelctl.build.cpp.names import check_distinct, identifier, second_spelling, without_macros
 from kernelctl.build.cpp.plan_writer import PlanWriter
 from kernelctl.build.cpp.signature import Signature
@@ -25,7 +26,9 @@ from kernelctl.spec.target import Target, targets
 BANNER = "// Written by `kernelctl build`. Do not edit."
 _OWN_NAMES = ["Code", "Status", "Options", "Selection", "preload", "detail", "is_fast_build"]
 _PUBLIC_INCLUDES = "cuda.h cmath cstddef cstdint limits"
-_PRIVATE_INCLUDES = "algorithm array atomic cstdlib cstring iterator map mutex new numeric string thread tuple"
+_PRIVATE_INCLUDES = (
+    "algorithm array atomic cstdlib cstring functional iterator map mutex new numeric string thread tuple"
+)
 _PRIVATE_INCLUDES += " type_traits unordered_map vector"
 _BYTES_PER_LINE = 256
 
@@ -111,7 +114,7 @@ def _implementation(
         *_constants(kernels, strings),
         *map(_part, ["overlap.h", "planning.h", "tables.h"]),
         *_images(list(images), strings),
-        *map(_part, ["context.h", "streams.h", "lookup.h", "enqueue.h", "dispatch.h"]),
+        *map(_part, ["context.h", "streams.h", "fitted.h", "lookup.h", "enqueue.h", "dispatch.h"]),
         *generated,
     ]
 
@@ -138,6 +141,7 @@ def _constants(kernels: Sequence[BundledKernel], strings: StringTable) -> Iterat
     yield f"constexpr char built_for[] = {literal(built_for)}, empty_kernel[] = {literal(EMPTY_KERNEL)};"
     yield f"constexpr Int counter_bytes = {COUNTER_BYTES};"
     yield f"constexpr double range_slack = {RANGE_SLACK};"
+    yield from fitted_constants()
     yield f"constexpr Int probe_batch = {PROBE_BATCH};"
     yield f"constexpr int max_arguments = {max(len(launch.args) for launch in launches) + 1};"
     most_bytes = max(TENSOR_MAP_BYTES, *(offsets(launch.args)[-1] for launch in launches))

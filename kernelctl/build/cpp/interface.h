@@ -34,7 +34,7 @@ struct Options {
 struct Selection {
     const char* variant = "";
     const char* config = "";
-    const char* source = "default";  // exact, neighbour, borrowed, estimate or default
+    const char* source = "default";  // exact, predicted, neighbour, borrowed, estimate or default
     std::size_t workspace_bytes = 0;
 };
 

@@ -1,5 +1,5 @@
-// Lookup lists the configs that a call may run, best first, in the same order as kernelctl.runtime.select does.
-// It asks each of `selectors` in turn. The caller runs the first candidate that is legal.
+// Lookup offers the configs that a call may run, best first, in the same order as kernelctl.runtime.select does.
+// It asks each of `selectors` in turn, and stops at the first candidate that the caller accepts.
 
 // What a selector is asked about.
 struct Query {
@@ -17,23 +17,41 @@ struct Candidate {
     const Entry* entry = nullptr;  // the table's row that names the config, if one does
 };
 
-using Candidates = std::vector<Candidate>;
+using Accept = std::function<bool(const Candidate&)>;
 
-// A selector appends its candidates, best first. They need not be legal.
-using Selector = void (*)(const Query&, Candidates&);
+// A selector offers its candidates, best first, and returns whether one was accepted. They need not be legal.
+using Selector = bool (*)(const Query&, const Accept&);
 
 inline double positive(Int size) { return double(std::max<Int>(size, 1)); }
 
-// Returns whether each of the call's sizes is within `range_slack` of those that the group was tuned for.
+// Returns whether one of the call's sizes is within `range_slack` of the least and the most that were tuned.
+inline bool reaches(const Query& query, int slot, Int least, Int most) {
+    const double size = positive(query.call.values[slot]);
+    return size * range_slack >= positive(least) && size <= positive(most) * range_slack;
+}
+
 inline bool in_tuned_range(const Query& query, const EntryGroup& group) {
     for (const int slot : query.size_slots) {
-        double least = HUGE_VAL, most = 0;
-        for (const Entry& entry : group.entries)
-            least = std::min(least, positive(entry.least(slot))), most = std::max(most, positive(entry.most(slot)));
-        const double size = positive(query.call.values[slot]);
-        if (size * range_slack < least || size > most * range_slack) return false;
+        Int least = INT64_MAX, most = 0;
+        for (const Entry& entry : group.entries) least = std::min(least, entry.least(slot)), most = std::max(most, entry.most(slot));
+        if (!reaches(query, slot, least, most)) return false;
     }
     return true;
+}
+
+// Returns the first of a group's fitted selectors whose region reaches the call, preferring one with the call's cap.
+inline const FittedModel* fitted_for(const Query& query, const EntryGroup& group) {
+    const FittedModel* found = nullptr;
+    for (const FittedModel& model : group.models) {
+        bool inside = true;
+        for (std::size_t axis = 0; axis < query.kernel.size_slots.size; ++axis) {
+            const int slot = query.kernel.size_slots[axis];
+            if (std::count(query.size_slots.begin(), query.size_slots.end(), slot)) inside &= reaches(query, slot, model.least[axis], model.most[axis]);
+        }
+        if (inside && model.sm_cap == query.sm_cap) return &model;
+        if (inside && !found) found = &model;
+    }
+    return found;
 }
 
 // Returns the product of the sizes' ratios, each squared where the tuned size is the smaller.
@@ -56,6 +74,27 @@ inline bool is_exact(const Query& query, const Entry& entry) {
     return exact;
 }
 
+// Returns whether the entry was verified at this very problem, apart from any batch size that the query ignores.
+inline bool is_verified(const Query& query, const Entry& entry) {
+    const Span<int> batch = query.kernel.batch_slots;
+    bool verified = is_exact(query, entry);
+    for (int slot = 0; slot < int(entry.problem.size); ++slot)
+        verified &= serves(query, entry, slot) || std::count(batch.begin(), batch.end(), slot) > 0;
+    return verified;
+}
+
+// Returns whether any of a group's entries is within a distance of the call. It is much quicker than sorting them.
+inline bool has_entry_within(const Query& query, const EntryGroup& group, double limit) {
+    for (const Entry& entry : group.entries) {
+        const auto is_close = [&](int slot) {
+            const double size = positive(query.call.values[slot]);
+            return size <= positive(entry.most(slot)) * limit && size * limit >= positive(entry.least(slot));
+        };
+        if (std::all_of(query.size_slots.begin(), query.size_slots.end(), is_close)) return true;
+    }
+    return false;
+}
+
 // Returns a group's entries, nearest first, or none if the call is outside the tuned range.
 // A tie goes to an entry with the call's cap, then to one with all of the call's values, then to the earlier.
 inline std::vector<const Entry*> nearest_entries(const Query& query, const EntryGroup& group) {
@@ -72,54 +111,59 @@ inline std::vector<const Entry*> nearest_entries(const Query& query, const Entry
     return entries;
 }
 
-// Selects from the entries that were measured on this GPU model.
-inline void select_measured(const Query& query, Candidates& found) {
-    for (const EntryGroup& group : query.built.groups)
-        if (!group.estimated && query.call.gpu.name == group.gpu)
-            for (const Entry* entry : nearest_entries(query, group))
-                found.push_back({entry->config, is_exact(query, *entry) ? "exact" : "neighbour", entry});
+// Offers a group's entries for the very problem, then a fitted selector's configs, and then its nearest entries.
+// `source` is null for the measurements of the call's own GPU model, whose source depends on which of those it is.
+inline bool offer_group(const Query& query, const EntryGroup& group, const char* source, const Accept& accept) {
+    const auto offer = [&](const Entry* entry) {
+        if (entry->exact_only && !is_verified(query, *entry)) return false;
+        return accept({entry->config, source ? source : is_exact(query, *entry) ? "exact" : "neighbour", entry});
+    };
+    if (const FittedModel* model = fitted_for(query, group)) {
+        if (has_entry_within(query, group, std::max(model->neighbour_distance * (1 + 1e-9), 1.0)))
+            for (const Entry* entry : nearest_entries(query, group)) {
+                const double far = distance(query, *entry);
+                if (far > model->neighbour_distance && (far > 1 || entry->sm_cap != query.sm_cap)) break;
+                if (offer(entry)) return true;
+            }
+        for (const ScoredConfig& scored : rank_configs(query.kernel, *model, query.call, query.size_slots))
+            if (!scored.config->is_rejected && accept({scored.config->config, source ? source : "predicted"})) return true;
+    }
+    const std::vector<const Entry*> nearest = nearest_entries(query, group);
+    return std::any_of(nearest.begin(), nearest.end(), offer);
 }
 
-// Selects from the entries that were measured on other models of this target, the nearest in SM count first.
-inline void select_borrowed(const Query& query, Candidates& found) {
+// Selects from what was measured on this GPU model.
+inline bool select_measured(const Query& query, const Accept& accept) {
+    for (const EntryGroup& group : query.built.groups)
+        if (!group.estimated && query.call.gpu.name == group.gpu) return offer_group(query, group, nullptr, accept);
+    return false;
+}
+
+// Selects from what was measured on other models of this target, the nearest in SM count first.
+inline bool select_borrowed(const Query& query, const Accept& accept) {
     std::map<std::pair<Int, std::string>, const EntryGroup*> donors;
     for (const EntryGroup& group : query.built.groups)
         if (!group.estimated && query.call.gpu.name != group.gpu) donors[{std::abs(group.sms - query.device_sms), group.gpu}] = &group;
-    for (const auto& donor : donors)
-        for (const Entry* entry : nearest_entries(query, *donor.second)) found.push_back({entry->config, "borrowed", entry});
+    return std::any_of(donors.begin(), donors.end(), [&](const auto& donor) { return offer_group(query, *donor.second, "borrowed", accept); });
 }
 
 // Selects from the estimates for this GPU model, and then from those for its target.
-inline void select_estimated(const Query& query, Candidates& found) {
+inline bool select_estimated(const Query& query, const Accept& accept) {
     for (const char* gpu : {query.call.gpu.name.c_str(), strings[query.built.target]})
         for (const EntryGroup& group : query.built.groups)
-            if (group.estimated && std::strcmp(gpu, group.gpu) == 0)
-                for (const Entry* entry : nearest_entries(query, group)) found.push_back({entry->config, "estimate", entry});
+            if (group.estimated && std::strcmp(gpu, group.gpu) == 0 && offer_group(query, group, "estimate", accept)) return true;
+    return false;
 }
 
 // Selects the fallbacks, of which one is legal for any size that any config is legal for.
-inline void select_defaults(const Query& query, Candidates& found) {
-    for (const int config : query.built.fallbacks) found.push_back({config, "default"});
+inline bool select_defaults(const Query& query, const Accept& accept) {
+    return std::any_of(query.built.fallbacks.begin(), query.built.fallbacks.end(), [&](int config) { return accept({config, "default"}); });
 }
 
 constexpr Selector selectors[] = {select_measured, select_borrowed, select_estimated, select_defaults};
 
-// Returns whether the entry was verified at this very problem, apart from any batch size that the query ignores.
-inline bool is_verified(const Query& query, const Entry& entry) {
-    const Span<int> batch = query.kernel.batch_slots;
-    bool verified = is_exact(query, entry);
-    for (int slot = 0; slot < int(entry.problem.size); ++slot)
-        verified &= serves(query, entry, slot) || std::count(batch.begin(), batch.end(), slot) > 0;
-    return verified;
-}
-
-// Returns what the selectors offer, in order, without the configs that may be wrong for this call.
-inline Candidates ask_selectors(const Query& query) {
-    Candidates found;
-    for (const Selector selector : selectors) selector(query, found);
-    const auto may_be_wrong = [&](const Candidate& each) { return each.entry && each.entry->exact_only && !is_verified(query, *each.entry); };
-    found.erase(std::remove_if(found.begin(), found.end(), may_be_wrong), found.end());
-    return found;
+inline bool ask_selectors(const Query& query, const Accept& accept) {
+    return std::any_of(std::begin(selectors), std::end(selectors), [&](Selector selector) { return selector(query, accept); });
 }
 
 // Evaluates a config for a call, and returns whether it is legal. If it is not, `s.refusal` says why.
@@ -138,24 +182,23 @@ inline Candidate at_probe_batch(const Query& query) {
         probe.values[slot] = probe_batch;
         other_sizes.erase(std::remove(other_sizes.begin(), other_sizes.end(), slot), other_sizes.end());
     }
-    for (const Candidate& candidate : ask_selectors({query.kernel, query.built, probe, other_sizes, query.device_sms, query.sm_cap})) {
+    Candidate found{-1, nullptr};
+    ask_selectors({query.kernel, query.built, probe, other_sizes, query.device_sms, query.sm_cap}, [&](const Candidate& candidate) {
         const Config& config = query.kernel.configs[candidate.config];
-        if (Plan plan; config.summation_order >= 0 && evaluate(config, probe, plan)) return candidate;
-    }
-    return {-1, nullptr};
+        if (Plan plan; config.summation_order >= 0 && evaluate(config, probe, plan)) found = candidate;
+        return found.config >= 0;
+    });
+    return found;
 }
 
-// Returns the candidates for a call. Under batch invariance, only those that add in the probe batch's order remain.
-inline Candidates look_up(const Query& query) {
-    if (query.kernel.batch_slots.size == 0) return ask_selectors(query);
+// Offers the candidates for a call. Under batch invariance, those are only the ones that add in the probe batch's order.
+inline bool look_up(const Query& query, const Accept& accept) {
+    if (query.kernel.batch_slots.size == 0) return ask_selectors(query, accept);
     const Candidate anchor = at_probe_batch(query);
-    if (anchor.config < 0) return {};
+    if (anchor.config < 0) return false;
     const Span<Config> configs = query.kernel.configs;
-    Candidates found;
-    for (const Candidate& candidate : ask_selectors(query))
-        if (configs[candidate.config].summation_order == configs[anchor.config].summation_order) found.push_back(candidate);
-    if (!anchor.entry || !anchor.entry->exact_only) found.push_back({anchor.config, "default"});
-    return found;
+    const auto in_order = [&](const Candidate& each) { return configs[each.config].summation_order == configs[anchor.config].summation_order && accept(each); };
+    return ask_selectors(query, in_order) || (!(anchor.entry && anchor.entry->exact_only) && accept({anchor.config, "default"}));
 }
 
 // Returns the target whose cubins a GPU gets, as GpuModel.running() in kernelctl.spec.target does.

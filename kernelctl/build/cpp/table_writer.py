@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from kernelctl.build.bundled_kernel import BundledKernel, TargetConfigs
+from kernelctl.build.cpp.fitted_writer import FittedWriter
 from kernelctl.build.cpp.text import StringTable, braces, literal
 from kernelctl.compiler.cubin import Cubin
 from kernelctl.runtime.select.lookup import Lookup
+from kernelctl.spec.entry import Entry
 from kernelctl.spec.manifest.model import Candidate, Order, describe
 from kernelctl.spec.plan import units_of
-from kernelctl.spec.tables.entry import Entry
 
 
 class TableWriter:
@@ -46,24 +47,28 @@ class TableWriter:
         """Return a `Span` of the elements. Their array is defined once, after any arrays that they refer to."""
         if not (items := list(elements)):
             return "{}"
-        is_struct = isinstance(items[0], str)
+        is_struct = str(items[0]).startswith("{")
         contents = "{" + "".join(f"\n    {item}," for item in items) + "\n}" if is_struct else braces(items)
         return braces([self._arrays.setdefault((element_type, contents), f"array_{len(self._arrays)}"), len(items)])
 
     def _target_configs(self, covered: TargetConfigs, lookup: Lookup) -> str:
-        groups = []
+        def config_of(entry: Entry) -> tuple[int, bool]:
+            is_rejected = bool(lookup.rejections.against(entry.candidate, entry.problem, covered.target))
+            return self._config_index(entry.candidate, covered), is_rejected
+
+        groups, fitted = [], FittedWriter(self._span, self._slots, config_of)
         for group in lookup.tables.groups[(covered.target, *covered.choices.values())].values():
-            entries = self._span("Entry", (self._entry(entry, covered, lookup) for entry in group.entries))
-            groups.append(braces([literal(group.gpu.name), group.gpu.sms, group.estimated, entries]))
+            entries = self._span("Entry", (self._entry(entry, *config_of(entry)) for entry in group.entries))
+            models = self._span("FittedModel", (fitted(model) for model in group.models if not model.unusable))
+            groups.append(braces([literal(group.gpu.name), group.gpu.sms, group.estimated, entries, models]))
         choices = self._span("Int", map(self._strings, covered.choices.values()))
         fallbacks = self._span("int", (self._config_index(candidate, covered) for candidate in covered.fallbacks))
         return braces([self._strings(covered.target), choices, self._span("EntryGroup", groups), fallbacks])
 
-    def _entry(self, entry: Entry, covered: TargetConfigs, lookup: Lookup) -> str:
-        size_range, config = entry.size_range, self._config_index(entry.candidate, covered)
+    def _entry(self, entry: Entry, config: int, is_rejected: bool) -> str:
+        size_range = entry.size_range
         values = {**entry.problem, **({size_range.axis: size_range.first} if size_range else {})}.values()
         problem = self._span("Int", map(self._strings, values))
-        is_rejected = bool(lookup.rejections.against(entry.candidate, entry.problem, covered.target))
         sizes = [self._slots[size_range.axis], size_range.last] if size_range else []
         return braces([problem, entry.sms or 0, config, is_rejected, *sizes])
 

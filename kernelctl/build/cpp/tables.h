@@ -54,12 +54,49 @@ struct Entry {
     Int closest(int slot, Int size) const { return std::clamp(size, least(slot), most(slot)); }
 };
 
+// One step of the program that computes a fitted selector's features. `Op` is in the order of Python's OPERATIONS.
+enum class Op { constant, column, input, clusters, add, sub, mul, div, floor, ceil, min, max, sqrt, log2, pow, bit_and, bit_or, bit_xor, eq, lt, le, both, either, is_zero, where };
+
+struct Instruction {
+    Op op;
+    bool per_config;
+    int args[3];   // the indices of earlier instructions
+    double value;  // a constant, the start of a column, or an input's slot
+};
+
+struct FittedConfig {
+    int config;  // an index into Kernel::configs
+    bool is_rejected;
+    Span<Int> least, most;  // for each of Kernel::size_slots, the limits outside which it is not worth scoring
+    Span<std::int16_t> biases;
+};
+
+// One variant's configs in a fitted selector, with their features and the first layer of the network.
+struct FittedVariant {
+    Span<Instruction> program;
+    Span<double> columns;  // what depends only on the config
+    int suits;             // the instruction that says whether a config is legal and worth considering
+    Span<int> features;
+    Span<int> scaling;  // the features' centres, then their scales, least values and most values
+    Span<std::int16_t> weights;
+    Span<FittedConfig> configs;
+};
+
+struct FittedModel {
+    Span<Int> least, most;  // the region, for each of Kernel::size_slots
+    Int sm_cap;
+    double neighbour_distance;  // an entry that is at most this far comes before the model's choice
+    Span<FittedVariant> variants;
+    Span<std::int16_t> weights, biases, output;
+};
+
 // The entries that are searched together: one GPU model's measurements, or its estimates.
 struct EntryGroup {
     const char* gpu;
     Int sms;
     bool estimated;
     Span<Entry> entries;
+    Span<FittedModel> models;
 };
 
 // All that the bundle has for one target and one set of compile-time choices.

@@ -18,12 +18,12 @@ class BorrowedSelector:
     def rank(self, query: Query) -> Iterator[Proposal]:
         for donor, group in self._groups(query.case.problem, query.gpu):
             kernel = "" if donor is self._own else f"the plain {donor.manifest.name} "
-            for entry in group.nearest(query):
-                reason = f"chosen for {kernel}{entry} on {group.gpu.name}"
-                yield Proposal(self._as_own(entry.candidate), "borrowed", reason)
+            for entry, model, us in group.rank(query):
+                reason = f"{'predicted' if model else 'chosen'} for {kernel}{model or entry} on {group.gpu.name}"
+                yield Proposal(self._as_own(entry.candidate), "borrowed", reason, predicted_us=us)
 
     def configs(self, problem: Problem, gpu: GpuModel) -> list[Candidate]:
-        return [self._as_own(entry.candidate) for _, group in self._groups(problem, gpu) for entry in group.entries]
+        return [self._as_own(entry.candidate) for _, group in self._groups(problem, gpu) for entry in group.all_entries]
 
     def _groups(self, problem: Problem, gpu: GpuModel) -> Iterator[tuple[TableSelector, EntryGroup]]:
         keys = self._own.manifest.problem

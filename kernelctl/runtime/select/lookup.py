@@ -65,25 +65,25 @@ class Lookup:
         last = (Proposal(each, "default", "it keeps the order of summation") for each in [anchor] if each)
         refusals: dict[str, str] = {}
         seen: set[Candidate] = set()
-        for candidate, source, reason, entry, is_verified in chain(proposals, last):
+        for candidate, source, reason, entry, is_verified, predicted_us in chain(proposals, last):
             if candidate in seen:
                 continue
-            what = f"the entry for {entry}" if entry else str(candidate)
+            tuned = entry if predicted_us is None else None
             if not is_verified and (rejection := self.rejections.against(candidate, case.problem, target)):
                 query.passed_over.append(str(rejection))
                 refusals.setdefault(candidate.variant.name, str(rejection))
                 continue
             seen.add(candidate)
             if self.batch_invariant and (candidate.order is None or candidate.order != (anchor or candidate).order):
-                query.passed_over.extend([f"{what} would break batch invariance"] if entry else [])
+                query.passed_over.extend([f"the entry for {tuned} would break batch invariance"] if tuned else [])
                 continue
             try:
                 plan = make_plan(case, candidate)
             except IllegalConfig as illegal:
-                query.passed_over.extend([f"{what} is not legal here: {illegal}"] if entry else [])
+                query.passed_over.extend([f"the entry for {tuned} is not legal here: {illegal}"] if tuned else [])
                 refusals.setdefault(candidate.variant.name, str(illegal))
                 continue
-            yield Selection(candidate, plan, source, reason, entry)
+            yield Selection(candidate, plan, source, reason, entry, predicted_us)
         raise self._nothing_runs(case, target, refusals)
 
     def _nothing_runs(self, case: Case, target: str, refusals: dict[str, str]) -> InputError:

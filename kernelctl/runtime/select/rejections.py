@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from kernelctl.spec.entry import Entry
 from kernelctl.spec.manifest.model import Candidate, Manifest, Problem, Variant
-from kernelctl.spec.tables.entry import Entry
 from kernelctl.spec.tables.rejection import Rejection
 from kernelctl.spec.tables.table import Table
 
@@ -27,7 +27,7 @@ class Rejections:
                 self._of_config[each.candidate].append((build_key(manifest, each.problem, table.gpu.target), each))
         self._variants = {candidate.variant.name for candidate in self._of_config}
         for table in tables if self._variants else ():
-            for entry in (entry for entry in table.entries if not entry.estimated):
+            for entry in (entry for entry in table.all_entries if not entry.estimated):
                 self._measured[build_key(manifest, entry.problem, table.gpu.target)][entry.candidate] = None
 
     def __bool__(self) -> bool:

@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
+from kernelctl.spec.entry import Entry
 from kernelctl.spec.manifest.model import Candidate, Problem
 from kernelctl.spec.plan import Plan
 from kernelctl.spec.problem import Case
-from kernelctl.spec.tables.entry import Entry
 from kernelctl.spec.target import GpuModel
 
-Source = Literal["exact", "neighbour", "borrowed", "estimate", "default"]
+Source = Literal["exact", "predicted", "neighbour", "borrowed", "estimate", "default"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Proposal(NamedTuple):
     reason: str
     entry: Entry | None = None
     is_verified: bool = False  # the config was measured at this very problem, or along this very range
+    predicted_us: float | None = None
 
 
 class Selector(Protocol):
@@ -53,6 +54,7 @@ class Selection:
     source: Source
     reason: str
     entry: Entry | None = None
+    predicted_us: float | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {**self.candidate.to_json(), "source": self.source, "reason": self.reason}

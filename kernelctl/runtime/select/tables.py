@@ -1,8 +1,8 @@
-"""This module selects configs from the tables' entries: a problem's own, or else the nearest."""
+"""This module selects configs from the tables: a problem's own entry, a fitted selector's choice, or a neighbour's."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from kernelctl.runtime.select.rejections import BuildKey, Rejections, build_key
 from kernelctl.runtime.select.selector import Proposal, Query
+from kernelctl.spec.entry import Entry
+from kernelctl.spec.fitted.model import FittedModel
 from kernelctl.spec.manifest.model import Candidate, Manifest, Problem
-from kernelctl.spec.tables.entry import Entry
 from kernelctl.spec.tables.table import Table
 from kernelctl.spec.target import GpuModel
 
@@ -27,6 +28,11 @@ class EntryGroup:
     estimated: bool
     entries: list[Entry]
     sizes: Sequence[str]
+    models: list[FittedModel] = field(default_factory=list)
+
+    @property
+    def all_entries(self) -> list[Entry]:
+        return [*self.entries, *(entry for model in self.models if not model.unusable for entry in model.entries)]
 
     @cached_property
     def bounds(self) -> dict[str, NDArray[np.int64]]:
@@ -37,18 +43,42 @@ class EntryGroup:
     def caps(self) -> NDArray[np.int64]:
         return np.array([entry.sms or 0 for entry in self.entries])
 
-    def nearest(self, query: Query) -> list[Entry]:
-        """Return the entries, the nearest first, or none if the problem is outside the sizes that they serve."""
+    def rank(self, query: Query) -> Iterator[tuple[Entry, FittedModel | None, float | None]]:
+        """Yield the entries for the very problem, then a fitted selector's configs, and then the nearest entries.
+
+        A selector's config comes with the selector and its predicted time. Neighbours come before those only within
+        the distance where they were measured to do better.
+        """
+        fitted = (model for model in self.models if _reaches(query, model.bounds) and not model.unusable)
+        model = min(fitted, key=lambda model: model.sms != query.cap, default=None)
+        if model is None:
+            yield from ((entry, None, None) for entry, _ in self._nearest(query))
+            return
+        if model.neighbour_distance or self._has_exact(query):
+            for entry, far in self._nearest(query):
+                if far > model.neighbour_distance and (far > 1 or entry.sms != query.cap):
+                    break
+                yield entry, None, None
+        yield from ((entry, model, us) for entry, us in model.rank(query.case.scope, query.sizes))
+        yield from ((entry, None, None) for entry, _ in self._nearest(query))
+
+    def _has_exact(self, query: Query) -> bool:
+        inside = np.ones(len(self.entries), bool)
+        for name in query.sizes if self.entries else ():
+            size = max(int(query.case.problem[name]), 1)
+            inside &= (self.bounds[name][0] <= size) & (size <= np.maximum(self.bounds[name][1], 1))
+        return bool(inside.any())
+
+    def _nearest(self, query: Query) -> Iterator[tuple[Entry, float]]:
+        """Yield the entries and their distances, the nearest first, unless the problem is outside what they serve."""
         problem = query.case.problem
-        for name in query.sizes:
-            size, bounds = float(max(int(problem[name]), 1)), self.bounds[name]
-            if size * RANGE_SLACK < max(bounds.min(), 1) or size > max(bounds.max(), 1) * RANGE_SLACK:
-                return []
-        closest = {name: np.clip(problem[name], *self.bounds[name]) for name in self.sizes}
-        zeros = np.zeros(len(self.entries))
-        far = zeros + distance([problem[name] for name in query.sizes], [closest[name] for name in query.sizes])
-        differs = np.any([zeros, *(own != problem[name] for name, own in closest.items())], axis=0)
-        return [self.entries[index] for index in np.lexsort((differs, self.caps != (query.cap or 0), far)).tolist()]
+        if self.entries and _reaches(query, lambda name: (self.bounds[name].min(), self.bounds[name].max())):
+            closest = {name: np.clip(problem[name], *self.bounds[name]) for name in self.sizes}
+            zeros = np.zeros(len(self.entries))
+            far = zeros + distance([problem[name] for name in query.sizes], [closest[name] for name in query.sizes])
+            differs = np.any([zeros, *(own != problem[name] for name, own in closest.items())], axis=0)
+            for index in np.lexsort((differs, self.caps != (query.cap or 0), far)).tolist():
+                yield self.entries[index], far[index]
 
 
 class TableSelector:
@@ -58,25 +88,33 @@ class TableSelector:
         """Group the entries. Of two for one problem, the earlier table's comes first, and a range's comes last."""
         self.manifest = manifest
         self.groups: dict[BuildKey, dict[tuple[str, bool], EntryGroup]] = defaultdict(dict)
-        self._targets = {table.gpu.target for table in tables if table.entries}
+        self._targets = {table.gpu.target for table in tables if table.entries or table.models}
         for table in tables:
             for entry in sorted(table.entries, key=lambda entry: entry.size_range is not None):
                 if not (rejections and rejections.refuting(entry)):
-                    groups = self.groups[build_key(manifest, entry.problem, table.gpu.target)]
-                    empty = EntryGroup(table.gpu, entry.estimated, [], manifest.sizes)
-                    groups.setdefault((table.gpu.name, entry.estimated), empty).entries.append(entry)
+                    self._group(table, entry.problem, entry.estimated).entries.append(entry)
+            for model in table.models:
+                self._group(table, model.problem, estimated=False).models.append(model)
+
+    def _group(self, table: Table, problem: Problem, estimated: bool) -> EntryGroup:
+        groups = self.groups[build_key(self.manifest, problem, table.gpu.target)]
+        return groups.setdefault((table.gpu.name, estimated), EntryGroup(table.gpu, estimated, [], self.manifest.sizes))
 
     def rank(self, query: Query) -> Iterator[Proposal]:
         gpu = query.gpu
         if self._targets and gpu.target not in self._targets:
             query.passed_over.append(f"the tables are for {', '.join(sorted(self._targets))}, not {gpu.target}")
         for group in self.groups_for(query.case.problem, gpu):
-            if not (entries := group.nearest(query)):
-                query.passed_over.append(f"the problem is outside the range that is tuned for {group.gpu.name}")
-            yield from (_proposal(query, group, entry) for entry in entries)
+            entry = None
+            for entry, model, us in group.rank(query):
+                yield _prediction(query, group, entry, model, us) if model else _proposal(query, group, entry)
+            if not entry:
+                stale = (f"the fitted selector is stale: {model.unusable}" for model in group.models if model.unusable)
+                outside = f"the problem is outside the range that is tuned for {group.gpu.name}"
+                query.passed_over.append(next(stale, outside))
 
     def configs(self, problem: Problem, gpu: GpuModel) -> list[Candidate]:
-        return [entry.candidate for group in self.groups_for(problem, gpu) for entry in group.entries]
+        return [entry.candidate for group in self.groups_for(problem, gpu) for entry in group.all_entries]
 
     def groups_for(self, problem: Problem, gpu: GpuModel) -> list[EntryGroup]:
         """Return the groups that apply, in order.
@@ -99,6 +137,22 @@ def distance(wanted: Iterable[Any], tuned: Iterable[Any]) -> Any:
         size, own = (np.maximum(each, 1.0) for each in pair)
         product = product * np.where(own >= size, own / size, (size / own) * (size / own))
     return product
+
+
+def _reaches(query: Query, bounds: Callable[[str], tuple[int, int]]) -> bool:
+    """Return whether each of the problem's sizes is within RANGE_SLACK of the least and the most that were tuned."""
+    for name in query.sizes:
+        size, (least, most) = float(max(int(query.case.problem[name]), 1)), bounds(name)
+        if size * RANGE_SLACK < max(least, 1) or size > max(most, 1) * RANGE_SLACK:
+            return False
+    return True
+
+
+def _prediction(query: Query, group: EntryGroup, entry: Entry, model: FittedModel, us: float | None) -> Proposal:
+    reason = f"predicted by the selector that was fitted for {model} on {group.gpu.name}"
+    if group.gpu.name != query.gpu.name:
+        return Proposal(entry.candidate, "borrowed", f"{reason}, not on {query.gpu.name}", entry, predicted_us=us)
+    return Proposal(entry.candidate, "predicted", reason, entry, predicted_us=us)
 
 
 def _proposal(query: Query, group: EntryGroup, entry: Entry) -> Proposal:

@@ -5,9 +5,9 @@ from typing import Any
 
 from kernelctl.errors import InputError
 from kernelctl.spec.document import DocValue
+from kernelctl.spec.entry import Entry, read_candidate
 from kernelctl.spec.manifest.model import Candidate, Manifest, Problem, describe
 from kernelctl.spec.problem import read_problem
-from kernelctl.spec.tables.entry import Entry, read_candidate
 
 
 @dataclass(frozen=True)

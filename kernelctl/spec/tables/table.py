@@ -1,13 +1,15 @@
 """This module reads a table, which holds the winners of one kernel on one GPU model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from kernelctl.errors import InputError
 from kernelctl.spec.document import DocMapping, DocValue
+from kernelctl.spec.entry import Entry, EntryKey, read_entry
+from kernelctl.spec.fitted.model import FittedModel
+from kernelctl.spec.fitted.storage import model_to_json, read_document, read_model, selectors_path
 from kernelctl.spec.manifest.model import Manifest
-from kernelctl.spec.tables.entry import Entry, EntryKey, read_entry
 from kernelctl.spec.tables.rejection import Rejection, read_rejection
 from kernelctl.spec.target import GpuModel, all_targets
 
@@ -25,6 +27,12 @@ class Table:
     specializes: tuple[str, str] | None = None
     batch_invariant: bool = False
     rejected: tuple[Rejection, ...] = ()
+    models: tuple[FittedModel, ...] = ()  # the fitted selectors, which have a file of their own beside the table's
+
+    @property
+    def all_entries(self) -> list[Entry]:
+        """Return the entries, and then those that stand for the fitted selectors' configs."""
+        return [*self.entries, *(entry for model in self.models for entry in model.entries)]
 
     @property
     def format(self) -> int:
@@ -43,8 +51,10 @@ class Table:
         return header | {"device": self.gpu.to_json()}
 
     def to_json(self) -> dict[str, Any]:
+        """Return the table as a bundle stores it, with its selectors."""
         rejected = {"rejected": [rejection.to_json() for rejection in self.rejected]} if self.rejected else {}
-        return {**self.header(), "entries": [entry.to_json(self.gpu) for entry in self.entries], **rejected}
+        models = {"selectors": [model_to_json(model, self.gpu) for model in self.models]} if self.models else {}
+        return {**self.header(), "entries": [entry.to_json(self.gpu) for entry in self.entries], **rejected, **models}
 
 
 def load_table(manifest: Manifest, path: Path, keep_outdated: bool = False) -> Table:
@@ -56,13 +66,17 @@ def load_table(manifest: Manifest, path: Path, keep_outdated: bool = False) -> T
     table = read_table(manifest, DocValue.read(path), keep_outdated)
     if table.gpu.name != path.parent.name:
         raise InputError(f"{path}: this table is for {table.gpu.name} ({table.gpu.target}), not {path.parent.name}")
+    if selectors_path(path).exists():
+        return replace(
+            table, models=_read_models(manifest, table.gpu, read_document(selectors_path(path)), keep_outdated)
+        )
     return table
 
 
 def read_header(document: DocValue) -> tuple[GpuModel, DocMapping]:
     """Return a table's GPU model and all its keys, with the entries still unread."""
     document.check_format(FORMAT)
-    optional = ["entries", "rejected", "specializes", "batch_invariant"]
+    optional = ["entries", "rejected", "selectors", "specializes", "batch_invariant"]
     fields = document.fields(["format", "kernel", "gpu", "target", "device"], optional)
     name, target = fields["gpu"].text().lower(), fields["target"].choice(all_targets(), "target")
     return GpuModel.from_item(name, target, fields["device"]), fields
@@ -84,5 +98,12 @@ def read_table(manifest: Manifest, document: DocValue, keep_outdated: bool = Fal
         if entries.setdefault(entry.key, entry) is not entry:
             raise row.error(f"a second entry for {entry}")
     rejected = tuple(filter(None, (read_rejection(manifest, row) for row in fields["rejected"].elements())))
-    file = document.file
-    return Table(manifest.name, gpu, tuple(entries.values()), file, manifest.specializes, is_invariant, rejected)
+    table = Table(manifest.name, gpu, tuple(entries.values()), document.file, manifest.specializes, is_invariant)
+    return replace(table, rejected=rejected, models=_read_models(manifest, gpu, fields["selectors"], keep_outdated))
+
+
+def _read_models(manifest: Manifest, gpu: GpuModel, rows: DocValue, keep_outdated: bool) -> tuple[FittedModel, ...]:
+    models = tuple(read_model(manifest, gpu, row) for row in rows.elements())
+    if not keep_outdated and (outdated := next((model.outdated for model in models if model.outdated), None)):
+        raise InputError(outdated)
+    return models

@@ -10,10 +10,12 @@ from typing import Any
 from kernelctl.errors import InputError
 from kernelctl.files import locked, read_input, write_atomically
 from kernelctl.spec import yaml_text
+from kernelctl.spec.entry import Entry, EntryKey
+from kernelctl.spec.fitted.model import FittedModel
+from kernelctl.spec.fitted.storage import MAX_SELECTOR_BYTES, NO_ROOM, selectors_path, selectors_text
 from kernelctl.spec.manifest.model import Manifest
 from kernelctl.spec.size_range import SizeRange
 from kernelctl.spec.tables.comments import END, Comments, Owner, find_comments
-from kernelctl.spec.tables.entry import Entry, EntryKey
 from kernelctl.spec.tables.rejection import Rejection
 from kernelctl.spec.tables.table import Table, load_table
 from kernelctl.spec.target import GpuModel
@@ -66,7 +68,7 @@ class TableWriter:
             is_same = not changed and len(before) == len(new.entries)
             if is_same and rejections == {each.key: each for each in old.rejected}:
                 return None
-            if not any(entry.gpu == old.gpu for entry in new.entries):
+            if not new.models and not any(entry.gpu == old.gpu for entry in new.entries):
                 new = replace(new, gpu=self._gpu)
             data = "".join(f"{line}\n" for line in self._lines(old, new)).encode()
             if len(data) > yaml_text.MAX_BYTES:
@@ -77,6 +79,28 @@ class TableWriter:
             write_atomically(self.path, data)
             self._data, self._table = data, new
             return changed
+
+    def add_model(self, model: FittedModel, batch_invariant: bool = False) -> bool:
+        """Store a fitted selector ahead of the others, in place of any that it covers. Return whether it was stored.
+
+        One that was fitted on a part of the space is not stored where a full one covers it.
+        """
+        with locked(self.path.resolve().parent):
+            self._data = None  # the selectors' file may have changed, though the table's has not
+            table = self.read()
+            covering = (old for old in table.models if old.covers(model.problem, model.region, model.sms))
+            if model.partial and any(not old.partial and not old.unusable for old in covering):
+                return False
+            models = (model, *(old for old in table.models if not model.covers(old.problem, old.region, old.sms)))
+            path, data = selectors_path(self.path), selectors_text(table.kernel, table.gpu, models).encode()
+            if len(data) > MAX_SELECTOR_BYTES:
+                raise InputError(f"{path}: {NO_ROOM}")
+            if self._data is None or batch_invariant > table.batch_invariant:
+                marked = replace(table, batch_invariant=batch_invariant)
+                write_atomically(self.path, "".join(f"{line}\n" for line in self._lines(table, marked)).encode())
+            write_atomically(path, data)
+            self._data = None
+            return True
 
     def _lines(self, old: Table, new: Table) -> Iterator[str]:
         """Yield the new table's text, with the comments of the old one."""

@@ -50,19 +50,11 @@ def guessed_us(case: Case, candidate: Candidate, plan: Plan) -> float | None:
 def _evaluate_cost(case: Case, candidate: Candidate, plan: Plan, resident: int) -> float | None:
     if candidate.variant.cost is None:
         return None
-    facts = {"occupancy": resident, "blocks": math.prod(plan.steps[0].grid), **rates(case)}
+    facts = {"occupancy": resident, "blocks": math.prod(plan.steps[0].grid), **case.rates()}
     try:
         return float(candidate.variant.cost({**case.scope, **candidate.config, **facts}))
     except Undefined as error:
         raise InputError(f"{case}: {candidate}: cost: {error}") from None
-
-
-def rates(case: Case) -> dict[str, float]:
-    """Return the GPU's `bandwidth` in bytes per µs and one SM's `tensor_rate` in flops per µs, for `cost`."""
-    target = all_targets()[case.gpu.target]
-    bits = 8 * min(layout.dtype.size for layout in case.layouts.values())
-    tensor_rate = float(target.flops_per_clock[f"bits{bits}"] * target.clock_mhz)
-    return {"bandwidth": target.bandwidth_gbs * 1e3, "tensor_rate": tensor_rate}
 
 
 def _slots_per_warp(case: Case, compiled: CompiledConfig) -> float:

@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from kernelctl.measure.worker.rotating_buffers import ProblemTooLarge
+from kernelctl.spec.entry import Entry
 from kernelctl.spec.manifest.model import Candidate
 from kernelctl.spec.plan import IllegalConfig
-from kernelctl.spec.tables.entry import Entry
 from kernelctl.spec.workload import Task
 from kernelctl.tuner.context import TuneContext
 from kernelctl.tuner.evaluators.base import ConfigFilter, Evaluator

@@ -17,7 +17,6 @@ from kernelctl.spec.plan import MAX_GRID
 from kernelctl.spec.problem import Case, broken_rule
 from kernelctl.spec.size_range import SizeRange, as_written, resized
 from kernelctl.spec.target import GpuModel
-from kernelctl.tuner.cost.estimate import rates
 
 GRID_BITS = 7  # every size up to 256, and then 128 for each doubling: the multiples of 32 from 4,096, say
 
@@ -96,7 +95,7 @@ class SizeGrid:
             reduce(np.multiply, (self._values(extent, scope) for extent in each.grid)) for each in variant.launches
         ]
         if variant.cost:
-            facts = {"occupancy": occupancy, "blocks": grids[0], **rates(self.cases[0])}
+            facts = {"occupancy": occupancy, "blocks": grids[0], **self.cases[0].rates()}
             times = self._values(variant.cost, scope | facts)
         else:
             blocks = np.maximum.reduce(grids).clip(1)

@@ -10,10 +10,10 @@ import numpy as np
 
 from kernelctl.errors import InputError
 from kernelctl.runtime.select.tables import distance
+from kernelctl.spec.entry import Entry
 from kernelctl.spec.manifest.model import Candidate, Manifest
 from kernelctl.spec.problem import Case
 from kernelctl.spec.space import Space
-from kernelctl.spec.tables.entry import Entry
 from kernelctl.spec.tables.folders import folders_of, table_files
 from kernelctl.spec.tables.table import Table, load_table
 
@@ -64,6 +64,6 @@ class WarmStart:
     def _of(self, manifest: Manifest) -> dict[tuple[object, ...], list[Entry]]:
         if manifest not in self._entries:
             self._entries[manifest] = defaultdict(list)
-            for entry in (entry for table in self.tables(manifest) for entry in table.entries):
+            for entry in (entry for table in self.tables(manifest) for entry in table.all_entries):
                 self.add(manifest, entry)
         return self._entries[manifest]

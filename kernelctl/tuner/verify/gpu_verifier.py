@@ -11,10 +11,11 @@ from kernelctl.measure.results import Fault
 from kernelctl.runtime.kernel_store import MAX_FAILED_BUILDS
 from kernelctl.runtime.select.defaults import Fallbacks
 from kernelctl.runtime.select.rejections import Rejections
+from kernelctl.spec.entry import Entry
+from kernelctl.spec.fitted.model import FittedModel
 from kernelctl.spec.manifest.model import Candidate, Problem, describe
 from kernelctl.spec.problem import Case
 from kernelctl.spec.size_range import resized
-from kernelctl.spec.tables.entry import Entry
 from kernelctl.spec.workload import Task
 from kernelctl.tuner.verify import ragged_sizes
 from kernelctl.tuner.verify.checker import Checker, Trial
@@ -67,6 +68,19 @@ class GpuVerifier(Verifier):
             )
             return {rejection.candidate: fault_of(rejection) for rejection in here}
 
+    def rejected_configs(self, case: Case) -> Mapping[Candidate, Fault]:
+        with self._lock:
+            self._group(case)
+            return {rejection.candidate: fault_of(rejection) for rejection in self._log.of(case.problem)}
+
+    def verify_selector(
+        self, case: Case, entries: Sequence[Entry], failures: Sequence[Failure]
+    ) -> dict[Candidate, Fault]:
+        self.verify(case, entries, failures)
+        rejected = {each.candidate: each for each in self._log.of(case.problem)}
+        found = (rejected[entry.candidate] for entry in entries if entry.candidate in rejected)
+        return {each.candidate: replace(fault_of(each), detail=str(each)) for each in found}
+
     def verify_range(self, entries: Sequence[Entry]) -> dict[Candidate, Fault]:
         faults: dict[Candidate, Fault] = {}
         with self._lock:
@@ -98,7 +112,7 @@ class GpuVerifier(Verifier):
 
     def verify_table(self) -> None:
         own = self._tables.own
-        entries = [entry for entry in own.entries if not entry.estimated and not entry.outdated]
+        entries = [entry for entry in own.all_entries if not entry.estimated and not entry.outdated]
         with self._lock:
             for problem in (*(entry.problem for entry in entries), *(each.problem for each in own.rejected)):
                 group = self._group(Case.nominal(self._manifest, problem, self._tables.gpu))
@@ -131,8 +145,10 @@ class GpuVerifier(Verifier):
             return [row for row in rows if choices_key(self._manifest, row.problem) == key]
 
         stored = alike(entry for entries in self._log.stored_entries.values() for entry in entries)
-        own = [entry for entry in alike(tables.own.entries) if not entry.estimated and not entry.outdated]
+        own = [entry for entry in alike(tables.own.all_entries) if not entry.estimated and not entry.outdated]
         old = [problem for entry in stored if entry.gpu.name == tables.gpu.name for problem in self._ends(entry)]
+        models = alike(model for table in (tables.own, *tables.others) for model in table.models)
+        old += [problem for model in models if model.gpu.name == tables.gpu.name for problem in self._ends(model)]
         new = [problem for task in alike(tables.tasks) for problem in self._ends(task)]
         box = ragged_sizes.served_box(self._manifest, [*old, *new] or [case.problem])
         has_grown = bool(old) and box != ragged_sizes.served_box(self._manifest, old)
@@ -184,8 +200,8 @@ class GpuVerifier(Verifier):
     def _fallbacks(self, group: _Group) -> Iterator[Candidate]:
         """Yield the configs that lookup may give to the sizes that have no neighbour."""
         tables, manifest, problem = self._tables, self._manifest, group.start.problem
-        own = replace(tables.own, entries=(*group.served.values(),), rejected=self._log.all())
-        rejections = Rejections(manifest, [own, *(replace(table, entries=()) for table in tables.others)])
+        own = replace(tables.own, entries=(*group.served.values(),), rejected=self._log.all(), models=())
+        rejections = Rejections(manifest, [own, *(replace(table, entries=(), models=()) for table in tables.others)])
         fallbacks = Fallbacks(manifest, rejections, tables.batch_invariant)
         usual = Fallbacks(manifest, Rejections(manifest, []), tables.batch_invariant)
         needed = list(fallbacks.needed(problem, tables.gpu))
@@ -234,8 +250,10 @@ class GpuVerifier(Verifier):
                 rule = suggest_requirement(self._checker, config, good, [failure.case for failure in own])
                 self._log.findings.requirements[variant] = rule
 
-    def _ends(self, row: Entry | Task) -> list[Problem]:
-        """Return the row's problem or, for a range, the problems at its two ends."""
-        if not (sizes := row.size_range):
-            return [row.problem]
-        return [resized(self._manifest, row.problem, sizes.axis, size) for size in (sizes.first, sizes.last)]
+    def _ends(self, row: Entry | Task | FittedModel) -> list[Problem]:
+        """Return the row's problem or, if it has ranges, the problems at their least and their greatest sizes."""
+        least = most = row.problem
+        for sizes in getattr(row, "region", ()) or filter(None, [getattr(row, "size_range", None)]):
+            least = resized(self._manifest, least, sizes.axis, sizes.first)
+            most = resized(self._manifest, most, sizes.axis, sizes.last)
+        return [least] if least is most else [least, most]

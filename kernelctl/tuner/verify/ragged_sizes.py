@@ -113,12 +113,15 @@ def odd_multiples(step: int, target: int) -> tuple[int, int]:
 def _moved(case: Case, config: Candidate, axis: str, target: int, limits: tuple[int, int]) -> Case:
     size, (least, most) = int(case.problem[axis]), limits
     target = min(max(target, least), most)
+    tried = set()
     for _ in range(_RETREATS):
         for step in multiples_of_interest(size):
             for new in odd_multiples(step, target):
-                with suppress(InputError):
-                    if least <= new <= most and can_run(moved := with_size(case, axis, new), config):
-                        return moved
+                if least <= new <= most and new not in tried:
+                    tried.add(new)
+                    with suppress(InputError):
+                        if new == size or can_run(moved := with_size(case, axis, new), config):
+                            return case if new == size else moved
         target = (target + size) // 2
     return case
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from kernelctl.errors import InputError
+from kernelctl.spec.entry import Entry
 from kernelctl.spec.manifest.model import Candidate, Manifest, Problem
 from kernelctl.spec.problem import Case
-from kernelctl.spec.tables.entry import Entry
 from kernelctl.spec.tables.rejection import Rejection
 from kernelctl.tuner.verify.checker import Checker, Trial
 from kernelctl.tuner.verify.ragged_sizes import can_run
@@ -46,7 +46,7 @@ class RejectionLog:
         for each in tables.own.rejected:
             self._alike(each.problem).setdefault(each.candidate, []).append(each)
         self.stored_entries: dict[Candidate, list[Entry]] = defaultdict(list)  # the measured ones, for this target
-        for entry in (entry for table in (tables.own, *tables.others) for entry in table.entries):
+        for entry in (entry for table in (tables.own, *tables.others) for entry in table.all_entries):
             if entry.gpu.target == tables.gpu.target and not entry.estimated and not entry.outdated:
                 self.stored_entries[entry.candidate].append(entry)
 

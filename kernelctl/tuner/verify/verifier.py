@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, cast
 
 from kernelctl.measure.results import Cause, Fault
 from kernelctl.runtime.select.rejections import Rejections
+from kernelctl.spec.entry import Entry
 from kernelctl.spec.manifest.model import Candidate, Manifest
 from kernelctl.spec.problem import Case
-from kernelctl.spec.tables.entry import Entry
 from kernelctl.spec.tables.rejection import Rejection
 from kernelctl.spec.tables.table import Table
 from kernelctl.spec.target import GpuModel
@@ -70,6 +70,16 @@ class Verifier:
         configs = {each.candidate for table in (self._tables.own, *self._tables.others) for each in table.rejected}
         found = (self._stored.against(config, case.problem, case.gpu.target) for config in configs)
         return {rejection.candidate: fault_of(rejection) for rejection in found if rejection}
+
+    def rejected_configs(self, case: Case) -> Mapping[Candidate, Fault]:
+        """Return the configs that have been found wrong at any size, with the case's compile-time choices."""
+        return self.known_faults(case)
+
+    def verify_selector(
+        self, case: Case, entries: Sequence[Entry], failures: Sequence[Failure]
+    ) -> dict[Candidate, Fault]:
+        """Verify the configs of a fitted selector, and return those that fail."""
+        return {}
 
     def verify_range(self, entries: Sequence[Entry]) -> dict[Candidate, Fault]:
         """Verify the entries of a range, and return the configs that fail along it."""

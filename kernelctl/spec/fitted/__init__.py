@@ -1,0 +1,1 @@
+"""This package defines a fitted selector: the features that it reads, its network, and its file."""

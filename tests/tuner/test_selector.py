@@ -1,0 +1,188 @@
+"""These tests fit selectors on a simulated GPU, for a kernel that is not a GEMM and has no `cost`."""
+
+import json
+import math
+import random
+import shutil
+import statistics
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from support import H100, ROW_SUMS, copy_kernel, edit, entry, simulated, sizes, small_transpose, write_table
+from support.selectors import REGION, fit_transpose, use_few_problems, waves_clock
+
+from kernelctl.errors import InputError
+from kernelctl.measure.results import Fault
+from kernelctl.runtime.loading import open_store
+from kernelctl.spec.manifest.reader import load_manifest
+from kernelctl.spec.problem import Case
+from kernelctl.spec.space import candidate_plans
+from kernelctl.spec.workload import benchmark_sizes, resolve_tasks
+from kernelctl.tuner.search.budget import Budget
+
+FILE = Path("tables", H100.name, "transpose.selectors.json")
+
+
+FIRST_FIT = {}
+
+
+@pytest.fixture(autouse=True)
+def few_problems(monkeypatch):
+    use_few_problems(monkeypatch)
+
+
+@pytest.fixture
+def fitted(tmp_path_factory, monkeypatch):
+    """Return the result of one fit, whose kernel and tables each test gets a copy of."""
+    if not FIRST_FIT:
+        use_few_problems(monkeypatch, 30)
+        FIRST_FIT.update(result=fit_transpose(), folder=tmp_path_factory.mktemp("fitted"))
+        for name in ("kernel", "tables"):
+            shutil.copytree(name, FIRST_FIT["folder"] / name)
+    shutil.copytree(FIRST_FIT["folder"], ".", dirs_exist_ok=True)
+    return FIRST_FIT["result"]
+
+
+def explain(m, n, gpu=H100, sms=None):
+    return open_store("kernel", ["tables"], None).explain({"m": m, "n": n}, gpu, sms)
+
+
+def test_it_loses_little_at_other_problems_where_any_one_config_loses_much(fitted):
+    store, rng, losses, of_each = open_store("kernel", ["tables"], None), random.Random(5), [], {}
+    for _ in range(100):
+        case = Case.nominal(store.manifest, {name: int(2 ** rng.uniform(3, 13)) for name in "mn"}, H100)
+        times = {c: waves_clock(case, simulated.unbuilt(plan)) for c, plan in candidate_plans(case).items()}
+        choice = next(store.lookup.choices(case, H100, None))
+        assert choice.source == "predicted"
+        assert choice.predicted_us == pytest.approx(times[choice.candidate], rel=0.5)
+        losses.append(times[choice.candidate] / min(times.values()))
+        for config, us in times.items():
+            of_each.setdefault(config, []).append(us / min(times.values()))
+    assert statistics.geometric_mean(losses) < 1.025
+    assert min(map(statistics.geometric_mean, of_each.values())) > 1.1
+    row = fitted.to_json()
+    assert row["loss"] == pytest.approx(statistics.geometric_mean(losses), abs=0.02)
+    assert (len(row["held_out"]), row["problem"]) == (15, {"m": "8..8192", "n": "8..8192"})
+    assert FILE.stat().st_size < 50 << 10
+
+
+def test_held_out_problems_play_no_part_in_the_fit():
+    runner = simulated.SimulatedRunner(waves_clock)
+    [result] = simulated.tune(resolve_tasks([str(small_transpose())], REGION), runner, max_kernels=2)
+    problems = [tuple(problem.values()) for problem in runner.screened]
+    held_out = {tuple(each.sizes.values()) for each in result.selector.held_out}
+    assert len(set(problems) - held_out) == result.selector.problems
+    assert set(problems[-4 * len(held_out) :]) == held_out != set()
+    assert len(result.selector.entries) == 2
+
+
+def test_an_exact_entry_comes_first_and_a_neighbour_only_outside_the_region(fitted):
+    manifest = load_manifest("kernel")
+    write_table(manifest, [entry(manifest, {"m": m, "n": 100}, ROWS=2) for m in (100, 20000)])
+    found = [explain(m, 100)["source"] for m in (100, 101, 12000, 13000, 10**6)]
+    assert found == ["exact", "predicted", "predicted", "neighbour", "default"]
+    answer = explain(101, 100)
+    times = [answer["predicted_us"], *(row["predicted_us"] for row in answer["runners_up"])]
+    assert (times, len(times) > 1, answer["stale"]) == (sorted(times), True, False)
+
+
+def test_a_neighbour_comes_first_where_it_was_measured_to_do_better():
+    """The table's config is one that `consider` keeps from the selector."""
+    kernel = small_transpose(consider=["PAD == 1"])
+    manifest = load_manifest(kernel)
+    write_table(manifest, [entry(manifest, {"m": 1024, "n": 1024}, PAD=0)])
+    runner = simulated.SimulatedRunner(lambda case, build: 5 if "PAD=0" in build.plan.steps[0].unit.defines else 6)
+    [result] = simulated.tune(resolve_tasks([str(kernel)], REGION), runner)
+    assert 1.2 < result.selector.neighbour_distance < 1.7
+    assert [explain(m, 1024)["source"] for m in (1000, 500)] == ["neighbour", "predicted"]
+
+
+def test_another_card_borrows_it_and_a_cap_changes_its_choice(fitted):
+    with pytest.warns(RuntimeWarning, match="predicted by the selector"):
+        assert explain(300, 300, replace(H100, name="h100-pcie-114sm", sms=114))["source"] == "borrowed"
+    assert any(explain(m, m, sms=4)["config"] != explain(m, m)["config"] for m in (100, 200, 300, 500))
+
+
+def test_a_wrong_config_is_never_among_its_choices():
+    def clock(case, build):
+        is_wrong = build.plan.steps[0].block[0] == 16 and case.problem["n"] > 10000  # only beyond the region
+        return Fault("wrong_value", "y") if is_wrong else waves_clock(case, build)
+
+    [result] = simulated.tune(resolve_tasks([str(small_transpose())], REGION), simulated.SimulatedRunner(clock))
+    assert {each.candidate.config["TILE"] for each in result.selector.entries} == {32}
+
+
+def test_under_batch_invariance_it_keeps_to_one_order():
+    runner = simulated.SimulatedRunner(
+        lambda case, b: 20 / b.plan.steps[0].grid[1] + case.problem["m"] * b.plan.steps[0].grid[1] / 50
+    )
+    tasks = resolve_tasks([str(copy_kernel(ROW_SUMS))], ["m=1..4000", "n=8..1024"])
+    [free], [steady] = (
+        simulated.tune(tasks, runner, name, batch_invariant=name == "tables") for name in ("free", "tables")
+    )
+    orders = [{each.candidate.order for each in result.selector.entries} for result in (free, steady)]
+    assert (len(orders[0]) > 1, len(orders[1])) == (True, 1)
+    assert open_store("kernel", ["tables"], None).lookup.batch_invariant
+
+
+def test_build_checks_it_and_a_bundle_holds_all_its_choices(fitted, cli):
+    Path("w.yaml").write_text("- {kernel: kernel, m: 8..100, n: 64..8192}")
+    check = ["build", "kernel", "--tables", "tables", "--workload", "w.yaml", "--require-measured"]
+    assert "1 fitted selector(s); 0 stale" in cli(*check, "--out", "bundle").stdout
+    bundled, rng = open_store("transpose", [], "bundle"), random.Random(0)
+    for m, n in ((rng.randint(8, 9000), rng.randint(8, 999)) for _ in range(10)):
+        assert bundled.explain({"m": m, "n": n}, H100, None) == explain(m, n)
+    assert "runner-up: tiled TILE=" in cli("lookup", "transpose", *sizes(m=99, n=99), "--bundle", "bundle").stdout
+    edit("w.yaml", "8..100", "1..100")
+    assert "m=1..100 n=64..8192: missing" in cli(*check, status=1).stderr
+    edit("kernel/kernel.yaml", "bytes: 8 * m * n", "bytes: 4 * m * n")
+    assert "have changed since it was fitted" in cli(*check[:4], "--check", status=1).stderr
+    assert "the fitted selector is stale" in explain(99, 99)["reason"]
+
+
+def test_a_report_shows_its_losses_with_a_plot(fitted, cli):
+    assert f"{fitted.to_json()['loss'] - 1:.1%} on average" in cli("report", FILE).stdout
+    cli("report", FILE, "--out", "page.html")
+    assert "data:image/svg+xml" in Path("page.html").read_text()
+
+
+def test_a_damaged_file_is_refused_or_gives_a_legal_config(fitted):
+    rng, text, refused = random.Random(0), FILE.read_text(), 0
+    for _ in range(60):
+        document = parent = json.loads(text)
+        while True:
+            key = rng.choice(list(parent) if isinstance(parent, dict) else range(len(parent)))
+            if not isinstance(parent[key], dict | list) or not parent[key] or rng.random() < 0.1:
+                break
+            parent = parent[key]
+        parent[key] = rng.choice([None, -1, 0, 2**70, math.nan, "", "AAAA", [], {}, [1], True])
+        FILE.write_text(json.dumps(document))
+        try:
+            assert explain(99, 99)["config"]["TILE"] in (16, 32, 64)
+        except InputError as error:
+            refused += 1
+            assert str(FILE) in str(error)
+    assert refused > 30
+
+
+def test_the_command_fits_one_within_a_time_and_refits_it_when_it_is_stale(any_cli):
+    command = ["tune", small_transpose(), "--tables", "tables", "--budget", "2s"]
+    assert "other problems it loses" in any_cli(*command, *sizes(m="8..300", n="8..300")).stdout
+    edit("kernel/transpose.cu", "void transpose(", "void __launch_bounds__(512) transpose(")
+    [row] = any_cli(*command, "--stale", "--json").json["rows"]
+    assert (row["problem"], row["changed"], row["loss"] >= 1) == ({"m": "8..300", "n": "8..300"}, True, True)
+    any_cli("build", "kernel", "--tables", "tables", "--check")
+
+
+def test_what_cannot_be_fitted_is_refused(cli):
+    assert (
+        "several ranges need a GPU"
+        in cli("tune", small_transpose(), *sizes(m="1..9", n="1..9"), "--timing", "model", status=2).stderr
+    )
+    tasks = resolve_tasks(
+        [str(small_transpose(top={"require": [{"m > 4000 * n": "too small"}]}))], ["m=1..99", "n=1..99"]
+    )
+    with pytest.raises(InputError, match="too small"):
+        simulated.tune(tasks, simulated.SimulatedRunner(None), budget=Budget(count=3))
+    assert [tuple(each.problem.values()) for each in benchmark_sizes(tasks[0])][:4] == [(1, 1), (1, 8), (1, 99), (8, 1)]
