@@ -91,7 +91,7 @@ def _files(manifest: Manifest, tables: list[Table], name: str) -> dict[str, byte
         return str(place) if any(Path(each).is_relative_to(place) for each in files) else "."
 
     document = map_paths(manifest.document, moved) | {"name": name}
-    entries = [entry for table in tables for entry in table.entries if entry.checked == "reference"]
+    entries = [entry for table in tables for entry in table.all_entries if entry.checked == "reference"]
     if entries and isinstance(manifest.reference, Candidate):
         wrong = {each.candidate for table in tables for each in table.rejected}
         if trusted := next((entry.candidate for entry in entries if entry.candidate not in wrong), None):
@@ -134,7 +134,7 @@ class _Layout:
 def _check_current(manifest: Manifest, tables: list[Table]) -> None:
     """Raise an error unless the copied sources build to the cubins that were timed."""
     requests = RequestBuilder()
-    for entry in (entry for table in tables for entry in table.entries):
+    for entry in (entry for table in tables for entry in table.all_entries):
         if fault := check_entry(manifest, entry, requests.build, compiler_for).fault:
             raise KernelctlError(
                 f"{manifest.name}: the winner for {entry} no longer holds: {fault}. If a source was edited after "
@@ -168,3 +168,5 @@ def _merge(writer: TableWriter, table: Table, is_edited: bool) -> None:
     left = {entry.candidate for entry in old.entries if entry.key not in keys}
     cleared = [each for each in old.rejected if is_edited and each.candidate not in left]
     writer.merge(table.entries, table.batch_invariant, table.rejected, cleared)
+    for model in reversed(table.models):
+        writer.add_model(model, table.batch_invariant)

@@ -29,7 +29,7 @@ from kernelctl.tuner.regions.training import Encoding, Network, Rows
 from kernelctl.tuner.verify.rejection_log import is_wrong
 from kernelctl.tuner.verify.verifier import Failure
 
-PROBES, CONFIGS_OF_A_PROBE, MAX_CONFIGS = 150, 400, 3000  # the region's configs are those of some random problems
+PROBES, CONFIGS_OF_A_PROBE, MAX_CONFIGS = 150, 400, 5000  # the region's configs are those of some random problems
 LONGEST_US = 3000  # a problem that takes longer is measured only if the region has no others
 LAUNCHES_OF_A_CONFIG = 12  # about how many a brief timing takes
 CHEAP_SECONDS, LONGEST_SECONDS = 0.35, 4.0  # to measure a problem; one above the first is drawn less often
@@ -80,7 +80,7 @@ class Measurements:
                 if isinstance(built := compiled(self._context.pool, self._last, plan), Fault):
                     self.faults.setdefault(config, built)
                 elif config not in self.faults:
-                    occupancies[config] = occupancy(plan.steps[0], built.cubins[0].resources)
+                    occupancies[config] = occupancy(built.plan.steps[0], built.cubins[0].resources)
         self._waiting = set()
         self.keep(occupancies or dict.fromkeys(self.plans, 1))
         self._waiting = set() if occupancies else set(self.plans)
