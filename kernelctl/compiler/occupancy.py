@@ -82,10 +82,10 @@ def final_plan(plan: Plan, cubins: Sequence[Cubin], gpu: GpuModel) -> Plan | str
             plan = make_plan(*plan.draft_of, facts)
         except IllegalConfig as illegal:
             return str(illegal)
-    return launch_obstacle(plan, cubins, gpu) or plan
+    return _launch_obstacle(plan, cubins, gpu) or plan
 
 
-def launch_obstacle(plan: Plan, cubins: Sequence[Cubin], gpu: GpuModel) -> str | None:
+def _launch_obstacle(plan: Plan, cubins: Sequence[Cubin], gpu: GpuModel) -> str | None:
     """Return why a final plan cannot be launched, or None if it can."""
     for step, cubin in zip(plan.steps, cubins, strict=True):
         used = cubin.resources

@@ -45,7 +45,7 @@ KINDS = {
     "meta": (lambda x: x.to("meta"), "is not on a GPU"),
     "sparse": (lambda x: x.to_sparse(), "has no strided memory"),
     "negated": (lambda x: torch._neg_view(x), "lazily negated"),
-    "conjugated": (lambda x: torch.complex(x, x).conj(), "not complex64"),
+    "conjugated": (lambda x: torch.complex(x, x).conj(), "is lazily conjugated"),
 }
 
 
