@@ -79,6 +79,7 @@ def test_experts_are_sliced_and_see_their_share_of_the_tokens():
     ("config", "windows"),
     [
         (QWEN, {0}),
+        (LLAMA | {"sliding_window": 4096}, {0}),
         (QWEN | {"use_sliding_window": True}, {0, 4096}),
         (LLAMA | {"model_type": "mistral", "sliding_window": 4096}, {4096}),
         ({"model_type": "llava", "text_config": LLAMA}, {0}),
@@ -135,6 +136,7 @@ def test_what_no_kernel_runs_is_listed_and_left_out(config, options, absent, rea
         (LLAMA | {"intermediate_size": True}, "", "intermediate_size"),
         (quantized(LLAMA, quant_method="gptq", bits=7), "", "quantization_config.bits"),
         (quantized(LLAMA, quant_method="gptq", bits=4, sym="false"), "", "sym: expected true or false"),
+        (MIXTRAL | {"num_local_experts": 0}, "", "num_local_experts: expected a whole number of at least 1"),
         (LLAMA, "--tp 3", "32 cannot be split among 3 ranks"),
         (LLAMA, "--tokens 1,0", "--tokens: expected a whole number"),
         (LLAMA, "--expert-parallel", "has no experts"),

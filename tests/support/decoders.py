@@ -17,8 +17,8 @@ FUSED = [
 FUSED_IN_DELTA_NET = [r"in_proj_(qkv|z)|[qkvg]_proj", r"in_proj_[ab]|[ab]_proj"]
 NOT_A_GEMM = re.compile(r"bias|A_log|norm(\.scale)?$|time_mix|mask_emb")
 OTHER_MODALITY = re.compile(r"vision|visual|audio|image|img_|multi_modal|pooler")
-# These apply a window with a mask, or use another model's cache.
-WINDOW_NOT_IN_CACHE = ("gpt_neo", "gemma4_assistant", "gemma4_unified_assistant")
+# Llama ignores a stray window that the cache follows, GPT-Neo's is only in its mask, and the others have no cache.
+WINDOW_UNLIKE_CACHE = ("llama", "gpt_neo", "gemma4_assistant", "gemma4_unified_assistant")
 
 
 def gemms(weights):
@@ -92,7 +92,7 @@ def attention_faults(layers, recorded):
     if real_heads and not heads <= real_heads:
         faults.append(f"has heads {heads}, not {real_heads}")
     if (
-        recorded["type"] not in WINDOW_NOT_IN_CACHE
+        recorded["type"] not in WINDOW_UNLIKE_CACHE
         and real_windows
         and (not windows <= real_windows or (is_complete and real_windows - windows - {0}))
     ):

@@ -2,7 +2,7 @@
 
 # Each line is one field: the name that the code uses, then its other names. A dot leads into a nested mapping.
 _LINES = """
-hidden_size d_model n_embd n_embed emb_dim embed_dim
+hidden_size d_model n_embd emb_dim embed_dim
 num_hidden_layers decoder_layers num_decoder_layers n_layer n_layers num_layers layers
 vocab_size padded_vocab_size
 output_vocab_size decoder_vocab_size unpadded_vocab_size
@@ -98,6 +98,7 @@ expert_layer_period
 expert_layer_offset
 """
 NAMES = {names[0]: names for line in _LINES.splitlines() if (names := line.split())}
+NAMES["hidden_size"].insert(0, "n_embed")  # BLOOM's older name wins where a config has both
 
 # These fields, where they are set, add layers that are not worked out. Each is listed as not covered.
 EXTRA_LAYERS = {

@@ -2,6 +2,7 @@
 
 from kernelctl.adopt.models import traits
 from kernelctl.adopt.models.config import MAX_LAYERS, HuggingFaceConfig
+from kernelctl.adopt.models.fields import NAMES
 
 _SYNONYMS = {"attention": "full", "global": "full", "local": "sliding", "mamba": "linear", "recurrent": "linear"}
 _SYNONYMS |= {"deepseek_sparse": "indexed"}
@@ -67,7 +68,10 @@ def _is_honoured(config: HuggingFaceConfig, key: str) -> bool:
 def has_experts(config: HuggingFaceConfig) -> bool:
     """Return whether the layer's MLP is a mixture of experts."""
     layer = config.layer
-    if config.size("num_experts", 0) < 2 or not config.flag("enable_moe_block", True) or "is_moe" in config:
+    if "num_experts" not in config or not config.flag("enable_moe_block", True) or "is_moe" in config:
+        return False
+    is_mixture = any(name in config.defaults for name in NAMES["num_experts"])
+    if (not is_mixture or config.model_type in traits.EXPERTS_OPTIONAL) and config.size("num_experts", 0) < 2:
         return False
     if config["mlp_layer_types"].elements():
         return config.of_layer("mlp_layer_types").text() != "dense"

@@ -26,6 +26,8 @@ DOUBLED_MLP_WIDTH = _types("moshi qwen recurrent_gemma")
 NO_MLP = _types("falcon_mamba mamba mamba2")
 # Every layer has a dense MLP beside its experts.
 DENSE_BESIDE_EXPERTS = _types("gemma4_text longcat_flash")
+# With no experts, the layers are dense. Other mixtures of experts cannot run so.
+EXPERTS_OPTIONAL = _types("flint granitemoehybrid jamba qwen2_moe qwen3_moe qwen3_next")
 # With no experts, the shared expert is the MLP.
 SHARED_EXPERT_ALWAYS = _types("granitemoehybrid")
 # There is one shared expert, as wide as the others.
