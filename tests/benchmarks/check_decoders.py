@@ -103,6 +103,12 @@ def main():
                 print(f"{outcome} {name}, {len(details)} of {len(found)}: {details[0]}")
     print(f"Causal language models, by default: {dict(counts[True])}")
     print(f"Language models inside other multimodal models, by default: {dict(counts[False])}")
+    unknown = Counter(
+        compare((record["saved"].get("text_config") or record["saved"]) | {"model_type": "unknown"}, record)[0]
+        for record in records
+        if record["causal"] and record["variant"] == "default"
+    )
+    print(f"Causal language models from their fields alone, with the type hidden: {dict(unknown)}")
     print(f"All configs: {dict(totals)}")
     return totals["wrong"] > 0
 
