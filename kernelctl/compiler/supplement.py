@@ -17,6 +17,7 @@ OWN_FILES = [Path(__file__), Path(standard_headers.__file__), Path(library_stand
 _UNDEFINED = re.compile(r'identifier "(\w+)" is undefined|the global scope has no "(\w+)"')
 _NOT_IN_STD = re.compile(r'namespace "std" has no member(?: class)? "(\w+)"')
 _NO_STD = re.compile(r'or namespace name\n.*\bstd::|identifier "(numeric_limits|swap|is_same|is_same_v)" is undefined')
+_WANTED_BY_TOOLKIT = re.compile(r'^/.*open source file "([^"]+)"', re.MULTILINE)
 _IN_LIBRARY = re.compile(r"^/.*/(cub|thrust)/.*\(\d+\): .*error", re.MULTILINE)
 
 _SHORT_TYPES = {"uint": "int", "ushort": "short", "ulong": "long", "u_char": "char", "u_short": "short"}
@@ -80,6 +81,8 @@ class Supplement:
             pieces.append(_COMMON_STD)
         if "name must be a namespace name" in log:
             pieces.append("namespace std {}\n")
+        if STAND_INS.keys() & set(_WANTED_BY_TOOLKIT.findall(log)):
+            pieces.append("\n")  # any supplement has the stand-ins
         if _IN_LIBRARY.search(log):
             pieces.append(LIBRARY_PRELUDE)
         count = len(self._pieces)

@@ -179,7 +179,7 @@ def replay(lines, threads=1):
 
 def test_cpp_and_python_choose_and_launch_alike(cli, fake, monkeypatch):
     write_tables()
-    options = ["--tables", "tables", "--target", "sm90,sm80", "--namespace", "engine::kernels", "--out", "bundle"]
+    options = ["--tables", "tables", "--target", "sm90,sm80,sm86", "--namespace", "engine::kernels", "--out", "bundle"]
     cli("build", "gemm", ROW_SUMS, *options)
     sources = [implementation("ENGINE_KERNELS"), *fake_libcuda(), TESTS / "fake/replay_calls.cpp"]
     compile_cpp("-pthread", "-fsanitize=undefined", "-fno-sanitize-recover", *sources, "-o", "replay")
@@ -240,7 +240,7 @@ def test_cpp_and_python_choose_and_launch_alike(cli, fake, monkeypatch):
             call_line(0, "gemm", problem, tensors | {"b": (0, tensors["b"][1])}),
         ]
     ) == [
-        "error 3 0 gemm is built for sm80 sm90, and this GPU is sm100",
+        "error 3 0 gemm is built for sm80 sm86 sm90, and this GPU is sm100",
         "error 6 201 cuCtxGetId",
         "error 6 1 cuLaunchKernelEx",
         "error 1 0 gemm: dtype is not one of its choices",

@@ -63,10 +63,10 @@ def test_what_is_no_kernel_is_refused(entry):
 @pytest.mark.empty_cache
 def test_a_cubin_is_the_same_from_any_folder_and_holds_no_path(monkeypatch, tmp_path):
     images = []
-    for folder in ("one", "an other"):
+    for folder in ("original", "an other"):
         monkeypatch.setenv("KERNELCTL_CACHE", str(tmp_path / folder / "cache"))
         monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / folder))
-        images.append(RequestBuilder(debug=True).build(program(folder)).image)
+        images.append(RequestBuilder(debug=True).build(program(folder, flags=("-G",))).image)
         assert not list(tmp_path.glob(f"{folder}/kernelctl-*"))
     assert images[0] == images[1]
     assert not any(os.fsencode(path) in images[0] for path in (tmp_path, nvcc.executable().parents[1]))

@@ -169,8 +169,10 @@ def _opened_outside(work: Path, folder: Path) -> Iterator[Path]:
 def _without_folder(ptx: bytes, work: Path) -> bytes:
     """Return PTX without the path of the folder that it was compiled in, and without the hash of that path."""
     path = os.fsencode(work)
-    as_numbers = rb"(?:,\s*|\s+\.b8 )".join(b"%d" % byte for byte in path)  # as -G writes it
-    ptx = re.sub(rb"(?<=[ ,])%s\b" % as_numbers, b",".join([b"47"] * len(path)), ptx)
+    if b".debug_info" in ptx:  # -G also writes both as lists of bytes, whose lengths must not change
+        for text, blank in ({path: b"/" * len(path)} | dict.fromkeys(_PATH_HASH.findall(ptx), b"00000000")).items():
+            as_numbers = rb"(?:,|\s+\.b8 )".join(b"%d" % byte for byte in text)
+            ptx = re.sub(rb"(?<=[ ,])%s\b" % as_numbers, b",".join(b"%d" % byte for byte in blank), ptx)
     return _PATH_HASH.sub(b"00000000", ptx.replace(path + b"/./", b"/").replace(path + b"/", b"/"))
 
 
