@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tempfile
+import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -90,9 +91,16 @@ def test_a_deadline_ends_the_compiler_and_removes_its_files(monkeypatch, tmp_pat
     unit = project(source=f'#include "{tmp_path}/never.h"' + KERNEL, compiler="nvcc")
     assert "timed out" in RequestBuilder(deadline=1).build(unit).reason
     assert not list(tmp_path.glob("kernelctl-*"))
+    give_up = time.monotonic() + 30  # a killed process takes a moment to go
+    while any(folder.startswith(f"{tmp_path}/kernelctl-") for folder in working_directories()):
+        assert time.monotonic() < give_up
+        time.sleep(0.05)
+
+
+def working_directories():
     for link in Path("/proc").glob("[0-9]*/cwd"):
         with suppress(OSError):
-            assert not str(link.readlink()).startswith(f"{tmp_path}/kernelctl-")
+            yield str(link.readlink())
 
 
 def test_struct_members_are_checked(cli):
