@@ -12,13 +12,15 @@ _LOOK_BACK = 4000  # characters, for the start of a statement
 _NOT_A_TYPE = {"return", "case", "else", "do", "new", "throw", "sizeof", "and", "or", "not", "goto", "co_return"}
 _QUALIFIERS = {"const", "volatile", "constexpr", "static", "inline", "extern", "__restrict__"}
 _NEXT_DECLARATOR = re.compile(r",\s*\w+\s*(?:=(?!=)|\{)")
+_IN_UNNAMED_ENUM = re.compile(r"\benum\s*(:[\w\s:]+)?\{[^{};]*\Z")
+_ENUMERATOR_VALUE = re.compile(r"[^{};]*?(?=\}|,\s*(\}|[A-Za-z_]\w*\s*(=(?!=)|[,}])))")
 _LOWER_CASE_NAME = re.compile(r"\b(?!(?:true|false|sizeof|k[A-Z]\w*)\b)[a-z]")
 
 
 class Declaration(NamedTuple):
     """A `Declaration` is one place that declares a name."""
 
-    kind: Literal["constant", "variable template", "alias", "parameter"]
+    kind: Literal["constant", "variable template", "enumerator", "alias", "parameter"]
     start: int  # of the name
     end: int  # of the initialiser, unless this is a parameter
     is_auto: bool = False  # whether the initialiser decides its type
@@ -31,7 +33,10 @@ def find_declarations(code: str, name: str) -> Iterator[Declaration]:
         before = re.split(r"[;{}]", _without_braced_values(code[max(start - _LOOK_BACK, 0) : start]))[-1]
         words = re.findall(r"\w+|\S", before) or [""]
         follows_type = words[-1].isidentifier() and words[-1] not in _NOT_A_TYPE
-        if found[1] != "{" and _is_in_list(before):
+        if found[1] == "=" and _IN_UNNAMED_ENUM.search(code, max(start - _LOOK_BACK, 0), start):
+            if value := _ENUMERATOR_VALUE.match(code, found.end()):
+                yield Declaration("enumerator", start, value.end())
+        elif found[1] != "{" and _is_in_list(before):
             is_pointer = words[-1] in ("*", "&") and "template" in words and "=" not in before.rpartition(",")[2]
             if is_pointer or (follows_type and _could_be_type(words)):
                 yield Declaration("parameter", start, start + len(name))

@@ -31,6 +31,8 @@ DEFINITIONS = [
     "static constexpr unsigned char A = 3, VALUE = A +\n 1, B{4};\n"
     "static_assert(sizeof(VALUE) == 1 && A == 3 && B == 4 && __LINE__ == 3);",
     "constexpr int A{3}, VALUE{1};",
+    "enum { A = 3, VALUE = 1, B = 2 * VALUE }; static_assert(B == 4);",
+    "struct S { enum : int { VALUE = 1 }; };\nenum { VALUE = S::VALUE, }; static_assert(S::VALUE == 2);",
     "constexpr auto VALUE = 1ull;\nstatic_assert(sizeof(VALUE) == 8);",
     "template <int A, int B> constexpr int sum = A + B;\nconstexpr int VALUE = sum<3, 4>;",
     "const int VALUE = 32; constexpr int TWICE = 2 * VALUE; static_assert(TWICE == 4);",
