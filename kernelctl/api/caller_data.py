@@ -53,6 +53,10 @@ class Example:
                     unbatched += [name] * (values.shape == rest)
                     values = np.broadcast_to(values, layouts[name].shape)
                 inputs[name] = _fitted(label, values, layouts[name], is_exact=is_torch(value))
+        for name, layout in layouts.items() if inputs and not manifest.inputs else ():
+            tensor = manifest.tensors[name]
+            if name not in inputs and tensor.role != "out" and layout.dtype.name[0] in "iu" and not tensor.fill:
+                raise InputError(f"{manifest.name}: {name} is missing, and random integers may not be valid for it")
         makers = {name: host_tensors.like(value) for name, value in tensors.items()}
         first = next((name for name, value in tensors.items() if is_torch(value) or is_cupy(value)), None)
         return Example(
@@ -102,6 +106,11 @@ class CallerData:
                 except KernelctlError as error:
                     self._digests[key] = digest(str(error))
             return self._digests[key]
+
+    def free_arrays(self) -> None:
+        """Drop the arrays that were made. Any that are asked for later are made again."""
+        with self._lock:
+            self._kept.clear()
 
     def _scalars(self) -> dict[str, Any]:
         return {name: scalar.test for name, scalar in self._manifest.scalars.items()}

@@ -10,7 +10,10 @@ from kernelctl.compiler.flags import split_flags
 PathKind = Literal["source", "include", "hook"]
 
 _HOOK = re.compile(r"(.+\.py):(\w+)")
-_USERS_KEYS = ("problem", "scalars", "params", "default", "defines", "let", "headers")  # their keys are any names
+# These hold no paths, and their own keys may be any names.
+_NO_PATHS = {"problem", "scalars", "tolerance", "headers", "params", "default", "fast", "trust", "defines", "let"}
+_NO_PATHS |= {"constants", "workspaces", "tensor_maps"}
+_BY_NAME = {"tensors", "variants", "peers"}
 
 
 def map_paths(value: Any, change: Callable[[str, PathKind], str]) -> Any:
@@ -20,8 +23,13 @@ def map_paths(value: Any, change: Callable[[str, PathKind], str]) -> Any:
     if not isinstance(value, dict):
         hook = _HOOK.fullmatch(value) if isinstance(value, str) else None
         return f"{change(hook[1], 'hook')}:{hook[2]}" if hook else value
-    mapped = {key: each if key in _USERS_KEYS else map_paths(each, change) for key, each in value.items()}
-    if isinstance(source := value.get("source"), str) and "[" not in source.partition(" ")[2]:  # and not a tensor
+    mapped = dict(value)
+    for key, each in value.items():
+        if key in _BY_NAME and isinstance(each, dict):
+            mapped[key] = {name: map_paths(item, change) for name, item in each.items()}
+        elif key not in _NO_PATHS:
+            mapped[key] = map_paths(each, change)
+    if isinstance(source := value.get("source"), str):
         mapped["source"] = change(source, "source")
     flags = split_flags(_texts(value.get("flags")))
     if flags.folders or flags.pre_includes:

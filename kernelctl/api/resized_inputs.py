@@ -16,6 +16,8 @@ from kernelctl.device.host_arrays import Array
 from kernelctl.spec.manifest.model import Manifest, Problem
 from kernelctl.spec.problem import nominal_layouts
 
+MIN_TOTAL = 4  # a last offset or a sum of counts that is less may equal some size by chance
+
 Change = tuple[int, int]  # a size in the given problem, and in the new one
 
 
@@ -112,7 +114,7 @@ def _with_structure(values: Array, shape: tuple[int, ...], sizes: set[Change], l
 
 def _successor(size: int, sizes: set[Change]) -> int | None:
     """Return the new value of the size that had this one, or None if none had."""
-    return min((new for old, new in sizes if old == size), default=None)
+    return min((new for old, new in sizes if old == size >= MIN_TOTAL), default=None)
 
 
 def _offsets(given: Array, count: int, end: int) -> Array:

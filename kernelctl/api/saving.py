@@ -4,6 +4,7 @@ import json
 import os
 import re
 import tempfile
+import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -21,7 +22,7 @@ from kernelctl.spec.manifest.model import Candidate, Hook, Manifest, Variant
 from kernelctl.spec.manifest.reader import FILE_NAME, load_manifest
 from kernelctl.spec.plan import units_of
 from kernelctl.spec.tables.folders import folder_to_write, table_path
-from kernelctl.spec.tables.table import Table, read_table
+from kernelctl.spec.tables.table import Table, load_table, read_table
 from kernelctl.spec.tables.writer import TableWriter
 
 RECORD = ".saved.json"  # the hash of each file that `save` wrote, so that it never replaces another
@@ -63,6 +64,7 @@ def save_kernel(store: KernelStore, folder: Path, tables: Path | None, name: str
     _write(folder, changed | {RECORD: json.dumps({"format": RECORD_FORMAT, "files": written}, indent=1).encode()})
     for writer, table in zip(writers, own, strict=True):
         _merge(writer, table, is_edited=bool(changed))
+        _warn_if_stale(folder, writer.path)
     return [*(folder / relative for relative in files), *(writer.path for writer in writers)]
 
 
@@ -140,6 +142,15 @@ def _check_current(manifest: Manifest, tables: list[Table]) -> None:
                 f"{manifest.name}: the winner for {entry} no longer holds: {fault}. If a source was edited after "
                 "tuning, tune again; nothing was written"
             )
+
+
+def _warn_if_stale(folder: Path, path: Path) -> None:
+    """Warn if a table has entries from an earlier save that the saved sources no longer build."""
+    manifest, requests = load_manifest(folder / FILE_NAME), RequestBuilder()
+    entries = load_table(manifest, path, keep_outdated=True).entries
+    if stale := [entry for entry in entries if check_entry(manifest, entry, requests.build, compiler_for).fault]:
+        message = f"{path}: {len(stale)} earlier entries are stale, such as {stale[0]}; tune them again, or delete them"
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
 def _earlier_save(folder: Path) -> dict[str, str]:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from kernelctl.api.gpus import open_runner_pools, parse_devices
@@ -62,12 +63,14 @@ def tune(
     options: TuneOptions | None = None,
     progress: Progress | None = None,
     resolved: tuple[list[Manifest], list[Task]] | None = None,
+    read_with: Sequence[Path] = (),
 ) -> list[TuneRun]:
     """Find the best config for each problem, and merge it into the tables. Return a run for each model of GPU.
 
     A subject is a kernel or a workload. A kernel takes its problems from `problems`, such as ["m=1,16", "n=4096"].
     Only a cluster can have several models of GPU. `resolved` has the kernels of a `stale` run and the tasks of any
-    other, if the caller has made them from the subjects itself.
+    other, if the caller has made them from the subjects itself. `read_with` has the folders of tables that the
+    kernel is known to read, which decide the fallbacks to verify.
     """
     started, options, progress = time.monotonic(), options or TuneOptions(), progress or Progress()
     budget = None if options.budget is None else Budget.parse(options.budget, started, options.jobs)
@@ -110,7 +113,11 @@ def tune(
                 gpu = gpu if options.gpu else replace(gpu, name=gpu.target)
             groups = group_by_target(gpu, [*manifests, *(task.manifest for task in tasks)], folder, options.target)
             return [
-                tune_kernels(TuneContext(model, options, pool, backend, progress, budget), kernels, bool(runners))
+                tune_kernels(
+                    TuneContext(model, options, pool, backend, progress, budget, tuple(read_with)),
+                    kernels,
+                    bool(runners),
+                )
                 for model, kernels in groups.items()
             ]
 

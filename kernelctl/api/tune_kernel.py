@@ -9,17 +9,20 @@ from typing import Any
 
 from kernelctl.api import tune as command
 from kernelctl.api.call_tasks import Inputs, tasks_for
+from kernelctl.api.caller_data import CallerData
 from kernelctl.api.define import DefinedKernel
 from kernelctl.api.failures import describe_problems, raise_unless_tuned
 from kernelctl.api.keyword_options import read_options
 from kernelctl.api.progress_bar import progress_bar
 from kernelctl.api.results import TuneResults
 from kernelctl.errors import InputError, KernelctlError
+from kernelctl.measure.case_data import case_data_of
 from kernelctl.runtime.kernel import Kernel, live_kernels
 from kernelctl.runtime.kernel_store import JitStore
 from kernelctl.runtime.loading import load, open_store
 from kernelctl.spec.manifest.model import Manifest
 from kernelctl.spec.manifest.reader import load_manifest
+from kernelctl.spec.manifest.specialize import for_text
 from kernelctl.spec.tables.folders import find_tables, folder_to_write, table_folders
 from kernelctl.spec.workload import find_workload
 from kernelctl.tuner.progress import Progress
@@ -65,7 +68,7 @@ def tune(
     if isinstance(kernel, Kernel) or not is_bare:
         if not isinstance(kernel, Kernel) and Path(subject).is_file() and find_workload(subject):
             raise InputError(f"{subject} is a workload, which takes no problem, inputs or reference")
-        manifest = _reopened(kernel, []).manifest if isinstance(kernel, Kernel) else load_manifest(subject)
+        manifest = _current_manifest(kernel) if isinstance(kernel, Kernel) else load_manifest(subject)
         manifests, tasks, device = tasks_for(manifest, problem, inputs, reference, settings)
         resolved = (manifests, []) if settings.stale else ([], tasks)
         if device is not None and settings.timing != "model" and not settings.devices and not settings.cluster:
@@ -73,42 +76,60 @@ def tune(
 
     runs: list[command.TuneRun] = []
     folder = folder_to_write(settings.tables).absolute()
+    read_with = _folders_after(kernel, folder) if isinstance(kernel, Kernel) else []
     with progress_bar() if progress else nullcontext(Progress()) as shown:
         try:
-            runs = command.tune([subject], (), settings, shown, resolved)
+            runs = command.tune([subject], (), settings, shown, resolved, read_with)
         finally:  # an interrupted run has written its finished problems
-            _use_winners(kernel, folder, [table.manifest for run in runs for table in run.tables])
+            _use_winners(kernel, read_with, [table.manifest for run in runs for table in run.tables])
         problems = describe_problems(runs)
         raise_unless_tuned(runs, problems)
         for line in problems:
             shown.message(line)
+    for manifest in {table.manifest for run in runs for table in run.tables}:
+        if isinstance(data := case_data_of(manifest), CallerData):
+            data.free_arrays()
     return TuneResults(runs, kernel if isinstance(kernel, Kernel) else _kernel_of(runs, folder))
 
 
-def _reopened(kernel: Kernel, folders: Sequence[Path]) -> Any:
-    """Return a new store for a kernel, which has read its sources and these folders of tables again."""
-    manifest = kernel._manifest
+def _current_manifest(kernel: Kernel) -> Manifest:
+    """Return a kernel's manifest as it is now, since its file may have been edited."""
     if isinstance(kernel, DefinedKernel):
-        return JitStore(manifest, find_tables(manifest, folders))
-    text = manifest.specializes[1] if manifest.specializes else None
-    return open_store(manifest.folder, folders or _existing(table_folders(must_exist=False)), None, text)
+        return kernel._manifest
+    manifest, origin = load_manifest(kernel._manifest.folder), kernel._manifest.specializes
+    return for_text(manifest, origin[1]) if origin else manifest
+
+
+def _folders_after(kernel: Kernel, written: Path) -> list[Path]:
+    """Return the folders of tables that a kernel will read once it is tuned."""
+    return list(dict.fromkeys([written, *(kernel._tables or _default_folders())]))
+
+
+def _use_winners(kernel: object, folders: Sequence[Path], tuned: Sequence[Manifest]) -> None:
+    """Have the kernel that was tuned, and any other from the same folder, such as an op's, read their tables again."""
+    if isinstance(kernel, Kernel):
+        _reopen(kernel, folders)
+    homes = {manifest.folder for manifest in tuned}
+    for each in live_kernels():
+        is_loaded = isinstance(each._store, JitStore) and not isinstance(each, DefinedKernel)
+        if is_loaded and each is not kernel and each._manifest.folder in homes:
+            with suppress(KernelctlError):  # its own tables may be gone, and it works as it is
+                _reopen(each, each._tables)
+
+
+def _reopen(kernel: Kernel, folders: Sequence[Path]) -> None:
+    """Have a kernel read its sources again, and take its configs from these folders or, with none, the usual ones."""
+    manifest, existing = kernel._manifest, _existing(folders or _default_folders())
+    if isinstance(kernel, DefinedKernel):
+        kernel._use(JitStore(manifest, find_tables(manifest, existing)), folders)
+    else:
+        kernel._use(
+            open_store(manifest.folder, existing, None, manifest.specializes and manifest.specializes[1]), folders
+        )
 
 
 def _existing(folders: Iterable[Path]) -> list[Path]:
     return [folder for folder in dict.fromkeys(folders) if folder.is_dir()]
-
-
-def _use_winners(kernel: object, folder: Path, tuned: Sequence[Manifest]) -> None:
-    """Have the kernel that was tuned, and any other from the same folder, such as an op's, read their tables again."""
-    if isinstance(kernel, Kernel) and folder not in (kernel._tables or _default_folders()[:1]):
-        kernel._tables = [folder, *(kernel._tables or _default_folders())]
-    homes = {manifest.folder for manifest in tuned}
-    for each in live_kernels():
-        if each is kernel:
-            each._use(_reopened(each, _existing(each._tables)))
-        elif each._manifest.folder in homes and isinstance(each._store, JitStore):
-            with suppress(KernelctlError):  # its own tables may be gone, and it works as it is
-                each._use(_reopened(each, _existing(each._tables)))
 
 
 def _default_folders() -> list[Path]:

@@ -204,7 +204,9 @@ def _show_launches(config: CompiledConfig) -> None:
 
 def _show_output(output: dict[str, Any]) -> None:
     name, error = output["name"], output["largest_error"]
-    largest = "" if error is None else f"; the largest error is {error:.3g}"
+    largest = (
+        "" if error is None or output["differ"] == output["unwritten"] > 0 else f"; the largest error is {error:.3g}"
+    )
     if not output["differ"]:
         say(f"{name}: all {output['elements']} elements pass{largest}")
         return

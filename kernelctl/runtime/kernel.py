@@ -117,12 +117,13 @@ class Kernel:
                 self._custom_op = custom_op.register(self._manifest, lambda _: (self._manifest, self._run))
             return self._custom_op
 
-    def _use(self, store: KernelStore) -> None:
+    def _use(self, store: KernelStore, tables: Sequence[Path]) -> None:
         """Take configs from another store from now on. Graphs that were captured keep the configs that they have."""
         with self._lock:
             if store.manifest.document != self._manifest.document:
                 self._custom_op = None
-            self._store, self._manifest, self._calls, self._buffers = store, store.manifest, {}, {}
+            self._store, self._manifest, self._tables = store, store.manifest, tables
+            self._calls, self._buffers = {}, {}
 
     def _run(self, arguments: dict[str, Any], stream: Any, workspace: Any, sms: int | None) -> Any:
         """Enqueue the kernel without torch's dispatcher, and add the outputs that it allocates to `arguments`.

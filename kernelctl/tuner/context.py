@@ -33,6 +33,7 @@ class TuneContext:
     backend: Backend
     progress: Progress
     budget: Budget | None = None
+    read_with: tuple[Path, ...] = ()  # the folders of tables that lookup will read, if they are not the usual ones
 
     @cached_property
     def folder(self) -> Path:
@@ -41,7 +42,7 @@ class TuneContext:
 
     @cached_property
     def warm_start(self) -> WarmStart:
-        return WarmStart([self.folder, *table_folders(to_create=self.folder)])
+        return WarmStart([self.folder, *(self.read_with or table_folders(to_create=self.folder))])
 
     @cached_property
     def space_filter(self) -> SpaceFilter:

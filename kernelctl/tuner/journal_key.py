@@ -3,8 +3,8 @@
 import hashlib
 import uuid
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from kernelctl.compiler.cubin import Cubin
 from kernelctl.compiler.pool import CompilerPool
@@ -16,13 +16,17 @@ from kernelctl.spec.plan import IllegalConfig, make_plan, units_of
 from kernelctl.spec.problem import Case
 
 _JUDGING_KEYS = {"tensors", "scalars", "inputs", "reference", "tolerance", "work"}
+# Files are read once in each run, which its pool stands for.
+_read_in_run: WeakKeyDictionary[CompilerPool, dict[Manifest, list[object]]] = WeakKeyDictionary()
 
 
 def verification_inputs(case: Case, pool: CompilerPool) -> list[object]:
     """Return all that decides whether an output is right: the inputs, the reference and the tolerance."""
     manifest = case.manifest
     parts: list[object] = [{key: value for key, value in manifest.document.items() if key.lower() in _JUDGING_KEYS}]
-    parts += _python_inputs(manifest, pool)
+    if manifest not in (known := _read_in_run.setdefault(pool, {})):
+        known[manifest] = _python_inputs(manifest)
+    parts += known[manifest]
     if data := case_data_of(manifest):
         parts.append(data.digest(case.problem))
     reference = manifest.reference
@@ -37,11 +41,10 @@ def verification_inputs(case: Case, pool: CompilerPool) -> list[object]:
     return parts
 
 
-@lru_cache(maxsize=64)
-def _python_inputs(manifest: Manifest, run: object) -> list[object]:
+def _python_inputs(manifest: Manifest) -> list[object]:
     """Return the hashes of the hooks, of what they import and of their data, and the versions of their libraries.
 
-    Files are read once for each `run`. If some import is computed, the result is unique, so no other run shares it.
+    If some import is computed, the result is unique, so no other run shares it.
     """
     parts: list[object] = [_hash(path) for path in manifest.data]
     for hook in verification_hooks(manifest):

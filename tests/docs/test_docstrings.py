@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[2]
 COVERED = [
     "docs/examples",
     "kernelctl/adopt/models",
+    "kernelctl/api",
     "kernelctl/bench",
     "kernelctl/tuner/cost",
     "tests/bench",
