@@ -12,3 +12,9 @@ def device(request, monkeypatch):
     request.getfixturevalue("fake")
     cpu_tensors_as_gpu(monkeypatch)
     return "cpu"
+
+
+@pytest.fixture
+def deadline(request):
+    """Return the seconds after which a config counts as hung. Other tests may be sharing a real GPU."""
+    return 10 if request.node.get_closest_marker("gpu") else 2

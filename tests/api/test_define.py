@@ -34,7 +34,9 @@ def test_a_kernel_can_be_called_before_it_is_tuned(any_driver, is_file):
 def test_args_follow_template_types_structs_params_and_letter_case():
     source = """struct In { const float* x; long long N; };
     namespace a { template <class T, int U = 2> __global__ void f(T* y, In in, T gain, unsigned STEP) {} }"""
-    kernel = kernelctl.define(source, "a::f<float>", params={"STEP": np.array([1, 2])}, **VECTOR)
+    kernel = kernelctl.define(
+        source, "a::f<float>", params={"STEP": {"values": np.array([1, 2]), "scope": "runtime"}}, **VECTOR
+    )
     assert kernel._manifest.document["variants"]["main"]["args"] == "y, struct(x=x, N=i64(n)), f32(gain), u32(STEP)"
     assert (kernel._manifest.name, list(kernel._manifest.scalars)) == ("f", ["gain"])
 

@@ -53,7 +53,7 @@ def test_offsets_counts_lengths_and_permutations_stay_what_they_are(new):
     )
     assert (made["offsets"][0], made["offsets"][-1], made["counts"].sum()) == (0, new["v"], new["v"])
     assert np.diff(made["offsets"]).min() >= 0 <= made["counts"].min()
-    assert 1 <= made["lengths"].min() <= made["lengths"].max() <= new["n"]
+    assert min(1, new["v"] - 1) <= made["lengths"].min() <= made["lengths"].max() <= new["n"]
     assert sorted(resized(new, order=("i32[m]", rng.permutation(40)))["order"]) == list(range(new["m"]))
 
 

@@ -28,10 +28,10 @@ def times():
     return "it's here"
 
 
-def test_each_command_that_tune_prints_repeats_its_failure(any_cli):
+def test_each_command_that_tune_prints_repeats_its_failure(any_cli, deadline):
     keys = {"name": "times", "require": "BLOCK == 64", "grid": "max(n // BLOCK, 1)"}
     define_times(modes=range(6), **keys).save("it's here")
-    done = any_cli("tune", "it's here", "-p", "n=1024", "--deadline", 2, "--json")
+    done = any_cli("tune", "it's here", "-p", "n=1024", "--deadline", deadline, "--json")
     failures = [row for row in done.json["rows"][0]["candidates"] if row["status"] == "failed"] + done.json["rejected"]
     causes = ["compile_error", "crash", "timeout", "unwritten", "write_after", "wrong_value"]
     assert sorted(row["cause"] for row in failures) == causes

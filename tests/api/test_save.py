@@ -54,10 +54,10 @@ def test_ci_checks_the_saved_kernel_without_the_original_files(fake, monkeypatch
 def test_saving_again_replaces_only_what_save_wrote(fake):
     tuned(define_times()).save("kernels/twice")
     Path("kernels/twice/notes.txt").write_text("mine")
-    other = tuned(define_times(TIMES.replace("alpha * x[i]", "alpha * x[i] + 0.f")), 64)
+    other = tuned(define_times(TIMES.replace("alpha * x[i]", "alpha * __ldcs(x + i)")), 64)
     with pytest.warns(RuntimeWarning, match="1 earlier entries are stale, such as n=1024"):
         other.save("kernels/twice")
-    assert "0.f" in Path("kernels/twice/times.cu").read_text()
+    assert "__ldcs" in Path("kernels/twice/times.cu").read_text()
     assert Path("kernels/twice/notes.txt").read_text() == "mine"
 
     edit("kernels/twice/kernel.yaml", "name:", "# mine\nname:")
@@ -72,7 +72,7 @@ def test_saving_again_replaces_only_what_save_wrote(fake):
 def test_a_source_that_was_edited_after_tuning_is_not_saved():
     Path("k.cu").write_text(TIMES)
     times = tuned(define_times("k.cu"), timing="model", target="sm90")
-    edit("k.cu", "alpha * x[i]", "alpha * x[i] + 0.f")
+    edit("k.cu", "alpha * x[i]", "alpha * __ldcs(x + i)")
     with pytest.raises(KernelctlError, match="its cubin changed"):
         times.save("kernels/twice")
     assert not contents()

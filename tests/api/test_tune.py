@@ -73,10 +73,10 @@ def test_cupy_arrays_go_to_the_reference_as_they_are_and_outlive_a_crash():
     np.testing.assert_array_equal(times(x=x, alpha=3).get(), 3 * X)
 
 
-def test_faulty_configs_lose_and_the_callers_context_lives_on(any_driver, capsys):
+def test_faulty_configs_lose_and_the_callers_context_lives_on(any_driver, deadline, capsys):
     times = define_times(modes=range(6), require="MODE == 0 or BLOCK == 64")
     x = to_device(X)
-    results = tune_times(times, x, deadline=2)
+    results = tune_times(times, x, deadline=deadline)
     causes = {row["MODE"]: row["status"] for row in results.rows}
     assert causes == {0: "ok", 1: "wrong_value", 2: "crash", 3: "timeout", 4: "write_after", 5: "compile_error"}
     np.testing.assert_array_equal(to_host(times(x=x, alpha=3)), 3 * X)
@@ -142,7 +142,11 @@ def test_a_folder_is_tuned_into_the_tables_and_kernels_already_loaded_follow(fak
     assert fake.launches[-1].block[0] == results.best["TILE"]
 
 
-def test_a_built_in_kernel_takes_tensors_and_a_reference_and_its_op_follows(fake):
+@pytest.mark.filterwarnings("ignore:.*run `kernelctl tune` here")
+def test_a_built_in_kernel_takes_tensors_and_a_reference_and_its_op_follows(request, monkeypatch):
+    """On the model of the shipped tables, their largest sizes would be verified too, which is slow on the fake."""
+    monkeypatch.setenv("FAKE_GPU", '{"name": "Untuned GPU"}')
+    fake = request.getfixturevalue("fake")
     rng = np.random.default_rng(0)
     a, b = (rng.normal(size=shape).astype("f4") for shape in ((8, 16), (24, 16)))
     ops.gemm(to_device(a, "bf16"), to_device(b, "bf16"))

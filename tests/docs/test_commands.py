@@ -25,7 +25,7 @@ def commands(page, kind):
 def needs_gpu(args):
     """Return whether a command needs a GPU. Parsing it fails on an option that it does not have."""
     options = main.commands[args[0]].make_context(args[0], args[1:], click.Context(main)).params
-    return args[0] == "bench" or options.get("timing") == "gpu"
+    return args[0] == "bench" or options.get("no_launch") is False or options.get("timing") == "gpu"
 
 
 # The tutorial has a test of its own, which also runs the commands that need a GPU.
