@@ -26,7 +26,7 @@ STARTER = Path(__file__).parent / "starter"
 WORKLOAD = "workload.yaml"
 RESERVED = {*DEVICE_NAMES, *COST_NAMES, *keyword.kwlist, "stream", "workspace", "kernel", "resident_clusters"}
 # What NVRTC says of a source that has host code, or that includes a header of the host's.
-NEEDS_NVCC = re.compile(r"open source file|host function|host variable|execution space|kernel launch")
+NEEDS_NVCC = re.compile(r"open source file|host function|host variable|execution space|kernel launch|compiler: nvcc")
 
 
 def write_starter(folder: Path) -> list[Path]:
@@ -45,6 +45,11 @@ def first_fault(folder: Path, gpu: GpuModel, problem: Problem) -> str | None:
     except (KernelctlError, IllegalConfig) as error:
         return str(error).removeprefix(f"{folder}/")
     return built if isinstance(built, str) else None
+
+
+def without_advice(fault: str) -> str:
+    """Return NVRTC's fault without its advice to use nvcc, for when that has been followed."""
+    return re.sub(r"; [^;]*`compiler: nvcc`.*", "", fault)
 
 
 def kernel_name(folder: Path) -> str:

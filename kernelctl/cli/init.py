@@ -53,6 +53,8 @@ def _draft(
         print_json({"files": list(map(str, made.files)), **about})
         return
     _say_written(made.files, folder)
+    if made.source != source:
+        say(f"Its source is {made.source}, which includes {source.name} and shows how the kernel is used.")
     if made.why_nvcc:
         say(f"It uses nvcc, since NVRTC cannot build the source: {made.why_nvcc}")
     if made.guessed:

@@ -177,6 +177,15 @@ def test_host_code_gets_nvcc_and_the_projects_headers_are_found():
     assert "unistd.h" in made["why_nvcc"]
 
 
+def test_a_header_gives_way_to_the_file_that_instantiates_its_kernel():
+    Path("lib").mkdir()
+    Path("lib/f.cuh").write_text("template <int N> __global__ void f(float* y) { static_assert(N % 3 == 0); *y = N; }")
+    Path("a_copy.cu").write_text("template <int N> __global__ void f(int* y) {} template __global__ void f<5>(int*);")
+    Path("main.cu").write_text('#include "lib/f.cuh"\ntemplate __global__ void f<6>(float*);')
+    made, variant = init("lib/f.cuh")
+    assert (made["fault"], variant["source"], variant["params"]["N"]["values"]) == (None, "../main.cu", [6])
+
+
 def test_an_error_that_nvcc_has_too_is_reported_for_nvrtc():
     Path("f.cu").write_text("__global__ void f(float* y) { *y = helper(); }")
     made, variant = init("f.cu")

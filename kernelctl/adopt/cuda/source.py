@@ -62,6 +62,10 @@ class CudaSource:
             raise InputError(f"{self._path}: choose a kernel with --entry: {', '.join(matches)}")
         return self._signature(matches[0])
 
+    def defining_file(self, kernel: CudaSignature) -> Path | None:
+        """Return the file that defines a kernel of this name, or None if the source has no such kernel."""
+        return Path(file_of(self._kernels[kernel.name])).resolve() if kernel.name in self._kernels else None
+
     def tunables(self, kernel: CudaSignature) -> dict[str, Constant]:
         """Return the integer macros and constants that a kernel uses, of those in its own file or under #ifndef."""
         found, home = {}, file_of(self._kernels[kernel.name])

@@ -34,7 +34,7 @@ class Draft:
     """A `Draft` is what `init --from` writes for one kernel."""
 
     def __init__(self, source: CudaSource, kernel: CudaSignature, settings: BuildSettings) -> None:
-        self._settings = settings
+        self.kernel, self._settings = kernel, settings
         self.tunables = draft_tunables(source, kernel, settings.undefined)
         self._body = body = KernelBody(source, source.body(kernel, self.tunables.params))
         self._arguments = arguments = Arguments(source, kernel, body, self.tunables, RESERVED)

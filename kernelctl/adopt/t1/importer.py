@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kernelctl.adopt.scaffold import NEEDS_NVCC, WORKLOAD, create, first_fault
+from kernelctl.adopt.scaffold import NEEDS_NVCC, WORKLOAD, create, first_fault, without_advice
 from kernelctl.adopt.t1.arguments import MODULE
 from kernelctl.adopt.t1.manifest import T1File
 from kernelctl.errors import InputError
@@ -87,7 +87,7 @@ def import_t1(path: Path, folder: Path, gpu: GpuModel, trust: DocValue | None, u
     files = create(folder, {**texts, **arguments.data})
     fault = first_fault(folder, gpu, case.problem) if t1.has_source else None
     if fault and NEEDS_NVCC.search(fault) and gpu.target.startswith("sm"):
-        t1.notes.append(f"it uses nvcc, since NVRTC cannot build the source: {fault}")
+        t1.notes.append(f"it uses nvcc, since NVRTC cannot build the source: {without_advice(fault)}")
         document["variants"] = {"main": {"compiler": "nvcc", **variant}}
         write_atomically(folder / FILE_NAME, os.fsencode(_manifest_text(document)))
         fault = first_fault(folder, gpu, case.problem)
