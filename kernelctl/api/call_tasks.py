@@ -1,5 +1,6 @@
 """This module turns the arguments of `kernelctl.tune` into tasks, whose manifests carry the caller's data."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -43,6 +44,8 @@ def tasks_for(
     manifest = replace(manifest, scalars=_scalars(manifest, [*calls, *rows]))
     rows = [{name: value for name, value in row.items() if name not in manifest.scalars} for row in rows]
     examples = [Example.of(manifest, _problem_of(manifest, call, rows[0]), call) for call in calls]
+    for example in examples:
+        _warn_if_constant(manifest, example)
     starts: list[Problem] = [example.problem for example in examples] or [{}]
     wanted = [] if options.stale else [{**start, **row} for start in starts for row in rows]
     tasks = distinct_tasks([task for row in wanted for task in _expand(manifest, row)])
@@ -52,6 +55,13 @@ def tasks_for(
     places = (info_of(name, value)[3] for call in calls for name, value in _tensors(manifest, call).items())
     device = next((place for place in places if place is not None and place >= 0), None)
     return [manifest], [replace(task, manifest=manifest) for task in tasks], device
+
+
+def _warn_if_constant(manifest: Manifest, example: Example) -> None:
+    tensors = [values for values in example.inputs.values() if values.size > 1]
+    if tensors and all((values == values.flat[0]).all() for values in tensors):
+        message = f"{manifest.name}: every input is constant, which can hide a wrong config; tune on random values"
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
 def _mappings(what: str, given: object) -> list[dict[str, Any]]:

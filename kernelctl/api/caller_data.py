@@ -144,6 +144,8 @@ class CallerData:
             if np.squeeze(result).shape != tuple(extent for extent in shape if extent != 1):
                 raise InputError(f"the reference gives {key} the shape {list(result.shape)}, not {list(shape)}")
             expected[key] = result.reshape(shape)
+        if all(np.isnan(expected[name]).all() for name in outputs):
+            raise InputError("the reference gives only NaN, so it can vouch for nothing; are the inputs initialised?")
         return CaseArrays(inputs, expected)
 
     def _example(self, problem: Problem) -> Example:

@@ -42,7 +42,12 @@ def resize_inputs(manifest: Manifest, given: Mapping[str, Array], old: Problem, 
             resized[name] = _resampled(values, axes[name], periods)
             if values.dtype.kind in "iu":
                 resized[name] = _within(resized[name], values, _limit(int(values.max()), sizes))
-            elif values.size > 1 and manifest.tensors[name].role == "in" and after[name].dtype.is_float:
+            elif (
+                values.size > 1
+                and values.shape != after[name].shape
+                and manifest.tensors[name].role == "in"
+                and after[name].dtype.is_float
+            ):
                 resized[name] = _varied(resized[name]) if (values == values.flat[0]).all() else resized[name]
     return {name: host_arrays.rounded(values, after[name].dtype) for name, values in resized.items()}
 

@@ -1,16 +1,15 @@
 """Inputs that are derived for other sizes keep what made the given ones valid."""
 
 import numpy as np
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import pytest
 
 from kernelctl.api.resized_inputs import resize_inputs
 from kernelctl.spec.document import DocValue
 from kernelctl.spec.manifest.reader import read_manifest
 
 OLD = {"m": 40, "n": 96, "v": 300}
-any_problem = given(st.fixed_dictionaries(dict.fromkeys(OLD, st.integers(1, 400))))
-seeded = settings(derandomize=True, max_examples=40, deadline=None)
+SIZES = [(1, 1, 1), (7, 5, 3), (3, 5, 7), (40, 96, 300), (400, 2, 67), (2, 400, 67), (67, 65, 1201), (63, 143, 449)]
+any_problem = pytest.mark.parametrize("new", [dict(zip(OLD, sizes, strict=True)) for sizes in SIZES])
 
 
 def resized(new, **tensors):
@@ -22,7 +21,6 @@ def resized(new, **tensors):
     return resize_inputs(manifest, {name: values for name, (_, values) in tensors.items()}, OLD, new)
 
 
-@seeded
 @any_problem
 def test_indices_stay_under_every_size_that_they_might_index(new):
     rng = np.random.default_rng(0)
@@ -40,7 +38,6 @@ def test_indices_stay_under_every_size_that_they_might_index(new):
     assert made["flat"].max() < new["m"] * new["n"]
 
 
-@seeded
 @any_problem
 def test_offsets_counts_lengths_and_permutations_stay_what_they_are(new):
     rng = np.random.default_rng(0)
@@ -57,7 +54,6 @@ def test_offsets_counts_lengths_and_permutations_stay_what_they_are(new):
     assert sorted(resized(new, order=("i32[m]", rng.permutation(40)))["order"]) == list(range(new["m"]))
 
 
-@seeded
 @any_problem
 def test_a_scatter_has_one_result_even_where_its_indices_must_repeat(new):
     rng = np.random.default_rng(0)

@@ -189,6 +189,7 @@ def test_results_show_as_text_as_html_and_as_a_frame_with_a_bar_in_a_notebook(fa
         ({"inputs": {"x": X}, "reference": X}, "must be a function"),
         ({"inputs": {"x": X}, "reference": lambda x: 1 / 0}, r"raised ZeroDivisionError: .*test_tune.py, line"),
         ({"inputs": {"x": X}, "reference": lambda x: x[1:]}, r"gives y the shape \[1023\], not \[1024\]"),
+        ({"inputs": {"x": X * np.nan}, "reference": lambda x: x}, "gives only NaN"),
         ({}, "missing problem key 'n'"),
         ({"n": 8}, "sizes go in `problem`"),
         ({"problem": {"n": 8}, "budgte": 3}, "did you mean 'budget'"),
@@ -199,6 +200,11 @@ def test_results_show_as_text_as_html_and_as_a_frame_with_a_bar_in_a_notebook(fa
 def test_bad_arguments_say_what_is_wrong(fake, arguments, message):
     with pytest.raises(InputError, match=message):
         kernelctl.tune(define_times(), **arguments)
+
+
+def test_constant_inputs_get_a_warning():
+    with pytest.warns(RuntimeWarning, match="every input is constant"):
+        tune_times(define_times(), np.zeros(64, "f4"), timing="model", target="sm90")
 
 
 def test_indices_are_not_made_up():

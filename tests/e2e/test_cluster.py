@@ -15,8 +15,10 @@ import pytest
 from click.testing import CliRunner
 from support import H100, PLANTED, ROW_SUMS, copy_kernel, edit, sizes, small_transpose
 from support.cli import Cli, Finished
+from support.defined import define_times
 from support.runners import compile_on
 
+import kernelctl
 from kernelctl.cli import main
 from kernelctl.measure.cluster import connection, discovery
 from kernelctl.measure.devices import GpuFilter
@@ -216,3 +218,13 @@ def test_one_worker_with_a_real_gpu(tmp_path):
         run = cluster.tune("gemm", *sizes(m=16, n=4096, k=4096), "--fast").json
     [row], [worker] = run["rows"], run["workers"]
     assert (row["status"], row["failures"], worker["screened"]) == ("measured", {}, row["tried"])
+
+
+def test_a_callers_tensors_and_reference_results_reach_the_workers(cluster):
+    cluster.add("only")
+    cluster.addresses(1)
+    inputs = {"x": np.arange(100, dtype="f4"), "alpha": 2}
+    results = kernelctl.tune(
+        define_times(modes=[0, 1]), inputs=inputs, reference=lambda x: 2 * x, cluster=cluster.address
+    )
+    assert [each["reason"].partition(": ")[2] for each in results.failures] == ["y[5] is 11.0, not 10.0"] * 2

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from support import H100, edit, small_transpose
 
+from kernelctl.compiler.pool import CompilerPool
 from kernelctl.errors import InputError
 from kernelctl.measure.cluster import transfer
 from kernelctl.spec.manifest.hooks import call_hook, scope_of
@@ -63,7 +64,7 @@ def kernel_that_imports(way, value=1, folder="kernel"):
 
 def key(manifest):
     """Return what the journal's key holds for a new run."""
-    return verification_inputs(Case.nominal(manifest, {"m": 1, "n": 1}, H100), object())
+    return verification_inputs(Case.nominal(manifest, {"m": 1, "n": 1}, H100), CompilerPool(1))
 
 
 def sent(manifest):
