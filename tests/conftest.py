@@ -58,7 +58,7 @@ def fork_server():
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch, cubins, fork_server, request):
-    """An empty working directory, an empty journal, and no settings of the user's."""
+    """Give a test an empty working directory, an empty journal, and no settings of the user's."""
     for name in [name for name in os.environ if name.startswith("KERNELCTL_")]:
         monkeypatch.delenv(name)
     cache_folder = tmp_path / "cache"
@@ -80,13 +80,13 @@ def cli(tmp_path):
 
 @pytest.fixture(params=BACKENDS)
 def any_cli(request, tmp_path):
-    """The command line on the fake driver, and again on a real GPU."""
+    """Return the command line on the fake driver, and again on a real GPU."""
     return Cli(request.param == "fake", tmp_path)
 
 
 @pytest.fixture
 def fake(monkeypatch, tmp_path):
-    """The fake driver, in this process and in any worker that it starts."""
+    """Install the fake driver, in this process and in any worker that it starts."""
     monkeypatch.syspath_prepend(TESTS / "fake")
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     from fake_driver import FakeDriver

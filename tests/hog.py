@@ -11,8 +11,8 @@ from kernelctl.measure.worker.harness import Harness
 BYTES = 1 << 28
 
 harness = Harness()
-ballast = memory.allocate(BYTES)
-sweep = harness.command("sweep", ballast, BYTES // 16, ballast, threads=BYTES // 16)
+sweep_buffer = memory.allocate(BYTES)
+sweep = harness.command("sweep", sweep_buffer, BYTES // 16, sweep_buffer, threads=BYTES // 16)
 print("busy", flush=True)
 end = time.monotonic() + float(sys.argv[1] if sys.argv[1:] else 60)
 while time.monotonic() < end:

@@ -38,7 +38,7 @@ _MEASURES_ALL = "--max-kernels measures every problem, so --stale, estimates and
 
 @dataclass
 class TuneRun:
-    """A `TuneRun` is all that tuning came to on one GPU model."""
+    """A `TuneRun` holds the results of tuning on one GPU model, and the tables that they went into."""
 
     gpu: GpuModel
     options: TuneOptions
@@ -112,24 +112,17 @@ def tune(
                 )
                 gpu = gpu if options.gpu else replace(gpu, name=gpu.target)
             groups = group_by_target(gpu, [*manifests, *(task.manifest for task in tasks)], folder, options.target)
-            return [
-                tune_kernels(
-                    TuneContext(model, options, pool, backend, progress, budget, tuple(read_with)),
-                    kernels,
-                    bool(runners),
-                )
-                for model, kernels in groups.items()
-            ]
-
-        def tune_kernels(context: TuneContext, kernels: list[Manifest], is_measured: bool) -> TuneRun:
-            gpu, to_refresh = context.gpu, [manifest for manifest in manifests if manifest in kernels]
-            tuner = Tuner(context)
-            its_tasks = stale_tasks(context, to_refresh) or [task for task in tasks if task.manifest in kernels]
-            if options.stale:
-                progress.message(f"{len(its_tasks)} stale entries for {gpu.name}")
-            results = tuner.run(its_tasks)
-            tuner.verify_tables(to_refresh)
-            return TuneRun(gpu, options, is_measured, results, list(tuner.tables.values()))
+            runs = []
+            for model, kernels in groups.items():
+                context = TuneContext(model, options, pool, backend, progress, budget, tuple(read_with))
+                tuner, to_refresh = Tuner(context), [manifest for manifest in manifests if manifest in kernels]
+                its_tasks = stale_tasks(context, to_refresh) or [task for task in tasks if task.manifest in kernels]
+                if options.stale:
+                    progress.message(f"{len(its_tasks)} stale entries for {model.name}")
+                results = tuner.run(its_tasks)
+                tuner.verify_tables(to_refresh)
+                runs.append(TuneRun(model, options, bool(runners), results, list(tuner.tables.values())))
+            return runs
 
         runs_by_pool = (
             parallel_all(tune_on, runner_pools) if len(runner_pools) > 1 else [tune_on(next(iter(runner_pools), None))]

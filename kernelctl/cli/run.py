@@ -98,7 +98,7 @@ def command(
     if params or variant:
         config = read_config(case, variant, params)
     else:
-        config = next(store.lookup.choices(case, gpu, sms)).candidate
+        config = next(store.lookup.selections(case, gpu, sms)).candidate
     try:
         plan = make_plan(case, config)
     except IllegalConfig as illegal:

@@ -1,4 +1,4 @@
-"""This module measures on one of this machine's GPUs, through a worker process that is replaced if it is wrecked."""
+"""This module measures on one of this machine's GPUs, through a worker process that is replaced after a crash."""
 
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -156,11 +156,11 @@ class LocalRunner:
         return None
 
     @_restarts_if_worker_dies
-    def screen(self, case: Case, build: CompiledConfig, cutoff: float, dump: Path | None = None) -> Result:
+    def screen(self, case: Case, compiled: CompiledConfig, cutoff: float, dump: Path | None = None) -> Result:
         """Verify a config and time it briefly. A wrong one's tensors are saved to `dump`, if that is given."""
         self._load(case)
         self._monitor.start()
-        while isinstance(result := self._call("screen", build, cutoff, dump), Timing):
+        while isinstance(result := self._call("screen", compiled, cutoff, dump), Timing):
             if self._monitor.accepts(_is_uneven(result)):
                 return replace(result, disturbed=self._monitor.disturbed)
         return cast("Fault", result)
@@ -203,7 +203,7 @@ class LocalRunner:
     ) -> dict[Key, Result]:
         """Return the timings of all, or else only the first fault."""
         self._load(case)
-        if self._call("clear_comparison"):  # it fails only if an earlier config wrecked the worker unnoticed
+        if self._call("clear_comparison"):  # it fails only if an earlier config broke the CUDA context unnoticed
             self._load(case)
         numbers: dict[Key, int] = {}
         for key, config_or_peer in configs_or_peers.items():

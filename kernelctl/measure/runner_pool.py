@@ -19,6 +19,7 @@ from kernelctl.measure.local_runner import DeviceLost, Key
 from kernelctl.measure.results import Fault, Result
 from kernelctl.measure.worker.gpu_worker import CompiledConfig, ConfigOrPeer
 from kernelctl.measure.worker.timer import SamplingPlan
+from kernelctl.spec.expr.tree import cdiv
 from kernelctl.spec.problem import Case
 from kernelctl.threads import R, T, parallel_map
 
@@ -31,7 +32,7 @@ class Runner(Protocol):
     deadline: float
     log: InterferenceLog
 
-    def screen(self, case: Case, build: CompiledConfig, cutoff: float, dump: Path | None = None) -> Result:
+    def screen(self, case: Case, compiled: CompiledConfig, cutoff: float, dump: Path | None = None) -> Result:
         """Verify a config and time it briefly, stopping early if it is slower than `cutoff` microseconds."""
 
     def compare(
@@ -70,7 +71,7 @@ class RunnerPool:
         self._report, self._patience = report, patience
         self._members = [_Member(runner) for runner in runners]
         self._changed = threading.Condition()
-        self._attended: set[Case] = set()
+        self._reserved: set[Case] = set()
         self._problems_left = 0
         self._is_closed = False
 
@@ -99,37 +100,38 @@ class RunnerPool:
             self._members.append(_Member(runner))
             self._changed.notify_all()
 
-    def each_problem(self, work: Callable[[T], R], problems: Iterable[T], count: int) -> Iterator[R]:
-        """Map `work` over `count` problems, with one under way for each GPU."""
+    def each_problem(self, work: Callable[[T, int], R], problems: Iterable[T], count: int) -> Iterator[R]:
+        """Map `work` over `count` problems, with one under way for each GPU. It is told how many each GPU has left."""
         self._problems_left = count
 
-        def counted(problem: T) -> R:
-            made = work(problem)
+        def run(numbered: tuple[int, T]) -> R:
+            index, problem = numbered
+            result = work(problem, cdiv(count - index, self.size))
             with self._changed:
                 self._problems_left -= 1
-            return made
+            return result
 
-        return parallel_map(counted, problems, lambda: min(self.size, count))
+        return parallel_map(run, enumerate(problems), lambda: min(self.size, count))
 
     def each_config(self, work: Callable[[T], R], configs: Iterable[T]) -> Iterator[R]:
         """Map `work` over one problem's configs, on that problem's share of the GPUs."""
         return parallel_map(work, configs, lambda: self.size // max(self._problems_left, 1))
 
     @contextmanager
-    def attending(self, case: Case) -> Iterator[None]:
+    def reserving(self, case: Case) -> Iterator[None]:
         """Reserve the GPUs that time this case, so that none is given another case to time meanwhile."""
         with self._changed:
-            self._attended.add(case)
+            self._reserved.add(case)
         try:
             yield
         finally:
             with self._changed:
-                self._attended.discard(case)
+                self._reserved.discard(case)
                 self._changed.notify_all()
 
-    def screen(self, case: Case, build: CompiledConfig, cutoff: float, dump: Path | None = None) -> Result:
+    def screen(self, case: Case, compiled: CompiledConfig, cutoff: float, dump: Path | None = None) -> Result:
         """Verify a config and time it briefly, stopping early if it is slower than `cutoff` microseconds."""
-        return cast("Result", self._call("screen", case, build, cutoff, dump))
+        return cast("Result", self._call("screen", case, compiled, cutoff, dump))
 
     def compare(
         self, case: Case, configs_or_peers: Mapping[Key, ConfigOrPeer], rounds: int, sampling: SamplingPlan
@@ -184,7 +186,7 @@ class RunnerPool:
         with self._changed:
             while not self._is_closed and self._changed.wait_for(self._is_closed_or_has_runners, self._patience):
                 idle = [member for member in self._live() if not member.is_busy]
-                fit = [m for m in idle if m.case is case] or [m for m in idle if m.case not in self._attended]
+                fit = [m for m in idle if m.case is case] or [m for m in idle if m.case not in self._reserved]
                 if not is_timed:
                     fit = fit or sorted(idle, key=lambda member: member.thread != thread)
                 if fit:

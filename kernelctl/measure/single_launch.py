@@ -21,7 +21,7 @@ from kernelctl.measure.worker.harness import Harness
 from kernelctl.measure.worker.inputs import fill_inputs
 from kernelctl.measure.worker.reference import ReferenceOutputs, expected_layout, trial_scalars
 from kernelctl.measure.worker.rotating_buffers import RotatingBuffers
-from kernelctl.measure.worker.verify import GuardedWorkspace, Verifier
+from kernelctl.measure.worker.verify import GuardedWorkspace, OutputChecker
 from kernelctl.runtime.executable import Executable
 from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.problem import Case
@@ -39,8 +39,8 @@ class SingleLaunch:
             fill_inputs(self._harness, case, self._buffers.pristine, given=arrays.inputs)
             self._reference = ReferenceOutputs(self._harness, case)
             self._reference.compute(self._buffers.pristine, arrays.expected)
-            self._verifier = Verifier(self._harness, case, self._buffers, self._reference)
-            self._verifier.poison_outputs()
+            self._checker = OutputChecker(self._harness, case, self._buffers, self._reference)
+            self._checker.poison_outputs()
             synchronize(self._harness.stream)
         except DriverError as error:
             raise during(f"making the inputs and reference of {case}; --no-check skips the reference", error) from None
@@ -73,7 +73,7 @@ class SingleLaunch:
             enqueue([copy_bytes(guarded[name], exact[name], sizes[name], stream) for name in exact])
 
         try:
-            return self._verifier.verify(launch, workspace)
+            return self._checker.verify(launch, workspace)
         except DriverError as error:
             if (kind := classify(error)) in ("out_of_memory", "unavailable"):
                 raise MachineError(str(error)) from None
@@ -88,7 +88,7 @@ class SingleLaunch:
     def output(self, name: str) -> CheckedOutput:
         """Return one of the outputs after the launch, with all that it was checked against."""
         tensor, expected = self._case.manifest.tensors[name], self._reference.outputs[name]
-        address, layout = self._verifier.compared(name)
+        address, layout = self._checker.compared(name)
 
         def per_element(address: int, dtype: str) -> Array | None:
             return host_arrays.download(address, replace(layout, dtype=DTYPES[dtype])) if address else None

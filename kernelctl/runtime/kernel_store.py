@@ -62,7 +62,7 @@ class KernelStore(ABC):
         if (gpu := self.as_run(gpu)).target != case.gpu.target:
             case = replace(case, gpu=replace(case.gpu, target=gpu.target))
         try:
-            for choice in self.lookup.choices(case, gpu, sms):
+            for choice in self.lookup.selections(case, gpu, sms):
                 built = launchable(choice.plan, self.cubin, case.gpu)
                 if not isinstance(built, str):
                     for candidate, reason in failures.items():
@@ -99,7 +99,7 @@ class KernelStore(ABC):
         rows: list[dict[str, Any]] = []
         with suppress(KernelctlError):
             later = itertools.dropwhile(
-                lambda each: each.candidate != choice.candidate, self.lookup.choices(case, gpu, sms)
+                lambda each: each.candidate != choice.candidate, self.lookup.selections(case, gpu, sms)
             )
             for each in itertools.islice(later, RUNNERS_UP + 1):
                 if not each.predicted_us or each.reason != choice.reason:

@@ -32,7 +32,7 @@ class SizeRange:
         return [part for part in (below, above) if part.first <= part.last]
 
 
-Region = tuple[SizeRange, ...]  # ranges of several sizes, which stand for all their combinations
+SizeRegion = tuple[SizeRange, ...]  # ranges of several sizes, which stand for all their combinations
 
 
 def as_written(problem: Problem, *ranges: SizeRange | None) -> dict[str, int | str]:
@@ -50,7 +50,7 @@ def read_problem_or_range(
     return problem, next(iter(ranges), None)
 
 
-def read_problem_and_ranges(manifest: Manifest, item: DocValue, at: int | None = None) -> tuple[Problem, Region]:
+def read_problem_and_ranges(manifest: Manifest, item: DocValue, at: int | None = None) -> tuple[Problem, SizeRegion]:
     """Return a problem and its ranges, in the manifest's order. Each range's size is `at`, or else its last."""
     values, ranges = dict(item.pairs()), []
     for typed, value in item.pairs().items():
@@ -59,16 +59,16 @@ def read_problem_and_ranges(manifest: Manifest, item: DocValue, at: int | None =
             values[typed] = at or ranges[-1].last
     problem = read_problem(manifest, item.holding(values))
     for each in ranges:
-        for name in manifest.selectors:
+        for name in manifest.lookup_sizes:
             default = manifest.problem[name].default
             if default and each.axis in default.node.variables and not match(name, values):
                 raise item.error(f"{name} would vary with {each.axis}; give it a value")
-    return problem, tuple(sorted(ranges, key=lambda each: manifest.selectors.index(each.axis)))
+    return problem, tuple(sorted(ranges, key=lambda each: manifest.lookup_sizes.index(each.axis)))
 
 
 def _read_range(manifest: Manifest, axis: str, item: DocValue, *ends: str) -> SizeRange:
-    if axis not in manifest.selectors:
-        raise item.error(f"cannot be a range; the sizes that lookup goes by are {', '.join(manifest.selectors)}")
+    if axis not in manifest.lookup_sizes:
+        raise item.error(f"cannot be a range; the sizes that lookup goes by are {', '.join(manifest.lookup_sizes)}")
     with suppress(InputError):
         first, last = (item.holding(end).integer(1) for end in ends)
         if first <= last <= MAX_SIZE:

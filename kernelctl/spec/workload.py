@@ -14,7 +14,7 @@ from kernelctl.spec.manifest.model import Manifest, Problem
 from kernelctl.spec.manifest.reader import FILE_NAME, built_in_kernels, find_manifest, load_manifest, read_origin
 from kernelctl.spec.manifest.specialize import for_text, specialized
 from kernelctl.spec.number_lists import ambiguous_comma
-from kernelctl.spec.size_range import Region, SizeRange, read_problem_and_ranges, resized
+from kernelctl.spec.size_range import SizeRange, SizeRegion, read_problem_and_ranges, resized
 from kernelctl.spec.tables.folders import table_files
 
 FORMAT = 1
@@ -33,7 +33,7 @@ class Task:
     sms: int | None = None
     weight: float = 1.0  # how much the problem counts, where several share a config
     size_range: SizeRange | None = None  # a range of one size, of which `problem` has the last
-    region: Region = ()  # in its place, ranges of several sizes
+    region: SizeRegion = ()  # in its place, ranges of several sizes
 
 
 def benchmark_sizes(task: Task) -> list[Task]:

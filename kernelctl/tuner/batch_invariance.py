@@ -46,7 +46,9 @@ def restrict_to_one_order(jobs: Sequence[TuneJob], entries: Sequence[Entry], is_
 
 def _layer(manifest: Manifest, problem: Problem, size_range: SizeRange | None) -> Layer:
     values = as_written(problem, size_range)
-    return tuple(values[name] for name in (*manifest.choices, *manifest.selectors) if name not in manifest.batch_sizes)
+    return tuple(
+        values[name] for name in (*manifest.choices, *manifest.lookup_sizes) if name not in manifest.batch_sizes
+    )
 
 
 def _losses(jobs: Sequence[TuneJob]) -> dict[Order, float]:

@@ -13,7 +13,7 @@ from kernelctl.spec.entry import Entry
 from kernelctl.spec.fitted.model import FittedModel, mean_and_worst_loss
 from kernelctl.spec.manifest.model import Candidate
 from kernelctl.spec.problem import Case
-from kernelctl.spec.size_range import Region, SizeRange, as_written
+from kernelctl.spec.size_range import SizeRange, SizeRegion, as_written
 
 Status = Literal["measured", "estimated", "skipped", "failed"]
 
@@ -50,7 +50,7 @@ class TuneResult:
     segments: Sequence[Entry] = ()
     checks: Sequence[ValidationPoint] = ()
     failed_at: Mapping[Candidate, Case] = field(default_factory=dict)  # for a range, where each config failed
-    region: Region = ()  # several ranges have a fitted selector in place of entries
+    region: SizeRegion = ()  # several ranges have a fitted selector in place of entries
     selector: FittedModel | None = None
 
     def __str__(self) -> str:

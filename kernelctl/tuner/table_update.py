@@ -8,7 +8,7 @@ from kernelctl.spec.entry import Entry, EntryKey, line_key
 from kernelctl.spec.fitted.storage import MAX_SELECTOR_BYTES, NO_ROOM, selectors_path
 from kernelctl.spec.manifest.model import Manifest, Problem
 from kernelctl.spec.manifest.reader import load_manifest
-from kernelctl.spec.size_range import Region, SizeRange
+from kernelctl.spec.size_range import SizeRange, SizeRegion
 from kernelctl.spec.tables.folders import inherited, table_path
 from kernelctl.spec.tables.writer import TableWriter
 from kernelctl.spec.workload import Task
@@ -58,7 +58,7 @@ class TableUpdate:
         line = self._by_line.get(line_key(self.manifest, problem, sizes.axis, sms), [])
         return [entry for entry in line if entry.size_range and entry.size_range.without(sizes) != [entry.size_range]]
 
-    def check_room_for_selector(self, problem: Problem, region: Region, sms: int | None) -> None:
+    def check_room_for_selector(self, problem: Problem, region: SizeRegion, sms: int | None) -> None:
         """Raise InputError now if a selector for the region is unlikely to fit the kernel's file once it is fitted."""
         path, same = (
             selectors_path(self.path),

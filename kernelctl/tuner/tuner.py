@@ -2,14 +2,12 @@
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 from kernelctl.measure.worker.rotating_buffers import ProblemTooLarge
-from kernelctl.spec.expr.tree import cdiv
 from kernelctl.spec.manifest.model import Manifest
 from kernelctl.spec.workload import Task
-from kernelctl.threads import R
 from kernelctl.tuner.batch_invariance import restrict_to_one_order
 from kernelctl.tuner.context import TuneContext
 from kernelctl.tuner.job import OUT_OF_TIME, TuneJob
@@ -29,7 +27,7 @@ class Tuner:
     """A `Tuner` tunes tasks for one GPU model."""
 
     def __init__(self, context: TuneContext) -> None:
-        self._context = context
+        self._context, self._each = context, context.backend.each_problem
         self.tables: dict[Manifest, TableUpdate] = {}
 
     def run(self, tasks: Sequence[Task]) -> list[TuneResult]:
@@ -79,15 +77,6 @@ class Tuner:
         self.tables = {manifest: TableUpdate(self._context, manifest, own) for manifest, own in by_kernel.items()}
         kinds = (RegionJob if task.region else RangeJob if task.size_range else ProblemJob for task in tasks)
         return deque(kind(self._context, t, self.tables[t.manifest]) for kind, t in zip(kinds, tasks, strict=True))
-
-    def _each(self, step: Callable[[TuneJob, int], R], jobs: Iterable[TuneJob], count: int) -> Iterator[R]:
-        """Apply a step to each job. The step is also told how many problems each GPU has left."""
-        backend = self._context.backend
-
-        def work(numbered: tuple[int, TuneJob]) -> R:
-            return step(numbered[1], cdiv(count - numbered[0], backend.gpu_count))
-
-        return backend.each_problem(work, enumerate(jobs), count)
 
     def _tune(self, job: TuneJob, problems_left: int) -> TuneResult:
         self._screen(job, problems_left)

@@ -1,4 +1,4 @@
-"""What `init --from` reads in a source, and what it drafts from that."""
+"""These tests cover what `init --from` reads in a source, and what it drafts from that."""
 
 import json
 from contextlib import suppress

@@ -39,7 +39,7 @@ ARGUMENTS += [{"Name": "n", "Type": "int32", "MemoryType": "Scalar", "FillValue"
 
 
 def t1(params=None, conditions=(), **kernel):
-    """Of the planted kernel, unless told otherwise."""
+    """Write a T1 file, by default of the planted kernel."""
     shutil.copy(PLANTED / "planted.cu", ".")
     params = params or {"FAULT": "['wrong', 'after', 'none']"}
     space = {"TuningParameters": [{"Name": name, "Values": values} for name, values in params.items()]}
@@ -74,7 +74,7 @@ def image(**config):
 
 
 def tuned(cli):
-    """What became of each config, and how the table says that the winner was checked."""
+    """Return what became of each config, and how the table says that the winner was checked."""
     [row] = cli("tune", "k/workload.yaml", "--tables", "tables", "--json").json["rows"]
     [entry] = yaml_text.load(Path(row["table"]))["entries"]
     return {each["config"].get("FAULT"): each.get("cause", "ok") for each in row["candidates"]}, entry["checked"]

@@ -13,7 +13,7 @@ any_problem = pytest.mark.parametrize("new", [dict(zip(OLD, sizes, strict=True))
 
 
 def resized(new, **tensors):
-    """Each tensor is its declaration and its values."""
+    """Take each tensor as its declaration and its values."""
     launch = {"source": "k.cu", "entry": "k", "grid": 1, "block": 1, "args": "y"}
     declared = {name: f"in {text}" for name, (text, _) in tensors.items()} | {"y": "out f32[m, n]"}
     document = {"name": "k", "problem": dict.fromkeys(OLD, "int"), "tensors": declared, "variants": {"only": launch}}

@@ -144,7 +144,7 @@ def test_a_folder_is_tuned_into_the_tables_and_kernels_already_loaded_follow(fak
 
 @pytest.mark.filterwarnings("ignore:.*run `kernelctl tune` here")
 def test_a_built_in_kernel_takes_tensors_and_a_reference_and_its_op_follows(request, monkeypatch):
-    """On the model of the shipped tables, their largest sizes would be verified too, which is slow on the fake."""
+    """The fake is not the shipped tables' model, whose largest sizes would be slow to verify."""
     monkeypatch.setenv("FAKE_GPU", '{"name": "Untuned GPU"}')
     fake = request.getfixturevalue("fake")
     rng = np.random.default_rng(0)

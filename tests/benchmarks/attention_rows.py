@@ -48,7 +48,7 @@ def compare(worker, pool, case):
         )
         for name in ("tma", "wgmma")
     }
-    default = next(JitStore(case.manifest, []).lookup.choices(case, case.gpu, None)).plan
+    default = next(JitStore(case.manifest, []).lookup.selections(case, case.gpu, None)).plan
     finalists["default"] = CompiledConfig(default, pool.cubins(default))
     numbers = {name: worker.enter(config, FINAL) for name, config in finalists.items()}
     rounds = [{name: worker.take_turn(number, FINAL).us for name, number in numbers.items()} for _ in range(ROUNDS)]

@@ -51,7 +51,7 @@ if __name__ == "__main__":
     for m, n, k in shapes:
         case = Case.nominal(store.manifest, {"batch": 1, "m": m, "n": n, "k": k, "dtype": "bf16", "layout": "nt"}, H100)
         started = time.thread_time()
-        chosen.append(str(next(store.lookup.choices(case, H100, None)).candidate))
+        chosen.append(str(next(store.lookup.selections(case, H100, None)).candidate))
         times.append((time.thread_time() - started) * 1e6)
     print(f"Python: {summary(times)}; the first took {times[0] / 1e3:.0f} ms", flush=True)
     with tempfile.TemporaryDirectory() as folder:

@@ -47,7 +47,7 @@ def hand_table(*tiles, kernel="kernel"):
 
 @pytest.fixture
 def tuned(cli):
-    """A kernel with a header of its own, measured on two problems."""
+    """Return a kernel with a header of its own, measured on two problems."""
     kernel = small_transpose()
     (kernel / "index.h").write_text("// A comment.\n#define LANE threadIdx.x\n")
     edit(kernel / "transpose.cu", "const int lane = threadIdx.x;", '\n#include "index.h"\nconst int lane = LANE;')

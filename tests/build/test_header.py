@@ -53,7 +53,7 @@ CARDS = [
 
 
 def write_tables():
-    """Every kind of entry: this model's, another's, capped, estimated, for another target, and ranges."""
+    """Make every kind of entry: this model's, another's, capped, estimated, for another target, and ranges."""
     gemm, row_sums = load_manifest("gemm"), load_manifest(ROW_SUMS)
     plain = {"TILE_M": 128, "TILE_N": 128, "STAGES": 4, "CLUSTER_M": 1, "CLUSTER_N": 1}
     paired = plain | {"CLUSTER_M": 2, "RASTER": "n"}
@@ -93,7 +93,7 @@ def write_tables():
 
 
 def random_call(rng):
-    """The kernel, its problem, and its tensors as (address, layout)."""
+    """Return the kernel, its problem, and its tensors as (address, layout)."""
     places, is_tuned = itertools.count(1), rng.random() < 0.1
 
     def size(*tuned):

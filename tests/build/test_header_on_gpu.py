@@ -22,7 +22,7 @@ M, N, K = 40, 256, 256
 
 
 def calls():
-    """Each function's manifest, its arguments but the output, and what that should be."""
+    """Return each function's manifest, its arguments but the output, and what that should be."""
     rng = np.random.default_rng(0)
     # Small integers, so that every type holds them and every sum is exact.
     a, b, gate, residual = (rng.integers(-2, 3, shape) for shape in ((M, K), (2, N, K), (M, N), (M, N)))
@@ -57,7 +57,7 @@ def calls():
 
 
 def caller(name, arguments, workspace):
-    """A C function that makes this very call."""
+    """Return a C function that makes this very call."""
     lines = [f'extern "C" const char* call_{name}() {{', f"kernelctl::{name}_args args;"]
     for field, value in arguments.items():
         if isinstance(value, DeviceArray):

@@ -54,7 +54,7 @@ def test_cpp_and_python_choose_alike(cli, monkeypatch):
         m = rng.choice([64, rng.randint(40, 800), *(int(2 ** rng.uniform(1, 15)) for _ in range(4))])
         n = rng.choice([256, int(2 ** rng.uniform(1, 14))])
         case = Case.nominal(manifest, {"m": m, "n": n}, CARDS[card].capped(cap or None))
-        choice = next(lookup.choices(replace(case, manifest=lookup.tables.manifest), CARDS[card], cap or None))
+        choice = next(lookup.selections(replace(case, manifest=lookup.tables.manifest), CARDS[card], cap or None))
         lines.append(f"{card}: {CARDS[card].sms} {cap} {m} {n}")
         expected.append(f"{choice.source} {describe(choice.candidate.config)}")
     done = subprocess.run(

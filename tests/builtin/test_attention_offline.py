@@ -22,7 +22,7 @@ def first_choice(problem, gpu):
     """Return the full problem, and the config that runs it when there is no table."""
     case = Case.nominal(ATTENTION, entry(ATTENTION, problem).problem, gpu)
     case.check_contract()
-    return case.problem, next(JitStore(ATTENTION, []).lookup.choices(case, gpu, None)).candidate
+    return case.problem, next(JitStore(ATTENTION, []).lookup.selections(case, gpu, None)).candidate
 
 
 TARGETS = ["sm80", "sm89", "sm90", "sm100", "sm120"]
@@ -143,7 +143,7 @@ def test_a_long_batch_of_few_heads_fills_the_gpu_whatever_the_hint():
     for length in (1, 1 << 20):
         problem = {"batch": 1, "length": length, "max_pages": 512, "heads": 8, "kv_heads": 1}
         case = Case.nominal(ATTENTION, entry(ATTENTION, problem).problem, H100)
-        assert next(JitStore(ATTENTION, []).lookup.choices(case, H100, None)).plan.steps[0].grid[1] >= H100.sms
+        assert next(JitStore(ATTENTION, []).lookup.selections(case, H100, None)).plan.steps[0].grid[1] >= H100.sms
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")

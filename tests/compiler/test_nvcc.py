@@ -1,4 +1,4 @@
-"""nvcc builds whole programs, and its cubins are cached, bundled and checked as NVRTC's are."""
+"""These tests check that nvcc builds whole programs, whose cubins are cached and bundled as NVRTC's are."""
 
 import json
 import os

@@ -11,16 +11,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-COVERED = [
-    "docs/examples",
-    "kernelctl/adopt/models",
-    "kernelctl/api",
-    "kernelctl/bench",
-    "kernelctl/tuner/cost",
-    "tests/bench",
-    "tests/benchmarks",
-    "tests/docs",
-]
+COVERED = ["kernelctl", "kernels", "docs/examples", "tests"]
 MIN_WORDS = 4
 # A sentence that starts with one of these is a caveat or a fragment, and does not say what the thing is or returns.
 BAD_OPENERS = {

@@ -60,7 +60,7 @@ class Cluster:
         return self._dask(name, "worker", self.address, *options, **{"host": name} | gpu)
 
     def addresses(self, count):
-        """By name, once there are that many."""
+        """Return the workers by name, once there are that many."""
         self.client.wait_for_workers(count, timeout=120)
         return {worker["name"]: address for address, worker in self.client.scheduler_info(-1)["workers"].items()}
 

@@ -1,4 +1,4 @@
-"""What the fake driver runs in place of each kernel. The gpu tests run the real ones against the same expectations."""
+"""The fake driver runs these in place of the kernels, which the gpu tests hold to the same expectations."""
 
 import ctypes
 import math
@@ -153,13 +153,13 @@ def stack(shape, address, *strides, dtype="<u2"):
 
 
 def product(a, b, d, out=DTYPES["bf16"]):
-    """The fake knows no macros, so every GEMM is bf16. It adds in f64, as NumPy's order depends on the batch."""
+    """Multiply as bf16, since the fake knows no macros. It sums in f64, as NumPy's order depends on the batch."""
     d[:] = encode(decode(a, DTYPES["bf16"]).astype("f8") @ decode(b, DTYPES["bf16"]).swapaxes(1, 2), out)
 
 
 @kernel("^gemm_wgmma$", f"{TENSOR_MAP} {TENSOR_MAP} {TENSOR_MAP} i i i i")
 def gemm_wgmma(launch, a, b, d, batch, m, n, k):
-    """An operand is transposed if its map's extents are; a square one is taken not to be."""
+    """Run a GEMM on tensor maps. An operand is transposed if its map's extents are, and a square one is not."""
 
     def operand(tensor_map, rows, columns):
         found = stack(tensor_map[6:3:-1], tensor_map[0], tensor_map[10] // 2, tensor_map[9] // 2, 1)

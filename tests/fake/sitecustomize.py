@@ -1,4 +1,4 @@
-"""With this folder on PYTHONPATH, every Python process gets the fake driver when it first imports the real one."""
+"""Every Python process with this folder on PYTHONPATH gets the fake driver when it first imports the real one."""
 
 import importlib.machinery
 import sys

@@ -19,7 +19,7 @@ def test_check_gives_each_configs_fault_and_outlives_a_crash_and_a_hang(runners)
     manifest = load_manifest(PLANTED)
     causes = {"after": "write_after", "trap": "crash", "wrong": "wrong_value", "spin": "timeout", "none": None}
     cases, configs = zip(*(compile_on(runners, manifest, {"n": 5000}, FAULT=fault) for fault in causes), strict=True)
-    with runners.attending(cases[0]):
+    with runners.reserving(cases[0]):
         assert [fault and fault.cause for fault in runners.check(cases[0], configs)] == [*causes.values()]
         assert runners.screen(cases[0], configs[-1], 0).us > 0
         assert runners.check(cases[1], configs[-1:]) == [None]  # on the one GPU, though another case is attended

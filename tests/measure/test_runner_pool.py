@@ -21,7 +21,7 @@ TUNE = ["tune", "--json", "--tables"]
 
 
 class SimulatedRunner:
-    """Its times are its number, and it is lost after `lasts` calls."""
+    """This runner's times are its number, and it is lost after `lasts` calls."""
 
     card, deadline, log = SimpleNamespace(gpu=H100), 1, InterferenceLog()
 
@@ -45,8 +45,8 @@ class SimulatedRunner:
 
 
 def tune(runner_pool, problems, configs=12):
-    def one(case):
-        with runner_pool.attending(case):
+    def one(case, problems_left):
+        with runner_pool.reserving(case):
             screened = list(
                 runner_pool.each_config(lambda build: (build, runner_pool.screen(case, build, 0))[0], range(configs))
             )

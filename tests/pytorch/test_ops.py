@@ -91,7 +91,7 @@ class Inputs:
             return ops.read_quantized(folder, LAYER, dtype="bf16").cuda()
 
     def step(self):
-        """q, both caches as one layer of a pool, lengths, and a page table."""
+        """Return q, both caches as one layer of a pool, lengths, and a page table."""
         table = self.rng.permutation(2 * self.m).reshape(-1, 2)
         lengths = self.rng.integers(1, 33, self.m)
         pool = self.normal(3, 2, 2 * self.m, 16, 1, 64)
@@ -195,7 +195,7 @@ def assert_same(got, wanted):
 
 
 def observed(runner, function, inputs):
-    """The calls that it makes, and its results along with its inputs as it leaves them."""
+    """Return the calls that it makes, and its results along with its inputs as it leaves them."""
     runner.calls.clear()
     result = function(*inputs)
     return sorted(runner.calls), (result, inputs)
@@ -214,7 +214,7 @@ def test_one_whole_graph_gives_the_plain_calls_results_for_any_m(runner, functio
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_inductor_appends_to_the_callers_own_caches(runner, mode, monkeypatch):
-    """In the right place, and not by way of a copy."""
+    """The writes land in the right place, and not by way of a copy."""
 
     def function(q, caches, lengths, table, new, angles):
         rope = {"rope": "neox", "rope_table": angles, "k_new": new[0], "v_new": new[1]}

@@ -1,4 +1,4 @@
-"""Which config a problem gets."""
+"""These tests check which config a problem gets."""
 
 import random
 from dataclasses import replace
@@ -22,7 +22,7 @@ PCIE, GENERIC = replace(H100, name="h100-pcie-114sm", sms=114), replace(H100, na
 def choose(entries, problem, manifest=KERNEL, gpu=H100, sms=None):
     tables = [Table(manifest.name, each.gpu, (each,), "") for each in entries]
     case = Case.nominal(manifest, entry(manifest, problem).problem, gpu.capped(sms))
-    return next(JitStore(manifest, tables).lookup.choices(case, gpu, sms))
+    return next(JitStore(manifest, tables).lookup.selections(case, gpu, sms))
 
 
 def at(m, rows, **options):
@@ -94,7 +94,7 @@ def test_the_shipped_gemm_table_gives_any_shape_a_config_within_the_cap():
         sizes = {name: rng.choice([1, 8]) * int(2 ** rng.uniform(0, 13)) for name in "mnk"}
         sms = rng.choice([None, 1, 7, 100])
         case = Case.nominal(store.manifest, entry(store.manifest, sizes).problem, H100.capped(sms))
-        choice = next(store.lookup.choices(case, H100, sms))
+        choice = next(store.lookup.selections(case, H100, sms))
         assert choice.plan == make_plan(case, choice.candidate)
         assert "wgmma" not in choice.candidate.variant.name or choice.plan.steps[0].grid[0] <= (sms or 132)
 
@@ -130,6 +130,6 @@ def test_an_untuned_choice_borrows_the_first_ones_configs_where_they_are_legal(c
     write_table(gemm, [entry(gemm, sizes | changes, TILE_N=width) for changes, width in tuned])
     store = open_store("gemm", ["tables"], None, text)
     case = Case.nominal(store.manifest, entry(store.manifest, sizes | choices).problem, H100)
-    choice = next(store.lookup.choices(case, H100, None))
+    choice = next(store.lookup.selections(case, H100, None))
     assert (choice.source, choice.candidate.config["TILE_N"]) == (source, tile)
     assert source == "default" or choice.candidate in store.lookup.configs(case.problem, H100)

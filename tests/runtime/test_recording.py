@@ -31,7 +31,7 @@ def zeros(*shape, dtype="f32"):
 
 
 def counts():
-    """By M."""
+    """Return what was recorded, by M."""
     return {task.problem["m"]: task.weight for task in resolve_tasks([str(FILE)])}
 
 

@@ -99,7 +99,7 @@ def test_fuzz_tables(as_text):
         writer = TableWriter(gemm, saved(path, content), H100)
         lookup = JitStore(gemm, [writer.read()]).lookup
         with suppress(InputError):
-            next(lookup.choices(Case.nominal(gemm, added[0].problem | {"m": 77}, H100), H100, None), None)
+            next(lookup.selections(Case.nominal(gemm, added[0].problem | {"m": 77}, H100), H100, None), None)
         writer.merge(added)
         try:
             load_table(gemm, path, keep_outdated=True)
@@ -170,7 +170,7 @@ def test_fuzz_bundles(cli):
         return [store.explain({"m": m, "n": 8}, H100, None) for m in (8, 1000)]
 
     def read_with_its_hash(edited):
-        """The hash catches all accidents, so this stands for a tool that edits the index."""
+        """Stand in for a tool that edits the index, since the hash catches all accidents."""
         read(Path("bundle", INDEX), edited | {"sha256": contents_hash(edited)} if isinstance(edited, dict) else edited)
 
     image = cubin.read_bytes()

@@ -31,7 +31,7 @@ def sizes(**values):
 
 
 def copy_kernel(source, folder="kernel", top=None, **variant):
-    """A kernel's folder in the working directory, with keys of the manifest and of its first variant replaced."""
+    """Copy a kernel into the working directory, with keys of the manifest and of its first variant replaced."""
     copy = Path(shutil.copytree(source, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__")))
     if "../epilogue" in (copy / "kernel.yaml").read_text() and not (copy.parent / "epilogue").exists():
         (copy.parent / "epilogue").symlink_to(ROOT / "kernels/epilogue")
@@ -43,7 +43,7 @@ def copy_kernel(source, folder="kernel", top=None, **variant):
 
 
 def small_transpose(folder="kernel", top=None, **variant):
-    """With four configs."""
+    """Return a copy of the kernel with four configs."""
     return copy_kernel(TRANSPOSE, folder, top, **{"params": {"TILE": [16, 32], "ROWS": [8], "PAD": [0, 1]}} | variant)
 
 

@@ -64,5 +64,5 @@ def tune(tasks, runner, *args, **options):
 
 
 def unbuilt(plan):
-    """For asking a clock directly."""
+    """Return a config with no cubins, for asking a clock directly."""
     return SimpleNamespace(plan=plan)

@@ -50,7 +50,7 @@ def splits():
 
 
 def results_for_one_row(tables):
-    """In batches inside the tuned range and far outside it, at random places."""
+    """Check a row's bits in batches inside the tuned range and far outside it, at random places."""
     rng, kernel = np.random.default_rng(0), kernelctl.load(ROW_SUMS, tables=tables)
     row, weights, found = rng.normal(size=(8, 64)), to_device(rng.normal(size=64)), set()
     for m in (8, 9, 100, 300, 1000, 4000, 20000):
@@ -104,7 +104,7 @@ def test_the_command_reports_the_cost_and_a_bundle_keeps_the_order(cli, fake):
 
 
 def operands(manifest, problem, rng):
-    """Those with a row for each of the batch, and the others."""
+    """Return the inputs with a row for each of the batch, and the others."""
     m, n, k = (problem[name] for name in "mnk")
     if manifest.name == "gemm_quant":
         weight = to_device(call_hook(manifest.inputs, constants({**problem, "rng": rng}))["weight"], "u8")
@@ -167,7 +167,7 @@ def test_an_epilogue_keeps_the_plain_kernels_guarantee_from_tables_and_from_a_bu
     def splits_of_k():
         store = open_store("gemm", [], None, "bias_gelu")
         cases = (entry(store.manifest, layer | {"m": m}).case(store.manifest) for m in (1, 16, 4096))
-        return {next(store.lookup.choices(case, H100, None)).candidate.config["SPLIT_K"] for case in cases}
+        return {next(store.lookup.selections(case, H100, None)).candidate.config["SPLIT_K"] for case in cases}
 
     assert len(splits_of_k()) > 1
     for variable, folder in (("KERNELCTL_TABLES", "tables"), ("KERNELCTL_BUNDLE", "bundle")):

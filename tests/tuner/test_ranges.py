@@ -36,7 +36,7 @@ def rows():
 
 def chosen(manifest, m, n):
     case = Case.nominal(manifest, {"m": m, "n": n}, H100)
-    return next(Lookup(manifest, [load_table(manifest, TABLE)]).choices(case, H100, None))
+    return next(Lookup(manifest, [load_table(manifest, TABLE)]).selections(case, H100, None))
 
 
 def covered():
@@ -119,7 +119,7 @@ def losses(task):
     for m in {int(2 ** (13 * random.Random(seed).random())) for seed in range(60)}:
         case = Case.nominal(task.manifest, task.problem | {"m": m}, H100)
         best = min(waves(case, simulated.unbuilt(plan)) for plan in candidate_plans(case).values())
-        yield waves(case, simulated.unbuilt(next(lookup.choices(case, H100, None)).plan)) / best
+        yield waves(case, simulated.unbuilt(next(lookup.selections(case, H100, None)).plan)) / best
 
 
 def test_a_range_is_near_the_best_everywhere_from_few_measurements():

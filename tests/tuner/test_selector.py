@@ -53,7 +53,7 @@ def test_it_loses_little_at_other_problems_where_any_one_config_loses_much(fitte
     for _ in range(100):
         case = Case.nominal(store.manifest, {name: int(2 ** rng.uniform(3, 13)) for name in "mn"}, H100)
         times = {c: waves_clock(case, simulated.unbuilt(plan)) for c, plan in candidate_plans(case).items()}
-        choice = next(store.lookup.choices(case, H100, None))
+        choice = next(store.lookup.selections(case, H100, None))
         assert choice.source == "predicted"
         assert choice.predicted_us == pytest.approx(times[choice.candidate], rel=0.5)
         losses.append(times[choice.candidate] / min(times.values()))

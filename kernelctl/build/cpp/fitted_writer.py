@@ -32,7 +32,7 @@ class FittedWriter:
         self._span, self._slots, self._config_of = span, {**slots, "sms": SMS_SLOT}, config_of
 
     def __call__(self, model: FittedModel) -> str:
-        least, most = zip(*(model.bounds(name) for name in model.manifest.selectors), strict=True)
+        least, most = zip(*(model.bounds(name) for name in model.manifest.lookup_sizes), strict=True)
         variants = map(self._variant, model.variants, model.variant_features)
         output = map(self._shorts, (model.output.weights, model.output.biases, model.output.output))
         limits = [self._span("Int", least), self._span("Int", most), model.sms or 0, _real(model.neighbour_distance)]

@@ -35,7 +35,7 @@ class TableWriter:
         manifest = self._kernel.manifest
         lookup = Lookup(manifest, self._kernel.tables)
         targets = self._span("TargetConfigs", (self._target_configs(each, lookup) for each in self._kernel.coverage))
-        lists = (manifest.choices, manifest.selectors, manifest.batch_sizes if lookup.batch_invariant else ())
+        lists = (manifest.choices, manifest.lookup_sizes, manifest.batch_sizes if lookup.batch_invariant else ())
         slots = [self._span("int", (self._slots[name] for name in names)) for names in lists]
         configs = self._span("Config", self._configs)
         kernel = [literal(manifest.name), len(manifest.tensors), *slots, "describe", configs, targets]

@@ -112,9 +112,9 @@ class DaskRunner:
         with suppress(Exception):  # the scheduler may be gone, and then so are the futures
             self._client.cancel(futures)
 
-    def screen(self, case: Case, build: CompiledConfig, cutoff: float, dump: Path | None = None) -> Result:
+    def screen(self, case: Case, compiled: CompiledConfig, cutoff: float, dump: Path | None = None) -> Result:
         self._load(case)
-        answer: tuple[Result, bytes | None] = self._call("screen", build, cutoff, dump)
+        answer: tuple[Result, bytes | None] = self._call("screen", compiled, cutoff, dump)
         if dump and answer[1]:
             write_atomically(dump, answer[1])
         return answer[0]

@@ -67,10 +67,10 @@ class RunnerService:
         transfer.place(files, self.root)
         self._case, self.runner.precompiled, self.runner.sent_arrays = case, reference, arrays
 
-    def screen(self, build: CompiledConfig, cutoff: float, dump: Path | None) -> tuple[Result, bytes | None]:
+    def screen(self, compiled: CompiledConfig, cutoff: float, dump: Path | None) -> tuple[Result, bytes | None]:
         """Return a config's result, and the contents of the dump if one was made."""
         assert self.runner
-        result = self.runner.screen(self._case, build, cutoff, dump)
+        result = self.runner.screen(self._case, compiled, cutoff, dump)
         if not isinstance(result, Fault) or not dump or not dump.exists():
             return result, None
         dumped = dump.read_bytes()

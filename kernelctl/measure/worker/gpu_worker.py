@@ -32,7 +32,7 @@ from kernelctl.measure.worker.timer import (
     floor_us,
     implausible,
 )
-from kernelctl.measure.worker.verify import GuardedWorkspace, Verifier
+from kernelctl.measure.worker.verify import GuardedWorkspace, OutputChecker
 from kernelctl.runtime.array import DeviceArray
 from kernelctl.runtime.executable import Executable
 from kernelctl.runtime.interop import READERS
@@ -112,9 +112,9 @@ class GpuWorker:
         self._owned.callback(self._buffers.free)
         fill_inputs(harness, case, self._buffers.pristine, self._benchmark, arrays.inputs)
         self._call_addresses = self._addresses_of_calls(arrays) if for_timing else [self._buffers.addresses(0)]
-        self._verifier = self._verifier_for(arrays.expected)
-        self._peer_verifier: Verifier | None = None
-        self._verifier.poison_outputs()
+        self._checker = self._checker_for(arrays.expected)
+        self._peer_checker: OutputChecker | None = None
+        self._checker.poison_outputs()
         self._buffers.restore_all()
         synchronize(harness.stream)
 
@@ -134,18 +134,18 @@ class GpuWorker:
 
             return self._rows.compare(partial(launch, compiled), partial(launch, smaller_compiled), draw)
 
-    def check(self, build: CompiledConfig) -> Fault | None:
+    def check(self, compiled: CompiledConfig) -> Fault | None:
         """Verify a config without timing it, and return its fault, if it has one."""
         with ExitStack() as owned:
-            return self._verify(self._bind(build, owned, self._call_addresses[:1]))
+            return self._verify(self._bind(compiled, owned, self._call_addresses[:1]))
 
-    def screen(self, build: CompiledConfig, cutoff: float, dump: Path | None) -> Result:
+    def screen(self, compiled: CompiledConfig, cutoff: float, dump: Path | None) -> Result:
         """Verify a config, then time it briefly: two samples, and three more only if one is under `cutoff`."""
         with ExitStack() as owned:
-            bound = self._bind(build, owned, self._call_addresses)
+            bound = self._bind(compiled, owned, self._call_addresses)
             if fault := self._verify(bound):
                 if dump:
-                    self._verifier.dump(dump)
+                    self._checker.dump(dump)
                 return replace(fault, detail=f"{fault.detail}; see {dump}") if dump else fault
             timed = self._capture(bound, owned, FIRST_LOOK)
             samples = self._sample(timed, FIRST_LOOK)
@@ -202,14 +202,14 @@ class GpuWorker:
             return [buffers.addresses(index) for index in range(buffers.sets)]
         return [buffers.addresses(index % buffers.sets) | own for index, own in enumerate([{}, *draws])]
 
-    def _verifier_for(self, reference: Hook | Variant | Mapping[str, Array]) -> Verifier:
-        """Return a verifier that goes by the manifest's own reference, unless another or its results are given."""
+    def _checker_for(self, reference: Hook | Variant | Mapping[str, Array]) -> OutputChecker:
+        """Return a checker that goes by the manifest's own reference, unless another or its results are given."""
         reference_outputs = ReferenceOutputs(self._harness, self._case, self._build)
         self._owned.callback(reference_outputs.free)
         reference_outputs.compute(self._buffers.pristine, reference)
-        verifier = Verifier(self._harness, self._case, self._buffers, reference_outputs)
-        self._owned.callback(verifier.free)
-        return verifier
+        checker = OutputChecker(self._harness, self._case, self._buffers, reference_outputs)
+        self._owned.callback(checker.free)
+        return checker
 
     def _build(self, unit: CompileUnit) -> Cubin | CompileFailure:
         return self._precompiled.get(unit) or RequestBuilder().build(unit)
@@ -217,12 +217,12 @@ class GpuWorker:
     def _verify(self, bound: _BoundCalls) -> Fault | None:
         launch = partial(self._run_first, bound)
         if bound.is_peer and (reference := self._case.manifest.peer_reference):
-            self._peer_verifier = self._peer_verifier or self._verifier_for(reference)
-            return self._peer_verifier.verify(launch)
-        return self._verifier.verify(launch, bound.workspace, PEER_SLACK if bound.is_peer else 1)
+            self._peer_checker = self._peer_checker or self._checker_for(reference)
+            return self._peer_checker.verify(launch)
+        return self._checker.verify(launch, bound.workspace, PEER_SLACK if bound.is_peer else 1)
 
     def _run_first(self, bound: _BoundCalls) -> None:
-        """Make the first call. If a peer returns its output, copy that to where the verifier looks."""
+        """Make the first call. If a peer returns its output, copy that to where the checker looks."""
         returned = bound.calls[0]()
         if returned is not None:
             name, stream = self._case.outputs[0], self._harness.stream
@@ -233,7 +233,10 @@ class GpuWorker:
             synchronize(stream)
 
     def _sample(self, timed: TimedGraph, sampling: SamplingPlan) -> list[float]:
-        """Return a graph's samples. If the manifest states no `work`, the rest before them goes by the best time."""
+        """Return a graph's times per call, taken after a pause that lets the GPU cool.
+
+        The pause grows with the kernel's least possible time, or with its best time if the manifest has no `work`.
+        """
         assert self._timer
         return self._timer.sample(timed, self._buffers, sampling, self._floor or (self._best_us or 0) / 2)
 

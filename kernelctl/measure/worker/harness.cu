@@ -168,11 +168,11 @@ extern "C" __global__ void sweep(const uint4* data, u64 vectors, unsigned* sink)
 }
 
 // Holds a stream until the host has queued all the work behind it, so that no delay of the host's is timed.
-extern "C" __global__ void gate(const volatile unsigned* opened, unsigned ticket, u64 patience_ns) {
+extern "C" __global__ void gate(const volatile unsigned* opened, unsigned gate_id, u64 patience_ns) {
     u64 start, now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
     do asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-    while (*opened != ticket && now - start < patience_ns);
+    while (*opened != gate_id && now - start < patience_ns);
 }
 
 // Stands between two timed calls as a model's norm would: it is small, and never signals a dependent launch.

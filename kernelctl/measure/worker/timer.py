@@ -21,7 +21,7 @@ from kernelctl.spec.problem import Case
 from kernelctl.spec.target import targets
 
 MIN_LAUNCHES = 8  # in a graph that is timed in full
-REST = 0.15  # seconds; after it, every contestant meets the power limit alike
+REST = 0.15  # seconds; after it, every config and peer meets the power limit alike
 CONTROL_PARTS, CONTROL_SWEEPS = 8, 8
 SPACER_LAUNCHES, SPACER_REPLAYS = 256, 3  # enough launches that the cost of starting their graph does not count
 _GATE_PATIENCE_NS = 50_000_000
@@ -80,10 +80,10 @@ class GraphTimer:
         self._events = [(Event(), Event()) for _ in range(BENCHMARK.warm_ups + BENCHMARK.replays)]
         self._opened = memory.host_word()
         self._opened.value = 0
-        self._tickets = itertools.count(1)
-        ballast = memory.allocate(COLD_BYTES)
-        self._sweep = harness.command("sweep", ballast, COLD_BYTES // 16, ballast, threads=COLD_BYTES // 16)
-        self._spacer = harness.command("spacer", ballast, threads=1)
+        self._gate_ids = itertools.count(1)
+        sweep_buffer = memory.allocate(COLD_BYTES)
+        self._sweep = harness.command("sweep", sweep_buffer, COLD_BYTES // 16, sweep_buffer, threads=COLD_BYTES // 16)
+        self._spacer = harness.command("spacer", sweep_buffer, threads=1)
 
     def sample(self, timed: TimedGraph, buffers: RotatingBuffers, sampling: SamplingPlan, floor: float) -> list[float]:
         """Return the microseconds per call of each replay. L2 is swept before each, if the graph would not empty it.
@@ -149,12 +149,12 @@ class GraphTimer:
     @contextmanager
     def _gated(self) -> Iterator[None]:
         """Hold the stream until the block has enqueued all its work, and then wait for that work."""
-        ticket = next(self._tickets)
-        self._harness.run("gate", ctypes.addressof(self._opened), ticket, _GATE_PATIENCE_NS, threads=1)
+        gate_id = next(self._gate_ids)
+        self._harness.run("gate", ctypes.addressof(self._opened), gate_id, _GATE_PATIENCE_NS, threads=1)
         try:
             yield
         finally:
-            self._opened.value = ticket
+            self._opened.value = gate_id
         synchronize(self._harness.stream)
 
 

@@ -45,8 +45,8 @@ class GuardedWorkspace:
         memory.free(self._base)
 
 
-class Verifier:
-    """A `Verifier` runs a launch on the first set of buffers, and checks its outputs, inputs and guard bands."""
+class OutputChecker:
+    """An `OutputChecker` runs a launch on the first set of buffers, and checks its outputs, inputs and guard bands."""
 
     def __init__(
         self, harness: Harness, case: Case, buffers: RotatingBuffers, reference_outputs: ReferenceOutputs

@@ -65,7 +65,10 @@ class Fallbacks:
         return chain(usual, legal_for_some_size(self._manifest, problem, gpu, variants))
 
     def _covering(self, problem: Problem, gpu: GpuModel, configs: Iterable[Candidate]) -> Iterator[Candidate]:
-        """Yield each config that asks less of a call than every one before it does."""
+        """Yield each config that is legal for some call that no earlier one is legal for.
+
+        That is judged by the `require` rules that still depend on the call, such as `k % 64 == 0`.
+        """
         covered: list[frozenset[object]] = []
         for candidate in configs:
             if self._batch_invariant and candidate.order is None:

@@ -17,13 +17,16 @@ from kernelctl.spec.space import defaults
 from kernelctl.spec.tables.table import Table
 from kernelctl.spec.target import GpuModel
 
-# Under batch invariance, a call adds in the order that it would with this batch. It is large and odd, so that a config
+# Under batch invariance, a call sums in the order that it would with this batch. It is large and odd, so that a config
 # which can run it can seldom fail to run another, and it fits any dimension of a grid.
 PROBE_BATCH = 65535
 
 
 class Lookup:
-    """A `Lookup` asks its selectors in turn, and passes over each config that is illegal, wrong or adds otherwise."""
+    """A `Lookup` asks its selectors in turn, and skips each config that is illegal or has failed verification.
+
+    Under batch invariance, it also skips those that sum in another order than the rest of the batch sizes do.
+    """
 
     def __init__(
         self, manifest: Manifest, tables: Sequence[Table], bundled: Configs | None = None, plain: "Lookup | None" = None
@@ -43,14 +46,14 @@ class Lookup:
             borrowed = BorrowedSelector(self.tables, plain.tables if plain else None)
             self._selectors = [self.tables, borrowed, self.defaults]
 
-    def choices(self, case: Case, gpu: GpuModel, sms: int | None) -> Iterator[Selection]:
-        """Yield every legal choice, the best first, and then raise InputError. `case.gpu` is `gpu` capped to `sms`."""
+    def selections(self, case: Case, gpu: GpuModel, sms: int | None) -> Iterator[Selection]:
+        """Yield every legal config, the best first, and then raise InputError. `case.gpu` is `gpu` capped to `sms`."""
         manifest = self._manifest
-        query = Query(case, gpu, gpu.cap(sms), manifest.selectors)
+        query = Query(case, gpu, gpu.cap(sms), manifest.lookup_sizes)
         if not self.batch_invariant:
             return self._legal(query)
-        # Nothing that the choice of an order rests on depends on the real batch.
-        others = [name for name in manifest.selectors if name not in manifest.batch_sizes]
+        # The order of summation is chosen at a fixed batch size, so that it is the same for every real one.
+        others = [name for name in manifest.lookup_sizes if name not in manifest.batch_sizes]
         anchor = next(self._legal(Query(at_probe(case), gpu, query.cap, others))).candidate
         return self._legal(query, anchor)
 
@@ -59,7 +62,7 @@ class Lookup:
         return list(dict.fromkeys(chain.from_iterable(each.configs(problem, gpu) for each in self._selectors)))
 
     def _legal(self, query: Query, anchor: Candidate | None = None) -> Iterator[Selection]:
-        """Yield the proposals that may run. With an anchor, only those that add in its order may, and it comes last."""
+        """Yield the proposals that may run. With an anchor, only those that sum in its order may, and it comes last."""
         case, target = query.case, query.gpu.target
         proposals = chain.from_iterable(selector.rank(query) for selector in self._selectors)
         last = (Proposal(each, "default", "it keeps the order of summation") for each in [anchor] if each)

@@ -171,4 +171,4 @@ def _proposal(query: Query, group: EntryGroup, entry: Entry) -> Proposal:
 def _has_other_sizes(query: Query, entry: Entry) -> bool:
     """Return whether the sizes that lookup does not go by are the entry's too."""
     manifest, problem = query.case.manifest, query.case.problem
-    return all(entry.serves(name, problem[name]) for name in manifest.sizes if name not in manifest.selectors)
+    return all(entry.serves(name, problem[name]) for name in manifest.sizes if name not in manifest.lookup_sizes)

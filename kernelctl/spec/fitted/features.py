@@ -70,14 +70,14 @@ def feature_nodes(manifest: Manifest, variant: Variant) -> list[Node]:
     prior = cost or floor_us
 
     features = [prior, _op("div", prior, floor_us), _op("div", math_us, floor_us), _op("div", memory_us, floor_us)]
-    features += map(_var, manifest.selectors)
+    features += map(_var, manifest.lookup_sizes)
     for blocks in grids[-MAX_LAUNCHES:] if cost is None else [first_grid]:
         features += [blocks, _fill(blocks, sms), _fill(blocks, _op("mul", sms, _var("occupancy")))]
     sizes, params = set(manifest.sizes), {*variant.params, "occupancy"}
     parts = [node for node in _breadth_first([prior, *grids]) if node.variables & sizes and node.variables & params]
     fills = (_fill(*node.args) for node in parts if node.op in ("cdiv", "round_up"))
     features += islice({_digest(node, {}): node for node in fills}.values(), MAX_FILLS)
-    for size in map(_var, manifest.selectors):
+    for size in map(_var, manifest.lookup_sizes):
         features.append(_op("min", _op("bitand", size, _op("sub", constant(0), size)), constant(ROUNDEST)))
     # A real number is taken to be a part of the cost, so it is given as a share of that.
     features += (_op("div", node, prior) if node.kind == "real" else node for node in parts if node.op == "let")

@@ -14,7 +14,7 @@ from kernelctl.spec.expr.tree import Scope
 from kernelctl.spec.fitted.features import Floats, VariantFeatures, features_hash
 from kernelctl.spec.fitted.network import ONE, InputLayer, OutputLayers
 from kernelctl.spec.manifest.model import Manifest, Problem, describe
-from kernelctl.spec.size_range import Region, as_written
+from kernelctl.spec.size_range import SizeRegion, as_written
 from kernelctl.spec.target import GpuModel
 
 
@@ -51,7 +51,7 @@ class FittedModel:
     manifest: Manifest
     gpu: GpuModel
     problem: Problem  # with each range's last size
-    region: Region
+    region: SizeRegion
     sms: int | None
     variants: tuple[FittedVariant, ...]
     output: OutputLayers
@@ -101,9 +101,9 @@ class FittedModel:
         ranges = ((each.first, each.last) for each in self.region if each.axis == name)
         return next(ranges, (int(self.problem[name]), int(self.problem[name])))
 
-    def covers(self, problem: Problem, region: Region, sms: int | None) -> bool:
+    def covers(self, problem: Problem, region: SizeRegion, sms: int | None) -> bool:
         """Return whether all of another region, with that problem's other values, lies within this model's."""
-        ends = {name: (int(problem[name]),) * 2 for name in self.manifest.selectors}
+        ends = {name: (int(problem[name]),) * 2 for name in self.manifest.lookup_sizes}
         ends |= {each.axis: (each.first, each.last) for each in region}
         is_alike = (self.manifest.choices_of(problem), sms) == (self.manifest.choices_of(self.problem), self.sms)
         return is_alike and all(self.bounds(n)[0] <= a and b <= self.bounds(n)[1] for n, (a, b) in ends.items())
@@ -122,7 +122,7 @@ class FittedModel:
 
         Only the configs that are worth scoring at these of its `sizes` take part, unless none of them suits it.
         """
-        values = np.array([[scope[name] if name in sizes else np.nan] for name in self.manifest.selectors], float)
+        values = np.array([[scope[name] if name in sizes else np.nan] for name in self.manifest.lookup_sizes], float)
         near = ~((values < self._limits[0]) | (values > self._limits[1])).any(axis=0)
         scores = self._scores(scope, near)
         if scores.min() == math.inf:

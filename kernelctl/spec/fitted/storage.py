@@ -144,10 +144,10 @@ def _read_variant(
     fields, configs = item.fields(["scaling", "weights", "biases", "configs"]), []
     for each in fields["configs"].elements():
         row, at = dict(each.pairs()), problem
-        for axis, size in each.child("problem", row.get("problem")).fields(optional=manifest.selectors).items():
+        for axis, size in each.child("problem", row.get("problem")).fields(optional=manifest.lookup_sizes).items():
             at = resized(manifest, at, axis, size.integer(1))
         least, most = (
-            _integers(each.child(key, row.pop(key, None)), len(manifest.selectors)) for key in ("least", "most")
+            _integers(each.child(key, row.pop(key, None)), len(manifest.lookup_sizes)) for key in ("least", "most")
         )
         occupancy = each.child("occupancy", row.pop("occupancy", None)).integer(1)
         entry = read_entry(manifest, gpu, each.holding({**row, **shared, "problem": dict(at)}))

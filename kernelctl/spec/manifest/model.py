@@ -291,7 +291,7 @@ class Manifest:
         return tuple(name for name, key in self.problem.items() if not key.choices)
 
     @cached_property
-    def selectors(self) -> tuple[str, ...]:
+    def lookup_sizes(self) -> tuple[str, ...]:
         """Return the sizes that lookup goes by."""
         return tuple(name for name in self.sizes if self.problem[name].selects)
 

@@ -30,7 +30,7 @@ class Rejection:
         if entry.candidate != self.candidate:
             return False
         axis = entry.size_range and entry.size_range.axis
-        names = (name for name in (*manifest.choices, *manifest.selectors) if name != axis)
+        names = (name for name in (*manifest.choices, *manifest.lookup_sizes) if name != axis)
         return all(entry.problem[name] == self.problem[name] for name in names)
 
     def __str__(self) -> str:

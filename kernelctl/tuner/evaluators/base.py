@@ -109,15 +109,12 @@ class Backend(Protocol):
 
     status: Literal["measured", "estimated"]
 
-    @property
-    def gpu_count(self) -> int: ...
-
     def evaluator(self, case: Case, known_faults: Mapping[Candidate, Fault]) -> Evaluator: ...
 
     def verifier(self, tables: KernelTables) -> Verifier: ...
 
-    def each_problem(self, work: Callable[[T], R], problems: Iterable[T], count: int) -> Iterator[R]:
-        """Map over problems, with one under way for each GPU."""
+    def each_problem(self, work: Callable[[T, int], R], problems: Iterable[T], count: int) -> Iterator[R]:
+        """Map over problems, with one under way for each GPU. `work` is also told how many each GPU has left."""
 
     def each_config(self, work: Callable[[T], R], configs: Iterable[T]) -> Iterator[R]:
         """Map over one problem's configs, on that problem's share of the GPUs."""

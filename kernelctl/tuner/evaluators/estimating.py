@@ -48,7 +48,6 @@ class EstimatingBackend:
     """An `EstimatingBackend` works on one problem and one config at a time, and runs nothing."""
 
     status: Literal["measured", "estimated"] = "estimated"
-    gpu_count = 1
 
     def __init__(self, pool: CompilerPool) -> None:
         self._pool = pool
@@ -59,8 +58,8 @@ class EstimatingBackend:
     def verifier(self, tables: KernelTables) -> Verifier:
         return Verifier(tables)
 
-    def each_problem(self, work: Callable[[T], R], problems: Iterable[T], count: int) -> Iterator[R]:
-        return map(work, problems)
+    def each_problem(self, work: Callable[[T, int], R], problems: Iterable[T], count: int) -> Iterator[R]:
+        return map(work, problems, range(count, 0, -1))
 
     def each_config(self, work: Callable[[T], R], configs: Iterable[T]) -> Iterator[R]:
         return map(work, configs)

@@ -92,10 +92,6 @@ class MeasuringBackend:
     def __init__(self, runners: RunnerPool, journal: Journal, pool: CompilerPool, thorough: bool = False) -> None:
         self._runners, self._journal, self._pool, self._thorough = runners, journal, pool, thorough
 
-    @property
-    def gpu_count(self) -> int:
-        return self._runners.size
-
     def evaluator(self, case: Case, known_faults: Mapping[Candidate, Fault]) -> Evaluator:
         journal = CaseJournal(self._journal, case, self._runners.card, self._pool, self._runners.deadline)
         return MeasuringEvaluator(case, self._pool, known_faults, self._runners, journal, self._thorough)
@@ -105,14 +101,14 @@ class MeasuringBackend:
             return Verifier(tables)
         return GpuVerifier(tables, Checker(self._runners, self._journal, self._pool), self._journal.fresh)
 
-    def each_problem(self, work: Callable[[T], R], problems: Iterable[T], count: int) -> Iterator[R]:
+    def each_problem(self, work: Callable[[T, int], R], problems: Iterable[T], count: int) -> Iterator[R]:
         return self._runners.each_problem(work, problems, count)
 
     def each_config(self, work: Callable[[T], R], configs: Iterable[T]) -> Iterator[R]:
         return self._runners.each_config(work, configs)
 
     def reserving(self, case: Case) -> AbstractContextManager[None]:
-        return self._runners.attending(case)
+        return self._runners.reserving(case)
 
 
 def _times(results: Mapping[Candidate, Result]) -> dict[Candidate, float]:

@@ -18,7 +18,7 @@ from kernelctl.measure.worker.rotating_buffers import ProblemTooLarge
 from kernelctl.spec.manifest.model import Candidate
 from kernelctl.spec.plan import IllegalConfig, Plan, make_plan
 from kernelctl.spec.problem import Case
-from kernelctl.spec.size_range import Region
+from kernelctl.spec.size_range import SizeRegion
 from kernelctl.spec.space import Space
 from kernelctl.tuner.candidates import compiled
 from kernelctl.tuner.context import TuneContext
@@ -49,7 +49,7 @@ class Measured(NamedTuple):
 class Measurements:
     """`Measurements` gathers a region's times. Once it has networks, it measures where they are least sure."""
 
-    def __init__(self, context: TuneContext, last: Case, region: Region) -> None:
+    def __init__(self, context: TuneContext, last: Case, region: SizeRegion) -> None:
         """Find the configs that compete somewhere in the region, and raise InputError if there are none."""
         self._context, self._last, self._region = context, last, region
         self.rng = random.Random(0)

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from kernelctl.errors import InputError
 from kernelctl.spec.problem import Case
-from kernelctl.spec.size_range import Region, SizeRange
+from kernelctl.spec.size_range import SizeRange, SizeRegion
 from kernelctl.tuner.ranges.size_grid import is_work
 from kernelctl.tuner.verify.ragged_sizes import with_size
 
@@ -16,7 +16,7 @@ _OF_A_LAYER = {128: 12, 256: 2, 1024: 2, 64: 3, 32: 1, 16: 1, 8: 1}
 _OF_A_BATCH = {1: 12, 8: 1, 64: 2, 256: 1}
 
 
-def draw_case(last: Case, region: Region, rng: random.Random) -> Case:
+def draw_case(last: Case, region: SizeRegion, rng: random.Random) -> Case:
     """Return a case that the manifest allows, with each range's size uniform on a log scale, and then rounded."""
     batch_sizes = last.manifest.batch_sizes
     for _ in range(MAX_DRAWS):

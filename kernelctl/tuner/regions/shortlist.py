@@ -79,8 +79,8 @@ def among(rows: Rows, kept: Sequence[int]) -> Rows:
 
 def limits(predictions: Sequence[Prediction], kept: Sequence[int]) -> dict[int, list[tuple[int, ...]]]:
     """Return, for each kept config, the least and the most of each size at which it is worth scoring."""
-    selectors = predictions[0].case.manifest.selectors
-    sizes = np.array([[each.case.problem[name] for name in selectors] for each in predictions])
+    names = predictions[0].case.manifest.lookup_sizes
+    sizes = np.array([[each.case.problem[name] for name in names] for each in predictions])
     contends = np.zeros((len(predictions), max(kept) + 1), bool)
     for row, each in zip(contends, predictions, strict=True):
         if len((rows := among(each.rows, kept)).configs):

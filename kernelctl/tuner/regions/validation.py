@@ -93,5 +93,5 @@ class Validation:
 
 
 def _choice(model: FittedModel, case: Case) -> Candidate | None:
-    ranked = (entry.candidate for entry, _ in model.rank(case.scope, case.manifest.selectors))
+    ranked = (entry.candidate for entry, _ in model.rank(case.scope, case.manifest.lookup_sizes))
     return next((config for config in ranked if can_run(case, config)), None)

@@ -46,7 +46,7 @@ class WarmStart:
     def near(self, case: Case, space: Space) -> list[Candidate]:
         """Return measured winners that belong to the space, first those for the same choices, and then by size."""
         manifest = case.manifest
-        wanted = {name: int(case.problem[name]) for name in manifest.selectors}
+        wanted = {name: int(case.problem[name]) for name in manifest.lookup_sizes}
 
         def remoteness(alike: list[Entry]) -> tuple[int, float]:
             unlike = sum(alike[0].problem[name] != case.problem[name] for name in manifest.choices)

@@ -60,7 +60,7 @@ class GpuVerifier(Verifier):
         self._advised: set[str] = set()
 
     def known_faults(self, case: Case, axis: str | None = None) -> Mapping[Candidate, Fault]:
-        names = [name for name in self._manifest.selectors if name != axis]
+        names = [name for name in self._manifest.lookup_sizes if name != axis]
         with self._lock:
             self._group(case)
             here = (

@@ -31,7 +31,7 @@ def add(x, y, mode):
 
 
 def encode(negative, size, mode, ftz):
-    """With ftz, a result is flushed if it is below the smallest normal after rounding to a full 24 bits."""
+    """Return the results. With ftz, those below the smallest normal after rounding to 24 bits are flushed."""
     away = mode == ("down" if negative else "up")
     shift = max(size.bit_length() - 24, 1 if ftz else UNIT - 149)
     kept, lost = divmod(size, 1 << shift)

@@ -9,6 +9,6 @@ def every_byte_in_every_place(rng, words):
 
 
 def widen(packed):
-    """The shifts read e4m3's NaN as the next value up, 480."""
+    """Return the widened values. The shifts read e4m3's NaN as the next value up, 480."""
     e4m3 = decode(packed, DTYPES["e4m3"])
     return np.stack([packed.view(np.int8), e4m3, np.where(np.isnan(e4m3), np.where(packed < 128, 480, -480), e4m3)])
