@@ -129,7 +129,7 @@ def test_a_row_that_is_cut_short_at_any_byte_leaves_a_workload(fake):
     assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
     for room in range(0, len(whole) - len(call_recorder.HEADER), 7):
         FILE.write_bytes(whole)
-        transpose._calls.clear()
+        transpose._use(transpose._store, ())  # which forgets the prepared calls
         with pytest.warns(RuntimeWarning, match="not recording"):
             resource.setrlimit(resource.RLIMIT_FSIZE, (len(whole) + room, limits[1]))
             try:
@@ -137,7 +137,7 @@ def test_a_row_that_is_cut_short_at_any_byte_leaves_a_workload(fake):
             finally:
                 resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         assert counts() == {1: 1}
-        transpose._calls.clear()
+        transpose._use(transpose._store, ())
         transpose(x=second)
         assert counts() == {1: 1, 2: 1}
 

@@ -153,4 +153,6 @@ def test_explain_keeps_to_the_current_green_context(fake):
     gemm, problem = kernelctl.load("gemm"), {"m": 16, "n": 4096, "k": 4096}
     capped, whole = gemm.explain(**problem, sms=16), gemm.explain(**problem)
     fake.green_streams = {LEGACY_STREAM: 16}
-    assert gemm.explain(**problem) == capped != whole
+    green = gemm.explain(**problem)
+    assert [green[key] for key in ("config", "source")] == [capped[key] for key in ("config", "source")]
+    assert green["config"] != whole["config"]

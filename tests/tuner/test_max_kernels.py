@@ -72,7 +72,9 @@ def test_a_cap_that_cannot_be_met_writes_nothing(cli):
     result = cli(*TUNE, kernel, *sizes(m="70,90", n=50), "--max-kernels", 1, status=1)
     assert "found no 1 config(s) that run every problem" in result.stderr
     assert not TABLE.exists()
-    assert "do not apply" in cli(*TUNE, kernel, "--max-kernels", 1, "--budget", "5s", status=2).stderr
+    assert (
+        "do not apply" in cli(*TUNE, kernel, *sizes(m=70, n=50), "--max-kernels", 1, "--budget", "5s", status=2).stderr
+    )
 
 
 def test_the_weights_of_one_problem_add_up():

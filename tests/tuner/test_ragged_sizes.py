@@ -81,6 +81,18 @@ def test_a_winner_that_fails_nearby_serves_only_its_own_problem_and_the_rule_is_
         assert served(kernel, m, n) is None
 
 
+def test_a_default_that_another_folder_rejects_is_rejected_in_this_one_too(monkeypatch):
+    def is_wrong(m, n, tile):
+        return tile == 32 and m < 100
+
+    kernel = small_transpose()
+    tune(kernel, is_wrong, "m=1024", "n=512")
+    monkeypatch.setenv("KERNELCTL_TABLES", str(Path("tables").rename("other")))
+    tune(kernel, is_wrong, "m=2048", "n=512")
+    monkeypatch.delenv("KERNELCTL_TABLES")
+    assert served(kernel, 3, 5) == 16
+
+
 def test_adding_the_rule_and_tuning_again_lifts_the_rejections():
     kernel = small_transpose()
     tune(kernel, lambda m, n, tile: m % tile, "m=1024", "n=512")

@@ -206,6 +206,10 @@ class GpuVerifier(Verifier):
         usual = Fallbacks(manifest, Rejections(manifest, []), tables.batch_invariant)
         needed = list(fallbacks.needed(problem, tables.gpu))
         yield from needed
+        if any(table.rejected for table in tables.others):  # this table may be read without those
+            yield from Fallbacks(manifest, Rejections(manifest, [own]), tables.batch_invariant).needed(
+                problem, tables.gpu
+            )
         if rejections and needed != list(usual.needed(problem, tables.gpu)):
             # Which of the measured configs steps in can change with each new entry.
             yield from (config for config in group.served if not self._log.has(problem, config))
