@@ -36,6 +36,10 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("public_spaces")]
 
 
+def pytest_collection_finish():
+    gc.freeze()  # so that the collection after each test does not walk all that was imported
+
+
 @pytest.fixture
 def public_spaces(request):
     return request.config.invocation_params.dir / request.config.getoption("spaces")

@@ -6,6 +6,7 @@ that asked for it, so tests of parents and children start theirs with `subproces
 """
 
 import atexit
+import gc
 import importlib
 import os
 import pickle
@@ -88,6 +89,7 @@ def _serve(listener):
     importlib.import_module("ml_dtypes")
     nvrtc = importlib.import_module("kernelctl.compiler.backends.nvrtc")
     nvrtc.include_folders()
+    gc.freeze()  # or each child's first collection would copy all of these pages
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while listener in select.select([listener, sys.stdin], [], [])[0]:
         with listener.accept()[0] as connection:
