@@ -7,8 +7,9 @@ BIN := .venv/bin
 tune: .venv/installed
 	$(BIN)/kernelctl tune quickstart --timing auto --tables out/tables
 
+# There is one process more than there are cores, since many tests wait for a deadline or for another process.
 test: .venv/installed
-	$(BIN)/pytest -q -n auto --maxprocesses 8
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $$(($$(nproc) + 1)) --maxprocesses 8 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from kernelctl.device import host_arrays
@@ -72,7 +71,7 @@ def like(tensor: Any) -> FromHost:
 
 def widened(values: Array) -> Array:
     """Return bf16 or FP8 values as float32, and any others as they are."""
-    return values.astype(np.float32) if hasattr(ml_dtypes, values.dtype.name) else values
+    return values.astype(np.float32) if _is_narrow(values.dtype.name) else values
 
 
 def no_gradients() -> AbstractContextManager[object]:
@@ -80,19 +79,27 @@ def no_gradients() -> AbstractContextManager[object]:
     return sys.modules["torch"].no_grad() if "torch" in sys.modules else nullcontext()
 
 
+def _is_narrow(dtype: str) -> bool:
+    """Return whether a type, by its name in torch or NumPy, is one of those that ml_dtypes adds."""
+    return dtype.startswith(("bfloat16", "float8_"))
+
+
 def _from_torch(name: str, tensor: Any) -> Array:
     torch, dtype = sys.modules["torch"], str(tensor.dtype).removeprefix("torch.")
     try:
         dense = tensor.detach().resolve_conj().resolve_neg().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        if not hasattr(ml_dtypes, dtype):
+        if not _is_narrow(dtype):
             return np.asarray(dense.numpy())
-        return np.asarray(dense.view(getattr(torch, f"int{8 * dense.element_size()}")).numpy()).view(dtype)
+        import ml_dtypes  # slow to import, and most processes never need it
+
+        bits = dense.view(getattr(torch, f"int{8 * dense.element_size()}"))
+        return np.asarray(bits.numpy()).view(getattr(ml_dtypes, dtype))
     except (RuntimeError, TypeError) as error:
         raise InputError(f"{name} cannot be copied to the host: {str(error).splitlines()[0]}") from None
 
 
 def _to_torch(values: Array) -> Any:
     torch, copy = sys.modules["torch"], np.array(values, order="C")
-    if not hasattr(ml_dtypes, values.dtype.name):
+    if not _is_narrow(values.dtype.name):
         return torch.from_numpy(copy)
     return torch.from_numpy(copy.view(f"i{values.itemsize}")).view(getattr(torch, values.dtype.name))

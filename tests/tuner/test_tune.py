@@ -108,7 +108,7 @@ def test_a_time_of_zero_is_rejected(cli):
 
 
 def test_a_problem_too_large_for_the_card_is_skipped(any_cli):
-    rows = any_cli(*TUNE, small_transpose(), *sizes(m="70,900000", n=40000), "--fast").json["rows"]
+    rows = any_cli(*TUNE, small_transpose(), *sizes(m=70, n="50,500000000"), "--fast").json["rows"]
     assert [row["status"] for row in rows] == ["measured", "skipped"]
     assert "too large" in rows[1]["reason"]
 
