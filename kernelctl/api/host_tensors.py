@@ -93,7 +93,7 @@ def _from_torch(name: str, tensor: Any) -> Array:
         import ml_dtypes  # slow to import, and most processes never need it
 
         bits = dense.view(getattr(torch, f"int{8 * dense.element_size()}"))
-        return np.asarray(bits.numpy()).view(getattr(ml_dtypes, dtype))
+        return np.asarray(bits.numpy().view(getattr(ml_dtypes, dtype)))
     except (RuntimeError, TypeError) as error:
         raise InputError(f"{name} cannot be copied to the host: {str(error).splitlines()[0]}") from None
 
