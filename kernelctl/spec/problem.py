@@ -105,7 +105,7 @@ class Case:
             with suppress(Undefined, TypeError):  # in a message, a size may be the text of a range
                 if key.default and key.default(scope) == scope[name]:
                     del shown[name]
-        return f"{self.manifest.name} {describe(shown)}"
+        return f"{self.manifest.name} {describe(shown)}".rstrip()
 
 
 def broken_rule(rules: tuple[Rule, ...], scope: Scope) -> str | None:

@@ -6,6 +6,7 @@
 #define KERNELCTL_IMPLEMENTATION
 #include <chrono>
 #include <cstdio>
+#include <string_view>
 
 #include "kernelctl.h"
 
@@ -32,7 +33,10 @@ int main() {
     namespace detail = kernelctl::detail;
     constexpr auto unset = kernelctl::unset;
     detail::Plan plan;
-    constexpr int BF16 = 3, NT = 21;  // the header's numbers for those words
+    const auto id_of = [](std::string_view word) {
+        return std::find(std::begin(detail::strings), std::end(detail::strings), word) - std::begin(detail::strings);
+    };
+    const detail::Int BF16 = id_of("bf16"), NT = id_of("nt");
     const std::array<detail::Int, 18> values{1, M, N, K, BF16, NT, 256, unset, unset, unset, 256, unset, unset, unset, 256, unset, unset, unset};
     check(detail::make_plan(detail::k_gemm::kernel, {values.begin(), values.end()}, 0, stream, true, plan).ok());
     const detail::PlannedLaunch& step = plan.launches[0];

@@ -149,6 +149,16 @@ def test_layers_from_each_formats_own_packer(name):
     assert hashlib.sha256(matrix.tobytes()).hexdigest() == PACKED_BY_OTHERS[name]["sha256"]
 
 
+def test_weights_pack_to_the_bytes_that_commit_06351b3_gave():
+    shutil.copy(TESTS / "packers" / "layers.safetensors", ".")
+    for name, digest in json.loads((TESTS / "builtin/released/packed_digests.json").read_text()).items():
+        Path("config.json").write_text(json.dumps({"quantization_config": PACKED_BY_OTHERS[name]["config"]}))
+        weight = read_quantized(".", name)
+        data = b"".join(each.tobytes() for each in (weight.data, weight.order, weight.bias) if each is not None)
+        data += json.dumps(dict(weight.problem), sort_keys=True).encode()
+        assert hashlib.sha256(data).hexdigest()[:32] == digest, name
+
+
 def test_both_gptq_versions_give_the_same_bytes():
     packed = [read(*gptq(np.random.default_rng(1), version=version)[:2]).data for version in ("gptq", "gptq_v2")]
     assert np.array_equal(*packed)
