@@ -348,10 +348,10 @@ def test_the_cuda_reference_matches_numpy_and_passes_the_kernel_between_guard_ba
     step = random_step(random.Random(seed), seed)
     check_cuda_reference(step, step.tensors())
     case = case_of(step)
-    session, plan = GpuWorker(), make_plan(case, next(legal_configs(step)))
-    session.load(case)
+    gpu_worker, plan = GpuWorker(), make_plan(case, next(legal_configs(step)))
+    gpu_worker.load(case)
     with CompilerPool(1) as pool:
-        assert session.check(CompiledConfig(plan, pool.cubins(plan))) is None
+        assert gpu_worker.check(CompiledConfig(plan, pool.cubins(plan))) is None
 
 
 def test_the_tuner_rejects_a_kernel_that_drops_one_page_of_512():
@@ -364,19 +364,19 @@ def test_the_tuner_rejects_a_kernel_that_drops_one_page_of_512():
     manifest, problem = load_manifest(folder), {"batch": 1, "length": 32768, "heads": 32, "kv_heads": 8}
     chosen = entry(manifest, problem, "cp_async", STAGES=2)
     case = Case.nominal(manifest, chosen.problem, context_for().card.gpu)
-    session, plan = GpuWorker(), make_plan(case, chosen.candidate)
-    session.load(case)
+    gpu_worker, plan = GpuWorker(), make_plan(case, chosen.candidate)
+    gpu_worker.load(case)
     with CompilerPool(1) as pool:
-        assert session.check(CompiledConfig(plan, pool.cubins(plan))).cause == "wrong_value"
+        assert gpu_worker.check(CompiledConfig(plan, pool.cubins(plan))).cause == "wrong_value"
 
 
 def test_every_byte_is_widened_exactly():
-    manifest, session = load_manifest(TESTS / "kernels" / "widen"), GpuWorker()
+    manifest, gpu_worker = load_manifest(TESTS / "kernels" / "widen"), GpuWorker()
     case = Case.nominal(manifest, {"words": 256}, context_for().card.gpu)
     plan = make_plan(case, entry(manifest, case.problem).candidate)
-    session.load(case)
+    gpu_worker.load(case)
     with CompilerPool(1) as pool:
-        assert session.check(CompiledConfig(plan, pool.cubins(plan))) is None
+        assert gpu_worker.check(CompiledConfig(plan, pool.cubins(plan))) is None
 
 
 CPP_CALLER = """

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from support import H100, entry
 from support.attention import ATTENTION
-from support.gpu_checks import case_here, session
+from support.gpu_checks import case_here, gpu_worker
 
 from kernelctl.compiler.request import RequestBuilder
 from kernelctl.errors import InputError
@@ -59,11 +59,11 @@ def test_what_the_peers_are_not_compared_on_is_refused(option, peer):
 @pytest.mark.parametrize(("kv", "layout"), [("bf16", "nhd"), ("fp8", "nhd"), ("bf16", "hnd")])
 def test_xqa_passes_its_check_and_would_not_without_a_scale(kv, layout):
     pytest.importorskip("flashinfer")
-    session().load(case_here(ATTENTION, PROBLEM | {"kv": kv, "layout": layout}, "tma"))
-    number = session().enter(ATTENTION.peers["xqa"], FINAL)
+    gpu_worker().load(case_here(ATTENTION, PROBLEM | {"kv": kv, "layout": layout}, "tma"))
+    number = gpu_worker().enter(ATTENTION.peers["xqa"], FINAL)
     assert not isinstance(number, Fault), number
-    assert isinstance(session().take_turn(number, FINAL), Timing)
-    assert session().recheck(number) is None
+    assert isinstance(gpu_worker().take_turn(number, FINAL), Timing)
+    assert gpu_worker().recheck(number) is None
     for scale in ("k_scale", "v_scale"):
         Path(f"{scale}.py").write_text(FORGETFUL.format(scale))
-        assert session().enter(Hook(Path(f"{scale}.py").absolute(), "peer"), FINAL).cause == "wrong_value"
+        assert gpu_worker().enter(Hook(Path(f"{scale}.py").absolute(), "peer"), FINAL).cause == "wrong_value"

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from support import H100, entry
 from support.disassembly import build
-from support.gpu_checks import case_here, session
+from support.gpu_checks import case_here, gpu_worker
 
 from kernelctl.measure.results import Fault
 from kernelctl.measure.worker.timer import FINAL
@@ -60,10 +60,10 @@ def test_a_peer_may_round_its_sums_and_do_nothing_else_wrong(dtype):
         "no_residual": "silu(acc) * gate",
         "four_bit_sums": "silu((acc / 8).to(torch.float8_e4m3fn).float() * 8) * gate + residual",
     }
-    session().load(case_here(for_text(GEMM, "silu_mul_add"), PROBLEM | {"dtype": dtype}, "mma"))
+    gpu_worker().load(case_here(for_text(GEMM, "silu_mul_add"), PROBLEM | {"dtype": dtype}, "mma"))
     causes = {}
     for name, expression in expressions.items():
         Path(f"{name}.py").write_text(PEER.format(expression))
-        result = session().enter(Hook(Path(f"{name}.py").absolute(), "peer"), FINAL)
+        result = gpu_worker().enter(Hook(Path(f"{name}.py").absolute(), "peer"), FINAL)
         causes[name] = result.cause if isinstance(result, Fault) else None
     assert causes == dict.fromkeys(expressions, "wrong_value") | {"right": None}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import H100, entry, rounded, to_device, to_host, write_table
 from support.epilogues import EVERY_FORM, NO_D, NUMPY
-from support.gpu_checks import case_here, check_random_configs, session, verdict_on
+from support.gpu_checks import case_here, check_random_configs, gpu_worker, verdict_on
 from support.quantized import GEMM_QUANT, operands, random_layer, random_packing
 
 from kernelctl import InputError, ops
@@ -100,9 +100,9 @@ def test_it_runs_once_after_the_partial_sums_meet(variant, config):
     manifest, problem = for_text(GEMM_QUANT, "bias_gelu"), PROBLEM | {"biased": 1}
     case = case_here(manifest, problem, variant)
     plan = make_plan(case, entry(manifest, problem, variant, SPLIT_K=4, **config).candidate)
-    session().load(case)
+    gpu_worker().load(case)
     with CompilerPool(1) as pool:
-        assert session().check(CompiledConfig(plan, pool.cubins(plan))) is None
+        assert gpu_worker().check(CompiledConfig(plan, pool.cubins(plan))) is None
 
 
 @pytest.mark.gpu

@@ -153,7 +153,7 @@ def test_from_a_checkpoint_to_a_torch_graph(make):
 @pytest.mark.parametrize("variant", GEMM_QUANT.variants)
 def test_random_configs_on_random_packings(variant, dtype):
     """The configs go through the tuner's own check. A cap on SMs gives each block several tiles."""
-    rng, gpu, session = random.Random(variant + dtype), context_for().card.gpu, GpuWorker()
+    rng, gpu, gpu_worker = random.Random(variant + dtype), context_for().card.gpu, GpuWorker()
     if gpu.target not in GEMM_QUANT.variants[variant].targets:
         pytest.skip(f"not for {gpu.target}")
     trials = []
@@ -171,21 +171,21 @@ def test_random_configs_on_random_packings(variant, dtype):
         for plan in (plan for _, plans in trials for plan in plans.values()):
             pool.start(plan)
         for case, plans in trials:
-            session.load(case)
-            faults = {str(c): session.check(CompiledConfig(plan, pool.cubins(plan))) for c, plan in plans.items()}
+            gpu_worker.load(case)
+            faults = {str(c): gpu_worker.check(CompiledConfig(plan, pool.cubins(plan))) for c, plan in plans.items()}
             assert plans
             assert faults == dict.fromkeys(faults), str(case)
 
 
 @pytest.mark.gpu
 def test_dequantize_passes_the_tuners_check():
-    rng, gpu, session = random.Random(4), context_for().card.gpu, GpuWorker()
+    rng, gpu, gpu_worker = random.Random(4), context_for().card.gpu, GpuWorker()
     with CompilerPool(1) as pool:
         for dtype in ("bf16", "f16") * 4:
             case = case_of(DEQUANTIZE, gpu, dtype=dtype, **random_packing(rng))
             plan = make_plan(case, defaults(DEQUANTIZE, gpu.target)[0])
-            session.load(case)
-            assert session.check(CompiledConfig(plan, pool.cubins(plan))) is None
+            gpu_worker.load(case)
+            assert gpu_worker.check(CompiledConfig(plan, pool.cubins(plan))) is None
 
 
 @pytest.mark.gpu

@@ -34,7 +34,7 @@ WITH_COMMANDS = [page for page in PAGES if page.name != "tutorial.md" and any(co
 
 @pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda page: page.name)
 def test_the_commands_work(page):
-    """A `console` block is a session on a GPU, or one with the reader's own files."""
+    """A `console` block needs a GPU, or the reader's own files."""
     for folder in ("docs/examples", "docs/results", "tests/kernels", "tests/models"):
         shutil.copytree(ROOT / folder, folder)
     # What `tune` would have left, kept small.

@@ -63,9 +63,11 @@ def test_a_tune_times_over_the_draws_of_inputs_and_a_benchmark_over_the_first(fa
     manifest = load_manifest(folder / "kernel.yaml")
     case = Case.nominal(manifest, {"m": 8, "n": 8}, H100)
     plan = make_plan(case, entry(manifest, case.problem).candidate)
-    session = GpuWorker(is_benchmark)
-    session.load(case)
-    assert session.enter(CompiledConfig(plan, [RequestBuilder().build(step.unit) for step in plan.steps]), FINAL) == 0
+    gpu_worker = GpuWorker(is_benchmark)
+    gpu_worker.load(case)
+    assert (
+        gpu_worker.enter(CompiledConfig(plan, [RequestBuilder().build(step.unit) for step in plan.steps]), FINAL) == 0
+    )
     addresses = [int.from_bytes(each.args[1], "little") for each in fake.launches if "transpose" in each.name]
     assert {memory.download(address, 1, "<f4")[0] for address in addresses} == set(draws)
 

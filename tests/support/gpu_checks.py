@@ -17,7 +17,7 @@ from kernelctl.spec.problem import Case
 from kernelctl.spec.space import legal_for_some_size
 from support import entry, to_device
 
-session = cache(GpuWorker)
+gpu_worker = cache(GpuWorker)
 
 
 def ragged_sizes(rng, n_step, k_step):
@@ -36,9 +36,9 @@ def verdict_on(manifest, problem, variant):
     """Return the fault of a variant's default config, if it has one."""
     case = case_here(manifest, problem, variant)
     plan = make_plan(case, entry(manifest, problem, variant).candidate)
-    session().load(case)
+    gpu_worker().load(case)
     with CompilerPool(1) as pool:
-        return session().check(CompiledConfig(plan, pool.cubins(plan)))
+        return gpu_worker().check(CompiledConfig(plan, pool.cubins(plan)))
 
 
 def check_random_configs(manifest, variant, problems, rng, each=5):
@@ -58,8 +58,8 @@ def check_random_configs(manifest, variant, problems, rng, each=5):
         for plan in (plan for _, plans in trials for plan in plans.values()):
             pool.start(plan)
         for case, plans in trials:
-            session().load(case)
-            faults = {str(c): session().check(CompiledConfig(plan, pool.cubins(plan))) for c, plan in plans.items()}
+            gpu_worker().load(case)
+            faults = {str(c): gpu_worker().check(CompiledConfig(plan, pool.cubins(plan))) for c, plan in plans.items()}
             assert faults == dict.fromkeys(faults), str(case)
 
 
@@ -69,8 +69,8 @@ def check_config(manifest, config, problems, caps):
         for problem, sms in itertools.product(problems, caps):
             case = case_here(manifest, problem, sms=sms)
             plan = make_plan(case, entry(manifest, problem, **config).candidate)
-            session().load(case)
-            assert session().check(CompiledConfig(plan, pool.cubins(plan))) is None, f"{case} on {sms} SMs"
+            gpu_worker().load(case)
+            assert gpu_worker().check(CompiledConfig(plan, pool.cubins(plan))) is None, f"{case} on {sms} SMs"
 
 
 def reference_on_device(manifest, problem, inputs):
