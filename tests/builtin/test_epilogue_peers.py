@@ -42,7 +42,7 @@ def test_only_the_peer_that_rounds_has_a_reference_of_its_own():
 
 def test_the_planted_peer_takes_the_kernels_tensors(monkeypatch):
     torch = pytest.importorskip("torch")
-    monkeypatch.setattr("kernelctl.kernels.gemm.peers.on_stream", lambda _, run, *tensors: run(*tensors))
+    monkeypatch.setattr("kernelctl.kernels.torch_peers.on_stream", lambda _, run, *tensors: run(*tensors))
     case = Case.nominal(for_text(GEMM, "silu_mul_add"), entry(GEMM, {"m": 2, "n": 3, "k": 4}).problem, H100)
     exec(PEER.format("acc * gate + residual"), module := {})
     result = module["peer"](**{name: torch.ones(layout.shape) for name, layout in case.layouts.items()}, stream=0)
