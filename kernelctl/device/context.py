@@ -113,11 +113,6 @@ class Context:
         )
 
 
-class _ThreadState(threading.local):
-    had_context = False
-
-
-_thread = _ThreadState()
 _contexts: dict[int, Context] = {}
 _lock = threading.RLock()
 
@@ -137,20 +132,12 @@ def current_id() -> int | None:
     """Return the id of the calling thread's context, if it has one. Unlike a handle, an id is never used again."""
     cu = api()
     try:
-        # Asking for the id of no context is an error, which compute-sanitizer reports. A thread that had one at its
-        # last call almost always has one still, and is spared a driver call.
-        if not _thread.had_context:
-            status, handle = cu.cuCtxGetCurrent()
-            if status or not int(handle):
-                return None
-            _thread.had_context = True
-        status, identity = cu.cuCtxGetId(None)
+        status, handle = cu.cuCtxGetCurrent()
     except RuntimeError:  # there is no driver
         return None
-    if status:
-        _thread.had_context = False
-        return None
-    return identity  # type: ignore[no-any-return]
+    # Asking for the id of no context would be an error, which compute-sanitizer reports.
+    identity: int | None = None if status or not int(handle) else cu.cuCtxGetId(handle)[1]
+    return identity
 
 
 def context_for(ordinal: int | None = None) -> Context:
