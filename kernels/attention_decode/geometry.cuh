@@ -22,7 +22,7 @@ constexpr int BARRIER_OFFSET = STATISTICS_OFFSET + WARPS * 64;
 constexpr int PARTS_OFFSET = BARRIER_OFFSET + WARPS * 64;
 
 KC_STATIC_ASSERT(WARPS % HEADS == 0 && WAYS > 1 && TILE % 16 == 0 && ROWS % 8 == 0 && STAGES <= 8,
-                 "the block cannot be shared_request so");
+                 "the block cannot be divided so");
 
 KC_DEVICE u32 stage_address(int warp, int stage) { return shared_base() + (warp * STAGES + stage) * STAGE_BYTES; }
 
