@@ -11,6 +11,7 @@ import pytest
 from support import ROOT, TESTS
 from support.cli import BACKENDS, FORK_SERVER, Cli
 from support.fork_server import forking_subprocess, start_server
+from support.torch_on_fake import cpu_tensors_as_gpu
 
 from kernelctl import worker
 from kernelctl.device.driver import api
@@ -113,3 +114,14 @@ def fake(monkeypatch, tmp_path):
 def any_driver(request):
     if request.param == "fake":
         request.getfixturevalue("fake").runs_graphs = True
+
+
+@pytest.fixture(params=BACKENDS)
+def device(request, monkeypatch):
+    """Return the torch device to put tensors on: a GPU, or the CPU with the fake driver."""
+    pytest.importorskip("torch").compiler.reset()
+    if request.param == "gpu":
+        return "cuda"
+    request.getfixturevalue("fake")
+    cpu_tensors_as_gpu(monkeypatch)
+    return "cpu"

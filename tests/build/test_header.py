@@ -188,7 +188,7 @@ def test_cpp_and_python_choose_and_launch_alike(cli, fake, monkeypatch):
     kernels = {name: kernelctl.load(name, bundle="bundle") for name in ("gemm", "row_sums")}
     lines, expected = [], []
     warnings.simplefilter("ignore", RuntimeWarning)
-    for card, count in enumerate((1800, 750, 450)):
+    for card, count in enumerate((6000, 2500, 1500)):
         vars(fake.settings).update(CARDS[card])
         fake.primaries[0] += 10**6
         fake.stack[:] = [fake.primaries[0]]  # each card has a context of its own, as in the C++ fake
