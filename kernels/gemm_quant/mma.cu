@@ -3,9 +3,8 @@
 #include "output.cuh"
 #include "pdl.cuh"
 #include "scheduler.cuh"
-#include "shared.cuh"
 #include "sm80/cp_async.cuh"
-#include "sm80/mma.cuh"
+#include "sm80/quantized_step.cuh"
 #include "workspace_reduce.cuh"
 
 using namespace kc;
@@ -49,29 +48,6 @@ struct Loader {
     }
 };
 
-template <class PackedFragment>
-static KC_DEVICE void multiply(float (&acc)[SLABS * FRAGMENTS][4], u32 stage, u32 block_bytes, const Packing& packing, int warp) {
-    const u32 panels = stage + X_BYTES + warp / 4 * SLABS * block_bytes;
-    PackedFragment packed[SLABS];
-#pragma unroll
-    for (int slab = 0; slab < SLABS; ++slab) packed[slab].load(panels + slab * block_bytes, warp % 4, packing);
-#pragma unroll
-    for (int step = 0; step < BLOCK_STEPS; step += 2) {
-        u32 a[SLABS][2][4];
-#pragma unroll
-        for (int slab = 0; slab < SLABS; ++slab) packed[slab].decode(a[slab][0], step), packed[slab].decode(a[slab][1], step + 1);
-        const u32 x = stage + step / 4 * BOX_BYTES + swizzle<128>(lane_id() % 8 * 128 + step % 4 * 32 + lane_id() / 8 * 16);
-#pragma unroll
-        for (int j = 0; j < FRAGMENTS; ++j) {
-            u32 b[4];  // 8 rows of X, for both steps
-            load_matrices(b, x + j * 8 * 128);
-#pragma unroll
-            for (int i = 0; i < 2 * SLABS; ++i)
-                mma<Element>(acc[i % SLABS * FRAGMENTS + j], a[i % SLABS][i / SLABS], b[i / SLABS * 2], b[i / SLABS * 2 + 1]);
-        }
-    }
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS)
 gemm_quant_mma(const Element* x, i64 x_stride, int k, const u8* weight, Packing packing, Output<Element> output, u32 stage_bytes,
                float4* parts, u32* arrivals KC_AND_EPILOGUE) {
@@ -101,7 +77,7 @@ gemm_quant_mma(const Element* x, i64 x_stride, int k, const u8* weight, Packing 
         loader.load_next(writing, packing);
         const int bits = packing.segment(block, blocks.end).bits;
         with_fragment_type<Element>(bits, packing, [&](auto strip) {
-            multiply<typename decltype(strip)::type>(acc, reading, packing.block_bytes(bits), packing, warp);
+            multiply_packed_block<Element, typename decltype(strip)::type, SLABS>(acc, reading, packing.block_bytes(bits), packing, warp);
         });
         writing = reading;
         reading = reading == last ? shared_base() : reading + stage_bytes;

@@ -6,7 +6,7 @@
 #include "sm90/bulk.cuh"
 #include "sm90/partial_sums.cuh"
 #include "sm90/pipeline.cuh"
-#include "sm90/wgmma.cuh"
+#include "sm90/quantized_loop.cuh"
 
 using namespace kc;
 using Element = dtype;
@@ -30,22 +30,9 @@ constexpr int BOX_K = 64, BOX_BYTES = TILE_M * 128, X_BYTES = 2 * BOX_BYTES;
 using Sums = PartialSums<TEAMS, SLABS, COUNT>;
 
 // The depth depends on the weights' width, so it is a run-time value.
-struct Stages {
-    u32 depth, bytes;
-};
-
-struct Ring : Pipeline<MAX_STAGES> {
-    Stages stages;
-    u32 first;
-
+struct Ring : SizedPipeline<MAX_STAGES> {
     KC_DEVICE Ring(int team, Stages stages)
-        : Pipeline{shared_base() + team * BYTES}, stages(stages), first(BARRIER_BYTES + team * stages.depth * stages.bytes) {}
-
-    KC_DEVICE u32 offset() const { return first + stage * stages.bytes; }
-
-    KC_DEVICE void advance() {
-        if (++stage == stages.depth) stage = 0, parity ^= 1;
-    }
+        : SizedPipeline{{shared_base() + team * BYTES}, stages, BARRIER_BYTES + team * stages.depth * stages.bytes} {}
 };
 
 KC_STATIC_ASSERT(TEAMS * Ring::BYTES + TEAM_WARPS * Mbarrier::BYTES <= BARRIER_BYTES, "the barriers do not fit");
@@ -100,54 +87,6 @@ static KC_DEVICE void produce(const Work& work, Ring ring, const TensorMap& x_ma
     allow_next_kernel();
 }
 
-// Adds `count` blocks of one width. Each batch is decoded while the one before is multiplied. Nothing is in flight when
-// the loop goes round: ptxas would keep those operands' registers, for every width, through the whole kernel.
-template <class PackedFragment>
-static KC_DEVICE void multiply(float (&acc)[SLABS][COUNT], Ring& ring, int count, u32 block_bytes, const Packing& packing, int warp) {
-    const u32 panels = shared_base() + X_BYTES + warp / 4 * SLABS * block_bytes;
-    PackedFragment packed[SLABS];
-    u32 fragments[2][BATCH * SLABS][4];
-    const auto decode = [&](int first) {
-#pragma unroll
-        for (int i = 0; i < BATCH * SLABS; ++i) {
-            u32 (&a)[4] = fragments[first / BATCH % 2][i];
-            packed[i % SLABS].decode(a, first + i / SLABS);
-            asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]));  // keeps it before the fence
-        }
-    };
-    const auto begin_block = [&] {
-        ring.wait();
-#pragma unroll
-        for (int slab = 0; slab < SLABS; ++slab) packed[slab].load(panels + ring.offset() + slab * block_bytes, warp % 4, packing);
-        decode(0);
-    };
-
-    begin_block();
-#pragma unroll 1
-    do {
-        const Descriptor x(shared_base() + ring.offset());
-#pragma unroll
-        for (int first = 0; first < BLOCK_STEPS; first += BATCH) {
-            if (first > 0) decode(first);
-            wgmma_fence();
-#pragma unroll
-            for (int i = 0; i < BATCH * SLABS; ++i) {
-                const int step = first + i / SLABS;
-                wgmma<Element>(acc[i % SLABS], fragments[first / BATCH % 2][i], x.at(step / 4 * BOX_BYTES + step % 4 * WGMMA_K_BYTES), true);
-            }
-            wgmma_commit();
-            if (first > 0) wgmma_wait<1>();
-        }
-        const u32 used = ring.stage;
-        ring.advance();
-        if (--count > 0) begin_block();
-        wgmma_wait<0>();
-        ring.release(used);
-    } while (count > 0);
-#pragma unroll
-    for (int slab = 0; slab < SLABS; ++slab) fence_registers(acc[slab]);
-}
-
 template <class Epilogue>
 static KC_DEVICE void consume(const Work& work, Ring ring, const Packing& packing, const Sums& sums, const Output<Element>& output,
                               const Epilogue& epilogue, int team, int warp) {
@@ -162,7 +101,8 @@ static KC_DEVICE void consume(const Work& work, Ring ring, const Packing& packin
         for (int block = work.blocks.begin; block < work.blocks.end;) {
             const WidthSegment segment = packing.segment(block, work.blocks.end);
             with_fragment_type<Element>(segment.bits, packing, [&](auto strip) {
-                multiply<typename decltype(strip)::type>(acc, ring, segment.end - block, packing.block_bytes(segment.bits), packing, warp);
+                multiply_packed<Element, typename decltype(strip)::type, BATCH, COUNT>(acc, ring, segment.end - block,
+                                                                                       packing.block_bytes(segment.bits), packing, warp);
             });
             block = segment.end;
         }

@@ -59,6 +59,23 @@ struct Pipeline {
     KC_DEVICE Mbarrier empty(u32 i) const { return {barriers + (DEPTH + i) * Mbarrier::BYTES}; }
 };
 
+struct Stages {
+    u32 depth, bytes;
+};
+
+// A Pipeline whose stages' number and size are known only at run time.
+template <int MOST>
+struct SizedPipeline : Pipeline<MOST> {
+    Stages stages;
+    u32 first;  // the offset of the first stage in shared memory
+
+    KC_DEVICE u32 offset() const { return first + this->stage * stages.bytes; }
+
+    KC_DEVICE void advance() {
+        if (++this->stage == stages.depth) this->stage = 0, this->parity ^= 1;
+    }
+};
+
 // One operand's tile of ROWS rows of 128 bytes, which SHARERS blocks of the cluster all need. Each of them loads an
 // equal slice and multicasts it. The tensor map's box is one slice.
 template <int ROWS, int SHARERS>

@@ -57,6 +57,12 @@ KC_DEVICE void wgmma(float (&acc)[COUNT], const A& a, u64 b, bool add) {
     WgmmaShape<2 * COUNT>::template run<WgmmaOp<T>>(acc, a, b, add);
 }
 
+// Returns the accumulators of a narrower wgmma, which computes only the first 2 * USED columns.
+template <int USED, int COUNT>
+KC_DEVICE auto& first_registers(float (&acc)[COUNT]) {
+    return reinterpret_cast<float (&)[USED]>(acc);
+}
+
 // Call this before the first wgmma, and after any other access to its registers.
 KC_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
