@@ -6,6 +6,7 @@ from kernelctl.kernels.gemm_fp8.op import gemm_fp8
 from kernelctl.kernels.gemm_grouped.op import gemm_grouped_contiguous, gemm_grouped_masked, gemm_grouped_offsets
 from kernelctl.kernels.gemm_quant.op import dequantize, gemm_quant
 from kernelctl.kernels.gemm_quant.weight import QuantizedWeight, read_quantized
+from kernelctl.kernels.moe_route.op import moe_route
 from kernelctl.kernels.quantize_fp8.op import quantize_fp8
 from kernelctl.ops.preloading import preload
 
@@ -19,6 +20,7 @@ __all__ = [
     "gemm_grouped_masked",
     "gemm_grouped_offsets",
     "gemm_quant",
+    "moe_route",
     "preload",
     "quantize_fp8",
     "read_quantized",

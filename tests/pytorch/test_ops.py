@@ -151,6 +151,11 @@ def quantized(x, weight, bias, out):
     return ops.gemm_quant(x, weight), ops.dequantize(weight, out=x.new_empty(weight.shape))
 
 
+def routing(logits, bias, weights):
+    grouped = {"scoring": "sigmoid", "bias": bias, "groups": 4, "top_groups": 2, "renormalize": False, "scale": 2.5}
+    return ops.moe_route(logits, 3), ops.moe_route(logits, 2, out=(None, weights[:, :2]), **grouped)
+
+
 def attention(q, caches, lengths, table, sinks, lse):
     options = {"window": 20, "sinks": sinks, "soft_cap": 30.0, "k_scale": 0.5, "typical_length": 16}
     plain = ops.attention_decode(q, caches[0], caches[1], lengths, table, return_lse=True, **options)
@@ -176,6 +181,7 @@ CASES = {
     grouped: lambda x: (x.normal(x.m, 64), x.normal(2, 32, 64), x.i32([1] * x.m), x.i32([1, 3, 4]), x.normal(x.m, 32)),
     grouped_masked: lambda x: (x.scaled(2, x.m, 128), x.scaled(2, 32, 128, block_rows=128), x.i32([x.m, x.m])),
     quantized: lambda x: (x.normal(x.m, 256), x.weight(), x.normal(64), x.normal(x.m, 64)),
+    routing: lambda x: (x.normal(x.m, 24), x.f32(24), x.f32(x.m, 3)),
     attention: lambda x: (*x.step(), x.f32(4), x.f32(x.m, 4)),
     attention_that_appends: lambda x: (*x.step(), x.normal(2, x.m, 1, 64), x.f32(32, 64)),
 }

@@ -1,0 +1,1 @@
+"""This package chooses each token's experts from a router's logits."""
