@@ -1,5 +1,5 @@
 // Decodes packed weights to a 16-bit matrix of shape [N, K]. Four warps take one block of one panel.
-#include "quantized.cuh"
+#include "weight_format.cuh"
 
 using namespace kc;
 using Element = dtype;
@@ -19,12 +19,17 @@ dequantize(const u8* weight, const u32* order, Packing packing, Element* matrix,
     __syncthreads();
 
     u32 fragments[BLOCK_STEPS][4];
-    with_fragment_type<Element>(bits, packing, [&](auto type) {
+    with_weight_fragment<Element>(bits, packing, [&](auto type) {
         typename decltype(type)::type packed;
         packed.load(__cvta_generic_to_shared(staged), strip, packing);
 #pragma unroll
         for (int step = 0; step < BLOCK_STEPS; ++step) packed.decode(fragments[step], step);
     });
+#if defined(weight_format_mxfp4) && defined(dtype_bf16)
+    const u32 factor = pack<Element>(Mxfp4Fragment<Element>::SUM_SCALE, Mxfp4Fragment<Element>::SUM_SCALE);
+#pragma unroll
+    for (int i = 0; i < 4 * BLOCK_STEPS; ++i) fragments[i / 4][i % 4] = Pairs<Element>::multiply(fragments[i / 4][i % 4], factor);
+#endif
 #pragma unroll
     for (int i = 0; i < 4 * BLOCK_STEPS; ++i) {
         if (column + i % 2 >= n) continue;

@@ -7,6 +7,7 @@ problem:
   k: int
   dtype: [bf16, f16]
   packing_version: [1]
+  weight_format: [integer, mxfp4]
   rows: {type: int, default: "round_up(k, 128)", selects: false}
   rows8: {type: int, default: 0, selects: false}
   rows6: {type: int, default: 0, selects: false}
@@ -14,7 +15,7 @@ problem:
   rows3: {type: int, default: 0, selects: false}
   rows2: {type: int, default: 0, selects: false}
   rows4: {type: int, default: rows - rows8 - rows6 - rows5 - rows3 - rows2, selects: false}
-  group: {type: int, default: 128, selects: false}
+  group: {type: int, default: 64 if weight_format == 'mxfp4' else 128, selects: false}
   zeros: {type: int, default: 0, selects: false}
   permuted: {type: int, default: 0, selects: false}
 tensors:
@@ -25,6 +26,7 @@ require:
   - n <= 2**30 and 0 < k <= rows <= 2**20: N is limited to 2^30, and K to 2^20
   - whole_blocks
   - widths_add_up
+  - mxfp4_layout
   - group in (32, 64, 128) and (zeros | permuted) in (0, 1)
 work:
   bytes: 2 * n * k + n * column_bits // 8

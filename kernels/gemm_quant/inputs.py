@@ -24,6 +24,7 @@ def random_weight(
     group: int,
     zeros: int,
     permuted: int,
+    weight_format: str = "integer",
 ) -> dict[str, Array]:
     """Return a packed weight, and its row order if it is permuted.
 
@@ -33,6 +34,10 @@ def random_weight(
     shape = (cdiv(n, PANEL_COLUMNS), layout.panel_bytes // 8)
     weight = rng.integers(1 << 64, size=shape, dtype=np.uint64).view(np.uint8)
     for bits, _, scales, points in layout.blocks(weight):
+        if weight_format == "mxfp4":
+            exponents = scales.view(np.uint8)
+            exponents[...] = 123 + exponents % 3
+            continue
         scales[...] = encode(rng.uniform(0.5, 2, scales.shape) / (1 << bits), DTYPES[dtype]).view("<u2")
         points &= (1 << bits) - 1
     if not permuted:

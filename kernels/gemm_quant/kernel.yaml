@@ -8,6 +8,7 @@ problem:
   k: int
   dtype: {type: [bf16, f16], borrows: true}
   packing_version: [1]
+  weight_format: {type: [integer, mxfp4], borrows: true}
   # The rest describe the packed weight. Every cubin and every table entry serves all their values.
   rows: {type: int, default: "round_up(k, 128)", selects: false}
   rows8: {type: int, default: 0, selects: false}
@@ -16,7 +17,7 @@ problem:
   rows3: {type: int, default: 0, selects: false}
   rows2: {type: int, default: 0, selects: false}
   rows4: {type: int, default: rows - rows8 - rows6 - rows5 - rows3 - rows2, selects: false}
-  group: {type: int, default: 128, selects: false}
+  group: {type: int, default: 64 if weight_format == 'mxfp4' else 128, selects: false}
   zeros: {type: int, default: 0, selects: false}
   permuted: {type: int, default: 0, selects: false}
   biased: {type: int, default: 0, selects: false}
@@ -32,6 +33,7 @@ require:
   - max(m, n) <= 2**30 and 0 < k <= rows <= 2**20: M and N are limited to 2^30, and K to 2^20
   - whole_blocks
   - widths_add_up
+  - mxfp4_layout
   - permuted or rows == round_up(k, 128): only a permuted weight has more rows
   - group in (32, 64, 128) and (zeros | permuted | biased) in (0, 1)
 work:

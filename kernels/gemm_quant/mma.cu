@@ -5,6 +5,7 @@
 #include "scheduler.cuh"
 #include "sm80/cp_async.cuh"
 #include "sm80/quantized_step.cuh"
+#include "weight_format.cuh"
 #include "workspace_reduce.cuh"
 
 using namespace kc;
@@ -76,7 +77,7 @@ gemm_quant_mma(const Element* x, i64 x_stride, int k, const u8* weight, Packing 
         __syncthreads();
         loader.load_next(writing, packing);
         const int bits = packing.segment(block, blocks.end).bits;
-        with_fragment_type<Element>(bits, packing, [&](auto strip) {
+        with_weight_fragment<Element>(bits, packing, [&](auto strip) {
             multiply_packed_block<Element, typename decltype(strip)::type, SLABS>(acc, reading, packing.block_bytes(bits), packing, warp);
         });
         writing = reading;
@@ -87,6 +88,7 @@ gemm_quant_mma(const Element* x, i64 x_stride, int k, const u8* weight, Packing 
         float4* tile_parts = parts + u64(blockIdx.x) * gridDim.y * (TILE_M * TILE_N / 4);
         if (!reduce_over_workspace<THREADS>(acc, tile_parts, arrivals + blockIdx.x, blockIdx.y, gridDim.y)) return;
     }
+    rescale_sums<Element>(acc);
 #pragma unroll
     for (int slab = 0; slab < SLABS; ++slab) {
         const int column = tile.n * TILE_N + (warp / 4 * SLABS + slab) * PANEL_COLUMNS + warp % 4 * STRIP_COLUMNS;

@@ -34,6 +34,7 @@ def cublas_bf16(
     group: int,
     zeros: int,
     permuted: int,
+    weight_format: str,
 ) -> Callable[[], None]:
     """Return a call of cuBLAS on the weights, which are dequantised to bf16 beforehand."""
     import torch
@@ -41,9 +42,8 @@ def cublas_bf16(
     if dtype != "bf16" or bias is not None:
         raise ValueError("this peer is for bf16 with no bias")
     widths = {"rows": rows, "rows8": rows8, "rows6": rows6, "rows5": rows5, "rows3": rows3, "rows2": rows2}
-    matrix = built_in("dequantize")(
-        weight=weight, order=order, n=n, k=k, **widths, group=group, zeros=zeros, permuted=permuted, stream=stream
-    )
+    packing = {"group": group, "zeros": zeros, "permuted": permuted, "weight_format": weight_format}
+    matrix = built_in("dequantize")(weight=weight, order=order, n=n, k=k, **widths, **packing, stream=stream)
 
     def run(x: Any, matrix: Any, y: Any) -> None:
         torch.mm(x, matrix.t(), out=y)

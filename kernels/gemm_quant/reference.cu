@@ -4,6 +4,7 @@
 #include <cuda_fp16.h>
 
 #include "reference_tile.cuh"
+#include "reference_weights.cuh"
 #ifdef FUSED
 #include "fused/reference.cuh"
 #endif
@@ -14,35 +15,11 @@ using Element = __nv_bfloat16;
 using Element = __half;
 #endif
 
-struct Weights {
-    const unsigned char* bytes;
-    const int* order;
-    int rows_of_width[6], rows, group, zeros;
-
-    __device__ int input(int row) const { return order ? order[row] : row; }
-
-    __device__ Element at(int row, long long column) const {
-        const int widths[6] = {8, 6, 5, 4, 3, 2}, groups = 128 / group;
-        long long panel_bytes = 0, start = 0;
-        int bits = 0;
-        for (int i = 0, first = 0; i < 6; first += rows_of_width[i++]) {
-            const int block_bytes = 1024 * widths[i] + 64 * groups * (2 + zeros);
-            if (first <= row && row < first + rows_of_width[i]) bits = widths[i], start = panel_bytes + (row - first) / 128 * block_bytes;
-            panel_bytes += rows_of_width[i] / 128 * block_bytes;
-        }
-        const unsigned char* block = bytes + column / 64 * panel_bytes + start;
-        const int r = row % 128, c = column % 64, lane = c % 16 / 2 * 4 + r % 8 / 2, vector = bits % 2 ? 2 : 4;
-        int code = 0;
-        for (int bit = 0; bit < bits; ++bit) {
-            const int place = (r / 8 * 2 + c % 2) * bits + bit, word = place / 16;
-            const int index = c / 16 * 64 * bits + (word / vector * 32 + lane) * vector + word % vector;
-            code |= (reinterpret_cast<const unsigned*>(block)[index] >> (r % 2 * 16 + place % 16) & 1) << bit;
-        }
-        const unsigned char* table = block + 1024 * bits;
-        const int entry = r / group * 64 + c, zero = zeros ? table[128 * groups + entry] : 1 << (bits - 1);
-        return Element(float(code - zero) * float(reinterpret_cast<const Element*>(table)[entry]));
-    }
-};
+#ifdef weight_format_mxfp4
+using Weights = kc::Mxfp4Weights<Element>;
+#else
+using Weights = kc::IntegerWeights<Element>;
+#endif
 
 extern "C" __global__ void gemm_quant_reference(const Element* x, Weights weights, const Element* bias, float* y, long long m,
                                                 long long n, long long k

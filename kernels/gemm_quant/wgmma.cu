@@ -7,6 +7,7 @@
 #include "sm90/partial_sums.cuh"
 #include "sm90/pipeline.cuh"
 #include "sm90/quantized_loop.cuh"
+#include "weight_format.cuh"
 
 using namespace kc;
 using Element = dtype;
@@ -100,13 +101,14 @@ static KC_DEVICE void consume(const Work& work, Ring ring, const Packing& packin
         for (int slab = 0; slab < SLABS; ++slab) fence_registers(acc[slab]);
         for (int block = work.blocks.begin; block < work.blocks.end;) {
             const WidthSegment segment = packing.segment(block, work.blocks.end);
-            with_fragment_type<Element>(segment.bits, packing, [&](auto strip) {
+            with_weight_fragment<Element>(segment.bits, packing, [&](auto strip) {
                 multiply_packed<Element, typename decltype(strip)::type, BATCH, COUNT>(acc, ring, segment.end - block,
                                                                                        packing.block_bytes(segment.bits), packing, warp);
             });
             block = segment.end;
         }
         if ((TEAMS > 1 || sums.blocks > 1) && !sums.reduce(acc, work.rank, team, warp)) break;
+        rescale_sums<Element>(acc);
 #pragma unroll
         for (int slab = 0; slab < SLABS; ++slab) {
             const int column = tile.n * TILE_N + (warp / 4 * SLABS + slab) * PANEL_COLUMNS + warp % 4 * STRIP_COLUMNS;

@@ -17,12 +17,15 @@ rules:
       each width has whole blocks of 128 rows
   widths_add_up:
     rows8 + rows6 + rows5 + rows4 + rows3 + rows2 == rows: the widths must add up to the stored rows
+  mxfp4_layout:
+    weight_format != 'mxfp4' or (rows4 == rows and group == 64 and zeros == permuted == 0):
+      MXFP4 has the layout of 4-bit rows in order, with a group of 64 and no zero points
 structs:
   packing:
     ends: [i32(end8), i32(end6), i32(end5), i32(end4), i32(end3), i32(end2)]
     groups: i32(groups)
     zeros: i32(zeros)
-  # The Weights of gemm_quant/reference.cu.
+  # The IntegerWeights or Mxfp4Weights of reference_weights.cuh.
   reference_weights:
     bytes: weight
     order: order
