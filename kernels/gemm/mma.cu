@@ -1,35 +1,11 @@
-// D = A * B^T for sm80 and later: a cp.async ring, ldmatrix and mma.sync. A block computes one tile, or a part of its K.
+// D = A * B^T for sm80 and later, in bf16, fp16 or tf32.
 #include "fused/epilogue.cuh"
-#include "mma_operand.cuh"
-#include "scheduler.cuh"
+#include "numeric.cuh"
 #include "workspace_reduce.cuh"
 
-using namespace kc;
-using Element = dtype;
-
-constexpr int WARPS_N = TILE_N / WARP_N, THREADS = TILE_M / WARP_M * WARPS_N * WARP;
-constexpr int FRAGMENTS_M = WARP_M / 16, FRAGMENTS_N = WARP_N / 8, STEPS = K_BYTES / 32, TILE_K = K_BYTES / sizeof(Element);
-using A = gemm::MmaOperand<Element, TILE_M, TILE_K, gemm::A_TRANSPOSED, THREADS>;
-using B = gemm::MmaOperand<Element, TILE_N, TILE_K, gemm::B_TRANSPOSED, THREADS>;
-constexpr int STAGE_BYTES = A::BYTES + B::BYTES;
-
-// A warp's operands for one step of 32 bytes in K.
-struct Fragments {
-    u32 a[FRAGMENTS_M][4], b[FRAGMENTS_N / 2][4];
-
-    KC_DEVICE void load(u32 stage, int row, int column, int step) {
-        A::read<true>(a, stage, row, step);
-        B::read<false>(b, stage + A::BYTES, column, step);
-    }
-
-    KC_DEVICE void multiply(float (&acc)[FRAGMENTS_M * FRAGMENTS_N][4]) const {
-#pragma unroll
-        for (int i = 0; i < FRAGMENTS_M; ++i)
-#pragma unroll
-            for (int j = 0; j < FRAGMENTS_N; ++j)
-                mma<Element>(acc[i * FRAGMENTS_N + j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
-    }
-};
+using Element = kc::dtype;
+using Sum = float;
+#include "gemm/mma_block.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 gemm_mma(gemm::BatchedMatrix<const Element> a, gemm::BatchedMatrix<const Element> b, gemm::BatchedMatrix<Element> d, int m, int n, int k,
@@ -42,59 +18,12 @@ gemm_mma(gemm::BatchedMatrix<const Element> a, gemm::BatchedMatrix<const Element
     const int row = warp_id() / WARPS_N * WARP_M, column = warp_id() % WARPS_N * WARP_N;
     const A a_rows(a, batch_index, tile.m * TILE_M, m);
     const B b_rows(b, batch_index, tile.n * TILE_N, n);
-    const auto load = [&](u32 stage, int k_tile, int part, int parts) {
-        a_rows.copy(stage, k_tile * TILE_K, k_end, part, parts);
-        b_rows.copy(stage + A::BYTES, k_tile * TILE_K, k_end, part, parts);
-    };
-
-#pragma unroll
-    for (int i = 0; i < STAGES - 1; ++i) {
-        load(shared_base() + i * STAGE_BYTES, k_tiles.begin + i, 0, 1);
-        commit_copies();
-    }
-    KC_EPILOGUE.prefetch(tile.m * TILE_M + row, tile.n * TILE_N + column, WARP_M, WARP_N, batch_index);
-    wait_for_copies<STAGES - 2>();
-    __syncthreads();
-
-    // Fragments are loaded a step ahead of their use, across tiles too. Meanwhile the stage before is refilled.
-    float acc[FRAGMENTS_M * FRAGMENTS_N][4] = {};
-    Fragments fragments[2];
-    u32 reading = shared_base(), writing = reading + (STAGES - 1) * STAGE_BYTES;
-    fragments[0].load(reading, row, column, 0);
-    for (int k_tile = k_tiles.begin; k_tile < k_tiles.end; ++k_tile) {
-#pragma unroll
-        for (int step = 0; step < STEPS; ++step) {
-            if (step == STEPS - 1) {
-                commit_copies();
-                wait_for_copies<STAGES - 2>();
-                __syncthreads();
-                writing = reading;
-                reading = reading == shared_base() + (STAGES - 1) * STAGE_BYTES ? shared_base() : reading + STAGE_BYTES;
-            }
-            fragments[(step + 1) % 2].load(reading, row, column, (step + 1) % STEPS);
-            if (step < STEPS - 1) load(writing, k_tile + STAGES - 1, step, STEPS - 1);
-            fragments[step % 2].multiply(acc);
+    const auto prefetch = [&] { KC_EPILOGUE.prefetch(tile.m * TILE_M + row, tile.n * TILE_N + column, WARP_M, WARP_N, batch_index); };
+    multiply_tile(a_rows, b_rows, k_tiles, k_end, row, column, prefetch, [&](auto& acc) {
+        if (gridDim.y > 1) {
+            float4* tile_parts = parts + u64(blockIdx.x) * gridDim.y * (TILE_M * TILE_N / 4);
+            if (!reduce_over_workspace<THREADS>(acc, tile_parts, arrivals + blockIdx.x, blockIdx.y, gridDim.y)) return;
         }
-    }
-    wait_for_copies<0>();
-
-    if (gridDim.y > 1) {
-        float4* tile_parts = parts + u64(blockIdx.x) * gridDim.y * (TILE_M * TILE_N / 4);
-        if (!reduce_over_workspace<THREADS>(acc, tile_parts, arrivals + blockIdx.x, blockIdx.y, gridDim.y)) return;
-    }
-#pragma unroll
-    for (int i = 0; i < FRAGMENTS_M; ++i)
-        KC_EPILOGUE.tile<false, 1, WARP_N, 0>(tile.m * TILE_M + row + 16 * i, tile.n * TILE_N + column, batch_index)
-            .apply(acc[i * FRAGMENTS_N], 0, 0, WARP_N);
-    if (!KC_EPILOGUE.FIRST_IS_D) return;
-#pragma unroll
-    for (int i = 0; i < 2 * FRAGMENTS_M; ++i) {
-        const int d_row = tile.m * TILE_M + row + 8 * i + lane_id() / 4;
-#pragma unroll
-        for (int j = 0; j < FRAGMENTS_N; ++j) {
-            const int d_column = tile.n * TILE_N + column + 8 * j + lane_id() % 4 * 2;
-            const float* pair = &acc[i / 2 * FRAGMENTS_N + j][i % 2 * 2];
-            if (d_row < m && d_column < n) store_pair(d.at(batch_index, d_row, 0) + d_column, pair[0], pair[1]);
-        }
-    }
+        write_tile(acc, KC_EPILOGUE, d, batch_index, tile.m * TILE_M + row, tile.n * TILE_N + column, m, n);
+    });
 }

@@ -58,6 +58,11 @@ struct conditional<false, Yes, No> {
 template <bool CONDITION, class Yes, class No>
 using conditional_t = typename conditional<CONDITION, Yes, No>::type;
 
+template <class To, class From>
+KC_DEVICE To bit_cast(From value) {
+    return __builtin_bit_cast(To, value);
+}
+
 KC_DEVICE int lane_id() { return threadIdx.x % WARP; }
 
 #ifndef __HIP__

@@ -13,6 +13,7 @@ struct bf16 {
 struct e4m3 {
     u8 bits;
 };
+using i8 = signed char;
 using f32 = float;
 using tf32 = float;  // which tensor cores may round to 11 bits
 

@@ -15,12 +15,13 @@ KC_DEVICE bool arrives_last(u32* counter, u32 blocks) {
 }
 
 // `parts` has room for the accumulators of all `blocks` that share this tile. Returns whether this block has the total.
-template <int THREADS, int VECTORS>
-KC_DEVICE bool reduce_over_workspace(float (&acc)[VECTORS][4], float4* parts, u32* counter, u32 part, u32 blocks) {
+// `Vector` is four of `Sum`.
+template <int THREADS, int VECTORS, class Sum, class Vector>
+KC_DEVICE bool reduce_over_workspace(Sum (&acc)[VECTORS][4], Vector* parts, u32* counter, u32 part, u32 blocks) {
     parts += threadIdx.x;
 #pragma unroll
     for (int i = 0; i < VECTORS; ++i)
-        __stcg(parts + (part * VECTORS + i) * THREADS, float4{acc[i][0], acc[i][1], acc[i][2], acc[i][3]});
+        __stcg(parts + (part * VECTORS + i) * THREADS, Vector{acc[i][0], acc[i][1], acc[i][2], acc[i][3]});
     if (!arrives_last(counter, blocks)) return false;
 #pragma unroll
     for (int i = 0; i < VECTORS; ++i) acc[i][0] = acc[i][1] = acc[i][2] = acc[i][3] = 0;
@@ -28,7 +29,7 @@ KC_DEVICE bool reduce_over_workspace(float (&acc)[VECTORS][4], float4* parts, u3
     for (u32 from = 0; from < blocks; ++from) {
 #pragma unroll
         for (int i = 0; i < VECTORS; ++i) {
-            const float4 v = __ldcg(parts + (from * VECTORS + i) * THREADS);
+            const Vector v = __ldcg(parts + (from * VECTORS + i) * THREADS);
             acc[i][0] += v.x, acc[i][1] += v.y, acc[i][2] += v.z, acc[i][3] += v.w;
         }
     }

@@ -60,7 +60,7 @@ PLANTED = pytest.mark.parametrize(
     ("old", "new"),
     [
         ("split_range(ceil_div(k, TILE_K),", "split_range(ceil_div(k, TILE_K) - 1,"),
-        ("pair[0], pair[1])", "pair[0] * 1.02f, pair[1] * 1.02f)"),
+        ("write_tile(acc,", "for (auto& four : acc) for (float& sum : four) sum *= 1.02f;\nwrite_tile(acc,"),
     ],
     ids=["dropped K tile", "2% scale"],
 )

@@ -1,4 +1,4 @@
-// One block of a Hopper GEMM, D = A * B^T. One thread feeds a ring of stages by TMA, one warp adds FP8's scales to them,
+// One block of a Hopper GEMM, D = A * B^T. One thread feeds a ring of stages by TMA, one warp loads any scales,
 // and one or two warpgroups multiply with wgmma. A, B and D are each a batch of matrices, or one matrix for each expert.
 #pragma once
 #include "../pdl.cuh"
@@ -66,7 +66,7 @@ KC_DEVICE void run(Schedule schedule, const Tensors& tensors, LaunchParams param
     using Warpgroup = Consumer<Schedule, Epilogue>;
     constexpr bool NEEDS_MORE_REGISTERS = CONSUMERS == 2 && Warpgroup::DATA_REGISTERS > 112;
     // An epilogue's inputs need all the registers that can be spared.
-    constexpr int PRODUCER_REGISTERS = !SCALED && Epilogue::WORDS && !STAGED_BYTES && !PINGPONG ? 24 : 40;
+    constexpr int PRODUCER_REGISTERS = !SCALED && !W8A8 && Epilogue::WORDS && !STAGED_BYTES && !PINGPONG ? 24 : 40;
     KC_ASSERT(shared_base() % 1024 == 0 && SHARED_BYTES <= shared_bytes());
     const int warp = warp_id(), splits = params.usable_splits();
     const Ring ring{shared_base() + RING_OFFSET};
@@ -77,6 +77,8 @@ KC_DEVICE void run(Schedule schedule, const Tensors& tensors, LaunchParams param
         if (Epilogue::FIRST_IS_D) tensors.d.prefetch_descriptor();
     }
     if (warp == 2 && splits > 1 && lane_id() < TEAM_WARPS) reduction(splits).init(lane_id()), Mbarrier::publish_inits();
+    if constexpr (W8A8)
+        if (warp == 4 && elect_one()) TileScales().init();
     if (!Schedule::READS_MEMORY && warp == 3 && elect_one()) prefetch_weights(schedule, k_tiles, tensors.b);
     __syncthreads();
     if (BLOCKS > 1) cluster_sync_relaxed();
@@ -94,6 +96,8 @@ KC_DEVICE void run(Schedule schedule, const Tensors& tensors, LaunchParams param
             wait_for_previous_kernel();
             load_scales(schedule, ring, k_tiles, tensors.a_scales, tensors.b_scales, tensors.n);
         }
+        if constexpr (W8A8)
+            if (warp == 4 * CONSUMERS + 1) wait_for_previous_kernel(), TileScales().load(schedule, *tensors.row_scales);
         __syncwarp();
         if (splits > 1) cluster_sync_relaxed();  // the consumers' cluster barrier counts every thread
     } else {

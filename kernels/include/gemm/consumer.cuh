@@ -2,13 +2,22 @@
 #pragma once
 #include "../fused/epilogue.cuh"
 #include "block_scaled.cuh"
-#include "main_loop.cuh"
+#include "promoted_loop.cuh"
 #include "schedule.cuh"
+#include "tile_scales.cuh"
 
 namespace kc::gemm {
 
 // The registers in which an epilogue may hold its inputs during the main loop. FP8 needs them for its sums.
-constexpr int HELD_WORDS = SWAP || (SCALED && SLABS * COLUMNS > 128) ? 0 : PINGPONG ? 32 : 48;
+constexpr int HELD_WORDS = SWAP || ((SCALED || PROMOTED) && SLABS * COLUMNS > 128) ? 0 : PINGPONG ? 32 : 48;
+
+template <class... Arguments>
+KC_DEVICE void main_loop(Arguments&&... arguments) {
+    if constexpr (PROMOTED)
+        multiply_promoted(arguments...);
+    else
+        multiply(arguments...);
+}
 
 // A warp's finished rows, converted, which wait in registers to be stored during the next tile's main loop. They go in
 // two halves, so that neither has to wait for the store buffers.
@@ -38,7 +47,8 @@ struct Consumer {
     static constexpr bool DEFERS = is_same<Epilogue, fused::NoEpilogue> && !SCALED && sizeof(Output) == 2 && !SWAP && !PINGPONG &&
                                    !Schedule::TILES_OVERLAP && CONSUMERS == 2 && SLABS * COLUMNS > 128;
     static constexpr int DATA_REGISTERS =
-        SLABS * COLUMNS / 2 + (SCALED ? COLUMNS / 2 : 0) + (DEFERS ? SLABS * COLUMNS / 4 : Epilogue::WORDS ? HELD_WORDS : 0);
+        SLABS * COLUMNS / 2 + (SCALED ? COLUMNS / 2 : 0) + (DEFERS || PROMOTED ? SLABS * COLUMNS / 4 : 0) +
+        (Epilogue::WORDS ? HELD_WORDS : 0);
 
     Schedule schedule;
     Ring ring;
@@ -47,6 +57,7 @@ struct Consumer {
     const int warp, k_tiles, splits;
     Store store{tensors.d, shared_base() + STORE_OFFSET + warp * Store::BYTES_PER_WARP};
     DeferredStore deferred;
+    TileScales tile_scales;
     Tile next_tile;
     bool more = false, has_begun = false;
 
@@ -64,7 +75,7 @@ struct Consumer {
 
     // With PINGPONG, every second tile belongs to the other consumer.
     KC_DEVICE void skip_other_consumers_tile() {
-        if (PINGPONG && more) ring.skip(k_tiles), fetch_next_tile();
+        if (PINGPONG && more) ring.skip(k_tiles), tile_scales.skip(), fetch_next_tile();
     }
 
     template <int WIDTH, bool DEFER_STORE>
@@ -77,17 +88,17 @@ struct Consumer {
         auto epilogue_tile = epilogue.template tile<SWAP, SLABS, WIDTH, HELD_WORDS, STAGED_BYTES>(row, column, tile.batch_index, staging);
         // What need not wait for the sums is done while the tensor cores are busy: with the other team's tile, or this one.
         const auto prepare = [&] { epilogue_tile.prefetch(), fetch_next_tile(); };
-        float acc[SLABS][WIDTH / 2];
+        Sum acc[SLABS][WIDTH / 2];
         if constexpr (SCALED) {
             multiply_scaled(acc, ring, k_tiles, first_row, prepare);
         } else if constexpr (PINGPONG) {
             prepare();
             if (barrier.me == 1 || has_begun) barrier.wait();
             has_begun = true;
-            multiply(acc, ring, k_tiles, first_row, [] {}, [] {}, [&] { if (more) barrier.pass(); });
+            main_loop(acc, ring, k_tiles, first_row, [] {}, [] {}, [&] { if (more) barrier.pass(); });
         } else {
             const auto store_deferred = [&](int half) { if constexpr (DEFER_STORE) deferred.store_half(store, half); };
-            multiply(acc, ring, k_tiles, first_row, [&] { store_deferred(0), prepare(); }, [&] { store_deferred(1); }, [] {});
+            main_loop(acc, ring, k_tiles, first_row, [&] { store_deferred(0), prepare(); }, [&] { store_deferred(1); }, [] {});
         }
         if constexpr (WIDTH == COLUMNS) {
             if (splits > 1) {
@@ -96,10 +107,18 @@ struct Consumer {
                 if (!reduction(splits).reduce(acc, cluster_rank(), 0, warp)) return;
             }
         }
-        if constexpr (DEFER_STORE)
-            deferred.keep(acc, row, tile);
-        else
-            write(acc, epilogue_tile, row, column, tile);
+        const auto finish = [&](auto& values) {
+            if constexpr (DEFER_STORE)
+                deferred.keep(values, row, tile);
+            else
+                write(values, epilogue_tile, row, column, tile);
+        };
+        if constexpr (W8A8) {
+            float values[SLABS][WIDTH / 2];
+            tile_scales.apply(acc, values, first_row + warp % 4 * 16), finish(values);
+        } else {
+            finish(acc);
+        }
     }
 
     template <int COUNT, class EpilogueTile>

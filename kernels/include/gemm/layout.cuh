@@ -6,12 +6,23 @@
 #include "../sm90/store.cuh"
 #include "../sm90/wgmma.cuh"
 #include "operand.cuh"
+#include "row_scales.cuh"
 
 namespace kc::gemm {
 
+// The W8A8 GEMM also defines q_dtype, the type of its operands, and zero_points. Its dtype is that of D.
+#ifdef q_dtype
+using Input = q_dtype;
+using Output = dtype;
+using Sum = conditional_t<is_same<Input, i8>, int, float>;
+enum : bool { W8A8 = true, SCALED = false, PROMOTED = is_same<Input, e4m3>, HAS_ZERO_POINTS = zero_points };
+#else
 using Input = dtype;
-constexpr bool SCALED = is_same<Input, e4m3>;
+constexpr bool SCALED = is_same<Input, e4m3>;  // in blocks along K
 using Output = conditional_t<SCALED, bf16, Input>;
+using Sum = float;
+enum : bool { W8A8 = false, PROMOTED = false, HAS_ZERO_POINTS = false };
+#endif
 
 // wgmma has 64 rows and any multiple of 8 columns. SWAP computes D^T = B * A^T, so that a small M is the columns.
 constexpr int ROWS = SWAP ? TILE_N : TILE_M, COLUMNS = SWAP ? TILE_M : TILE_N;
@@ -45,18 +56,22 @@ using Ring = Pipeline<STAGES, BLOCKS>;
 using Store = WarpStore<Output, COLUMNS, SWAP, STORE_BUFFERS>;
 using Reduction = PartialSums<1, SLABS, COLUMNS / 2>;
 
+// W8A8 has a slot for the scales of each team's tile. See tile_scales.cuh.
+enum { SCALE_SLOTS = PINGPONG ? 2 : 1, SCALE_SLOT_BYTES = 8 * TILE_N + 4 * TILE_M + HAS_ZERO_POINTS * 4 * (TILE_N + TILE_M) };
+enum { TILE_SCALES_BYTES = W8A8 ? SCALE_SLOTS * (SCALE_SLOT_BYTES + 2 * Mbarrier::BYTES) : 0 };
+
 // Shared memory has the stages, the store buffers, an epilogue's staging if it wants that and there is room, the stages'
-// scales, then the barriers. A stage has 128 bytes of K of A, and then of B.
+// or the tiles' scales, then the barriers. A stage has 128 bytes of K of A, and then of B.
 #ifndef STAGING
 #define STAGING 0  // bytes for each consumer warp
 #endif
 constexpr int STAGE_BYTES = TileA::BYTES + TileB::BYTES;
 constexpr int STORE_OFFSET = STAGES * STAGE_BYTES;
 constexpr int STAGING_OFFSET = STORE_OFFSET + 4 * CONSUMERS * Store::BYTES_PER_WARP;
-constexpr int LAST_BYTES = STAGES * SCALE_BYTES + Ring::BYTES + TEAM_WARPS * Mbarrier::BYTES;
+constexpr int LAST_BYTES = STAGES * SCALE_BYTES + TILE_SCALES_BYTES + Ring::BYTES + TEAM_WARPS * Mbarrier::BYTES;
 constexpr int STAGED_BYTES = STAGING_OFFSET + 4 * CONSUMERS * STAGING + LAST_BYTES <= 227 * 1024 ? STAGING : 0;
 constexpr int SCALE_OFFSET = STAGING_OFFSET + 4 * CONSUMERS * STAGED_BYTES;
-constexpr int RING_OFFSET = SCALE_OFFSET + STAGES * SCALE_BYTES;
+constexpr int RING_OFFSET = SCALE_OFFSET + STAGES * SCALE_BYTES + TILE_SCALES_BYTES;
 constexpr int REDUCTION_OFFSET = RING_OFFSET + Ring::BYTES;
 constexpr int SHARED_BYTES = SCALE_OFFSET + LAST_BYTES;
 
@@ -95,6 +110,7 @@ struct Tensors {
     Scales a_scales = {}, b_scales = {};
     Output* d_data = nullptr;  // these two are for schedules whose tiles overlap
     i64 d_stride = 0;
+    const RowScales<Output>* row_scales = nullptr;  // W8A8's
 };
 
 }  // namespace kc::gemm

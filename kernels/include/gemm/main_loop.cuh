@@ -6,9 +6,9 @@ namespace kc::gemm {
 
 // One stage's wgmmas stay in flight while the next are issued, so each stage is released a step late. `started` is called
 // once the tensor cores have work, `after_two_steps` two steps later, and `all_issued` as soon as they are free for
-// someone else.
-template <int COUNT, class Started, class AfterTwoSteps, class AllIssued>
-KC_DEVICE void multiply(float (&acc)[SLABS][COUNT], Ring& ring, int k_tiles, int first_row, Started started, AfterTwoSteps after_two_steps,
+// someone else. With ADDS, the accumulators are added to, and not overwritten.
+template <bool ADDS = false, int COUNT, class Started, class AfterTwoSteps, class AllIssued>
+KC_DEVICE void multiply(Sum (&acc)[SLABS][COUNT], Ring& ring, int k_tiles, int first_row, Started started, AfterTwoSteps after_two_steps,
                         AllIssued all_issued) {
     const auto issue = [&](bool is_first) {
         const u32 stage = ring.stage;
@@ -25,7 +25,7 @@ KC_DEVICE void multiply(float (&acc)[SLABS][COUNT], Ring& ring, int k_tiles, int
         ring.advance();
         return stage;
     };
-    u32 previous = issue(true);
+    u32 previous = issue(!ADDS);
     started();
 #pragma unroll 1
     for (int k_tile = 1; k_tile < k_tiles; ++k_tile) {

@@ -21,7 +21,8 @@ struct PartialSums {
     }
 
     // Returns whether this warp now has the total.
-    KC_DEVICE bool reduce(float (&acc)[ARRAYS][COUNT], u32 rank, int team, int warp) const {
+    template <class Sum>
+    KC_DEVICE bool reduce(Sum (&acc)[ARRAYS][COUNT], u32 rank, int team, int warp) const {
         const u32 owner_rank = warp % blocks, others = SHARERS * blocks - 1;
         const u32 me = rank * SHARERS + team, owner = owner_rank * SHARERS + warp / blocks % SHARERS;
         const u32 slots = inbox + warp / blocks * others * SLOT_BYTES + lane_id() * 16;
@@ -29,16 +30,16 @@ struct PartialSums {
         if (rank != owner_rank) {
             // The bytes count on the owner's barrier, so no fence is needed.
             const u32 remote = address_in_peer(slot, owner_rank), done = address_in_peer(arrived(warp).address, owner_rank);
-            each_vector(acc, [&](float* v, u32 offset) {
+            each_vector(acc, [&](Sum* v, u32 offset) {
                 asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
-                             ::"r"(remote + offset), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]), "r"(done) : "memory");
+                             ::"r"(remote + offset), "f"(word(v[0])), "f"(word(v[1])), "f"(word(v[2])), "f"(word(v[3])), "r"(done) : "memory");
             });
             return false;
         }
         if (SHARERS > 1 && me != owner) {
-            each_vector(acc, [&](float* v, u32 offset) {
+            each_vector(acc, [&](Sum* v, u32 offset) {
                 asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};"
-                             ::"r"(slot + offset), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]) : "memory");
+                             ::"r"(slot + offset), "f"(word(v[0])), "f"(word(v[1])), "f"(word(v[2])), "f"(word(v[3])) : "memory");
             });
             arrived(warp).arrive();
             return false;
@@ -46,9 +47,9 @@ struct PartialSums {
         arrived(warp).wait(0);
 #pragma unroll 1
         for (u32 sender = 0; sender < others; ++sender) {
-            each_vector(acc, [&](float* v, u32 offset) {
+            each_vector(acc, [&](Sum* v, u32 offset) {
                 const float4 part = load_shared_float4(slots + sender * SLOT_BYTES + offset);
-                v[0] += part.x, v[1] += part.y, v[2] += part.z, v[3] += part.w;
+                v[0] += bit_cast<Sum>(part.x), v[1] += bit_cast<Sum>(part.y), v[2] += bit_cast<Sum>(part.z), v[3] += bit_cast<Sum>(part.w);
             });
         }
         return true;
@@ -56,8 +57,12 @@ struct PartialSums {
 
     KC_DEVICE Mbarrier arrived(int warp) const { return {barriers + warp * Mbarrier::BYTES}; }
 
-    template <class Body>
-    static KC_DEVICE void each_vector(float (&acc)[ARRAYS][COUNT], Body body) {
+    // Integer sums travel in the same instructions as floats.
+    template <class Sum>
+    static KC_DEVICE float word(Sum sum) { return bit_cast<float>(sum); }
+
+    template <class Sum, class Body>
+    static KC_DEVICE void each_vector(Sum (&acc)[ARRAYS][COUNT], Body body) {
 #pragma unroll
         for (int i = 0; i < VECTORS; ++i) body(&acc[4 * i / COUNT][4 * i % COUNT], i * VECTOR_STRIDE);
     }

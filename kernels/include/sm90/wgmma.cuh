@@ -51,9 +51,10 @@ struct Descriptor {
     KC_DEVICE u64 at(u32 offset) const { return u64(1024 >> 4 | 1u << 30) << 32 | (low + (offset >> 4)); }
 };
 
-// Overwrites the accumulators unless `add` is set. `a` is a descriptor, or a fragment in four registers.
-template <class T, int COUNT, class A>
-KC_DEVICE void wgmma(float (&acc)[COUNT], const A& a, u64 b, bool add) {
+// Overwrites the accumulators unless `add` is set. `a` is a descriptor, or a fragment in four registers. Those of
+// int8 are ints.
+template <class T, int COUNT, class A, class Sum>
+KC_DEVICE void wgmma(Sum (&acc)[COUNT], const A& a, u64 b, bool add) {
     WgmmaShape<2 * COUNT>::template run<WgmmaOp<T>>(acc, a, b, add);
 }
 
@@ -80,6 +81,12 @@ template <int COUNT>
 KC_DEVICE void fence_registers(float (&acc)[COUNT]) {
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(acc[i])::"memory");
+}
+
+template <int COUNT>
+KC_DEVICE void fence_registers(int (&acc)[COUNT]) {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) asm volatile("" : "+r"(acc[i])::"memory");
 }
 
 // A producer warpgroup gives up registers, and the consumers take them. Each must be the first thing in its branch.

@@ -30,8 +30,11 @@ struct WgmmaShape;
 #define KC_MORE_TEXT(a, b, c, d) ", " KC_FIRST_TEXT(a, b, c, d)
 #define KC_FIRST_OPERANDS(a, b, c, d) "+f"(acc[a]), "+f"(acc[b]), "+f"(acc[c]), "+f"(acc[d])
 #define KC_MORE_OPERANDS(a, b, c, d) , KC_FIRST_OPERANDS(a, b, c, d)
+#define KC_FIRST_INTEGERS(a, b, c, d) "+r"(acc[a]), "+r"(acc[b]), "+r"(acc[c]), "+r"(acc[d])
+#define KC_MORE_INTEGERS(a, b, c, d) , KC_FIRST_INTEGERS(a, b, c, d)
 
-// The numbers after N are those of the operands that follow the accumulators.
+// The numbers after N are those of the operands that follow the accumulators. The form for int8 has two
+// unused ones in place of `Op`'s text.
 #define KC_WGMMA(N, TYPES, TAIL, ADD, B, A0, A1, A2, A3)                                                               \
     template <>                                                                                                        \
     struct WgmmaShape<N> {                                                                                             \
@@ -51,6 +54,14 @@ struct WgmmaShape;
                          : KC_ACC_##N(KC_FIRST_OPERANDS, KC_MORE_OPERANDS)                                             \
                          : "C"(Op::types), "C"(Op::register_tail), "r"(int(add)), "l"(b),                              \
                            "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                                \
+        }                                                                                                              \
+        template <class Op>                                                                                            \
+        static KC_DEVICE void run(int (&acc)[N / 2], u64 a, u64 b, bool add) {                                         \
+            asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #ADD ", 0; wgmma.mma_async.sync.aligned.m64n" #N           \
+                         "k32.s32.s8.s8 {" KC_ACC_##N(KC_FIRST_TEXT, KC_MORE_TEXT) "}, %" #A0 ", %" #B                 \
+                         ", p; }"                                                                                      \
+                         : KC_ACC_##N(KC_FIRST_INTEGERS, KC_MORE_INTEGERS)                                             \
+                         : "n"(0), "n"(0), "r"(int(add)), "l"(b), "l"(a));                                             \
         }                                                                                                              \
     };
 

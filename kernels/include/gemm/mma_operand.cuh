@@ -1,9 +1,9 @@
 // One operand of the mma GEMM, which is copied from global memory into a stage, and from there into a warp's fragments.
 #pragma once
-#include "gemm/operand.cuh"
-#include "shared.cuh"
-#include "sm80/cp_async.cuh"
-#include "sm80/mma.cuh"
+#include "../shared.cuh"
+#include "../sm80/cp_async.cuh"
+#include "../sm80/mma.cuh"
+#include "operand.cuh"
 
 namespace kc::gemm {
 
