@@ -127,7 +127,8 @@ def read_problem(manifest: Manifest, item: DocValue) -> dict[str, int | str]:
     for name, key in manifest.problem.items():
         if name not in given and key.default is not None:
             try:
-                problem[name] = key.default(dict(problem))
+                value = key.default(dict(problem))
+                problem[name] = int(value) if isinstance(value, bool) else value
             except Undefined as error:
                 raise item.error(f"the default of {name}: {error}") from None
         else:

@@ -32,7 +32,7 @@ def grouping(
     total = min(groups * m, room)
     # These experts' share of all tokens varies too, as far as the buffers have room and each can keep a row.
     deviation = min(SPREAD * m * groups**0.5, (room - total) / max(SWINGS), max(total - groups, 0) / max(SWINGS))
-    total += int(SWINGS[draw % len(SWINGS)] * deviation)
+    total += 0 if benchmark else int(SWINGS[draw % len(SWINGS)] * deviation)
     if layout == "masked":
         return {"counts": spread(total, groups, rows, rng, benchmark)}
     if layout == "offsets":

@@ -55,11 +55,13 @@ def test_an_in_place_kernel_is_checked_from_pristine_data_and_may_not_touch_padd
     assert (row["config"], row["failures"]) == ({"SPILLS": 0}, {"wrong_value": 1})
 
 
-@pytest.mark.parametrize(("is_benchmark", "draws"), [(False, range(8)), (True, [0])])
-def test_a_tune_times_over_the_draws_of_inputs_and_a_benchmark_over_the_first(fake, monkeypatch, is_benchmark, draws):
+@pytest.mark.parametrize(("is_benchmark", "draws"), [(False, range(8)), (True, range(10, 18))])
+def test_a_timing_goes_over_the_draws_of_inputs(fake, monkeypatch, is_benchmark, draws):
     monkeypatch.setattr("kernelctl.measure.worker.rotating_buffers.MAX_SETS", 4)
     folder = copy_kernel(TRANSPOSE, top={"inputs": "inputs.py:make"})
-    (folder / "inputs.py").write_text("def make(m, n, draw):\n    return {'x': [[draw] * n] * m}")
+    (folder / "inputs.py").write_text(
+        "def make(m, n, draw, benchmark):\n    return {'x': [[draw + 10 * benchmark] * n] * m}"
+    )
     manifest = load_manifest(folder / "kernel.yaml")
     case = Case.nominal(manifest, {"m": 8, "n": 8}, H100)
     plan = make_plan(case, entry(manifest, case.problem).candidate)

@@ -156,6 +156,12 @@ def routing(logits, bias, weights):
     return ops.moe_route(logits, 3), ops.moe_route(logits, 2, out=(None, weights[:, :2]), **grouped)
 
 
+def experts(x, w1, w2, bias, ids, weights, fp8_w1, fp8_w2, expert_map):
+    layer = ops.Experts(w1, w2, w1_bias=bias, gate_order="interleaved")
+    first = ops.moe(x, layer, ids.long(), weights, activation="swiglu_oai", expert_map=expert_map)
+    return first, ops.moe(x, ops.Experts(fp8_w1[0], fp8_w2[0], fp8_w1[1], fp8_w2[1]), ids, weights, out=x)
+
+
 def attention(q, caches, lengths, table, sinks, lse):
     options = {"window": 20, "sinks": sinks, "soft_cap": 30.0, "k_scale": 0.5, "typical_length": 16}
     plain = ops.attention_decode(q, caches[0], caches[1], lengths, table, return_lse=True, **options)
@@ -182,6 +188,11 @@ CASES = {
     grouped_masked: lambda x: (x.scaled(2, x.m, 128), x.scaled(2, 32, 128, block_rows=128), x.i32([x.m, x.m])),
     quantized: lambda x: (x.normal(x.m, 256), x.weight(), x.normal(64), x.normal(x.m, 64)),
     routing: lambda x: (x.normal(x.m, 24), x.f32(24), x.f32(x.m, 3)),
+    experts: lambda x: (
+        *(x.normal(*shape) for shape in ((x.m, 64), (3, 32, 64), (3, 64, 16), (3, 32))),
+        *(x.i32(x.rng.integers(4, size=(x.m, 2))), x.f32(x.m, 2)),
+        *(x.scaled(3, 32, 64, block_rows=128), x.scaled(3, 64, 16, block_rows=128), x.i32([2, -1, 0, 1])),
+    ),
     attention: lambda x: (*x.step(), x.f32(4), x.f32(x.m, 4)),
     attention_that_appends: lambda x: (*x.step(), x.normal(2, x.m, 1, 64), x.f32(32, 64)),
 }

@@ -14,9 +14,9 @@ from kernelctl.files import cache_folder, digest, write_atomically
 from kernelctl.spec.plan import units_of
 
 
-def build(manifest, candidate, problem, target):
-    """Return the cubin of the config's first launch."""
-    cubin = RequestBuilder().build(units_of(manifest, candidate, problem, target)[0])
+def build(manifest, candidate, problem, target, launch=0):
+    """Return the cubin of one of the config's launches."""
+    cubin = RequestBuilder().build(units_of(manifest, candidate, problem, target)[launch])
     assert isinstance(cubin, Cubin), cubin.log
     return cubin
 

@@ -197,7 +197,7 @@ class GpuWorker:
         """Return the tensors of each call in a graph: a set of buffers, and its own draw if the inputs have draws."""
         buffers = self._buffers
         count = round_up(MIN_LAUNCHES, buffers.sets)
-        draws = [] if self._benchmark or arrays.inputs else other_draws(self._case, count, self._owned)
+        draws = [] if arrays.inputs else other_draws(self._case, count, self._benchmark, self._owned)
         if not draws:
             return [buffers.addresses(index) for index in range(buffers.sets)]
         return [buffers.addresses(index % buffers.sets) | own for index, own in enumerate([{}, *draws])]

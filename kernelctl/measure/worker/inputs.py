@@ -85,7 +85,7 @@ def _inputs(
             yield name, _Distribution(normal, a, b, own_seed)
 
 
-def other_draws(case: Case, count: int, owned: ExitStack) -> list[dict[str, int]]:
+def other_draws(case: Case, count: int, benchmark: bool, owned: ExitStack) -> list[dict[str, int]]:
     """Return the addresses of the inputs for draws 1 to `count` - 1, if the `inputs` hook takes a `draw`."""
     hook = case.manifest.inputs
     if not hook or "draw" in case.problem or not asked_for(hook, {"draw": 0}):
@@ -93,7 +93,7 @@ def other_draws(case: Case, count: int, owned: ExitStack) -> list[dict[str, int]
     draws = []
     for draw in range(1, count):
         addresses = {}
-        for name, values in _made_for(case.manifest, case.problem, False, draw).items():
+        for name, values in _made_for(case.manifest, case.problem, benchmark, draw).items():
             if name in case.layouts and case.manifest.tensors[name].role == "in":
                 addresses[name] = memory.allocate(case.layouts[name].nbytes)
                 owned.callback(memory.free, addresses[name])

@@ -1,0 +1,1 @@
+"""This package has the fused mixture-of-experts layer."""
