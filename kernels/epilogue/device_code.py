@@ -1,6 +1,6 @@
 """This module writes an epilogue as the CUDA header that include/fused builds on."""
 
-from kernelctl.kernels.epilogue.language import Epilogue, Term
+from kernelctl.kernels.epilogue.language import HALVES, Epilogue, Term
 
 Inputs = dict[str, tuple[str, str]]  # each one's form and element type
 Outputs = dict[str, str]  # each one's element type
@@ -10,10 +10,10 @@ _HAVE_FAST_FORMS = {"div", "exp", "log", "sigmoid", "silu", "gelu", "gelu_tanh"}
 
 # For a peer that is a GEMM and then an elementwise kernel. Its sums have eight times our error, as any peer's may,
 # and then pass through memory in the GEMM's type, which moves each by up to half a unit in its last place.
-_SUMS_OF_PEERS = """\
+_SUM_OF_PEERS = """\
 #ifdef ROUNDED_SUMS
-acc = acc.widened(0, 7 * (acc.high - acc.low) / 2);
-acc = acc.widened(sizeof(dtype) == 4 ? 0 : is_same<dtype, f16> ? 0x1p-11 : 0x1p-8);
+{0} = {0}.widened(0, 7 * ({0}.high - {0}.low) / 2);
+{0} = {0}.widened(sizeof(dtype) == 4 ? 0 : is_same<dtype, f16> ? 0x1p-11 : 0x1p-8);
 #endif"""
 
 
@@ -23,8 +23,16 @@ def device_code(epilogue: Epilogue, inputs: Inputs, outputs: Outputs) -> str:
     None of the user's names appear in it.
     """
     lines: dict[str, str] = {}
+    # A stacked input is the last, and gives a value for each half.
+    slots = [f"in{i}" for i in range(len(inputs))]
+    if epilogue.stacked:
+        slots[-1:] = [f"{slots[-1]}.from(0)", f"{slots[-1]}.from(n)"]
+    sums = [f"acc.{half}" for half in HALVES] if epilogue.is_gated else ["acc"]
 
     def emit(term: Term) -> str:
+        if term.op in HALVES:
+            bias = f"in[{len(inputs) - 1 + HALVES.index(term.op)}]"
+            return f"op::add_(acc.{term.op}, {bias})" if epilogue.stacked else f"acc.{term.op}"
         if term.op in ("acc", "input"):
             return "acc" if term.op == "acc" else f"in[{list(epilogue.inputs).index(term.value)}]"
         function = f"op::{term.op}_{'<PRECISE>' if term.op in _HAVE_FAST_FORMS else ''}"
@@ -40,7 +48,7 @@ def device_code(epilogue: Epilogue, inputs: Inputs, outputs: Outputs) -> str:
         [
             "template <template <class> class Sink>",
             "struct Expression {",
-            f"static constexpr int INPUTS = {len(inputs)}, OUTPUTS = {len(outputs)};",
+            f"static constexpr int INPUTS = {len(slots)}, OUTPUTS = {len(outputs)};",
             f"static constexpr int WORDS = {' + '.join(f'{each}::WORDS' for each in types) or 0};",
             f"static constexpr int NARROW_MATRICES = {' + '.join(narrow) or 0};",
             f"static constexpr bool FIRST_IS_D = {str(next(iter(epilogue.outputs.values())).dtype is None).lower()};",
@@ -48,13 +56,14 @@ def device_code(epilogue: Epilogue, inputs: Inputs, outputs: Outputs) -> str:
             "int m, n;",
             *members,
             "template <class F> KC_DEVICE void each_input(F f) const {",
-            *(f"f({i}, in{i});" for i in range(len(inputs))),
+            *(f"f({i}, {slot});" for i, slot in enumerate(slots)),
             "}",
             "template <class F> KC_DEVICE void each_output(F f) const {",
             *(f"f({i}, out{i});" for i in range(len(outputs))),
             "}",
-            "template <class V> static KC_DEVICE void compute(V acc, const V* in, V* out) {",
-            _SUMS_OF_PEERS,
+            "template <class V>",
+            f"static KC_DEVICE void compute({'Halves<V>' if epilogue.is_gated else 'V'} acc, const V* in, V* out) {{",
+            *map(_SUM_OF_PEERS.format, sums),
             *(f"const V {name} = {code};" for code, name in lines.items()),
             *results,
             "}",

@@ -12,7 +12,8 @@ from kernelctl.errors import InputError, unknown
 from kernelctl.spec.document import IDENTIFIER
 
 MAX_CHARACTERS, MAX_OPERATIONS, MAX_DEPTH, MAX_INPUTS, MAX_OUTPUTS = 8000, 400, 40, 16, 8
-FORMS = ("matrix", "row", "column", "scalar")
+FORMS = ("matrix", "row", "column", "scalar", "stacked")
+HALVES = ("gate", "up")  # the two sums that a gated epilogue has in place of `acc`
 TYPES = ("bf16", "f16", "f32")
 FUNCTIONS = {"where": 3, "clamp": 3, "min": 2, "max": 2, "pow": 2} | dict.fromkeys(
     ["abs", "exp", "log", "sqrt", "tanh", "erf", "floor", "relu", "sigmoid", "silu", "gelu", "gelu_tanh"], 1
@@ -35,7 +36,7 @@ class Input(NamedTuple):
 
 @dataclass(frozen=True)
 class Term:
-    """A `Term` is a node of an expression: `acc`, an `input` with its name, a `number`, or an operation."""
+    """A `Term` is a node of an expression: a sum, an `input` with its name, a `number`, or an operation."""
 
     op: str
     args: tuple["Term", ...] = ()
@@ -79,8 +80,14 @@ class Output(NamedTuple):
 class Epilogue:
     """An `Epilogue` is parsed text: its inputs and its outputs, by the names that the text gives them."""
 
-    inputs: dict[str, Input]  # in the order of their first use
+    inputs: dict[str, Input]  # in the order of their first use, and then a stacked one
     outputs: dict[str, Output]
+    is_gated: bool
+
+    @property
+    def stacked(self) -> str | None:
+        """Return the name of the input that is added to `gate` and `up`, if there is one."""
+        return next((name for name, each in self.inputs.items() if each.form == "stacked"), None)
 
     @cached_property
     def canonical(self) -> str:
@@ -106,6 +113,7 @@ class _Parser:
         self.text, self.given = text, given
         self.inputs = dict(given or {})
         self.outputs: dict[str, Output] = {}
+        self.is_gated = False
 
     def error_at(self, at: ast.expr | ast.stmt | None, message: str) -> InputError:
         """Return an error that quotes the text, with the offending part marked »like this«."""
@@ -118,8 +126,9 @@ class _Parser:
     def epilogue(self) -> Epilogue:
         try:
             with warnings.catch_warnings(action="ignore"):
-                statements = ast.parse(self.text).body
-            for statement in statements:
+                module = ast.parse(self.text)
+            self.is_gated = self.has_halves(module)
+            for statement in module.body:
                 self.statement(statement)
         except SyntaxError as error:
             at = max((error.offset or 1) - 1, 0)
@@ -128,11 +137,22 @@ class _Parser:
             raise self.error_at(None, f"nested deeper than the limit of {MAX_DEPTH}") from None
         outputs = {name: Output(each.dtype, each.term.sorted(self.inputs)) for name, each in self.outputs.items()}
         used = dict.fromkeys(name for output in outputs.values() for name in output.term.names())
+        stacked = [name for name, each in self.inputs.items() if each.form == "stacked"]
+        if stacked and (len(stacked) > 1 or stacked[0] in used or not self.is_gated):
+            message = "only one input can be stacked, and a text does not use it: it is added to `gate` and `up`"
+            raise self.error_at(None, f"{stacked[-1]!r}: {message}")
+        used |= dict.fromkeys(stacked)
         if unused := [name for name in self.inputs if name not in used]:
             raise self.error_at(None, f"the input {unused[0]!r} is not used in {self.text[:80]!r}")
         if not 1 <= len(outputs) <= MAX_OUTPUTS or len(used) > MAX_INPUTS:
             raise self.error_at(None, f"there must be 1 to {MAX_OUTPUTS} outputs, and at most {MAX_INPUTS} inputs")
-        return Epilogue({name: self.inputs[name] for name in used}, outputs)
+        return Epilogue({name: self.inputs[name] for name in used}, outputs, self.is_gated)
+
+    def has_halves(self, module: ast.Module) -> bool:
+        """Return whether the text has `gate` and `up` in place of `acc`, with neither as an input or an output."""
+        names = [node for node in ast.walk(module) if isinstance(node, ast.Name)]
+        taken = {*self.inputs, *(node.id for node in names if isinstance(node.ctx, ast.Store))}
+        return ({node.id for node in names} - taken) & {"acc", *HALVES} == {*HALVES}
 
     def statement(self, tree: ast.stmt) -> None:
         match tree:
@@ -186,12 +206,13 @@ class _Parser:
         raise self.error_at(tree, "this is not allowed")
 
     def name(self, at: ast.expr, name: str) -> Term:
-        if name == "acc":
-            return Term("acc")
+        if name in (HALVES if self.is_gated else ["acc"]):
+            return Term(name)
         if name in self.outputs:
             return self.outputs[name].term
         if name not in self.inputs and (self.given is not None or not IDENTIFIER.fullmatch(name)):
-            raise self.error_at(at, f"no input was given for it: {unknown('name', name, ['acc', *self.inputs])}")
+            known = [*(HALVES if self.is_gated else ["acc"]), *self.inputs]
+            raise self.error_at(at, f"no input was given for it: {unknown('name', name, known)}")
         self.inputs.setdefault(name, Input())
         return Term("input", value=name)
 

@@ -3,14 +3,25 @@
 import re
 from typing import Any
 
+from kernelctl.errors import InputError, unknown
 from kernelctl.files import digest
 from kernelctl.kernels.epilogue.device_code import Inputs, Outputs, device_code
+from kernelctl.kernels.epilogue.gated import gated_manifest
 from kernelctl.kernels.epilogue.language import Epilogue, parse
 
-PRESETS = {"bias_gelu": "bias: row; gelu_tanh(acc + bias)", "silu_mul_add": "silu(acc) * gate + residual"}
+_CLAMPED_GATE = "where(gate > 7, 7, gate)"  # unlike min and clamp, `where` keeps a NaN
+_GATED = {f"gated_{name}": f"{name}(gate) * up" for name in ("silu", "gelu", "gelu_tanh")} | {
+    "gated_relu2": "relu(gate) ** 2 * up",
+    "gated_swiglu_oai": f"{_CLAMPED_GATE} * sigmoid(1.702 * {_CLAMPED_GATE})"
+    " * (where(up > 7, 7, where(up < -7, -7, up)) + 1)",
+}
+_GATED |= {f"{name}_bias": f"bias: stacked; {text}" for name, text in _GATED.items()}
+PRESETS = {"bias_gelu": "bias: row; gelu_tanh(acc + bias)", "silu_mul_add": "silu(acc) * gate + residual", **_GATED}
 _BY_CANONICAL = {parse(text).canonical: name for name, text in PRESETS.items()}
-_SHAPES = {"matrix": ("m, n", "any, 1"), "row": ("n", "1"), "column": ("m, 1", "any, any")}
+# Each form's shape, with room for the outputs' width, and its strides.
+_SHAPES = {"matrix": ("m, {}", "any, 1"), "row": ("{}", "1"), "column": ("m, 1", "any, any"), "stacked": ("n", "1")}
 _PEERS = {"bias_gelu": {"cublaslt": "cublaslt_bias_gelu"}, "silu_mul_add": {"cublas_then_inductor": "silu_mul_add"}}
+_PEERS |= {name: {"cublas_then_inductor": "gated"} for name in _GATED}
 _ROUNDING = {"bf16": "1 / 256", "f16": "1 / 2048", "f32": "0"}
 _STAGING = 4096  # bytes of shared memory for each warp, of which a patch of one matrix input takes 1024
 # Every expression compiles its own cubins, so the tiles that seldom win are left out.
@@ -22,7 +33,10 @@ _WORTH_FUSING = (
 
 def spelled_out(text: str) -> str:
     """Return the expression that a preset's name stands for. Any other text stays as it is."""
-    return PRESETS.get(text.strip().lower(), text)
+    word = text.strip().lower()
+    if re.fullmatch(r"gated_\w+", word) and word not in PRESETS:
+        raise InputError(f"epilogue: {unknown('preset', word, _GATED)}")
+    return PRESETS.get(word, text)
 
 
 def standard_form(text: str) -> tuple[str, str, Epilogue]:
@@ -48,6 +62,7 @@ def tensor_names(epilogue: Epilogue, plain: dict[str, Any]) -> tuple[list[str], 
 def specialize(text: str, manifest: dict[str, Any]) -> dict[str, Any]:
     """Return the manifest of the GEMM with this epilogue. This is the GEMMs' `specialize` hook."""
     name, key, epilogue = standard_form(text)
+    manifest, columns = (gated_manifest(manifest), "n // 2") if epilogue.is_gated else (manifest, "n")
     own_type = "dtype" if "dtype" in manifest["problem"] else "bf16"
     own, (input_names, output_names) = _own_output(manifest["tensors"]), tensor_names(epilogue, manifest["tensors"])
     forms = [(each.form, each.dtype or own_type) for each in epilogue.inputs.values()]
@@ -57,12 +72,12 @@ def specialize(text: str, manifest: dict[str, Any]) -> dict[str, Any]:
 
     batched = "batch" in manifest["problem"]
     matrices = [dtype for form, dtype in inputs.values() if form == "matrix"] + types
-    bytes_each = " + ".join(f"sizeof({_quoted(dtype)})" for dtype in matrices) + f" - sizeof({_quoted(own_type)})"
-    extra_bytes = f"{'batch * ' if batched else ''}m * n * ({bytes_each})"
+    bytes_each = " + ".join(f"sizeof({_quoted(dtype)})" for dtype in matrices)
+    extra_bytes = f"{'batch * ' if batched else ''}m * ({columns} * ({bytes_each}) - n * sizeof({_quoted(own_type)}))"
     forms_of = {each: form for each, (form, _) in inputs.items()} | dict.fromkeys(outputs, "matrix")
     strides = {each: _strides(each, form, batched) for each, form in forms_of.items() if form != "scalar"}
     operands = {each: _argument(each, strides.get(each)) for each in forms_of}
-    given = ["i32(m)", "i32(n)", *(operands[each] for each in inputs)]
+    given = ["i32(m)", f"i32({columns})", *(operands[each] for each in inputs)]
     expected = [f"struct({each}, scale({each}), marks({each}))" for each in outputs]
     # The reference gives each element the half-width of its interval as its scale.
     rounding = _ROUNDING | {"dtype": manifest["tolerance"]["relative"]}
@@ -70,8 +85,10 @@ def specialize(text: str, manifest: dict[str, Any]) -> dict[str, Any]:
     peers = _PEERS.get(name, {}) if manifest["name"] == "gemm" else {}
     reference = _fused(manifest["reference"], own, [*given, *expected])
     vectors = {each: strides[each] for each, form in forms_of.items() if form in ("matrix", "row") and each != own}
+    rules = [f"align({each}) >= 16 and ({batch} | {row}) % 8 == 0" for each, (batch, row) in vectors.items()]
+    rules = [f"{columns} % 8 == 0", *rules] if vectors or not epilogue.is_gated else []
     variants = {
-        each: _variant(each, _fused(plain, own, [*given, *(operands[name] for name in outputs)]), own, vectors)
+        each: _variant(each, _fused(plain, own, [*given, *(operands[name] for name in outputs)]), own, rules)
         for each, plain in manifest["variants"].items()
     }
     if own == "d" and 1 <= sum(form == "matrix" and dtype != "f32" for form, dtype in forms) <= _STAGING // 1024:
@@ -82,7 +99,7 @@ def specialize(text: str, manifest: dict[str, Any]) -> dict[str, Any]:
         "name": name,
         "key": key,
         "headers": {"fused_expression.cuh": device_code(epilogue, inputs, outputs)},
-        "tensors": _tensors(manifest["tensors"], inputs, outputs, batched),
+        "tensors": _tensors(manifest["tensors"], inputs, outputs, batched, columns),
         "scalars": {each: "float" for each, (form, _) in inputs.items() if form == "scalar"},
         "work": manifest["work"] | {"bytes": f"{manifest['work']['bytes']} + {extra_bytes}"},
         "reference": reference,
@@ -96,15 +113,16 @@ def _own_output(tensors: dict[str, Any]) -> str:
     return "d" if "d" in tensors else "y"
 
 
-def _tensors(plain: dict[str, Any], inputs: Inputs, outputs: Outputs, batched: bool) -> dict[str, Any]:
+def _tensors(plain: dict[str, Any], inputs: Inputs, outputs: Outputs, batched: bool, columns: str) -> dict[str, Any]:
     def tensor(role: str, dtype: str, form: str) -> dict[str, Any]:
-        shape, strides = _SHAPES[form]
+        shape, strides = (each.format(columns) for each in _SHAPES[form])
         if batched:
             return {"type": f"{role} {dtype}[batch, {shape}]", "strides": f"any, {strides}", "batched": True}
         return {"type": f"{role} {dtype}[{shape}]", "strides": strides}
 
     own = _own_output(plain)
-    tensors = plain | ({} if own in outputs else {own: plain[own] | {"when": 0}})
+    narrowed = plain[own] | {"type": plain[own]["type"].replace(", n]", f", {columns}]")}
+    tensors = plain | {own: narrowed if own in outputs else narrowed | {"when": 0}}
     tensors |= {name: tensor("in", dtype, form) for name, (form, dtype) in inputs.items() if form != "scalar"}
     tensors |= {name: tensor("out", dtype, "matrix") for name, dtype in outputs.items() if name != own}
     # Each element of a matrix input is read before the same element of any output is written.
@@ -112,15 +130,14 @@ def _tensors(plain: dict[str, Any], inputs: Inputs, outputs: Outputs, batched: b
     return tensors | {name: tensors[name] | {"may_alias": matrices} for name in outputs}
 
 
-def _variant(name: str, fused: dict[str, Any], own: str, vectors: dict[str, tuple[str, str]]) -> dict[str, Any]:
+def _variant(name: str, fused: dict[str, Any], own: str, rules: list[str]) -> dict[str, Any]:
     """Return a fused variant with the rules that its epilogue adds.
 
-    `vectors` has the strides of the tensors that tensor-core variants read or write several elements at a time.
+    `rules` are for the tensors that tensor-core variants read or write several elements at a time.
     """
     if name == "simt" or own == "y":  # this and the quantised GEMM go by elements, which may lie anywhere
         return fused
-    rules = [f"align({each}) >= 16 and ({batch} | {row}) % 8 == 0" for each, (batch, row) in vectors.items()]
-    required = ({rule: "the epilogue's rows must be whole vectors"} for rule in ["n % 8 == 0", *rules])
+    required = ({rule: "the epilogue's rows must be whole vectors"} for rule in rules)
     return fused | {
         "require": [*fused["require"], *required],
         "consider": [*fused["consider"], _WORTH_FUSING[name == "mma"]],
@@ -155,7 +172,8 @@ def _fused(variant: dict[str, Any], own: str, members: list[str]) -> dict[str, A
 
 def _strides(name: str, form: str, batched: bool) -> tuple[str, str]:
     """Return the expressions for a tensor's batch stride and row stride."""
-    return f"stride({name}, 0)" if batched else "0", "0" if form == "row" else f"stride({name}, {int(batched)})"
+    row_stride = "0" if form in ("row", "stacked") else f"stride({name}, {int(batched)})"
+    return f"stride({name}, 0)" if batched else "0", row_stride
 
 
 def _argument(name: str, strides: tuple[str, str] | None) -> str:

@@ -26,6 +26,7 @@ def gemm(
     Either may be a batch of matrices, and a view with any strides: pass `w.T` for a `w` of shape [K, N].
     `tf32` lets tensor cores take fp32 inputs, rounded to 11 bits. `out` is allocated if it is not given.
     `epilogue` is an elementwise expression of the sums, `acc`, and of `inputs`: see docs/epilogues.md.
+    A gated one, such as `gated_silu`, takes a `b` of shape [2 * I, K] with the gate's rows first, and gives [M, I].
     """
     if getattr(a, "ndim", 2) == 3 and getattr(b, "ndim", 0) == 2 and (rows := _as_rows(a, out, inputs)):
         result = gemm(b=b, epilogue=epilogue, tf32=tf32, stream=stream, workspace=workspace, sms=sms, **rows)

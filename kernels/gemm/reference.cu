@@ -37,10 +37,17 @@ extern "C" __global__ void gemm_reference(Operand a, Operand b, float* d, long l
                                           , const kc::fused::Reference fused
 #endif
 ) {
+#ifdef FUSED_GATED
+    n /= 2;
+#endif
     const long long tiles = (m + 63) / 64 * ((n + 63) / 64), batch_index = blockIdx.x / tiles;
     kc::ReferenceTile<Sum> tile(blockIdx.x % tiles, m, n);
-    tile.multiply(k, [&](auto row, auto at) { return a.at(batch_index, row, at); },
-                  [&](auto column, auto at) { return b.at(batch_index, column, at); });
+    const auto of_a = [&](auto row, auto at) { return a.at(batch_index, row, at); };
+#ifdef FUSED_GATED
+    fused.store_gated(tile, k, of_a, [&](int half, auto column, auto at) { return b.at(batch_index, half * n + column, at); },
+                      [&](int, auto, Sum sum, float) { return fused.around(sum, error); }, batch_index);
+#else
+    tile.multiply(k, of_a, [&](auto column, auto at) { return b.at(batch_index, column, at); });
     tile.each([&](auto row, auto column, Sum sum, float) {
 #ifdef FUSED
         fused.store(sum, error, row, column, batch_index);
@@ -48,4 +55,5 @@ extern "C" __global__ void gemm_reference(Operand a, Operand b, float* d, long l
         d[(batch_index * m + row) * n + column] = sum;
 #endif
     });
+#endif
 }

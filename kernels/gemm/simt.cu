@@ -35,17 +35,35 @@ struct Operand {
         next += tile_stride;
     }
 
-    KC_DEVICE void write(Tile& tile) const {
+    template <class AnyTile>
+    KC_DEVICE void write(AnyTile& tile, int first_row = 0) const {
 #pragma unroll
-        for (int i = 0; i < EACH; ++i) tile.values[column + i * K_STEP][row + i * ROW_STEP] = held[i];
+        for (int i = 0; i < EACH; ++i) tile.values[column + i * K_STEP][first_row + row + i * ROW_STEP] = held[i];
     }
 
     // A thread multiplies runs of adjacent rows, each of which is one read of shared memory.
     static KC_DEVICE int row_of(int thread, int i) { return (i / RUN * SIDE + thread) * RUN + i % RUN; }
 };
 
+// The same for a stacked weight. The tile, and each thread's share of it, has the gate's rows and then the same rows of the up.
+template <int ROWS, bool TRANSPOSED>
+struct StackedOperand {
+    using Half = Operand<ROWS / 2, TRANSPOSED>;
+    using Tile = typename Operand<ROWS, TRANSPOSED>::Tile;
+    static constexpr int EACH = 2 * Half::EACH;
+    Half gate, up;
+
+    KC_DEVICE StackedOperand(const gemm::BatchedMatrix<const Element>& matrix, int batch_index, int first_row, int rows)
+        : gate(matrix, batch_index, first_row / 2, rows / 2), up(matrix, batch_index, rows / 2 + first_row / 2, rows) {}
+
+    KC_DEVICE void read(int k_left) { gate.read(k_left), up.read(k_left); }
+    KC_DEVICE void write(Tile& tile) const { gate.write(tile), up.write(tile, ROWS / 2); }
+    static KC_DEVICE int row_of(int thread, int i) { return i / Half::EACH * (ROWS / 2) + Half::row_of(thread, i % Half::EACH); }
+};
+
+using fused::HALVES;
 using A = Operand<TILE_M, gemm::A_TRANSPOSED>;
-using B = Operand<TILE_N, gemm::B_TRANSPOSED>;
+using B = conditional_t<HALVES == 2, StackedOperand<TILE_N, gemm::B_TRANSPOSED>, Operand<TILE_N, gemm::B_TRANSPOSED>>;
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
 gemm_simt(gemm::BatchedMatrix<const Element> a, gemm::BatchedMatrix<const Element> b, gemm::BatchedMatrix<Element> d,
@@ -76,9 +94,9 @@ gemm_simt(gemm::BatchedMatrix<const Element> a, gemm::BatchedMatrix<const Elemen
 #pragma unroll
     for (int i = 0; i < A::EACH; ++i)
 #pragma unroll
-        for (int j = 0; j < B::EACH; ++j) {
-            const int row = first_row + A::row_of(y, i), column = first_column + B::row_of(x, j);
-            const float value = KC_EPILOGUE.element(acc[i][j], row, column, batch_index);
-            if (KC_EPILOGUE.FIRST_IS_D && row < m && column < n) *d.at(batch_index, row, column) = from_float<Element>(value);
+        for (int j = 0; j < B::EACH / HALVES; ++j) {
+            const int row = first_row + A::row_of(y, i), column = first_column / HALVES + B::row_of(x, j);
+            const float value = KC_EPILOGUE.element(fused::sums(acc[i] + j, B::EACH / 2), row, column, batch_index);
+            if (KC_EPILOGUE.FIRST_IS_D && row < m && column < n / HALVES) *d.at(batch_index, row, column) = from_float<Element>(value);
         }
 }

@@ -62,21 +62,28 @@ extern "C" __global__ void scaled_reference(Operand a, Operand b, float* d, floa
     unsigned char* marks = nullptr;
 #endif
     const int group = blockIdx.y, batch_index = BATCHED ? group : 0;
+    const auto of_a = [&](i64 row, i64 at) { return element(a, batch_index, rows, row, 1, k, at); };
+    const auto of_b = [&](i64 column, i64 at) { return element(b, group, n, column, 128, k, at); };
+    const auto error = [](float squares) { return 0.01 * sqrtf(squares); };  // the manifest's tolerance
+#ifdef FUSED_GATED
+    fused.store_gated(kc::ReferenceTile<>(blockIdx.x, rows, n / 2), k, of_a, [&](int half, i64 column, i64 at) { return of_b(half * n / 2 + column, at); },
+                      [&](int, i64, float sum, float squares) { return fused.around(sum, error(squares)); });
+#else
     kc::ReferenceTile<> tile(blockIdx.x, rows, n);
     bool has_rows = false;
     for (int i = 0; i < 4; ++i) has_rows |= tile.row(i) < rows && belongs(grouping, tile.row(i), group);
     if (!__syncthreads_or(has_rows)) return;
 
-    tile.multiply(k, [&](i64 row, i64 at) { return element(a, batch_index, rows, row, 1, k, at); },
-                  [&](i64 column, i64 at) { return element(b, group, n, column, 128, k, at); });
+    tile.multiply(k, of_a, of_b);
     tile.each([&](i64 row, i64 column, float sum, float squares) {
         if (!belongs(grouping, row, group)) return;
 #ifdef FUSED
-        fused.store(sum, 0.01 * sqrtf(squares), row, column);  // the manifest's tolerance
+        fused.store(sum, error(squares), row, column);
 #else
         const i64 at = (batch_index * rows + row) * n + column;
         d[at] = sum, scale[at] = sqrtf(squares);
         if (marks) marks[at] = 0;
 #endif
     });
+#endif
 }

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from kernelctl.errors import InputError
-from kernelctl.kernels.epilogue.call import run_product, uses
+from kernelctl.kernels.epilogue.call import is_gated, run_product, uses
 from kernelctl.kernels.gemm_quant.weight import QuantizedWeight
 from kernelctl.runtime.built_in_call import call_built_in
 from kernelctl.runtime.interop import tensor_info
@@ -27,8 +27,14 @@ def gemm_quant(
 
     `bias` takes the place of the layer's own. `out` is allocated if it is not given.
     `epilogue` is as for `gemm`. Its `acc` includes the bias, unless the text uses `bias` itself.
+    A gated one takes a weight that was read with `gated=True`.
     """
     arguments = _arguments("gemm_quant", weight)
+    if is_gated(epilogue, inputs) != bool(weight.problem.get("gated")):
+        raise InputError(
+            "gemm_quant: a weight that is read with gated=True needs a gated epilogue, such as gated_silu, "
+            "and a gated epilogue needs such a weight"
+        )
     bias = weight.bias if bias is None else bias
     if epilogue is not None and bias is not None and uses(epilogue, "bias"):
         inputs["bias"], bias = bias, None
@@ -50,4 +56,6 @@ def _arguments(kernel: str, weight: QuantizedWeight) -> dict[str, Any]:
         raise InputError(f"{kernel}: weight must come from read_quantized, and is a {type(weight).__name__}")
     if isinstance(weight.data, np.ndarray):
         raise InputError(f"{kernel}: weight is not on a GPU; use weight.cuda()")
-    return {"weight": weight.data, "order": weight.order, **weight.problem}
+    # A gated kernel assumes `gated`, and the others' custom ops have no place for it.
+    problem = {name: value for name, value in weight.problem.items() if name != "gated"}
+    return {"weight": weight.data, "order": weight.order, **problem}

@@ -16,6 +16,30 @@ struct Output {
         store<COUNT>(acc, first_row, first_column);
     }
 
+#ifdef FUSED_GATED
+    // A lane's two accumulator rows are the gate and the up of one column of Y. The bias has all the gate's values first.
+    template <int COUNT, class Epilogue>
+    KC_DEVICE void finish(const float* acc, int first_row, int first_column, const Epilogue& epilogue) const {
+        using namespace kc;
+        constexpr int BATCH = COUNT % 8 == 0 ? 4 : 2;
+        const int row = first_row + lane_id() % 4 * 2, column = first_column / 2 + lane_id() / 4;
+        const float gate_bias = bias_of(column), up_bias = bias_of(n / 2 + column);
+#pragma unroll
+        for (int first = 0; first < COUNT / 2; first += BATCH) {
+            if (first_row + 4 * first >= m) break;
+            const auto row_of = [&](int i) { return row + (first + i) / 2 * 8 + i % 2; };
+            float values[BATCH];
+#pragma unroll
+            for (int i = 0; i < BATCH; ++i) {
+                const float* sums = acc + (first + i) / 2 * 4 + i % 2;
+                values[i] = epilogue.element(fused::Halves<float>{sums[0] + gate_bias, sums[2] + up_bias}, row_of(i), column);
+            }
+#pragma unroll
+            for (int i = 0; i < BATCH; ++i)
+                if (Epilogue::FIRST_IS_D && row_of(i) < m && column < n / 2) y[row_of(i) * stride + column] = from_float<T>(values[i]);
+        }
+    }
+#else
     // The epilogue sees the sums with their bias. It takes 16 rows or 8 at a time, whose inputs are all read before any
     // of Y is written, so that the loads overlap.
     template <int COUNT, class Epilogue>
@@ -36,6 +60,7 @@ struct Output {
             if constexpr (Epilogue::FIRST_IS_D) Output{y, nullptr, stride, m, n}.store<BATCH>(values, first_row + 2 * first, first_column);
         }
     }
+#endif
 
     KC_DEVICE float bias_of(int column) const { return bias && column < n ? kc::to_float(bias[column]) : 0; }
 

@@ -31,17 +31,28 @@ extern "C" __global__ void gemm_quant_reference(const Element* x, Weights weight
         const int input = weights.input(at);
         return 0 <= input && input < k ? float(x[row * k + input]) : 0;
     };
+    // The manifest's tolerance, of the size that such a sum has on average.
+    const auto error = [&](float squares, float offset) { return 0.0005 * (1 + k / 16384.0) * sqrtf(squares + offset * offset); };
+#ifdef FUSED_GATED
+    // The weight has the two halves' columns in turn, and the bias has one half and then the other.
+    fused.store_gated(kc::ReferenceTile<>(blockIdx.x, m, n / 2), weights.rows, of_x,
+                      [&](int half, long long column, int at) { return float(weights.at(at, 2 * column + half)); },
+                      [&](int half, long long column, float sum, float squares) {
+                          const float offset = bias ? float(bias[half * n / 2 + column]) : 0;
+                          return fused.around(sum + offset, error(squares, offset));
+                      });
+#else
     kc::ReferenceTile<> tile(blockIdx.x, m, n);
     tile.multiply(weights.rows, of_x, [&](long long column, int at) { return float(weights.at(at, column)); });
     tile.each([&](long long row, long long column, float sum, float squares) {
         const float offset = bias ? float(bias[column]) : 0;
 #ifdef FUSED
-        // The manifest's tolerance, of the size that such a sum has on average.
-        fused.store(sum + offset, 0.0005 * (1 + k / 16384.0) * sqrtf(squares + offset * offset), row, column);
+        fused.store(sum + offset, error(squares, offset), row, column);
 #else
         y[row * n + column] = sum + offset;
 #endif
     });
+#endif
 }
 
 // A block takes one column of W, which is a row of `matrix`.

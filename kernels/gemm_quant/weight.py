@@ -37,9 +37,10 @@ class QuantizedWeight:
     problem: Mapping[str, Any]
 
     @staticmethod
-    def from_layer(layer: Layer, dtype: str) -> "QuantizedWeight":
-        """Return a layer packed for activations of this type."""
-        data, order, problem = pack(layer, dtype)
+    def from_layer(layer: Layer, dtype: str, gated: bool = False) -> "QuantizedWeight":
+        """Return a layer packed for activations of this type. If `gated`, it is packed for a gated epilogue."""
+        data, order, problem = pack(_with_halves_in_turn(layer) if gated else layer, dtype)
+        problem |= {"gated": 1} if gated else {}
         return QuantizedWeight(data, order, None if layer.bias is None else encode(layer.bias, DTYPES[dtype]), problem)
 
     @property
@@ -75,6 +76,15 @@ def read_quantized(folder: str | Path, layer: str, *, dtype: Any = "f16", n: int
         if values is not None and values.dtype != np.float16 and float(np.abs(values).max()) > _LARGEST[dtype]:
             raise checkpoint.error(name, f"has a value too large for {dtype}")
     return QuantizedWeight.from_layer(found, dtype)
+
+
+def _with_halves_in_turn(layer: Layer) -> Layer:
+    """Return a stacked layer with each of the gate's columns followed by the same one of the up. The bias stays."""
+    if (n := layer.codes.shape[1]) % 2:
+        raise InputError(f"a gated weight has two equal halves, and this one has {n} outputs")
+    order = np.arange(n).reshape(2, -1).T.ravel()
+    zeros = None if layer.zeros is None else layer.zeros.take(order, axis=1)
+    return replace(layer, codes=layer.codes.take(order, axis=1), scales=layer.scales.take(order, axis=1), zeros=zeros)
 
 
 class _WeightArray(DeviceArray):

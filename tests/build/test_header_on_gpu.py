@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support import entry, rounded, to_device, to_host, write_table
 from support.cpp import compile_cpp
-from support.epilogues import NUMPY
+from support.epilogues import NUMPY, gated
 from support.gpu_checks import case_here
 from support.quantized import operands
 
@@ -34,6 +34,9 @@ def calls():
 
     fused = in_bf16(a=a, b=b[0], gate=gate, residual=residual)
     yield for_text(gemm, "silu_mul_add"), sizes | fused, NUMPY["silu"](a @ b[0].T) * gate + residual
+
+    stacked = {"m": M, "n": 2 * N, "k": K} | in_bf16(a=a, b=np.vstack(b), bias=gate[:2].ravel())
+    yield for_text(gemm, "gated_silu_bias"), stacked, gated("silu", a @ np.vstack(b).T + gate[:2].ravel())
 
     scaled = {"a": to_device(a, "e4m3"), "a_scales": to_device(a_scales, strides=(1, M))}
     scaled |= {"b": to_device(b[0], "e4m3"), "b_scales": to_device(b_scales)}

@@ -122,6 +122,10 @@ def gemm_in_batches(a, b, w, bias):
     return ops.gemm(a, b), shared, ops.gemm(a[0], w.T, epilogue="acc + bias", bias=bias)
 
 
+def gemm_with_a_gate(a, b, bias):
+    return ops.gemm(a, b, epilogue="gated_silu", bias=None), ops.gemm(a[0], b, epilogue="gated_silu", bias=bias)
+
+
 def gemm_in_fp32(a, b, out):
     ops.gemm(a.mT, b.mT, tf32=True, out=out)
     return ops.gemm(a.mT, b.mT), ops.gemm(a.mT, b.mT, tf32=True)
@@ -181,6 +185,7 @@ CASES = {
     gemm_with_two_outputs: lambda x: (x.normal(x.m, 64), x.normal(32, 64), x.f32(32), x.normal(x.m, 1)),
     gemm_onto_its_residual: lambda x: (x.normal(x.m, 64), x.normal(32, 64), x.normal(x.m, 32), x.f32(64)),
     gemm_in_batches: lambda x: (x.normal(3, x.m, 64), x.normal(3, 32, 64), x.normal(64, 32), x.normal(3, x.m, 32)),
+    gemm_with_a_gate: lambda x: (x.normal(3, x.m, 64), x.normal(32, 64), x.normal(32)),
     gemm_in_fp32: lambda x: (x.f32(2, 64, 4 * x.m), x.f32(2, 64, 32), x.f32(2, 4 * x.m, 32)),
     fp8: lambda x: (x.normal(x.m, 128), x.scaled(32, 128, block_rows=128), x.normal(32)),
     quantize_into: lambda x: (x.normal(20 * x.m, 128), x.scaled(20 * x.m, 128)[0]),

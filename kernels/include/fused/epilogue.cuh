@@ -4,7 +4,7 @@
 // An output may be the same view as a matrix input. So one warp must read an element of every input before it writes
 // that element of any output, and any other read of it must be discarded.
 #pragma once
-#include "../common.cuh"
+#include "halves.cuh"
 
 namespace kc::fused {
 
@@ -46,10 +46,12 @@ namespace kc::fused {
 #include "fused_expression.cuh"
 
 // The generated epilogue. It stores every output but D, and leaves D's values for the kernel's own store.
+// coord() and element() take positions in the outputs. prefetch() and tile() take those of the sums, which are HALVES times as wide.
 struct Epilogue : Expression<Result> {
     KC_DEVICE TileCoord coord(int row, int column, int batch_index) const { return {batch_index, row, column, m, n}; }
 
-    KC_DEVICE float element(float acc, int row, int column, int batch_index = 0) const {
+    template <class Sums>
+    KC_DEVICE float element(Sums acc, int row, int column, int batch_index = 0) const {
         float in[INPUTS + 1], out[OUTPUTS];
         const TileCoord here = coord(row, column, batch_index);
         each_input([&](int i, const auto& input) { in[i] = input.at(batch_index, min(row, m - 1), min(column, n - 1)); });
@@ -63,12 +65,13 @@ struct Epilogue : Expression<Result> {
 #ifndef __HIP__
     // Prefetches a part of each input into L2. A whole warp calls it, before its main loop ends.
     KC_DEVICE void prefetch(int row, int column, int rows, int columns, int batch_index = 0) const {
-        each_input([&](int, const auto& input) { input.prefetch(coord(row, column, batch_index), rows, columns); });
+        each_input([&](int, const auto& input) { input.prefetch(coord(row, column / HALVES, batch_index), rows, columns / HALVES); });
     }
 
     template <bool TRANSPOSED, int STRIPS, int COLUMNS, int MAX_REGISTERS, int STAGING_BYTES = 0>
     KC_DEVICE auto tile(int row, int column, int batch_index, u32 staging = 0) const {
-        return WarpTile<Epilogue, TRANSPOSED, STRIPS, COLUMNS, MAX_REGISTERS, STAGING_BYTES>{*this, row, column, batch_index, staging};
+        constexpr int FOLD = TRANSPOSED ? 1 : HALVES;
+        return WarpTile<Epilogue, TRANSPOSED, STRIPS, COLUMNS / FOLD, MAX_REGISTERS, STAGING_BYTES>{*this, row, column / FOLD, batch_index, staging};
     }
 #endif
 };

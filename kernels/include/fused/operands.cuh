@@ -5,6 +5,7 @@
 // them, and decode() turns those into values. Reads are clamped to the matrix, so that they need no branches.
 #pragma once
 #include "../numeric.cuh"
+#include "halves.cuh"
 
 namespace kc::fused {
 
@@ -153,6 +154,38 @@ struct Row {
     }
 };
 
+// One half of a stacked row. It is read by elements, since the second half may start anywhere.
+template <class T>
+struct HalfRow : Row<T> {
+    static constexpr int WORDS = 8;
+
+    KC_DEVICE void read(u32* words, TileCoord coord) const {
+        const auto* row = reinterpret_cast<const conditional_t<sizeof(T) == 2, u16, u32>*>(this->data + coord.batch_index * this->batch_stride);
+#pragma unroll
+        for (int i = 0; i < WORDS; ++i) words[i] = row[min(coord.column + i / 2 * 8 + lane_id() % 4 * 2 + i % 2, coord.n - 1)];
+    }
+    KC_DEVICE void decode(Patch& patch, const u32* words) const {
+#pragma unroll
+        for (int i = 0; i < PATCH_VALUES; ++i) {
+            const u32 word = words[i / 4 * 2 + i % 2];
+            if constexpr (sizeof(T) == 2)
+                patch[i] = to_float(T{u16(word)});
+            else
+                patch[i] = __uint_as_float(word);
+        }
+    }
+};
+
+// A row with an element for each row of a stacked weight. It counts as two inputs.
+template <class T>
+struct Stacked {
+    static constexpr int WORDS = 2 * HalfRow<T>::WORDS;
+    const T* data;
+    i64 batch_stride, unused_stride;
+
+    KC_DEVICE HalfRow<T> from(int first) const { return {{data + first, batch_stride, 0}}; }
+};
+
 template <class T>
 struct Result {
     T* data;
@@ -160,6 +193,28 @@ struct Result {
 
     KC_DEVICE T* address(TileCoord coord) const { return data + coord.batch_index * batch_stride + coord.row * stride + coord.column; }
     KC_DEVICE void store(TileCoord coord, float value) const { *address(coord) = from_float<T>(value); }
+
+#ifndef __HIP__
+    // Stores a warp's 16 rows by COLUMNS from its accumulators, whatever the matrix's width and alignment.
+    template <int COLUMNS>
+    KC_DEVICE void store_strip(TileCoord corner, const float* acc) const {
+        const bool has_pairs = (u64(data) / sizeof(T) | batch_stride | stride | corner.n) % 2 == 0;
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            TileCoord first = corner;
+            first.row += lane_id() / 4 + 8 * half, first.column += lane_id() % 4 * 2;
+            T* const row = address(first);
+            const int columns_left = first.row < first.m ? first.n - first.column : 0;
+#pragma unroll
+            for (int column = 0; column < COLUMNS; column += 8) {
+                const float* pair = acc + column / 2 + 2 * half;
+                if (has_pairs && column < columns_left) store_pair(row + column, pair[0], pair[1]);
+                if (!has_pairs && column < columns_left) row[column] = from_float<T>(pair[0]);
+                if (!has_pairs && column + 1 < columns_left) row[column + 1] = from_float<T>(pair[1]);
+            }
+        }
+    }
+#endif
 };
 
 }  // namespace kc::fused

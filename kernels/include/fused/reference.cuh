@@ -102,10 +102,38 @@ struct Expected {
 #include "fused_expression.cuh"
 
 struct Reference : Expression<Expected> {
+    static KC_DEVICE Interval around(double sum, double error) { return {sum - error, sum + error}; }
+
+#ifdef FUSED_GATED
+    // Computes and stores a ReferenceTile of the outputs. b(half, column, k) is an element of the weight, and
+    // range(half, column, sum, squares) is the interval that a right kernel's sum lies in.
+    template <class Tile, class A, class B, class Range>
+    KC_DEVICE void store_gated(const Tile& tile, i64 depth, A a, B b, Range range, int batch_index = 0) const {
+        Interval ranges[2][4][4];
+#pragma unroll 1
+        for (int half = 0; half < 2; ++half) {
+            Tile product = tile;
+            product.multiply(depth, a, [&](i64 column, i64 at) { return b(half, column, at); });
+            product.each([&](i64 row, i64 column, auto sum, float squares) {
+                ranges[half][row % 64 / 16][column % 64 / 16] = range(half, column, sum, squares);
+            });
+        }
+#pragma unroll 1
+        for (int index = 0; index < 16; ++index)
+            if (const int i = index / 4, j = index % 4; tile.row(i) < m && tile.column(j) < n)
+                store_from(Halves<Interval>{ranges[0][i][j], ranges[1][i][j]}, tile.row(i), tile.column(j), batch_index);
+    }
+#else
     KC_DEVICE void store(double sum, double error, int row, int column, int batch_index = 0) const {
+        store_from(around(sum, error), row, column, batch_index);
+    }
+#endif
+
+    template <class Sums>
+    KC_DEVICE void store_from(Sums acc, int row, int column, int batch_index) const {
         Interval in[INPUTS + 1], out[OUTPUTS];
         each_input([&](int i, const auto& input) { in[i] = input.at(batch_index, row, column); });
-        compute(Interval(sum - error, sum + error), in, out);
+        compute(acc, in, out);
         each_output([&](int i, const auto& expected) { expected.store((i64(batch_index) * m + row) * n + column, out[i]); });
     }
 };

@@ -39,6 +39,9 @@ struct StagedPatch {
 // saves.
 //
 // If TRANSPOSED, the accumulators' rows are D's columns, and inputs are read by elements.
+//
+// A gated epilogue leaves each result in its gate's accumulator. The up sums of a strip follow its COLUMNS gate sums or, if
+// TRANSPOSED, are the last 8 of its 16 rows.
 template <class Epilogue, bool TRANSPOSED, int STRIPS, int COLUMNS, int MAX_REGISTERS, int STAGING_BYTES>
 struct WarpTile {
     static constexpr int INPUTS = Epilogue::INPUTS, OUTPUTS = Epilogue::OUTPUTS, NARROW = Epilogue::NARROW_MATRICES;
@@ -69,14 +72,19 @@ struct WarpTile {
             if (TRANSPOSED)
                 epilogue.prefetch(column, row + 64 * strip, COLUMNS, 16, batch_index);
             else
-                epilogue.prefetch(row + 64 * strip, column, 16, COLUMNS, batch_index);
+                epilogue.prefetch(row + 64 * strip, HALVES * column, 16, HALVES * COLUMNS, batch_index);
         }
     }
 
     // Applies the epilogue to at least the columns from `begin` to `end` of a strip. Calls must go through the tile in order.
     KC_DEVICE void apply(float* acc, int strip, int begin, int end) {
         const int down = row + 64 * strip + lane_id() / 4, right = column + lane_id() % 4 * 2;
-        if constexpr (TRANSPOSED) {
+        if constexpr (TRANSPOSED && HALVES == 2) {
+            const int of_d = (row + 64 * strip) / 2 + lane_id() / 4;
+#pragma unroll
+            for (int i = begin / 2; i < end / 2; ++i)
+                if (i / 2 % 2 == 0) acc[i] = epilogue.element(sums(acc + i, 2), right + i / 4 * 8 + i % 2, of_d, batch_index);
+        } else if constexpr (TRANSPOSED) {
 #pragma unroll
             for (int i = begin / 2; i < end / 2; ++i) acc[i] = epilogue.element(acc[i], right + i / 4 * 8 + i % 2, down + i / 2 % 2 * 8, batch_index);
         } else {
@@ -131,7 +139,7 @@ struct WarpTile {
             float in[INPUTS + 1];
 #pragma unroll
             for (int i = 0; i < INPUTS; ++i) in[i] = values[i][index + side];
-            Epilogue::compute(acc[side], in, out[side]);
+            Epilogue::compute(sums(acc + side, COLUMNS / 2), in, out[side]);
             acc[side] = out[side][0];
         }
         epilogue.each_output([&](int i, const auto& result) {

@@ -65,8 +65,8 @@ template <class Schedule, class Epilogue = fused::NoEpilogue>
 KC_DEVICE void run(Schedule schedule, const Tensors& tensors, LaunchParams params = {}, const Epilogue& epilogue = {}) {
     using Warpgroup = Consumer<Schedule, Epilogue>;
     constexpr bool NEEDS_MORE_REGISTERS = CONSUMERS == 2 && Warpgroup::DATA_REGISTERS > 112;
-    // An epilogue's inputs need all the registers that can be spared.
-    constexpr int PRODUCER_REGISTERS = !SCALED && !W8A8 && Epilogue::WORDS && !STAGED_BYTES && !PINGPONG ? 24 : 40;
+    // An epilogue's inputs need all the registers that can be spared. A stacked tile's producer can spare none.
+    constexpr int PRODUCER_REGISTERS = !SCALED && !W8A8 && HALVES == 1 && Epilogue::WORDS && !STAGED_BYTES && !PINGPONG ? 24 : 40;
     KC_ASSERT(shared_base() % 1024 == 0 && SHARED_BYTES <= shared_bytes());
     const int warp = warp_id(), splits = params.usable_splits();
     const Ring ring{shared_base() + RING_OFFSET};

@@ -11,7 +11,12 @@ template <class Schedule>
 KC_DEVICE void load_scales(Schedule schedule, Ring ring, Span k_tiles, const Scales& a, const Scales& b, int n) {
     const int lane = lane_id();
     for (Tile tile; schedule.next(tile);) {
-        const int b_row = tile.n + lane * GRANULE, a_rows_left = tile.m_end - tile.m - lane;
+#ifdef FUSED_GATED
+        const int b_row = TileB::source_row(tile.n, lane * GRANULE, n / 2);
+#else
+        const int b_row = tile.n + lane * GRANULE;
+#endif
+        const int a_rows_left = tile.m_end - tile.m - lane;
         const float* a_scale = a.at(tile.batch_index, tile.m + lane, k_tiles.begin);
         const float* b_scale = b.at(tile.group, b_row / SCALE_BLOCK, k_tiles.begin);
         for (int k_tile = k_tiles.begin; k_tile < k_tiles.end; ++k_tile, ring.advance()) {
@@ -33,7 +38,7 @@ KC_DEVICE void load_scales(Schedule schedule, Ring ring, Span k_tiles, const Sca
 // A stage's scales, for one thread's accumulators.
 template <int WIDTH>
 struct ScaleFragment {
-    static constexpr int OF_A = SWAP ? WIDTH / 4 : 2 * SLABS, OF_B = SWAP ? SLABS : ceil_div(WIDTH, GRANULE);
+    static constexpr int OF_A = SWAP ? WIDTH / 4 : 2 * SLABS, OF_B = SWAP ? HALVES * SLABS : ceil_div(WIDTH, GRANULE);
     float a[OF_A];  // its two rows of each slab or, if SWAP, its two columns of each 8
     float b[OF_B];
 
@@ -49,12 +54,20 @@ struct ScaleFragment {
                 a[i] = load_shared_float(row), a[i + 1] = load_shared_float(row + 4 * 8);
             }
         }
+        if constexpr (SWAP && HALVES == 2) {  // a thread's two rows of a slab are of the gate and of the up
 #pragma unroll
-        for (int i = 0; i < OF_B; ++i) b[i] = load_shared_float(of_b + 4 * (SWAP ? (first_row + i * WGMMA_ROWS) / GRANULE : i));
+            for (int slab = 0; slab < SLABS; ++slab) {
+                const float2 pair = load_shared_float2(of_b + 4 * ((first_row + slab * WGMMA_ROWS + threadIdx.x / WARP % 4 * 16) / GRANULE));
+                b[2 * slab] = pair.x, b[2 * slab + 1] = pair.y;
+            }
+        } else {
+#pragma unroll
+            for (int i = 0; i < OF_B; ++i) b[i] = load_shared_float(of_b + 4 * (SWAP ? (first_row + i * WGMMA_ROWS) / GRANULE : i));
+        }
     }
 
     KC_DEVICE float of(int slab, int i) const {
-        return SWAP ? a[i / 4 * 2 + i % 2] * b[slab] : a[2 * slab + i / 2 % 2] * b[i / 4 * 8 / GRANULE];
+        return SWAP ? a[i / 4 * 2 + i % 2] * b[HALVES * slab + i / 2 % HALVES] : a[2 * slab + i / 2 % 2] * b[i / 4 * 8 / GRANULE];
     }
 };
 

@@ -132,11 +132,20 @@ struct Consumer {
                 continue;
             }
 #pragma unroll
-            for (int first = 0; first < 2 * COUNT; first += Store::CHUNK) {
+            for (int first = 0; first < 2 * COUNT / FOLD; first += Store::CHUNK) {
                 epilogue_tile.apply(acc[slab], slab, first, first + Store::CHUNK);
-                if (Epilogue::FIRST_IS_D) store(Store::Chunk(acc[slab] + first / 2), row, column + first, tile.batch_index);
+                if (Epilogue::FIRST_IS_D) store_chunk(acc[slab] + first / 2, SWAP ? row / HALVES : row, column / FOLD + first, tile.batch_index);
             }
         }
+    }
+
+    KC_DEVICE void store_chunk(const float* acc, int row, int column, int batch_index) {
+        // Half of a weight may be any number of rows, and TMA can store only rows of whole vectors.
+        if constexpr (FOLD == 2) {
+            if (const auto& d = epilogue.out0; (epilogue.n | d.stride | d.batch_stride) % 8 != 0)
+                return d.template store_strip<Store::CHUNK>(epilogue.coord(row, column, batch_index), acc);
+        }
+        store(Store::Chunk(acc), row, column, batch_index);
     }
 };
 

@@ -1,8 +1,11 @@
 // The Hopper GEMMs' tunables, and the shape of a block that follows from them. The dense, FP8 and grouped GEMMs all
 // define these macros: dtype, TILE_M, TILE_N, STAGES, SWAP, PINGPONG, CLUSTER_M, CLUSTER_N and STORE_BUFFERS.
 #pragma once
+#include "../fused/halves.cuh"
+#include "../sm90/narrow_store.cuh"
 #include "../sm90/partial_sums.cuh"
 #include "../sm90/pipeline.cuh"
+#include "../sm90/stacked_tile.cuh"
 #include "../sm90/store.cuh"
 #include "../sm90/wgmma.cuh"
 #include "operand.cuh"
@@ -43,17 +46,28 @@ KC_STATIC_ASSERT(SLABS * COLUMNS <= 256, "a thread would have more than 128 accu
 constexpr int SLICE = 64, SLICES = SLICED ? TILE_N / SLICE : 1;
 KC_STATIC_ASSERT(!SLICED || (!SWAP && !PINGPONG), "only a tile that the consumers share along M can be sliced");
 
+// For a gated epilogue, a tile has runs of RUN adjacent rows of B, from its two halves in turn, and gives half as many
+// columns of D. FOLD is how many of the accumulators' columns make one of the results'.
+using fused::HALVES;
+enum { RUN = HALVES == 1 ? TILE_N : SWAP ? 8 : TILE_N / 2, FOLD = SWAP ? 1 : HALVES };
+
 // FP8 has a scale for each row of A and each 128 rows of B. A tile starts on a multiple of GRANULE rows of B, so each
 // granule of it has one scale.
 constexpr int SCALE_BLOCK = 128;
-constexpr int GRANULE = (TILE_N & -TILE_N) < SCALE_BLOCK ? TILE_N & -TILE_N : SCALE_BLOCK, GRANULES = TILE_N / GRANULE;
-constexpr int SCALE_BYTES = SCALED ? 4 * (TILE_M + 16) : 0;
+constexpr int GRANULE = (RUN & -RUN) < SCALE_BLOCK ? RUN & -RUN : SCALE_BLOCK, GRANULES = TILE_N / GRANULE;
+constexpr int SCALE_BYTES = SCALED ? 4 * (TILE_M + (GRANULES > 16 ? round_up(GRANULES, 4) : 16)) : 0;
 
 using TileA = conditional_t<A_TRANSPOSED, BoxedTile<TILE_M, CLUSTER_N, true>, SharedTile<TILE_M, CLUSTER_N>>;
+#ifdef FUSED_GATED
+KC_STATIC_ASSERT(!SWAP || !B_TRANSPOSED, "a transposed B cannot be loaded 8 rows at a time");
+using TileB = StackedTile<TILE_N, CLUSTER_M, SWAP ? Stacking::by_eights : B_TRANSPOSED ? Stacking::transposed : Stacking::halves>;
+using Store = conditional_t<RUN % 16 != 0, NarrowStore<Output, COLUMNS, SWAP, STORE_BUFFERS>, WarpStore<Output, RUN, false, STORE_BUFFERS>>;
+#else
 using TileB = conditional_t<B_TRANSPOSED || SLICED, BoxedTile<TILE_N, CLUSTER_M, B_TRANSPOSED>, SharedTile<TILE_N, CLUSTER_M>>;
+using Store = WarpStore<Output, COLUMNS, SWAP, STORE_BUFFERS>;
+#endif
 using SliceB = BoxedTile<SLICE, CLUSTER_M, B_TRANSPOSED>;
 using Ring = Pipeline<STAGES, BLOCKS>;
-using Store = WarpStore<Output, COLUMNS, SWAP, STORE_BUFFERS>;
 using Reduction = PartialSums<1, SLABS, COLUMNS / 2>;
 
 // W8A8 has a slot for the scales of each team's tile. See tile_scales.cuh.

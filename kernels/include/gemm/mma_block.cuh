@@ -9,7 +9,11 @@ using namespace kc;
 constexpr int WARPS_N = TILE_N / WARP_N, THREADS = TILE_M / WARP_M * WARPS_N * WARP;
 constexpr int FRAGMENTS_M = WARP_M / 16, FRAGMENTS_N = WARP_N / 8, STEPS = K_BYTES / 32, TILE_K = K_BYTES / sizeof(Element);
 using A = gemm::MmaOperand<Element, TILE_M, TILE_K, gemm::A_TRANSPOSED, THREADS>;
+#ifdef FUSED_GATED
+using B = gemm::StackedMmaOperand<Element, TILE_N, TILE_K, gemm::B_TRANSPOSED, THREADS>;
+#else
 using B = gemm::MmaOperand<Element, TILE_N, TILE_K, gemm::B_TRANSPOSED, THREADS>;
+#endif
 constexpr int STAGE_BYTES = A::BYTES + B::BYTES;
 
 // A warp's operands for one step of 32 bytes in K.
@@ -80,6 +84,11 @@ KC_DEVICE void write_tile(float (&acc)[FRAGMENTS_M * FRAGMENTS_N][4], const Epil
     for (int i = 0; i < FRAGMENTS_M; ++i)
         epilogue.template tile<false, 1, WARP_N, 0>(row + 16 * i, column, batch_index).apply(acc[i * FRAGMENTS_N], 0, 0, WARP_N);
     if (!Epilogue::FIRST_IS_D) return;
+#ifdef FUSED_GATED
+#pragma unroll
+    for (int i = 0; i < FRAGMENTS_M; ++i)
+        epilogue.out0.template store_strip<WARP_N / 2>(epilogue.coord(row + 16 * i, column / 2, batch_index), acc[i * FRAGMENTS_N]);
+#else
 #pragma unroll
     for (int i = 0; i < 2 * FRAGMENTS_M; ++i) {
         const int d_row = row + 8 * i + lane_id() / 4;
@@ -90,4 +99,5 @@ KC_DEVICE void write_tile(float (&acc)[FRAGMENTS_M * FRAGMENTS_N][4], const Epil
             if (d_row < m && d_column < n) store_pair(d.at(batch_index, d_row, 0) + d_column, pair[0], pair[1]);
         }
     }
+#endif
 }

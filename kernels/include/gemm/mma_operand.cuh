@@ -64,4 +64,27 @@ struct MmaOperand {
     }
 };
 
+// The same for a weight with two halves. A stage has a tile of each, and the first half of a warp's fragments are the gate's.
+// Positions count the rows of both.
+template <class T, int ROWS, int TILE_K, bool TRANSPOSED, int THREADS>
+struct StackedMmaOperand {
+    using Half = MmaOperand<T, ROWS / 2, TILE_K, TRANSPOSED, THREADS>;
+    static constexpr int BYTES = 2 * Half::BYTES;
+    Half gate, up;
+
+    KC_DEVICE StackedMmaOperand(const BatchedMatrix<const T>& matrix, int batch_index, int first_row, int rows)
+        : gate(matrix, batch_index, first_row / 2, rows / 2), up(matrix, batch_index, rows / 2 + first_row / 2, rows) {}
+
+    KC_DEVICE void copy(u32 tile, int k_begin, int k_end, int part, int parts) const {
+        gate.copy(tile, k_begin, k_end, part, parts), up.copy(tile + Half::BYTES, k_begin, k_end, part, parts);
+    }
+
+    template <bool IS_A, int COUNT>
+    static KC_DEVICE void read(u32 (&fragments)[COUNT][4], u32 tile, int first_row, int step) {
+        auto& halves = reinterpret_cast<u32 (&)[2][COUNT / 2][4]>(fragments);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) Half::template read<IS_A>(halves[half], tile + half * Half::BYTES, first_row / 2, step);
+    }
+};
+
 }  // namespace kc::gemm

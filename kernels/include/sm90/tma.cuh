@@ -56,6 +56,27 @@ struct alignas(64) TensorMap {
         asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
                      "cp.async.bulk.commit_group;" ::"l"(this), "r"(column), "r"(row), "r"(batch_index), "r"(source) : "memory");
     }
+
+    // The same for a tensor of five axes. A corner has the outermost first.
+    struct Corner {
+        int v, w, z, y, x;
+    };
+
+    KC_DEVICE void prefetch(Corner at) const {
+        asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];"
+                     ::"l"(this), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(at.v) : "memory");
+    }
+
+    KC_DEVICE void load(u32 destination, Corner at, Mbarrier done) const {
+        asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
+                     ::"r"(destination), "l"(this), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(at.v), "r"(done.address) : "memory");
+    }
+
+    KC_DEVICE void multicast(u32 destination, Corner at, Mbarrier done, u16 ranks) const {
+        asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                     " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;"
+                     ::"r"(destination), "l"(this), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(at.v), "r"(done.address), "h"(ranks) : "memory");
+    }
 };
 
 // Waits until all but this thread's newest PENDING stores have read their shared memory.
