@@ -140,6 +140,24 @@ def first_row(matrix: Any) -> Any:
     return matrix.select(-2, 0) if is_torch(matrix) else _Row(matrix)
 
 
+class _Column(NamedTuple):
+    vector: Any
+
+
+def _read_column(column: _Column, stream: int | None) -> View:
+    address, info, producer = READERS[type(column.vector)](column.vector, stream)
+    count, step = (info[0][-1], strides_of(info)[-1]) if info[0] else (1, 1)
+    return address, ((count, 1), (step, 1), *info[2:]), producer
+
+
+READERS[_Column] = _read_column
+
+
+def as_column(vector: Any) -> Any:
+    """Return a tensor of shape [], [N] or [1, N] as a view of shape [N, 1]."""
+    return vector.reshape(vector.numel(), 1) if is_torch(vector) else _Column(vector)
+
+
 def stream_handle(stream: Any) -> int:
     """Return the handle of a stream of torch, CuPy, cuda.core or cuda.bindings, or a handle as it is.
 

@@ -140,7 +140,7 @@ def _variant(name: str, fused: dict[str, Any], own: str, rules: list[str]) -> di
     required = ({rule: "the epilogue's rows must be whole vectors"} for rule in rules)
     return fused | {
         "require": [*fused["require"], *required],
-        "consider": [*fused["consider"], _WORTH_FUSING[name == "mma"]],
+        "consider": [*fused["consider"], _WORTH_FUSING[name.startswith("mma")]],
     }
 
 

@@ -140,6 +140,13 @@ def quantize_into(x, values):
     return ops.quantize_fp8(x, block_rows=128, out=(values, None))
 
 
+def w8a8(x, w, scale, bias):
+    b = ops.quantize_w8a8(w, torch.int8)
+    asymmetric, static = ops.quantize_w8a8(x, "int8", symmetric=False), ops.quantize_w8a8(x, "int8", scale=scale)
+    plain = ops.gemm_w8a8(asymmetric, b, b_sums=b[0].sum(1, dtype=torch.int32), out_dtype=torch.float16)
+    return plain, ops.gemm_w8a8(static, (b[0], b[1].T), bias=bias, epilogue="relu(acc)")
+
+
 def grouped(a, b, row_groups, offsets, out):
     whole = ops.gemm_grouped_contiguous(a, b, None, row_groups)
     ops.gemm_grouped_offsets(a, b, out, offsets)
@@ -189,6 +196,7 @@ CASES = {
     gemm_in_fp32: lambda x: (x.f32(2, 64, 4 * x.m), x.f32(2, 64, 32), x.f32(2, 4 * x.m, 32)),
     fp8: lambda x: (x.normal(x.m, 128), x.scaled(32, 128, block_rows=128), x.normal(32)),
     quantize_into: lambda x: (x.normal(20 * x.m, 128), x.scaled(20 * x.m, 128)[0]),
+    w8a8: lambda x: (x.normal(x.m, 64), x.normal(32, 64), x.f32(), x.normal(32)),
     grouped: lambda x: (x.normal(x.m, 64), x.normal(2, 32, 64), x.i32([1] * x.m), x.i32([1, 3, 4]), x.normal(x.m, 32)),
     grouped_masked: lambda x: (x.scaled(2, x.m, 128), x.scaled(2, 32, 128, block_rows=128), x.i32([x.m, x.m])),
     quantized: lambda x: (x.normal(x.m, 256), x.weight(), x.normal(64), x.normal(x.m, 64)),

@@ -53,7 +53,8 @@ def test_with_no_names_preload_takes_the_kernels_that_have_the_choices(monkeypat
     monkeypatch.setattr(kernelctl.Kernel, "preload", lambda kernel, **_: loaded.append(kernel))
     ops.preload(head_size=64)
     ops.preload(epilogue="bias_gelu", dtype="F16")
-    assert loaded == [built_in("attention_decode"), built_in("gemm", "bias_gelu"), built_in("gemm_quant", "bias_gelu")]
+    fused = [built_in(name, "bias_gelu") for name in ("gemm", "gemm_quant", "gemm_w8a8")]
+    assert loaded == [built_in("attention_decode"), *fused]
     with pytest.raises(kernelctl.InputError, match="no built-in kernel takes head_size=48"):
         ops.preload(head_size=48)
     with pytest.raises(kernelctl.InputError, match="takes no text"):

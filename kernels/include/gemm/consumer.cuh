@@ -100,6 +100,7 @@ struct Consumer {
             const auto store_deferred = [&](int half) { if constexpr (DEFER_STORE) deferred.store_half(store, half); };
             main_loop(acc, ring, k_tiles, first_row, [&] { store_deferred(0), prepare(); }, [&] { store_deferred(1); }, [] {});
         }
+        if constexpr (W8A8 && DEFER_STORE) deferred = {};  // it is stored, and the compiler must see that its registers are free
         if constexpr (WIDTH == COLUMNS) {
             if (splits > 1) {
                 cluster_sync_relaxed();

@@ -14,14 +14,14 @@ namespace kc::gemm {
 
 template <int COUNT>
 struct LeadingBits {
-    u32 pairs[SLABS][COUNT / 2] = {};
+    int pairs[SLABS][COUNT / 2] = {};
 
     KC_DEVICE void add_to(float (&acc)[SLABS][COUNT]) const {
 #pragma unroll
         for (int slab = 0; slab < SLABS; ++slab)
 #pragma unroll
             for (int i = 0; i < COUNT / 2; ++i)
-                acc[slab][2 * i] += __uint_as_float(pairs[slab][i] << 16), acc[slab][2 * i + 1] += leading(pairs[slab][i]);
+                acc[slab][2 * i] += __uint_as_float(u32(pairs[slab][i]) << 16), acc[slab][2 * i + 1] += leading(pairs[slab][i]);
     }
 
     KC_DEVICE void take_from(float (&acc)[SLABS][COUNT]) {
@@ -33,7 +33,7 @@ struct LeadingBits {
                 pairs[slab][i] = __byte_perm(low, high, 0x7632);
                 acc[slab][2 * i] -= leading(low), acc[slab][2 * i + 1] -= leading(high);
             }
-            fence_registers(acc[slab]);
+            fence_registers(acc[slab]), fence_registers(pairs[slab]);
         }
     }
 
@@ -50,10 +50,10 @@ KC_DEVICE void multiply_promoted(float (&acc)[SLABS][COUNT], Ring& ring, int k_t
 #pragma unroll 1
     while (k_tiles > PROMOTION_STAGES) {
         k_tiles -= PROMOTION_STAGES;
-        leading.take_from(acc);
+        leading.add_to(acc), leading.take_from(acc);
         multiply<true>(acc, ring, min(k_tiles, PROMOTION_STAGES), first_row, [] {}, [] {}, if_last);
-        leading.add_to(acc);
     }
+    leading.add_to(acc);
 }
 
 }  // namespace kc::gemm
