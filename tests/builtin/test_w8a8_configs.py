@@ -60,8 +60,10 @@ def test_the_bound_fails_a_neighbours_scale_a_2_percent_error_and_a_dropped_step
         assert not within_bounds(rounded(wrong, "bf16"), a, b)
 
 
-def test_the_tuners_inputs_have_sums_that_belong_to_the_weights(any_cli):
-    assert any_cli("run", "gemm_w8a8", *sizes(m=9, n=24, k=48, zero_points=1, biased=1)).status == 0
+@pytest.mark.parametrize("variant", ["wgmma_swapped", "mma_few_rows"])
+def test_the_tuners_inputs_have_sums_that_belong_to_the_weights(any_cli, variant):
+    problem = sizes(m=9, n=24, k=48, zero_points=1, biased=1)
+    assert any_cli("run", "gemm_w8a8", *problem, "--variant", variant).status == 0
 
 
 @pytest.mark.gpu

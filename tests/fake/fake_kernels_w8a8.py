@@ -7,20 +7,32 @@ from kernelctl.device.host_arrays import decode, encode
 from kernelctl.kernels.quantize_w8a8.reference import quantize
 from kernelctl.spec.dtypes import DTYPES
 
+ROW_SCALES = "QqQqQqQqQqii"
+
 
 def column(address, stride, rows, dtype="<f4"):
     return matrix(address, rows, 1, stride, dtype) if address else np.zeros((rows, 1), dtype)
 
 
-@kernel("^gemm_w8a8_wgmma$", f"{TENSOR_MAP} {TENSOR_MAP} {TENSOR_MAP} QqQqQqQqQqii i")
-def gemm_w8a8_wgmma(launch, a, b, d, scales, k):
+def product(a, b, d, scales, k, dtype):
+    """Each matrix is its address and the elements between its rows."""
     m, n = scales[10:]
-    dtype = DTYPES["bf16" if d[1] == DTYPES["bf16"].tensor_map_code else "f16"]
-    sums = matrix(a[0], m, k, a[9], "i1").astype("f8") @ matrix(b[0], n, k, b[9], "i1").T
+    sums = matrix(a[0], m, k, a[1], "i1").astype("f8") @ matrix(b[0], n, k, b[1], "i1").T
     sums -= column(*scales[6:8], m, "<i4") * column(*scales[8:10], n, "<i4").T
     bias = decode(column(*scales[4:6], n, dtype.storage), dtype).T
     values = sums * column(*scales[0:2], m) * column(*scales[2:4], n).T + bias
-    matrix(d[0], m, n, d[9] // 2, dtype.storage)[:] = encode(values, dtype)
+    matrix(d[0], m, n, d[1], dtype.storage)[:] = encode(values, dtype)
+
+
+@kernel("^gemm_w8a8_wgmma$", f"{TENSOR_MAP} {TENSOR_MAP} {TENSOR_MAP} {ROW_SCALES} i")
+def gemm_w8a8_wgmma(launch, a, b, d, scales, k):
+    dtype = DTYPES["bf16" if d[1] == DTYPES["bf16"].tensor_map_code else "f16"]
+    product((a[0], a[9]), (b[0], b[9]), (d[0], d[9] // 2), scales, k, dtype)
+
+
+@kernel("^gemm_w8a8_mma$", f"Qqqq Qqqq Qqqq {ROW_SCALES} i")
+def gemm_w8a8_mma(launch, a, b, d, scales, k):
+    product(a[::2], b[::2], d[::2], scales, k, DTYPES["bf16"])
 
 
 @kernel("^w8a8_reference$", "Q Q Q ? Q Q ? Q Q Q q q q")
