@@ -44,7 +44,7 @@ def route(
 
 
 def _comparable(values: Any) -> Any:
-    return np.nan_to_num(np.asarray(values, "f8"), nan=-np.inf, neginf=-np.inf, posinf=np.finfo("f4").max)
+    return np.nan_to_num(np.asarray(values, "f8"), nan=-np.inf, neginf=-np.inf, posinf=float(np.finfo("f4").max))
 
 
 def _scores(logits: Any, scoring: str) -> Any:
