@@ -82,16 +82,16 @@ class _FourBitPeer(ABC):
     def _prepare(self, x: Any, weight: Any, y: Any) -> Callable[[], Any]:
         """Repack the weights for the library, and return the call to time."""
 
-    def _unpacked(self, weight: Any) -> tuple[Any, Any]:
-        """Return the weights' codes from 0 to 15 as [n, k], and their scales as [k / 128, n]."""
-        import torch
 
-        n, k = self.n, self.k
-        matrix = built_in("dequantize")(weight=weight, n=n, k=k)
-        tables = weight.view(n // 64, k // GROUP, _CODE_BYTES + _SCALE_BYTES)[:, :, _CODE_BYTES:]
-        scales = tables.contiguous().view(torch.bfloat16).transpose(0, 1).reshape(k // GROUP, n).contiguous()
-        codes = matrix.view(n, -1, GROUP).float().div_(scales.t()[:, :, None]).round_().add_(8)
-        return codes.to(torch.uint8).view(n, k), scales
+def unpacked_int4(weight: Any, n: int, k: int) -> tuple[Any, Any]:
+    """Return packed weights' codes from 0 to 15 as [n, k], and their scales as [k / 128, n]."""
+    import torch
+
+    matrix = built_in("dequantize")(weight=weight, n=n, k=k)
+    tables = weight.view(n // 64, k // GROUP, _CODE_BYTES + _SCALE_BYTES)[:, :, _CODE_BYTES:]
+    scales = tables.contiguous().view(torch.bfloat16).transpose(0, 1).reshape(k // GROUP, n).contiguous()
+    codes = matrix.view(n, -1, GROUP).float().div_(scales.t()[:, :, None]).round_().add_(8)
+    return codes.to(torch.uint8).view(n, k), scales
 
 
 class TorchInt4(_FourBitPeer):
@@ -102,7 +102,7 @@ class TorchInt4(_FourBitPeer):
 
         if self.m > 512:
             raise ValueError("this peer reads the weights again for every few rows, and takes too long above M = 512")
-        codes, scales = self._unpacked(weight)
+        codes, scales = unpacked_int4(weight, self.n, self.k)
         packed = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
         scales_and_zeros = torch.stack([scales, torch.zeros_like(scales)], dim=2)
         return lambda: torch._weight_int4pack_mm(x, packed, GROUP, scales_and_zeros)
@@ -115,7 +115,7 @@ class Marlin(_FourBitPeer):
         import torch
 
         ops, m, n, k = vllm_ops(), self.m, self.n, self.k
-        codes, scales = self._unpacked(weight)
+        codes, scales = unpacked_int4(weight, self.n, self.k)
         packed = ops.gptq_marlin_repack(eight_to_a_word(codes).t().contiguous(), k, n, 4)
         # It wants each 64 scales as a transposed 8 x 8 square.
         shuffled = scales.view(-1, 8, 8).mT.reshape(scales.shape)
@@ -135,7 +135,7 @@ class Machete(_FourBitPeer):
 
     def _prepare(self, x: Any, weight: Any, y: Any) -> Callable[[], Any]:
         ops = vllm_ops()
-        codes, scales = self._unpacked(weight)
+        codes, scales = unpacked_int4(weight, self.n, self.k)
         packed = ops.machete_prepack_B(eight_to_a_word(codes).t(), x.dtype, _VLLM_UINT4B8, scales.dtype)
         absent = dict.fromkeys(["out_type", "group_zeros", "channel_scales", "token_scales", "schedule"])
         return lambda: ops.machete_mm(x, packed, _VLLM_UINT4B8, group_scales=scales, group_size=GROUP, **absent)
@@ -148,7 +148,7 @@ class Humming(_FourBitPeer):
     pdl: bool = True
 
     def _prepare(self, x: Any, weight: Any, y: Any) -> Callable[[], None]:
-        codes, scales = self._unpacked(weight)
+        codes, scales = unpacked_int4(weight, self.n, self.k)
         tensors = {"weight": eight_to_a_word(codes), "weight_scale": scales.t().contiguous()}
         return humming_call(x, y, tensors, {"dtype": "uint4", "group_size": GROUP}, self.pdl)
 

@@ -75,6 +75,13 @@ tolerance:
   # the scale is such that these are six or more standard deviations of all those errors.
   relative: 1 / 256 if dtype == 'bf16' else 1 / 2048
   of_scale: 0.17 if fp8 else (4 / 256 if dtype == 'bf16' else 4 / 2048) + 0.0005 * (1 + (hidden + width) / 16384)
+peers:
+  triton: peers/vllm_triton.py:Triton
+  torch_grouped_mm: peers/grouped.py:TorchGroupedMm
+  deepgemm: peers/grouped.py:DeepGemm
+  marlin: peers/vllm_marlin.py:Marlin
+  humming: peers/humming_experts.py:HummingIndexed
+  humming_grouped: peers/humming_experts.py:HummingGrouped
 # Peers round more of the values in between, and quantise x with other scales.
 peer_reference:
   extends: reference

@@ -1,0 +1,1 @@
+"""These are the peers that `kernelctl bench` compares the expert layer with."""
