@@ -9,7 +9,7 @@ from kernelctl.measure.local_runner import LocalRunner
 from kernelctl.measure.results import Fault, Result, Timing
 from kernelctl.measure.worker.gpu_worker import CompiledConfig, ConfigOrPeer, PeerWithoutPdl
 from kernelctl.measure.worker.rotating_buffers import ProblemTooLarge
-from kernelctl.measure.worker.timer import BENCHMARK, IN_MODEL, SamplingPlan
+from kernelctl.measure.worker.timer import BENCHMARK, IN_MODEL, SamplingPlan, floor_us
 from kernelctl.runtime.kernel_store import JitStore, KernelStore
 from kernelctl.spec.manifest.model import Hook, Problem
 from kernelctl.spec.problem import Case
@@ -18,6 +18,7 @@ ROUNDS = 2
 # The power limit slows a kernel by about a tenth, from a moment that differs between rounds. If a time drifts by more
 # than MAX_DRIFT, it is measured again for UNSTEADY_ROUNDS.
 MAX_DRIFT, UNSTEADY_ROUNDS = 0.04, 6
+NOT_MULTIPLIED = ("u8", "bool")  # packed weights and masks say nothing of the rate that the tensor cores run at
 
 
 class _PeerMode(NamedTuple):
@@ -38,6 +39,7 @@ def compare(runner: LocalRunner, store: KernelStore, problem: Problem, sms: int 
     case.check_contract()
     flops, nbytes = case.work()
     row: dict[str, Any] = {"kernel": manifest.name, "problem": dict(problem), "flops": flops, "bytes": nbytes}
+    row["floor_us"] = round(floor_us(case, runner.card, NOT_MULTIPLIED), 3) or None
     row |= {"variant": None, "config": None, "us": None, "noise": None, "default_us": None, "peers": {}}
     row |= {"in_model_us": None, "in_model_noise": None, "peers_in_model": {}}
     if case.is_empty:

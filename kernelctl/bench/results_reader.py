@@ -50,6 +50,7 @@ class Measurement:
     no_pdl_us: float | None
     flops: float | None
     bytes: float | None
+    floor_us: float | None  # the least time that the datasheet allows for them
     peers: Mapping[str, float]
     recorded: frozenset[str]  # the peers whose times come from another run
     recorded_us: Mapping[str, float]  # every recorded time, even of a peer that was also timed in this run
@@ -191,6 +192,7 @@ def _read_measurement(item: DocValue) -> Measurement:
         no_pdl_us=time("no_pdl_us"),
         flops=count("flops"),
         bytes=count("bytes"),
+        floor_us=time("floor_us"),
         peers=recorded | live,
         recorded=frozenset(recorded.keys() - live.keys()),
         recorded_us=recorded,

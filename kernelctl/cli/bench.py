@@ -16,7 +16,7 @@ from kernelctl.cli.output import note, print_json, print_table, say
 from kernelctl.cli.report_sections import gate_section, show
 from kernelctl.errors import KernelctlError
 from kernelctl.measure.local_runner import LocalRunner
-from kernelctl.report.figures import microseconds, rate, speed_up
+from kernelctl.report.figures import microseconds, rate, share, speed_up
 from kernelctl.runtime.kernel_store import JitStore
 from kernelctl.spec.document import DocValue
 from kernelctl.spec.manifest.model import Manifest, describe
@@ -108,11 +108,13 @@ def _show(results: dict[str, Any]) -> None:
         line = [_label(row), row.get("source"), microseconds(us), us and f"{row['noise']:.1%}"]
         line += [rate(row["flops"], row["bytes"], us), speed_up(row["default_us"], us)]
         best_in_model = min(row["peers_in_model"].values(), default=None)
-        line += [microseconds(row["in_model_us"]), speed_up(best_in_model, row["in_model_us"])]
+        line += [microseconds(row["in_model_us"]), share(row["floor_us"], row["in_model_us"])]
+        line.append(speed_up(best_in_model, row["in_model_us"]))
         for name in peers:
             line += [microseconds(peer_times(row).get(name)), speed_up(peer_times(row).get(name), us)]
         lines.append(line)
-    headings = ["problem", "config", "chained µs", "noise", "rate", "vs default", "in-model µs", "vs best in-model"]
+    headings = ["problem", "config", "chained µs", "noise", "rate", "vs default", "in-model µs"]
+    headings += ["of floor", "vs best in-model"]
     for name in peers:
         headings += [f"{name} µs" + ("" if name in live else " (recorded)"), f"vs {name}"]
     print_table(headings, lines, 2)

@@ -7,7 +7,7 @@ from pathlib import Path
 from kernelctl.bench.regression_gate import Change, RegressionGate, TimeChange
 from kernelctl.bench.results_reader import Measurement, Run, in_model_score, live_over_recorded, mean_speed_up
 from kernelctl.cli.output import print_table, say
-from kernelctl.report.figures import microseconds, rate, speed_up
+from kernelctl.report.figures import microseconds, rate, share, speed_up
 from kernelctl.report.journal_summary import Trial, failures, param_sensitivities, read_trials
 from kernelctl.report.labels import ProblemLabels, by_kernel
 from kernelctl.report.page import Chart, Section, Table, one_line
@@ -18,6 +18,7 @@ METHODS = {
     "peers interleaved. Unless it is marked in-model, it is chained: the calls follow one another directly."
 }
 IN_MODEL = "A small kernel runs before each call, as a norm would in a model, and its own time is taken off."
+FLOOR = "The floor is the longer of the bytes at the GPU's peak bandwidth and the flops at its peak tensor rate."
 
 
 def show(sections: Sequence[Section]) -> None:
@@ -97,10 +98,11 @@ def _in_model_times(rows: Sequence[Measurement]) -> list[Section]:
     for row in rows:
         us = row.in_model_us
         line = [labels(row.problem), microseconds(us), f"{row.in_model_noise:.1%}" if us else None]
+        line += [microseconds(row.floor_us), share(row.floor_us, us)]
         line += [microseconds(row.peers_in_model.get(name)) for name in peers]
         lines.append([*line, speed_up(row.best_peer_in_model_us, us)])
-    headings = ["problem", "µs", "noise", *(f"{name} µs" for name in peers), "vs best peer"]
-    return [Section("In-model times", [IN_MODEL], Table(headings, lines, 1), is_subsection=True)]
+    headings = ["problem", "µs", "noise", "floor µs", "of floor", *(f"{name} µs" for name in peers), "vs best peer"]
+    return [Section("In-model times", [IN_MODEL, FLOOR], Table(headings, lines, 1), is_subsection=True)]
 
 
 def _recorded_notes(rows: Sequence[Measurement]) -> list[str]:

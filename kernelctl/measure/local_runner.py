@@ -1,5 +1,6 @@
 """This module measures on one of this machine's GPUs, through a worker process that is replaced after a crash."""
 
+import re
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -24,6 +25,7 @@ from kernelctl.spec.problem import Case
 from kernelctl.worker import Worker, WorkerDied, WorkerTimeout
 
 DEADLINE = 10.0  # seconds for one config to be checked and timed
+_DECLINES = re.compile(r"\b(ValueError|NotImplementedError|ModuleNotFoundError): ")  # a peer's, which harm no context
 SET_UP_DEADLINE = 1800.0  # for inputs and a reference, or for a peer to import and compile
 UNEVEN = 1.15  # samples that differ by more than this may have been interrupted
 MAX_KILLS = 4  # of the worker, from outside, during one measurement
@@ -176,10 +178,9 @@ class LocalRunner:
         while True:
             left = {key: config_or_peer for key, config_or_peer in configs_or_peers.items() if key not in faults}
             results = self._compare_until_fault(case, left, rounds, sampling)
-            failed = {key: result for key, result in results.items() if isinstance(result, Fault)}
-            if not failed:
+            if results.keys() == left.keys():
                 return {key: faults.get(key) or results[key] for key in configs_or_peers}
-            faults |= failed
+            faults |= {key: result for key, result in results.items() if isinstance(result, Fault)}
 
     @_restarts_if_worker_dies
     def takes_pdl(self, peer: Hook) -> bool:
@@ -201,15 +202,19 @@ class LocalRunner:
     def _compare_until_fault(
         self, case: Case, configs_or_peers: Mapping[Key, ConfigOrPeer], rounds: int, sampling: SamplingPlan
     ) -> dict[Key, Result]:
-        """Return the timings of all, or else only the first fault."""
+        """Return the timings of all, or else only the first fault. A peer that declines to run stops no other."""
         self._load(case)
         if self._call("clear_comparison"):  # it fails only if an earlier config broke the CUDA context unnoticed
             self._load(case)
         numbers: dict[Key, int] = {}
+        declined: dict[Key, Result] = {}
         for key, config_or_peer in configs_or_peers.items():
-            if isinstance(entered := self._enter(config_or_peer, sampling), Fault):
+            if not isinstance(entered := self._enter(config_or_peer, sampling), Fault):
+                numbers[key] = entered
+            elif entered.cause == "environment" and _DECLINES.search(entered.detail):
+                declined[key] = entered
+            else:
                 return {key: entered}
-            numbers[key] = entered
         timings: dict[Key, Timing] = {}
         for index, order in enumerate(orders(list(numbers), rounds)):
             self._monitor.start()
@@ -227,7 +232,7 @@ class LocalRunner:
         for key, number in numbers.items():
             if fault := self._call("recheck", number):
                 return {key: fault}
-        return dict(timings)
+        return declined | timings
 
     def _enter(self, config_or_peer: ConfigOrPeer, sampling: SamplingPlan) -> int | Fault:
         """Add a config or a peer to the worker's comparison, and return its number there."""

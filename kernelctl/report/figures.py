@@ -11,6 +11,11 @@ def speed_up(other_us: float | None, us: float | None) -> str | None:
     return f"{other_us / us:.2f}x" if other_us and us else None
 
 
+def share(floor_us: float | None, us: float | None) -> str | None:
+    """Return the share of a time that its floor is, as the text of a table cell."""
+    return f"{floor_us / us:.0%}" if floor_us and us else None
+
+
 def rate(flops: float | None, nbytes: float | None, us: float | None) -> str | None:
     """Return the throughput in TFLOPS, or in GB/s below 100 flops a byte, where bandwidth limits any target."""
     if us and nbytes and (not flops or flops < 100 * nbytes):

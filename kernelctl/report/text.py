@@ -48,6 +48,7 @@ def results_csv(runs: Sequence[Run], changes: Sequence[Change] = ()) -> str:
             figures = ("config", "source", "us", "noise", "no_pdl_us", "default_us", "flops", "bytes")
             own = {key: getattr(row, key) for key in figures}
             own |= {"in_model_us": row.in_model_us, "in_model_noise": row.in_model_us and row.in_model_noise}
+            own["floor_us"] = row.floor_us
             own |= {"trouble": row.why_not_timed, "turns": row.turns, "disturbed": row.disturbed}
             live = {name: us for name, us in row.peers.items() if name not in row.recorded}
             peers = prefixed("peer", live) | prefixed("recorded", row.recorded_us)

@@ -4,11 +4,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from support import H100, ROOT, edit, sizes, small_transpose
+from support import H100, ROOT, edit, entry, sizes, small_transpose
 
 from kernelctl.bench import compare
 from kernelctl.measure.results import Timing
-from kernelctl.measure.worker.timer import BENCHMARK
+from kernelctl.measure.worker.timer import BENCHMARK, floor_us
+from kernelctl.spec.manifest.reader import load_manifest
+from kernelctl.spec.problem import Case
 
 SMALL = sizes(m=70, n=50)
 PEERS = """
@@ -44,6 +46,32 @@ def test_tuned_default_and_peers_are_timed_and_a_wrong_or_missing_peer_is_left_o
     assert row["peer_errors"]["absent"] == "absent: no_such_library is not installed"
     assert results["score"] == pytest.approx(row["peers"]["right"] / row["us"], abs=1e-3)
     assert {"card", "driver", "compiler", "method"} <= results["machine"].keys()
+
+
+def test_a_peer_that_declines_makes_no_other_prepare_again(cli, kernel):
+    edit(kernel / "peers.py", "    transpose = ", "    print(file=open('prepared', 'a'))\n    transpose = ")
+
+    def preparations():
+        Path("prepared").write_text("")
+        cli("bench", kernel, *SMALL)
+        return len(Path("prepared").read_text())
+
+    with_absent = preparations()
+    edit(kernel / "kernel.yaml", "  absent: peers.py:absent\n", "")
+    assert preparations() == with_absent > 0
+
+
+def test_the_floor_is_the_work_at_the_datasheets_limits(cli):
+    [row] = cli("bench", small_transpose(), *SMALL, "--json").json["rows"]
+    assert row["floor_us"] == pytest.approx(8 * 70 * 50 / 3352e3, abs=1e-3)
+
+
+@pytest.mark.parametrize(("weight_type", "flops_per_clock"), [("dense", 4096), ("int4", 4096), ("fp8", 8192)])
+def test_packed_weights_have_the_floor_of_the_type_that_is_multiplied(weight_type, flops_per_clock):
+    moe, card = load_manifest("moe"), SimpleNamespace(gpu=H100, bandwidth_gbs=3352, clock_mhz=1980)
+    layer = {"m": 4096, "experts": 8, "top_k": 2, "hidden": 4096, "width": 14336, "weight_type": weight_type}
+    floor = floor_us(Case.nominal(moe, entry(moe, layer).problem, H100), card, compare.NOT_MULTIPLIED)
+    assert floor == pytest.approx(2886e9 / (flops_per_clock * 132 * 1980), rel=1e-3)
 
 
 def test_a_peer_reference_checks_the_peers_and_nothing_else(cli, kernel):

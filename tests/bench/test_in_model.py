@@ -92,11 +92,11 @@ def report(*args, status=0):
 
 
 def test_a_report_shows_in_model_times_only_if_the_run_has_them():
-    text = report(saved("new.json"), "--format", "markdown")
+    text = report(saved("new.json", floor_us=7.5), "--format", "markdown")
     assert "1.200x over the best peer in-model" in text
-    assert "| 10.00 | 0.1% | 12.00 | 30.00 | 1.20x |" in text
+    assert "| 10.00 | 0.1% | 7.50 | 75% | 12.00 | 30.00 | 1.20x |" in text
     [line] = csv.DictReader(io.StringIO(report("new.json", "--format", "csv")))
-    assert (line["in_model_us"], line["peer_in_model.slow"]) == ("10", "30")
+    assert (line["in_model_us"], line["floor_us"], line["peer_in_model.slow"]) == ("10", "7.5", "30")
     [run] = json.loads(report("new.json", "--json"))["runs"]
     assert run["kernels"]["gemm_quant"]["over_best_peer_in_model"] == pytest.approx(1.2)
     assert "In-model times" not in report(OLD_RESULTS)

@@ -105,7 +105,7 @@ class GpuWorker:
         self._case, self._precompiled = case, precompiled or {}
         if for_timing:
             self._timer = self._timer or GraphTimer(harness)
-            self._floor = floor_us(case, harness)
+            self._floor = floor_us(case, harness.card)
         self._best_us: float | None = None  # the best time so far, which says how many launches a graph needs
         reference_bytes = sum(expected_layout(case, name).nbytes for name in case.outputs)
         self._buffers = RotatingBuffers(harness, case, reference_bytes, for_timing)

@@ -5,13 +5,14 @@ import itertools
 import math
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import NamedTuple
 
 from kernelctl.device import memory
 from kernelctl.device.commands import enqueue
+from kernelctl.device.context import DeviceInfo
 from kernelctl.device.streams import Event, Graph, synchronize
 from kernelctl.measure.results import Fault
 from kernelctl.measure.worker.harness import Harness
@@ -158,11 +159,14 @@ class GraphTimer:
         synchronize(self._harness.stream)
 
 
-def floor_us(case: Case, harness: Harness) -> float:
-    """Return the least time that the GPU's datasheet allows, by its bandwidth and its rate for the narrowest type."""
-    card = harness.card
+def floor_us(case: Case, card: DeviceInfo, not_multiplied: Container[str] = ()) -> float:
+    """Return the least time that the GPU's datasheet allows, by its bandwidth and its rate for the narrowest type.
+
+    The types named in `not_multiplied` count only if there is no other.
+    """
     flops, nbytes = case.work()
-    bits = 8 * min(layout.dtype.size for layout in case.layouts.values())
+    types = {layout.dtype for layout in case.layouts.values()}
+    bits = 8 * min(each.size for each in [each for each in types if each.name not in not_multiplied] or types)
     per_clock = max(
         rate for width, rate in targets()[card.gpu.target].flops_per_clock.items() if int(width[4:]) >= bits
     )
