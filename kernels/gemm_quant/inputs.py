@@ -3,7 +3,8 @@
 import numpy as np
 
 from kernelctl.device.host_arrays import Array, encode
-from kernelctl.kernels.gemm_quant.packing import PANEL_COLUMNS, PanelLayout
+from kernelctl.kernels.gemm_quant.packing import PanelLayout
+from kernelctl.kernels.gemm_quant.panels import PANEL_COLUMNS
 from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.expr.tree import cdiv
 

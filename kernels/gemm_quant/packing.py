@@ -1,18 +1,18 @@
 """This module packs a layer's codes and scales into the bytes that the kernels read. See docs/quantized.md."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from kernelctl.device.host_arrays import Array, encode
+from kernelctl.kernels.gemm_quant.panels import BLOCK_ROWS, PANEL_COLUMNS, integer_panels
 from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.expr.tree import cdiv, round_up
 
 VERSION = 1
 WIDTHS = (8, 6, 5, 4, 3, 2)  # in the order that they are stored
-PANEL_COLUMNS, BLOCK_ROWS = 64, 128
 GROUPS = (128, 64, 32)  # rows that share a stored scale
 
 
@@ -31,6 +31,30 @@ class Layer:
     zeros: Array | None = None  # u8 [G, N], or None for half the range
     bias: Array | None = None
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Return N and K."""
+        return self.codes.shape[1], len(self.codes)
+
+    @property
+    def zero_points(self) -> Array:
+        """Return the zero points, whether they are stored or not."""
+        halves = (1 << (self.bits - 1)).astype(np.uint8)[:, None]
+        return np.broadcast_to(halves, self.scales.shape) if self.zeros is None else self.zeros
+
+    def columns(self, which: Array | slice) -> "Layer":
+        """Return the layer with only these columns of its weight. The bias stays as it is."""
+        zeros = None if self.zeros is None else self.zeros[:, which]
+        return replace(self, codes=self.codes.T[which].T, scales=self.scales[:, which], zeros=zeros)
+
+    def widened(self, bits: int) -> "Layer":
+        """Return the same weights, with every code moved to the middle of the range of this many bits."""
+        if np.all(self.bits == bits):
+            return self
+        shifts = ((1 << (bits - 1)) - (1 << (self.bits - 1))).astype(np.uint8)[:, None]
+        zeros = None if self.zeros is None else self.zeros + shifts
+        return replace(self, codes=self.codes + shifts[self.groups], bits=np.full_like(self.bits, bits), zeros=zeros)
+
 
 @dataclass(frozen=True)
 class PanelLayout:
@@ -39,6 +63,11 @@ class PanelLayout:
     rows_of_width: Sequence[int]  # for each of WIDTHS
     group: int
     zeros: bool
+
+    @staticmethod
+    def of_one_width(bits: int, k: int, group: int, zeros: bool) -> "PanelLayout":
+        """Return the layout of K rows that are in order, and all of this width."""
+        return PanelLayout([round_up(k, BLOCK_ROWS) * (width == bits) for width in WIDTHS], group, zeros)
 
     def block_bytes(self, bits: int) -> int:
         return PANEL_COLUMNS * (BLOCK_ROWS * bits // 8 + BLOCK_ROWS // self.group * (2 + self.zeros))
@@ -61,39 +90,63 @@ class PanelLayout:
                 start += block.shape[1]
 
 
-def pack(layer: Layer, dtype: str) -> tuple[Array, Array | None, dict[str, Any]]:
-    """Return the packed bytes, the column of X for each stored row (None if in order), and the problem values."""
-    k, n = layer.codes.shape
+def pack(
+    layer: Layer, dtype: str, largest_group: int = GROUPS[0], with_zeros: bool = False
+) -> tuple[Array, Array | None, dict[str, Any]]:
+    """Return the packed bytes, the column of X for each stored row (None if in order), and the problem values.
+
+    The smallest layout is chosen, unless `largest_group` or `with_zeros` asks for one that another layer needs.
+    """
+    n, k = layer.shape
     sources, groups = _arrange(layer)
     order = np.where(sources < 0, -1, layer.inputs[sources]).astype("<i4")
     permuted = not np.array_equal(order[:k], np.arange(k))
-    group = next(size for size in GROUPS if np.array_equal(groups, groups[::size].repeat(size)))
+    group = next(s for s in GROUPS if s <= largest_group and np.array_equal(groups, groups[::s].repeat(s)))
     widths = layer.bits[groups[::BLOCK_ROWS]]
-    halves = (1 << (layer.bits - 1)).astype(np.uint8)
-    stored_zeros = None if layer.zeros is None or np.all(layer.zeros == halves[:, None]) else layer.zeros
-    layout = PanelLayout([BLOCK_ROWS * int(np.sum(widths == b)) for b in WIDTHS], group, stored_zeros is not None)
+    with_zeros = with_zeros or (layer.zeros is not None and bool(np.any(layer.zeros != 1 << (layer.bits[:, None] - 1))))
+    layout = PanelLayout([BLOCK_ROWS * int(np.sum(widths == b)) for b in WIDTHS], group, with_zeros)
+    scales = encode(layer.scales, DTYPES[dtype]).view("<u2")
+    is_bytewise = set(layer.bits.tolist()) in ({4}, {8})
+    data = (_pack_at_once if is_bytewise else _pack_by_block)(layer, scales, sources, groups, layout)
+    return data, order if permuted else None, problem_values(n, k, dtype, layout, permuted)
 
+
+def problem_values(n: int, k: int, dtype: str, layout: PanelLayout, permuted: bool = False) -> dict[str, Any]:
+    """Return the problem values that describe a packed weight."""
+    problem = {"n": n, "k": k, "dtype": dtype, "packing_version": VERSION, "rows": sum(layout.rows_of_width)}
+    problem |= {f"rows{bits}": rows for bits, rows in zip(WIDTHS, layout.rows_of_width, strict=True)}
+    return problem | {"group": layout.group, "zeros": int(layout.zeros), "permuted": int(permuted)}
+
+
+def _pack_at_once(layer: Layer, scales: Array, sources: Array, groups: Array, layout: PanelLayout) -> Array:
+    """Return the bytes of a layer that has 4 bits or 8 throughout. They are those of `_pack_by_block`, sooner."""
+    codes, stored = layer.codes.T, groups[:: layout.group]
+    if not np.array_equal(sources, np.arange(len(layer.codes))):
+        codes = np.take(codes, sources, axis=1)
+        codes[:, sources < 0] = layer.zero_points[groups[sources < 0]].T
+    zeros = layer.zero_points[stored].T if layout.zeros else None
+    data: Array = integer_panels(codes, int(layer.bits[0]), np.ascontiguousarray(scales[stored].T), zeros)
+    return data
+
+
+def _pack_by_block(layer: Layer, all_scales: Array, sources: Array, groups: Array, layout: PanelLayout) -> Array:
+    n, halves = layer.shape[0], (1 << (layer.bits - 1)).astype(np.uint8)
     data = np.empty((cdiv(n, PANEL_COLUMNS), layout.panel_bytes), np.uint8)
-    all_scales = encode(layer.scales, DTYPES[dtype]).view("<u2")
     block = np.zeros((BLOCK_ROWS, len(data) * PANEL_COLUMNS), np.uint8)
     for index, (bits, codes, scales, zeros) in enumerate(layout.blocks(data)):
         rows = slice(index * BLOCK_ROWS, (index + 1) * BLOCK_ROWS)
         block[:, :n] = layer.codes[sources[rows]]
-        if stored_zeros is None:  # narrower rows that fill up a block move to the middle of its range
+        if layout.zeros:
+            padding = np.flatnonzero(sources[rows] < 0)
+            block[padding, :n] = layer.zero_points[groups[rows][padding]]
+            zeros[...] = _by_panel(layer.zero_points[groups[rows][:: layout.group]])
+        else:  # narrower rows that fill up a block move to the middle of its range
             block += ((1 << (bits - 1)) - halves[groups[rows]])[:, None]
             block[sources[rows] < 0] = 1 << (bits - 1)
-        else:
-            padding = np.flatnonzero(sources[rows] < 0)
-            block[padding, :n] = stored_zeros[groups[rows][padding]]
-            zeros[...] = _by_panel(stored_zeros[groups[rows][::group]])
         block[:, n:] = 0
         codes[...] = _interleave(block, bits)
-        scales[...] = _by_panel(all_scales[groups[rows][::group]])
-
-    problem = {"n": n, "k": k, "dtype": dtype, "packing_version": VERSION, "rows": len(sources)}
-    problem |= {f"rows{bits}": rows for bits, rows in zip(WIDTHS, layout.rows_of_width, strict=True)}
-    problem |= {"group": group, "zeros": int(layout.zeros), "permuted": int(permuted)}
-    return data, order if permuted else None, problem
+        scales[...] = _by_panel(all_scales[groups[rows][:: layout.group]])
+    return data
 
 
 def _arrange(layer: Layer) -> tuple[Array, Array]:

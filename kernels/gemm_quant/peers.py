@@ -42,7 +42,7 @@ def cublas_bf16(
     if dtype != "bf16" or bias is not None:
         raise ValueError("this peer is for bf16 with no bias")
     widths = {"rows": rows, "rows8": rows8, "rows6": rows6, "rows5": rows5, "rows3": rows3, "rows2": rows2}
-    packing = {"group": group, "zeros": zeros, "permuted": permuted, "weight_format": weight_format}
+    packing: dict[str, Any] = {"group": group, "zeros": zeros, "permuted": permuted, "weight_format": weight_format}
     matrix = built_in("dequantize")(weight=weight, order=order, n=n, k=k, **widths, **packing, stream=stream)
 
     def run(x: Any, matrix: Any, y: Any) -> None:

@@ -1,13 +1,11 @@
 """This module holds a layer's experts, as the tensors and problem values that the `moe` kernel takes."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from kernelctl.device.context import context_for
 from kernelctl.errors import InputError
-from kernelctl.kernels.gemm_quant.weight import _WeightArray
+from kernelctl.kernels.weight_tensors import WeightTensors
 
 
 class ExpertPacking(NamedTuple):
@@ -21,7 +19,7 @@ class ExpertPacking(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Experts:
+class Experts(WeightTensors):
     """An `Experts` has the stacked weights of one layer's experts. It neither copies nor checks them; `ops.moe` checks.
 
     `w1` is [E, 2 * I, H], or [E, I, H] if `gate_order` is `none`, and `w2` is [E, H, I]. They have the tokens' type,
@@ -42,19 +40,12 @@ class Experts:
     packing: ExpertPacking | None = None
     dtype: str | None = None  # of NumPy arrays that hold 16-bit floats as their bits, and of packed scales
 
-    def cuda(self, device: int | None = None) -> "Experts":
-        """Return a copy on the current GPU, or on the one given, of experts that `read_experts` left on the host."""
-        if not isinstance(self.w1, np.ndarray) or self.dtype is None:
-            raise InputError(
-                "only experts from read_experts, still on the host, can be moved; move other tensors yourself"
-            )
+    def _element_types(self) -> Mapping[str, str]:
+        if self.dtype is None:
+            raise InputError("only experts from read_experts or pack_experts can be moved; move other tensors yourself")
         stored = "u8" if self.packing else self.dtype if self.w1_scales is None else "e4m3"
         types = {"w1": stored, "w2": stored, "w1_scales": "f32", "w2_scales": "f32"}
-        types |= {"w1_bias": self.dtype, "w2_bias": self.dtype}
-        context = context_for(device)
-        arrays = {name: getattr(self, name) for name in types if getattr(self, name) is not None}
-        copies: dict[str, Any] = {name: _WeightArray(context, array, types[name]) for name, array in arrays.items()}
-        return replace(self, **copies)
+        return types | {"w1_bias": self.dtype, "w2_bias": self.dtype}
 
     def __repr__(self) -> str:
         return f"<Experts w1={list(self.w1.shape)} w2={list(self.w2.shape)} {self.packing or self.w1.dtype}>"

@@ -16,7 +16,7 @@ from support.properties import examples
 from support.quantized import LAYER, awq, exl2, gptq, matrix_of_layer, matrix_of_weight, random_layer, stream, write
 
 from kernelctl import InputError, MachineError
-from kernelctl.kernels.gemm_quant.formats import unpack
+from kernelctl.kernels.checkpoints.bit_streams import unpack
 from kernelctl.kernels.gemm_quant.packing import WIDTHS
 from kernelctl.ops import QuantizedWeight, read_quantized
 from kernelctl.spec.document import DocValue

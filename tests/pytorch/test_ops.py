@@ -264,7 +264,8 @@ def test_inductor_appends_to_the_callers_own_caches(runner, mode, monkeypatch):
 
 def test_every_operator_is_among_the_cases():
     used = {name for function in CASES for name in function.__code__.co_names}
-    assert set(ops.__all__) - used == {"QuantizedWeight", "read_quantized", "preload"}
+    weights = {"QuantizedWeight", "DenseWeight", "BlockFp8Weight", "W8A8Weight", "quantize_weight", "pack_experts"}
+    assert set(ops.__all__) - used == {*weights, "Checkpoint", "read_quantized", "read_experts", "preload"}
 
 
 def test_an_exported_program_with_an_epilogue_loads_in_a_process_that_only_registers_the_ops(runner):
