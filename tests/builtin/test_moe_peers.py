@@ -5,6 +5,7 @@ from support import entry, to_device
 
 from kernelctl.kernels.moe.peers import triton_tuning
 from kernelctl.kernels.moe.peers.layer import as_mxfp4
+from kernelctl.kernels.moe.peers.vllm_marlin import Marlin
 from kernelctl.measure.worker.inputs import host_inputs
 from kernelctl.runtime.loading import built_in
 from kernelctl.spec.manifest.hooks import asked_for, call_hook, constants
@@ -39,6 +40,18 @@ def test_each_gemm_gets_its_own_best_config_among_those_that_share_the_blocks_of
     times = [(16, 5, 5), (16, 4, 9), (16, 9, 3), (32, 1, 12)]  # the rows, and the time of each GEMM
     configs = [{"BLOCK_SIZE_M": rows, "up": up, "down": down} for rows, up, down in times]
     assert triton_tuning.fastest_pair(configs, lambda up, down: up["up"] + down["down"]) == configs[1:3]
+
+
+def test_calls_share_what_is_prepared_from_the_same_weights_until_the_problem_changes():
+    def peer(**changes):
+        made = object.__new__(Marlin)
+        vars(made).update(entry(MOE, LAYER | changes).problem)
+        return made
+
+    first = peer()._once("weights", object)
+    assert peer()._once("weights", object) is first is not peer()._once("other weights", object)
+    assert peer(m=1)._once("weights", object) is not first
+    assert peer()._once("weights", object) is not first
 
 
 def plain_torch(problem, tensors):

@@ -18,24 +18,29 @@ _FORMATS: dict[str, dict[str, Any]] = {
 GROUPED_FROM_ROWS = 64  # of an expert; with fewer, and no expert_map, a copy of the tokens cannot pay
 
 
+def _repacked(matrix: Matrix, weight_type: str) -> Any:
+    """Return W1 or W2 as a `HummingLayer`, padded as vLLM pads it."""
+    import torch
+
+    is_fp8, (experts, n, stored) = weight_type == "fp8", matrix.values.shape
+    x_format = {"dtype": "float8e4m3", "group_size": FP8_BLOCK} if is_fp8 else None
+    with matrix.values.device:
+        layer = import_module("humming.layer").HummingLayer(
+            n, stored if is_fp8 else 8 * stored, dict(_FORMATS[weight_type]), x_format, pad_n_to_multiple=256,
+            pad_k_to_multiple=128, num_experts=experts, has_bias=matrix.bias is not None, torch_dtype=torch.bfloat16,
+        )  # fmt: skip
+    scales = matrix.scales.view(torch.float8_e8m0fnu) if weight_type == "mxfp4" else matrix.scales
+    bias = {} if matrix.bias is None else {"bias": matrix.bias}
+    layer.load_from_tensors({"weight": matrix.values.view(torch.int32), "weight_scale": scales, **bias})
+    layer.transform()
+    return layer
+
+
 class _Gemm:
-    """This is W1 or W2 as Humming repacks it, with the config that its table has for this many rows."""
+    """This is a `HummingLayer`, with the config that its table has for this many rows."""
 
-    def __init__(self, matrix: Matrix, weight_type: str, gemm_type: str, rows: int, pdl: bool) -> None:
-        import torch
-
-        is_fp8, (experts, n, stored) = weight_type == "fp8", matrix.values.shape
-        x_format = {"dtype": "float8e4m3", "group_size": FP8_BLOCK} if is_fp8 else None
-        with matrix.values.device:
-            self._layer = import_module("humming.layer").HummingLayer(
-                n, stored if is_fp8 else 8 * stored, dict(_FORMATS[weight_type]), x_format, pad_n_to_multiple=256,
-                pad_k_to_multiple=128, num_experts=experts, has_bias=matrix.bias is not None,
-                torch_dtype=torch.bfloat16,
-            )  # fmt: skip
-        scales = matrix.scales.view(torch.float8_e8m0fnu) if weight_type == "mxfp4" else matrix.scales
-        bias = {} if matrix.bias is None else {"bias": matrix.bias}
-        self._layer.load_from_tensors({"weight": matrix.values.view(torch.int32), "weight_scale": scales, **bias})
-        self._layer.transform()
+    def __init__(self, layer: Any, gemm_type: str, rows: int, pdl: bool) -> None:
+        self._layer = layer
         # Given the whole table, it would compile every config in it.
         table = import_module("humming.tune").get_heuristics_config(self._layer.humming_config, gemm_type=gemm_type)
         [config] = [config | {"use_pdl": pdl} for above, up_to, config in table if above < rows <= up_to]
@@ -88,12 +93,11 @@ class HummingIndexed(ExpertPeer):
     def _parts(self, layer: Layer) -> tuple[_Gemm, _Gemm, dict[str, str]]:
         """Return the two GEMMs, and the options that make `process` apply the activation."""
         rows = cdiv(self.slots * self.experts, self.global_experts)
-        up, down = (_Gemm(each, self.weight_type, self.GEMM_TYPE, rows, self.pdl) for each in (layer.w1, layer.w2))
-        return (
-            up,
-            down,
-            vllm_module("quantization.utils.humming.activation").get_humming_activation(self.vllm_activation),
-        )
+        repack = partial(_repacked, weight_type=self.weight_type)
+        layers = self._once(("humming", layer.w1.address), lambda: (repack(layer.w1), repack(layer.w2)))
+        up, down = (_Gemm(each, self.GEMM_TYPE, rows, self.pdl) for each in layers)
+        activations = vllm_module("quantization.utils.humming.activation")
+        return up, down, activations.get_humming_activation(self.vllm_activation)
 
 
 class HummingGrouped(HummingIndexed):

@@ -2,9 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, fields
+from functools import lru_cache, partial
 from importlib import import_module
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
 from kernelctl.kernels.gemm_quant.peers import GROUP, eight_to_a_word, unpacked_int4
 from kernelctl.kernels.torch_peers import prepared, vllm_ops
@@ -14,6 +16,8 @@ FP8_BLOCK, MX_GROUP = 128, 32
 # Each of vLLM's activations goes with one order of W1's rows.
 _VLLM_ACTIVATIONS = {("silu", "gate_first"): "silu", ("swiglu_oai", "interleaved"): "swigluoai"}
 
+Kept = TypeVar("Kept")
+
 
 class Matrix(NamedTuple):
     """A `Matrix` is W1 or W2 of all the experts. 4-bit values are eight to an int32, the first in the lowest bits."""
@@ -21,6 +25,10 @@ class Matrix(NamedTuple):
     values: Any
     scales: Any
     bias: Any
+
+    @property
+    def address(self) -> int:
+        return int(self.values.data_ptr())
 
 
 class Layer(NamedTuple):
@@ -40,6 +48,12 @@ def vllm_module(name: str) -> Any:
     vllm_ops()
     import_module("vllm._moe_C_stable_libtorch")
     return import_module(f"vllm.model_executor.layers.{name}")
+
+
+@lru_cache(maxsize=1)
+def _kept_for(_problem: tuple[int | str, ...]) -> dict[object, object]:
+    """Return what the peers have prepared for a problem. It is dropped when they go on to the next."""
+    return {}
 
 
 @dataclass
@@ -86,7 +100,8 @@ class ExpertPeer(ABC):
         weights = self.w1 or self.fp8_w1 or self.packed_w1, self.w2 or self.fp8_w2 or self.packed_w2
         matrices = weights[0], self.w1_scales, self.w1_bias, weights[1], self.w2_scales, self.w2_bias
         others = self.x, self.topk_ids, self.topk_weights, self.expert_map, self.out
-        self._call = prepared(self.stream, self._prepare_tensors, *matrices, *others)
+        # The call refers to a copy, since a cycle would keep its GPU memory until the next collection.
+        self._call = prepared(self.stream, copy(self)._prepare_tensors, *matrices, *others)
 
     def __call__(self) -> None:
         self._call()
@@ -127,16 +142,31 @@ class ExpertPeer(ABC):
         activate = vllm_module("fused_moe.activation").apply_moe_activation
         return activate(self.vllm_activation, gate_up.new_empty(len(gate_up), self.width), gate_up)
 
+    def _once(self, key: object, make: Callable[[], Kept]) -> Kept:
+        """Return what `make` gives, which is shared by all this problem's calls that pass the same key.
+
+        Calls with other routings so read the same repacked weights, as the kernel's own calls do.
+        """
+        names = [field.name for field in fields(ExpertPeer) if field.type in (int, str) and field.name != "stream"]
+        kept = _kept_for(tuple(getattr(self, name) for name in names))
+        if key not in kept:
+            kept[key] = make()
+        return cast("Kept", kept[key])
+
     def _prepare_tensors(self, *tensors: Any) -> Callable[[], Any]:
         w1, w2 = Matrix(*tensors[:3]), Matrix(*tensors[3:6])
         if self.packed_w1:
-            w1, w2 = self._unpacked(w1, 2 * self.width, self.hidden), self._unpacked(w2, self.hidden, self.width)
-            if self.gate_order == "gate_first":
-                w1 = Matrix(_gates_first(w1.values), _gates_first(w1.scales), w1.bias)
+            w1, w2 = self._once(("unpacked", w1.address), partial(self._both_unpacked, w1, w2))
         x, ids, weights, expert_map, out = tensors[6:]
         call = self._prepare(Layer(x, ids, weights, expert_map, out, w1, w2))
         call()  # so that all it compiles or keeps is there before a graph captures it
         return call
+
+    def _both_unpacked(self, w1: Matrix, w2: Matrix) -> tuple[Matrix, Matrix]:
+        w1 = self._unpacked(w1, 2 * self.width, self.hidden)
+        if self.gate_order == "gate_first":
+            w1 = Matrix(_gates_first(w1.values), _gates_first(w1.scales), w1.bias)
+        return w1, self._unpacked(w2, self.hidden, self.width)
 
     def _unpacked(self, packed: Matrix, n: int, k: int) -> Matrix:
         """Return packed [n, k] weights as plain codes, with their scales as [experts, n, groups]."""

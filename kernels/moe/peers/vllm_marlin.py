@@ -27,7 +27,10 @@ class Marlin(ExpertPeer):
         ops, types = import_module("vllm._custom_ops"), import_module("vllm.scalar_type").scalar_types
         is_int4 = self.weight_type == "int4"
         hidden = self.hidden if is_int4 else round_up(self.hidden, 256)
-        w1, w2 = (_int4(layer.w1), _int4(layer.w2)) if is_int4 else self._mxfp4(layer, hidden)
+        w1, w2 = self._once(
+            ("marlin", layer.w1.address),
+            lambda: (_int4(layer.w1), _int4(layer.w2)) if is_int4 else self._mxfp4(layer, hidden),
+        )
 
         def add_slots(products: Any, out: Any, ids: Any, expert_map: Any) -> None:
             if hidden == self.hidden:

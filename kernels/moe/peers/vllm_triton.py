@@ -21,7 +21,7 @@ class Triton(ExpertPeer):
 
     def _prepare(self, layer: Layer) -> Callable[[], Any]:
         run = partial(self._run, layer)
-        return partial(run, *tuned_configs(self._shape(), run))
+        return partial(run, *self._once("configs", partial(tuned_configs, self._shape(), run)))
 
     def _shape(self) -> Shape:
         sizes = self.m, self.experts, self.global_experts, self.top_k, self.hidden, self.width
