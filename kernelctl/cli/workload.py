@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from kernelctl.adopt.models.source import find_model
-from kernelctl.adopt.models.workload import ModelWorkload, ServingConfig
+from kernelctl.adopt.models.workload import FUSED, ModelWorkload, ServingConfig
 from kernelctl.cli import destination, options
 from kernelctl.cli.numbers import Count
 from kernelctl.cli.output import note, print_json
@@ -41,7 +41,11 @@ def _sizes_option(name: str, default: str, text: str) -> Callable[[Callable[...,
 @_sizes_option("--context", "1024,8192", "Cached tokens of a request.")
 @click.option("--kv", type=click.Choice(["fp8", "i8"]), help="The KV cache's type.  [default: the model's]")
 @click.option(
-    "--expert-layout", type=click.Choice(["contiguous", "masked", "offsets"]), default="contiguous", show_default=True
+    "--expert-layout",
+    type=click.Choice([FUSED, "contiguous", "masked", "offsets"]),
+    default=FUSED,
+    show_default=True,
+    help="Run the experts as one moe call, or as grouped GEMMs in this layout.",
 )
 @destination.out
 @options.as_json

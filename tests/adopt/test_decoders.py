@@ -8,14 +8,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import TESTS
-from support.decoders import compare
+from support.decoders import compare, gemms
 
 from kernelctl.adopt.models.config import nested_configs
 from kernelctl.adopt.models.decoder import decoder_layers
 from kernelctl.adopt.models.fields import ALL_NAMES
 from kernelctl.adopt.models.layers import Linear, Uncovered
 from kernelctl.adopt.models.source import ModelSource
-from kernelctl.adopt.models.workload import ModelWorkload, ServingConfig
+from kernelctl.adopt.models.workload import FUSED, ModelWorkload, ServingConfig
 from kernelctl.errors import InputError
 from kernelctl.spec.document import DocValue
 
@@ -37,7 +37,7 @@ def notes(config):
 
 
 def workload(config):
-    serving = ServingConfig(1, False, [16], [4], [1024, 16384], None, "contiguous")
+    serving = ServingConfig(1, False, [16], [4], [1024, 16384], None, FUSED)
     return ModelWorkload(ModelSource(DocValue(config, "config.json"), []), serving)
 
 
@@ -103,16 +103,24 @@ def test_attention_problems_have_the_models_features(model_type, key, values):
     assert [row[key] for row in problems if row["kernel"] == "attention_decode"] == values
 
 
+@pytest.mark.parametrize("name", [name for name, each in RECORDS.items() if ".experts" in str(each["weights"])])
+def test_the_expert_layer_has_the_shapes_that_transformers_builds(name):
+    [row] = [row for row in workload(RECORDS[name]["saved"]).problems if row["kernel"] == "moe"]
+    rows = row["width"] * (1 if row["gate_order"] == "none" else 2)
+    matrices = {(row["experts"], *sorted((size, row["hidden"]))) for size in (rows, row["width"])}
+    assert matrices == {shape for shape in gemms(RECORDS[name]["weights"]) if len(shape) == 3}
+
+
 def test_attention_with_alibi_is_listed():
     bloom = workload(RECORDS["bloom"]["saved"])
     assert "attention_decode" not in {row["kernel"] for row in bloom.problems}
     assert "ALiBi" in bloom.text()
 
 
-def test_mxfp4_leaves_out_only_the_experts_and_nested_settings_leave_out_all_that_they_quantise():
+def test_mxfp4_is_only_for_the_experts_and_nested_settings_leave_out_all_that_they_quantise():
     gpt_oss = workload({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}})
     assert {row["n"] for row in gpt_oss.problems if "n" in row} == {5120, 2880, 128, 201088}
-    assert "expert down_proj: no built-in kernel reads the quantisation 'mxfp4'" in gpt_oss.uncovered
+    assert [row["weight_type"] for row in gpt_oss.problems if row["kernel"] == "moe"] == ["mxfp4"]
     nested = workload(UNKNOWN | {"quantization_config": {"quantization": {"quant_algo": "FP8"}}})
     assert {row["n"] for row in nested.problems if "n" in row} == {32000}
     assert "o_proj: no built-in kernel reads the quantisation 'modelopt fp8'" in nested.uncovered

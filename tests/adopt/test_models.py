@@ -16,6 +16,7 @@ MIXTRAL = LLAMA | {"model_type": "mixtral", "num_local_experts": 8, "num_experts
 QWEN = LLAMA | {"model_type": "qwen2", "sliding_window": 4096, "use_sliding_window": False, "max_window_layers": 28}
 QWEN_MOE = QWEN | {"model_type": "qwen3_moe", "hidden_size": 2048, "head_dim": 128, "num_key_value_heads": 4}
 QWEN_MOE |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "mlp_only_layers": []}
+INT8 = {"type": "int", "num_bits": 8, "strategy": "channel", "group_size": None}
 
 
 def invoke(config, *options):
@@ -39,6 +40,10 @@ def values(tasks, kernel, keys):
 
 def quantized(config, **settings):
     return config | {"quantization_config": settings}
+
+
+def compressed(config, weights, **others):
+    return quantized(config, quant_method="compressed-tensors", config_groups={"all": {"weights": weights, **others}})
 
 
 def test_llama_gives_the_shapes_of_the_gemm_workload_and_its_head():
@@ -66,11 +71,70 @@ def test_deepseek_gives_the_shapes_of_the_fp8_and_grouped_workloads():
     assert (512, 2048) in spread("quantize_fp8", "m k")
 
 
+def test_the_models_give_the_problems_of_the_moe_workload():
+    gpt_oss = quantized({"model_type": "gpt_oss", "num_local_experts": 32}, quant_method="mxfp4")
+    models = [
+        (QWEN_MOE, ""),
+        (MIXTRAL, ""),
+        (DEEPSEEK, "--tp 8"),
+        (DEEPSEEK, "--tp 8 --expert-parallel"),
+        (gpt_oss, ""),
+    ]
+    models.append((quantized(QWEN_MOE, quant_method="fp8", weight_block_size=[128, 128]), ""))
+    models.append((quantized(QWEN_MOE, quant_method="gptq", bits=4, group_size=128), ""))
+    suite = resolve_tasks(["moe"])
+    keys = " ".join(suite[0].problem)
+    derived = [Derived(config, f"{options} --tokens 1,8,64,512,4096") for config, options in models]
+    assert set().union(*(each("moe", keys) for each in derived)) == values(suite, "moe", keys)
+    assert not any(each("gemm_grouped", "") for each in derived)
+
+
+@pytest.mark.parametrize(
+    ("config", "keys", "expected"),
+    [
+        ({"model_type": "nemotron_h", "moe_intermediate_size": 1856}, "activation gate_order", ("relu2", "none")),
+        ({"model_type": "llama4_text"}, "top_k weight_on_input", (1, 1)),
+        ({"model_type": "minimax_m3_vl_text"}, "activation gate_order", ("swiglu_oai", "gate_first")),
+        ({"model_type": "longcat_flash"}, "experts global_experts", (256, 768)),
+        (quantized({"model_type": "gpt_oss", "intermediate_size": 720}, quant_method="mxfp4"), "width", (384,)),
+        (quantized(MIXTRAL, quant_method="awq", bits=4, group_size=64), "weight_type group zeros", ("int4", 64, 1)),
+        (quantized(MIXTRAL, quant_method="gptq", bits=3), "weight_type", ("int4",)),
+        (compressed(MIXTRAL, INT8, input_activations=INT8), "weight_type", ("int8",)),
+        (compressed(MIXTRAL, INT8), "weight_type group zeros", ("int8", 128, 0)),
+        (compressed(MIXTRAL, {"num_bits": 4, "group_size": 32}), "weight_type group", ("int4", 32)),
+        (compressed(MIXTRAL, INT8 | {"type": "float"}), "weight_type per_channel", ("fp8", 1)),
+        (compressed(MIXTRAL, {"type": "float", "block_structure": "128x128"}), "weight_type per_channel", ("fp8", 0)),
+    ],
+)
+def test_experts_keep_their_models_features_and_format(config, keys, expected):
+    options = "--tp 2 --expert-parallel" if "global_experts" in keys else "--tp 2"
+    assert Derived(config, options)("moe", keys) == {expected}
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (QWEN_MOE, (128, 8, "bf16", "softmax", 0, 1, 1)),
+        (DEEPSEEK, (256, 8, "f32", "sigmoid", 1, 8, 4)),
+        (
+            DEEPSEEK | {"model_type": "novel", "scoring_func": "sigmoid", "topk_method": "noaux_tc"},
+            (256, 8, "bf16", "sigmoid", 1, 1, 1),
+        ),
+        (DEEPSEEK | {"model_type": "deepseek_v2", "n_group": 8, "topk_group": 3}, (256, 8, "f32", "softmax", 0, 1, 1)),
+        ({"model_type": "deepseek_v4"}, (256, 6, "bf16", "sqrtsoftplus", 1, 1, 1)),
+        ({"model_type": "lfm2_moe", "use_expert_bias": False}, (32, 4, "bf16", "sigmoid", 0, 1, 1)),
+    ],
+)
+def test_routing_is_the_models_own_and_covers_all_ranks_experts(config, expected):
+    derived = Derived(config, "--tp 2 --expert-parallel")
+    assert derived("moe_route", "experts top_k dtype scoring biased groups top_groups") == {expected}
+
+
 def test_experts_are_sliced_and_see_their_share_of_the_tokens():
-    mixtral = Derived(MIXTRAL, "--tp 2 --tokens 128")
+    mixtral = Derived(MIXTRAL, "--tp 2 --tokens 128 --expert-layout contiguous")
     assert mixtral("gemm_grouped", "dtype groups m n k") == {("bf16", 8, 32, 14336, 4096), ("bf16", 8, 32, 4096, 7168)}
     assert mixtral("gemm") == {(3072, 4096), (4096, 2048), (8, 4096), (64128, 4096)}
-    qwen = Derived(QWEN_MOE, "--tokens 1")
+    qwen = Derived(QWEN_MOE, "--tokens 1 --expert-layout offsets")
     assert qwen("gemm_grouped", "groups m n k") == {(128, 1, 1536, 2048), (128, 1, 2048, 768)}
     assert qwen("gemm") == {(5120, 2048), (2048, 4096), (128, 2048), (128256, 2048)}
 
@@ -107,11 +171,25 @@ def test_quantised_weights_keep_their_format_and_the_head_stays_plain(settings, 
     [
         (LLAMA | {"head_dim": 96}, "", "attention_decode", "attention_decode has no head_size=96"),
         (LLAMA | {"num_attention_heads": 64, "num_key_value_heads": 1}, "", "attention_decode", "1 to 32 query heads"),
-        (MIXTRAL | {"torch_dtype": "float16"}, "", "gemm_grouped", "gemm_grouped has no dtype=f16"),
-        (quantized(MIXTRAL, quant_method="awq", bits=4), "", "gemm_grouped", "experts in awq"),
-        (quantized(LLAMA, quant_method="fp8"), "", "gemm_fp8", "a scale for each 128 x 128"),
+        (
+            MIXTRAL | {"torch_dtype": "float16"},
+            "--expert-layout masked",
+            "gemm_grouped",
+            "gemm_grouped has no dtype=f16",
+        ),
+        (quantized(MIXTRAL, quant_method="awq", bits=4), "--expert-layout masked", "gemm_grouped", "only bf16 or"),
+        (quantized(MIXTRAL, quant_method="gptq", bits=4, desc_act=True), "", "moe", "an activation order"),
+        (compressed(MIXTRAL, {"type": "float", "num_bits": 4, "group_size": 16}), "", "moe", "this 4-bit scheme"),
+        ({"model_type": "deepseek_v4"}, "", "moe", "activation=silu clamped at 10"),
+        ({"model_type": "phimoe"}, "", "moe_route", "in a way of its own"),
+        (
+            quantized(LLAMA, quant_method="fp8", weight_block_size=[64, 64]),
+            "",
+            "gemm_fp8",
+            "a scale for each 128 x 128",
+        ),
         (quantized(LLAMA, quant_method="bits\nandbytes"), "", "gemm_quant", "quantisation 'bits\\nandbytes'"),
-        (DEEPSEEK, "--tp 32", "gemm_grouped", "share of 64 cuts through"),
+        (DEEPSEEK, "--tp 32", "moe", "share of 64 cuts through"),
     ],
 )
 def test_what_no_kernel_runs_is_listed_and_left_out(config, options, absent, reason):
@@ -146,6 +224,17 @@ def test_a_bad_config_gets_one_message(config, options, message):
     result = invoke(config, *options.split())
     assert (result.exit_code, Path("w.yaml").exists()) == (2, False)
     assert message in result.stderr
+
+
+def test_other_layers_follow_the_formats_of_compressed_tensors():
+    asymmetric = Derived(compressed(LLAMA, INT8, input_activations=INT8 | {"symmetric": False}))
+    assert (
+        asymmetric("gemm_w8a8", "q_dtype zero_points")
+        == asymmetric("quantize_w8a8", "q_dtype zero_points")
+        == {("i8", 1)}
+    )
+    packed = Derived(compressed(LLAMA, {"num_bits": 4, "group_size": 64, "symmetric": False, "actorder": "group"}))
+    assert (6144, 4096, 64, 1, 1) in packed("gemm_quant", "n rows4 group zeros permuted")
 
 
 def test_json_lists_the_same_problems_and_what_is_not_covered():

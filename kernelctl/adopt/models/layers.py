@@ -20,6 +20,34 @@ class Linear:
 
 
 @dataclass(frozen=True)
+class Routing:
+    """This is the choice of each token's experts from the router's logits."""
+
+    experts: int
+    top_k: int
+    scoring: str
+    biased: bool
+    groups: int
+    top_groups: int
+    in_float32: bool
+
+
+@dataclass(frozen=True)
+class ExpertLayer:
+    """This is a rank's routed experts as one call. Its two GEMMs are also listed, each as a `Linear`."""
+
+    experts: int
+    global_experts: int
+    top_k: int
+    hidden: int
+    width: int
+    activation: str
+    gate_order: str
+    biased: bool
+    weight_on_input: bool
+
+
+@dataclass(frozen=True)
 class Attention:
     """This is one kind of attention layer on one rank."""
 
@@ -41,7 +69,7 @@ class Uncovered:
 
 
 UNREAD = "the shapes are not worked out"
-Layer = Linear | Attention | Uncovered
+Layer = Linear | Routing | ExpertLayer | Attention | Uncovered
 
 
 def per_rank(config: HuggingFaceConfig, key: str, tp: int, size: int | None = None) -> int:

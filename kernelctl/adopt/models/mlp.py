@@ -5,6 +5,7 @@ from dataclasses import replace
 from kernelctl.adopt.models import traits
 from kernelctl.adopt.models.attention import shares_kv
 from kernelctl.adopt.models.config import HuggingFaceConfig
+from kernelctl.adopt.models.experts import expert_layer, routing
 from kernelctl.adopt.models.layers import UNREAD, Layer, Linear, Uncovered, per_rank
 
 _UNGATED_ACTIVATIONS = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "relu", "relu2", "xielu")
@@ -56,7 +57,9 @@ def expert_layers(config: HuggingFaceConfig, tp: int, expert_parallel: bool) -> 
         layers += [Linear("to the experts", latent, hidden), Linear("from the experts", hidden, latent)]
     held = per_rank(config, "num_experts", tp) if expert_parallel else experts
     width = config.size(key) if expert_parallel else per_rank(config, key, tp)
-    return layers + _mlp(config, "expert ", latent or hidden, width, held, (top_k, choices))
+    layers += _mlp(config, "expert ", latent or hidden, width, held, (top_k, choices))
+    fused = expert_layer(config, held, choices, top_k, latent or hidden, width, is_gated(config))
+    return [*layers, routing(config, choices, top_k), fused]
 
 
 def _shared_experts(config: HuggingFaceConfig, width_key: str, tp: int) -> list[Layer]:

@@ -8,7 +8,8 @@ from typing import Any
 
 from kernelctl.adopt.models.config import HuggingFaceConfig, nested_configs
 from kernelctl.adopt.models.decoder import decoder_layers
-from kernelctl.adopt.models.layers import Attention, Layer, Linear, Uncovered
+from kernelctl.adopt.models.layers import Attention, ExpertLayer, Layer, Linear, Routing, Uncovered
+from kernelctl.adopt.models.quantization import BLOCK, UnsupportedLayer, WeightFormat, weight_format
 from kernelctl.adopt.models.source import ModelSource
 from kernelctl.errors import InputError
 from kernelctl.files import KERNELS
@@ -19,10 +20,12 @@ from kernelctl.spec.problem import Case, broken_rule
 from kernelctl.spec.target import find_target
 from kernelctl.spec.workload import expand
 
-BLOCK = 128  # the side of a block of FP8 scales, and the multiple that packed rows are padded to
+FUSED = "fused"  # the layout of experts that runs them as one call, and not as grouped GEMMs
 _DTYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "bf16"}
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 _NEVER_QUANTIZED = ("lm_head", "gate", "norm", "embed_tokens")
+_NAMES = {Attention: "decode attention", Routing: "routing", ExpertLayer: "experts"}
+_MX_GROUP = 32
 
 Row = dict[str, Any]
 
@@ -38,10 +41,6 @@ class ServingConfig:
     contexts: Sequence[int]
     kv: str | None
     expert_layout: str
-
-
-class UnsupportedLayer(Exception):
-    """This is raised, with the reason, for a layer that no built-in kernel runs."""
 
 
 class ModelWorkload:
@@ -67,7 +66,7 @@ class ModelWorkload:
         self._quantization = HuggingFaceConfig(settings[0] if settings else configs[0]["quantization_config"])
         self._note_ignored_quantization(source.quantization_files)
 
-        for layer in sorted(layers, key=lambda layer: not isinstance(layer, Linear)):
+        for layer in sorted(layers, key=lambda layer: isinstance(layer, Attention | Uncovered)):
             self._add(layer)
         self.uncovered = list(dict.fromkeys(self.uncovered))
 
@@ -83,9 +82,9 @@ class ModelWorkload:
         if isinstance(layer, Uncovered):
             self.uncovered.append(f"{layer.name}: {layer.reason}")
             return
-        name = layer.name if isinstance(layer, Linear) else "decode attention"
+        name = layer.name if isinstance(layer, Linear) else _NAMES[type(layer)]
         try:
-            rows = self._linear(layer) if isinstance(layer, Linear) else [self._attention(layer)]
+            rows = self._rows_of(layer)
             for row, line in [(row, self._checked_line(row)) for row in rows]:
                 self.problems += [] if line in self._rows else [row]
                 self._rows.setdefault(line, []).append(name)
@@ -98,19 +97,26 @@ class ModelWorkload:
             self.uncovered.append(f"the quantisation in {name}: only the config's quantization_config is read")
         if self._quantization.flag("lm_head", False) or "head_bits" in self._quantization:
             self.uncovered.append("the quantisation of lm_head: it is taken to be 16-bit")
-        for key in ("modules_to_not_convert", "ignored_layers", "dynamic"):
+        for key in ("modules_to_not_convert", "ignored_layers", "dynamic", "ignore"):
             item = self._quantization[key]
             names = item.value if isinstance(item.value, dict) else [each.text() for each in item.elements()]
-            if not all(name.endswith(_NEVER_QUANTIZED) for name in names):
+            if not all(name.rstrip("$").endswith(_NEVER_QUANTIZED) for name in names):
                 self.uncovered.append(f"the exceptions in {key}: those layers are taken to be quantised like the rest")
 
-    def _quantization_method(self) -> str:
-        """Return the name of the quantisation, or "" for none. ModelOpt names an algorithm, and may nest it."""
-        for key in ("quant_method", "quant_algo", "quantization.quant_algo"):
-            if key in self._quantization:
-                name = self._quantization[key].text().lower()
-                return name if key == "quant_method" else f"modelopt {name}"
-        return "unnamed" if self._quantization.item.value else ""
+    def _rows_of(self, layer: Linear | Routing | ExpertLayer | Attention) -> list[Row]:
+        is_fused = self._serving.expert_layout == FUSED
+        if isinstance(layer, Linear):
+            return [] if layer.experts and is_fused else self._linear(layer)
+        if isinstance(layer, ExpertLayer):
+            return [self._experts(layer)] if is_fused else []
+        return [self._routing(layer) if isinstance(layer, Routing) else self._attention(layer)]
+
+    def _format(self, of_experts: bool, shard_size: int | None) -> WeightFormat:
+        """Return the format of a layer's weights, of which splitting among the ranks leaves `shard_size` on each."""
+        stored = weight_format(self._quantization, of_experts)
+        if stored.kind == "block_fp8" and self._serving.tp > 1 and shard_size and shard_size % BLOCK:
+            raise UnsupportedLayer(f"a rank's share of {shard_size} cuts through the 128 x 128 blocks of scales")
+        return stored
 
     def _linear(self, layer: Linear) -> list[Row]:
         """Return the workload's rows for a linear layer, according to how it is quantised."""
@@ -118,50 +124,42 @@ class ModelWorkload:
         tokens = self._serving.batches if layer.per_request else self._serving.tokens
         shape = {"m": sorted({-(-count * top_k // expert_count) for count in tokens}), "n": layer.n, "k": layer.k}
         grouped = {"kernel": "gemm_grouped", "layout": self._serving.expert_layout, "groups": layer.experts, **shape}
-        method = self._quantization_method()
-        if not layer.quantizable or not method or (method == "mxfp4" and not layer.experts):
+        stored = self._format(bool(layer.experts), layer.shard_size) if layer.quantizable else WeightFormat("plain")
+        if stored.kind == "plain":
             return [(grouped if layer.experts else {"kernel": "gemm", **shape}) | {"dtype": self._dtype}]
-        if method == "fp8":
-            if [each.integer() for each in self._quantization["weight_block_size"].elements()] != [BLOCK, BLOCK]:
-                raise UnsupportedLayer("FP8 weights need a scale for each 128 x 128 block")
-            if self._serving.tp > 1 and layer.shard_size and layer.shard_size % BLOCK:
-                raise UnsupportedLayer(
-                    f"a rank's share of {layer.shard_size} cuts through the 128 x 128 blocks of scales"
-                )
+        if stored.kind == "block_fp8":
             rows = sorted({count * top_k * max(layer.experts, 1) // expert_count or 1 for count in tokens})
             cast = {"kernel": "quantize_fp8", "block_rows": 1, "m": rows, "k": layer.k}
             return [grouped | {"dtype": "e4m3"} if layer.experts else {"kernel": "gemm_fp8", **shape}, cast]
-        if method not in ("gptq", "awq", "exl2"):
-            raise UnsupportedLayer(f"no built-in kernel reads the quantisation {method!r}")
         if layer.experts:
-            raise UnsupportedLayer(f"no built-in kernel runs experts in {method}")
-        return [{"kernel": "gemm_quant", **shape, "dtype": self._dtype, **self._packing(method, layer.k)}]
+            raise UnsupportedLayer("a grouped GEMM takes only bf16 or block-scaled FP8; leave out --expert-layout")
+        if stored.kind in ("channel_fp8", "w8a8_int8"):
+            operands = {"q_dtype": "e4m3" if stored.kind == "channel_fp8" else "i8", **_set(zero_points=stored.zeros)}
+            cast = {"kernel": "quantize_w8a8", "m": shape["m"], "k": layer.k, "dtype": self._dtype, **operands}
+            return [{"kernel": "gemm_w8a8", **shape, "dtype": self._dtype, **operands}, cast]
+        return [{"kernel": "gemm_quant", **shape, "dtype": self._dtype, **_packing(stored, layer.k)}]
 
-    def _packing(self, method: str, k: int) -> Row:
-        """Return the problem values of `gemm_quant` that describe the weights' format."""
-        settings = self._quantization
-        if method == "exl2":  # its widths are only in the tensors, and one table entry serves them all
-            return {"group": 32, "permuted": 1}
-        if method == "awq" and "version" in settings and settings["version"].text().lower() != "gemm":
-            raise UnsupportedLayer("only AWQ's gemm layout can be read")
-        width = settings["bits"]
-        bits = width.holding(width.integer()).choice((2, 3, 4, 8) if method == "gptq" else (4,), "width")
-        size = BLOCK if settings["group_size"].value in (-1, "-1") else settings.size("group_size", BLOCK)
-        zeros = settings.flag("zero_point", True) if method == "awq" else not settings.flag("sym", True)
-        return {
-            f"rows{bits}": k + -k % BLOCK,
-            "group": next((group for group in (128, 64) if size % group == 0), 32),
-            "zeros": int(zeros),
-            "permuted": int(settings.flag("desc_act", False)),
-        }
+    def _experts(self, layer: ExpertLayer) -> Row:
+        stored = self._format(True, layer.width)
+        width = layer.width + (-layer.width % _MX_GROUP if stored.kind == "mxfp4" else 0)  # a rank takes whole groups
+        row = {"kernel": "moe", "m": list(self._serving.tokens), "experts": layer.experts, "top_k": layer.top_k}
+        row |= {"global_experts": layer.global_experts} if layer.global_experts != layer.experts else {}
+        row |= {"hidden": layer.hidden, "width": width, "dtype": self._dtype, **_expert_weights(stored)}
+        row |= {"activation": layer.activation, "gate_order": layer.gate_order}
+        return row | _set(w1_biased=layer.biased, weight_on_input=layer.weight_on_input)
+
+    def _routing(self, layer: Routing) -> Row:
+        row = {"kernel": "moe_route", "tokens": list(self._serving.tokens), "experts": layer.experts}
+        row |= {"top_k": layer.top_k, "dtype": "f32" if layer.in_float32 else self._dtype, "scoring": layer.scoring}
+        groups = {"groups": layer.groups, "top_groups": layer.top_groups} if layer.groups > 1 else {}
+        return row | _set(biased=layer.biased) | groups
 
     def _attention(self, layer: Attention) -> Row:
         serving = self._serving
         lengths = sorted({min(length, layer.chunk or length) for length in serving.contexts})
         row = {"kernel": "attention_decode", "batch": list(serving.batches), "length": lengths}
         shape = {"heads": layer.heads, "kv_heads": layer.kv_heads, "head_size": layer.head_size}
-        features = {"windowed": bool(layer.window), "window": layer.window, "with_sinks": layer.sinks}
-        used = {key: int(value) for key, value in (features | {"capped": layer.capped}).items() if value}
+        used = _set(windowed=bool(layer.window), window=layer.window, with_sinks=layer.sinks, capped=layer.capped)
         return {**row, **shape, "dtype": self._dtype, "kv": serving.kv or self._dtype, **used}
 
     def _checked_line(self, row: Row) -> str:
@@ -180,3 +178,31 @@ class ModelWorkload:
             if reason:
                 raise UnsupportedLayer(f"{kernel}: {reason}")
         return line
+
+
+def _set(**values: int) -> Row:
+    """Return those of the values that are not 0, which is their default."""
+    return {key: int(value) for key, value in values.items() if value}
+
+
+def _packing(stored: WeightFormat, k: int) -> Row:
+    """Return the problem values of `gemm_quant` that describe the weights' format."""
+    if stored.kind == "mxfp4":
+        return {"weight_format": "mxfp4"}
+    if stored.kind == "exl2":  # its widths are only in the tensors, and one table entry serves them all
+        return {"group": stored.group, "permuted": 1}
+    flags = {"zeros": int(stored.zeros), "permuted": int(stored.permuted)}
+    return {f"rows{stored.bits}": k + -k % BLOCK, "group": stored.group, **flags}
+
+
+def _expert_weights(stored: WeightFormat) -> Row:
+    """Return the problem values of `moe` that describe the weights' format."""
+    if stored.kind in ("plain", "mxfp4"):
+        return {"weight_type": "dense" if stored.kind == "plain" else "mxfp4"}
+    if stored.kind in ("block_fp8", "channel_fp8"):
+        return {"weight_type": "fp8", **_set(per_channel=stored.kind == "channel_fp8")}
+    if stored.permuted:
+        raise UnsupportedLayer("moe takes no weights with an activation order")
+    if stored.kind == "w8a8_int8":  # its tokens stay in 16 bits
+        return {"weight_type": "int8"}
+    return {"weight_type": "int4" if stored.bits <= 4 else "int8", "group": stored.group, **_set(zeros=stored.zeros)}
