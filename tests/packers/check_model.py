@@ -1,6 +1,6 @@
 """This script reads every linear layer of a published model, as it is and as the formats' own libraries quantise it.
 
-Run it in the environment of write_layers.py, with compressed-tensors and kernelctl[checkpoints,hub] too. It needs no GPU.
+Run it in the environment of write_layers.py, with compressed-tensors and kernelctl[checkpoints,hub] too.
 """
 
 import sys
@@ -19,8 +19,9 @@ from support import libraries
 from support.checkpoints import matrix_of
 
 NAME = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
+GROUPS = {preset: {preset: ["Linear"]} for preset in ("W8A8", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP4A16")}
+GROUPS["8 bits by channel"] = {"a": {"targets": ["Linear"], "weights": {"num_bits": 8, "strategy": "channel"}}}
 # Groups of 64 fit the default model, whose hidden size is 576.
-GROUPS = {preset: {preset: ["Linear"]} for preset in ("W8A16", "W8A8", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP4A16")}
 GROUPS["two groups of 4 bits"] = {
     name: {"targets": [target], "weights": {"num_bits": 4, "strategy": "group", "group_size": size, "symmetric": sym}}
     for name, target, size, sym in [("a", "Linear", 64, True), ("b", "re:.*down_proj", 128, False)]
