@@ -81,7 +81,7 @@ class Checkpoint:
         self,
         layer: str | Sequence[str],
         *,
-        dtype: Any = "bf16",
+        dtype: Any = None,
         n: int | None = None,
         gated: bool = False,
         bits: int | None = None,
@@ -89,14 +89,14 @@ class Checkpoint:
     ) -> QuantizedWeight | BlockFp8Weight | W8A8Weight | DenseWeight:
         """Return a linear layer on the host, or several that share their input, stacked along N.
 
-        `dtype` is that of the activations. EXL2 pads N to a multiple of 32: `n` gives each layer's true one. With
-        `gated`, the first half is the gate of the second. With `bits`, a layer that is not quantised is rounded to
-        nearest, as by `quantize_weight`.
+        `dtype` is that of the activations, and by default the model's. EXL2 pads N to a multiple of 32: `n` gives each
+        layer's true one. With `gated`, the first half is the gate of the second. With `bits`, a layer that is not
+        quantised is rounded to nearest, as by `quantize_weight`.
         """
-        dtype = activation_type(dtype)
         if bits is not None:
             check_rounding(bits, group)
         sources = self._layers(layer)
+        dtype = self._activation_type(dtype, sources[0])
         parts = [read_layer(source, dtype, n) for source in sources]
         if gated and len(parts) > 1 and (len(parts) > 2 or parts[0].shape != parts[1].shape):
             raise InputError(f"{self._files.source}: a gated weight is one layer, or two of one shape, not {layer}")
@@ -108,16 +108,24 @@ class Checkpoint:
             return quantize_weight(matrix, bits, group, bias=found.bias, dtype=dtype, gated=gated)
         return found if found.bias is None else replace(found, bias=encode(found.bias, DTYPES[dtype]))
 
-    def read_experts(self, module: str, *, dtype: Any = "bf16", bits: int | None = None, group: int = -1) -> Experts:
+    def read_experts(self, module: str, *, dtype: Any = None, bits: int | None = None, group: int = -1) -> Experts:
         """Return the experts of a module such as `model.layers.0.mlp.experts`, on the host.
 
-        `dtype` is that of the activations. With `bits`, experts that are not quantised are rounded to nearest, with a
-        scale for each channel, or for each `group` of one.
+        `dtype` is that of the activations, and by default the model's. With `bits`, experts that are not quantised are
+        rounded to nearest, with a scale for each channel, or for each `group` of one.
         """
-        dtype = activation_type(dtype)
         if bits is not None:
             check_rounding(bits, group)
-        return ExpertReader(find_experts(self._files, module), dtype, bits, group).read()
+        names = find_experts(self._files, module)
+        return ExpertReader(names, self._activation_type(dtype, names.layers_of(0)[0]), bits, group).read()
+
+    def _activation_type(self, given: Any, tensors: LayerTensors) -> str:
+        """Return the type that is given, or else the config's, or else that of a layer's 16-bit tensors."""
+        if given is not None:
+            return activation_type(given)
+        if (stated := self.config.get("dtype") or self.config.get("torch_dtype")) in ("bfloat16", "float16"):
+            return activation_type(stated)
+        return "f16" if "F16" in map(tensors.type_of, tensors.keys) else "bf16"
 
     def _layers(self, layer: str | Sequence[str]) -> list[LayerTensors]:
         names = layer if isinstance(layer, (list, tuple)) and layer else [layer]
@@ -149,7 +157,7 @@ def read_quantized(
 
 
 def read_experts(
-    folder: str | Path, module: str, *, dtype: Any = "bf16", bits: int | None = None, group: int = -1
+    folder: str | Path, module: str, *, dtype: Any = None, bits: int | None = None, group: int = -1
 ) -> Experts:
     """Return the experts of a module such as `model.layers.0.mlp.experts`, on the host.
 

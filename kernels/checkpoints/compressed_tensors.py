@@ -67,6 +67,8 @@ def _scheme_of(settings: Settings, layer: str) -> Settings:
     groups = settings.section("config_groups")
     schemes = {target: scheme for scheme in map(groups.section, groups.values) for target in scheme.names("targets")}
     target = min(filter(names_layer, schemes), key=lambda target: (target != layer, target), default="Linear")
+    if len(groups.values) == 1:  # its targets may be the model's names for layers that were saved under others
+        return groups.section(*groups.values)
     if target not in schemes:
         raise settings.error("it is quantised, but none of the config's config_groups has it among its targets")
     return schemes[target]

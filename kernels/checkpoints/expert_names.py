@@ -17,7 +17,7 @@ _NAMINGS = (
 )
 # The stems of tensors that stack all experts, for W1 and W2.
 _STACKED_NAMINGS = (("gate_up_proj", "down_proj"), ("up_proj", "down_proj"), ("input_linear", "output_linear"))
-_OF_EXPERT = re.compile(r"((?:.*\.)?experts)(?:\.\d+\.\w+)?|(.*moe)\.(?:input|output)_linear")
+_OF_EXPERT = re.compile(r"((?:.*?\.)?experts)(?:\..*)?|(.*moe)\.(?:input|output)_linear")
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -50,7 +51,7 @@ class CheckpointFiles:
     """A `CheckpointFiles` finds tensors by name. A shard is fetched and opened when it is first needed."""
 
     def __init__(self, source: str | Path) -> None:
-        if not isinstance(source, (str, Path)):
+        if not isinstance(source, (str, os.PathLike)):
             raise InputError(f"a checkpoint is a folder or a hub name, not a {type(source).__name__}")
         self.source = source
         self._on_hub = hub_model(source, "folder") if isinstance(source, str) else None

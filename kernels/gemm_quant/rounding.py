@@ -101,7 +101,8 @@ def _round(groups: Any, bits: int, symmetric: bool, dtype: str) -> tuple[Any, An
     """Return the codes of float32 [N, groups, size], the scales in their type, and the zero points."""
     library, half = library_of(groups), 1 << (bits - 1)
     low, high = library.amin(groups, 2).clip(None, 0), library.amax(groups, 2).clip(0, None)
-    exact = library.maximum(-low, high) / (half - 1) if symmetric else (high - low) / (2 * half - 1)
+    span, count = (library.maximum(-low, high), half - 1) if symmetric else (high - low, 2 * half - 1)
+    exact = span / library.full_like(span, count)  # on a GPU, torch would multiply by a number's rounded reciprocal
     with np.errstate(over="ignore"):
         scales = rounded(exact, DTYPES[dtype]) if library is np else stored_as(exact, dtype)
     steps = library.asarray(scales, dtype=library.float32)

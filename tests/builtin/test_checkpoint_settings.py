@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from ml_dtypes import float8_e4m3fn
-from support import TESTS
-from support.checkpoints import floats, matrix_of, save
+from support import TESTS, to_device, to_host
+from support.checkpoints import floats, matrix_of, save, scaled
 from support.properties import examples
 from support.quantized import gptq, stream
 
@@ -74,10 +74,22 @@ def test_the_settings_of_a_multimodal_model_may_be_in_its_text_config():
     assert np.array_equal(matrix_of(ops.read_quantized(folder, "layer")), want)
 
 
+def test_the_type_of_activations_is_the_configs_or_else_the_tensors():
+    tensors, config, _ = packed()
+    for stated, want in [({}, "f16"), ({"torch_dtype": "bfloat16"}, "bf16"), ({"dtype": "float32"}, "f16")]:
+        assert ops.Checkpoint(save({"layer": tensors}, config, **stated)).read("layer").problem["dtype"] == want
+
+
+def test_gpt2_stores_its_layers_transposed():
+    layers = {name: {"weight": np.arange(4, dtype="f4").reshape(2, 2)} for name in ("h.0.attn.c_proj", "lm_head")}
+    weight = ops.Checkpoint(save(layers, model_type="gpt2")).read(list(layers))
+    assert matrix_of(weight).tolist() == [[0, 2], [1, 3], [0, 1], [2, 3]]
+
+
 def test_stacked_fp8_keeps_each_layers_scale(fake):
     (a, config, first), (b, _, second) = fp8(), fp8(scale=3)
     checkpoint = ops.Checkpoint(save({"a": a, "b": b | {"bias": np.ones(8, "f2")}, "c": fp8(input_scale=4)[0]}, config))
-    weight = checkpoint.read(["a", "b"])
+    weight = checkpoint.read(["a", "b"], dtype="bf16")
     assert np.array_equal(matrix_of(weight), np.vstack([first, second]))
     assert (weight.input_scale.tolist(), floats(weight.bias, "bf16").tolist()) == ([2], [0] * 8 + [1] * 8)
     assert (weight.cuda().data.shape, weight.cuda().scales.shape) == ((16, 16), (16, 1))
@@ -85,6 +97,27 @@ def test_stacked_fp8_keeps_each_layers_scale(fake):
         checkpoint.read(["a", "c"])
     with pytest.raises(InputError, match="a is a weight for gemm_w8a8, not gemm_quant"):
         ops.read_quantized("checkpoint", "a")
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:.*using a config")
+@pytest.mark.parametrize("kind", ["dense", "blocks", "channels"])
+def test_unpacked_weights_go_to_their_operators(kind):
+    """The tokens are rows of the identity, which quantise exactly, so the result is the matrix."""
+    rng, x = np.random.default_rng(0), to_device(np.eye(256), "bf16")
+    values, scales = rng.normal(size=(136, 256)).astype(float8_e4m3fn), rng.uniform(1, 9, (136, 1)).astype("f4")
+    scales = scales[:4].reshape(2, 2) if kind == "blocks" else scales
+    want, config = scaled(values.astype("f4"), scales), {"quant_method": "fp8"}
+    tensors = {"weight": want} if kind == "dense" else {"weight": values, "weight_scale": scales}
+    config["weight_block_size"] = [128, 128] if kind == "blocks" else None
+    w = ops.Checkpoint(save({"layer": tensors}, config)).read("layer").cuda()
+    if kind == "dense":
+        y = ops.gemm(x, w.data)
+    elif kind == "blocks":
+        y = ops.gemm_fp8(ops.quantize_fp8(x), (w.data, w.scales))
+    else:
+        y = ops.gemm_w8a8(ops.quantize_w8a8(x, w.weight_type), (w.data, w.scales), bias=w.bias)
+    np.testing.assert_allclose(to_host(y), want.T, rtol=1.001 / 256)
 
 
 def test_a_gate_and_an_up_stack_in_turn():
@@ -124,7 +157,12 @@ ROTATION = {"config_groups": {"R4": {"apply": [{"location": "weight_input"}, {"l
         (packed, (f"{GROUP}.weights.symmetric", True), {}, "weight_zero_point is not all 0"),
         (packed, (f"{GROUP}.weights.strategy", "block"), {}, "config_groups.a.weights.strategy is 'block'"),
         (packed, (f"{GROUP}.format", "nvfp4-pack-quantized"), {}, "a.format is 'nvfp4-pack-quantized'"),
-        (packed, (f"{GROUP}.targets", ["re:other"]), {}, "none of the config's config_groups has it"),
+        (
+            packed,
+            ("config_groups", {"a": {"targets": ["re:other"]}, "b": {}}),
+            {},
+            "none of the config's config_groups has it",
+        ),
         (packed, (f"{GROUP}.targets", ["re:("]), {}, "is no regular expression"),
         (packed, ("ignore", ["re:lay"]), {}, "the config's ignore has 're:lay'"),
         (packed, ("format", "marlin-24"), {}, "format is 'marlin-24'"),

@@ -69,7 +69,8 @@ KINDS = {
 def test_each_kind_of_weight(kind):
     make, options, packing = KINDS[kind]
     folder, want = write(make, count=3, of_layer=lambda *_: options, biased=True)
-    experts = ops.read_experts(folder, MODULE, dtype="f16" if packing else "bf16")
+    experts = ops.read_experts(folder, MODULE)
+    assert experts.dtype == ("f16" if packing else "bf16")
     assert_equal(experts, want)
     assert (experts.packing and (experts.packing.weight_type, *experts.packing[2:4])) == packing
 
@@ -200,7 +201,7 @@ def test_missing_and_doubtful_tensors_are_refused_by_name():
 def test_the_layer_takes_every_kind(kind):
     make, options, _ = KINDS.get(kind, KINDS["bf16"])
     folder, _ = write_gpt_oss() if kind == "mxfp4" else write(make, count=3, of_layer=lambda *_: options, biased=True)
-    experts = ops.read_experts(folder, MODULE, bits=4 if kind == "rounded" else None)
+    experts = ops.read_experts(folder, MODULE, dtype="bf16", bits=4 if kind == "rounded" else None)
     w1, b1, w2, b2 = matrices_of(experts, HIDDEN)
     activation, is_fp8 = "swiglu_oai" if kind == "mxfp4" else "silu", "fp8" in kind
     layer = SmallLayer(
