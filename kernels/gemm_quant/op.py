@@ -30,7 +30,7 @@ def gemm_quant(
     A gated one takes a weight that was read with `gated=True`.
     """
     arguments = _arguments("gemm_quant", weight)
-    if is_gated(epilogue, inputs) != bool(weight.problem.get("gated")):
+    if weight.problem.get("gated", 0) != int(is_gated(epilogue, inputs)):
         raise InputError(
             "gemm_quant: a weight that is read with gated=True needs a gated epilogue, such as gated_silu, "
             "and a gated epilogue needs such a weight"

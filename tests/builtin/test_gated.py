@@ -15,7 +15,7 @@ from kernelctl import InputError, ops
 from kernelctl.compiler.request import RequestBuilder
 from kernelctl.kernels.epilogue.language import parse
 from kernelctl.kernels.epilogue.peers import gate_in_torch
-from kernelctl.kernels.epilogue.specialize import PRESETS, specialize
+from kernelctl.kernels.epilogue.specialize import PRESETS
 from kernelctl.runtime.loading import built_in, open_store
 from kernelctl.runtime.prepared_call import PreparedCall
 from kernelctl.runtime.select.lookup import Lookup
@@ -111,8 +111,8 @@ def test_a_bad_call_is_refused(launched, rows, text, inputs, message):
 def test_only_a_gated_text_on_a_kernel_with_a_gated_form_has_halves():
     with pytest.raises(InputError, match="it is added to `gate` and `up`"):
         parse("bias: stacked; relu(acc)")
-    with pytest.raises(InputError, match="and not for other"):
-        specialize("gated_silu", GEMM.document | {"name": "other"})
+    with pytest.raises(InputError, match="and not for gemm_w8a8"):
+        for_text(load_manifest("gemm_w8a8"), "gated_silu")
 
 
 def test_a_quantized_weight_and_its_call_are_both_gated_or_neither(launched):

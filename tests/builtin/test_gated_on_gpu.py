@@ -53,6 +53,7 @@ CONFIGS = [
     (GEMM_QUANT, "gated_silu", {"TILE_M": 8, "TEAMS": 2, "SPLIT_K": 2}, ANY, {"m": 13, "biased": 1}),
     (GEMM_QUANT, GATED_EVERY_FORM, {"TILE_M": 48, "SLABS": 2}, ANY, {}),
     (GEMM_QUANT, "gated_silu", {"variant": "mma", "SPLIT_K": 2}, ANY, {"biased": 1, "permuted": 1, "zeros": 1}),
+    (GEMM_QUANT, "gated_swiglu_oai", {"TILE_M": 16}, EIGHTS, {"weight_format": "mxfp4", "k": 576, "biased": 1}),
 ]
 
 

@@ -83,12 +83,12 @@ class Inputs:
     def scaled(self, *shape, block_rows=1):
         return self.normal(*shape, dtype=torch.float8_e4m3fn), self.f32(*shape[:-2], -(-shape[-2] // block_rows), 1)
 
-    def weight(self):
+    def weight(self, gated=False):
         tensors, config, _ = gptq(self.rng, desc_act=True)
         folder = write(tensors | {"bias": self.rng.normal(size=64).astype("f2")}, config)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(torch.cuda, "is_available", lambda: True)
-            return ops.read_quantized(folder, LAYER, dtype="bf16").cuda()
+            return ops.read_quantized(folder, LAYER, dtype="bf16", gated=gated).cuda()
 
     def step(self):
         """Return q, both caches as one layer of a pool, lengths, and a page table."""
@@ -157,6 +157,10 @@ def grouped_masked(a, b, counts):
     return ops.gemm_grouped_masked(a, b, None, counts, a[0].shape[1])
 
 
+def narrow_types_with_a_gate(x, weight, a, b):
+    return ops.gemm_quant(x, weight, epilogue="gated_silu"), ops.gemm_fp8(a, b, epilogue="gated_silu")
+
+
 def quantized(x, weight, bias, out):
     ops.gemm_quant(x, weight, bias=bias, out=out)
     return ops.gemm_quant(x, weight), ops.dequantize(weight, out=x.new_empty(weight.shape))
@@ -199,6 +203,12 @@ CASES = {
     w8a8: lambda x: (x.normal(x.m, 64), x.normal(32, 64), x.f32(), x.normal(32)),
     grouped: lambda x: (x.normal(x.m, 64), x.normal(2, 32, 64), x.i32([1] * x.m), x.i32([1, 3, 4]), x.normal(x.m, 32)),
     grouped_masked: lambda x: (x.scaled(2, x.m, 128), x.scaled(2, 32, 128, block_rows=128), x.i32([x.m, x.m])),
+    narrow_types_with_a_gate: lambda x: (
+        x.normal(x.m, 256),
+        x.weight(gated=True),
+        x.scaled(x.m, 128),
+        x.scaled(32, 128, block_rows=128),
+    ),
     quantized: lambda x: (x.normal(x.m, 256), x.weight(), x.normal(64), x.normal(x.m, 64)),
     routing: lambda x: (x.normal(x.m, 24), x.f32(24), x.f32(x.m, 3)),
     experts: lambda x: (
