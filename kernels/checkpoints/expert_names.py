@@ -17,6 +17,7 @@ _NAMINGS = (
 )
 # The stems of tensors that stack all experts, for W1 and W2.
 _STACKED_NAMINGS = (("gate_up_proj", "down_proj"), ("up_proj", "down_proj"), ("input_linear", "output_linear"))
+_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _OF_EXPERT = re.compile(r"((?:.*?\.)?experts)(?:\..*)?|(.*moe)\.(?:input|output)_linear")
 
 
@@ -43,6 +44,9 @@ def find_experts(files: CheckpointFiles, module: str) -> ExpertNames:
         count, present = len({path[0] for path in numbered}), {path[1] for path in numbered}
         if not (naming := next((names for names in _NAMINGS if set(names) == present), None)):
             raise _unknown_naming(files, module, present, _NAMINGS)
+        for key in _COUNTS:  # tokens that chose a lost expert would silently get nothing
+            if type(stated := files.config.get(key)) is int and stated > count:
+                raise InputError(f"{files.source}: {module} has {count} experts, but the config's {key} is {stated}")
         return ExpertNames(
             count,
             lambda index: [LayerTensors(files, f"{start}{index}.{name}") for name in naming],

@@ -193,6 +193,8 @@ def test_missing_and_doubtful_tensors_are_refused_by_name():
     ]:
         with pytest.raises(InputError, match=message):
             ops.read_experts(save(modules), MODULE)
+    with pytest.raises(InputError, match="has 1 experts, but the config's num_experts is 2"):
+        ops.read_experts(save({f"{MODULE}.0.{name}": layer for name in QWEN}, num_experts=2), MODULE)
 
 
 @pytest.mark.gpu
