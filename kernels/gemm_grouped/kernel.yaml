@@ -4,7 +4,7 @@ name: gemm_grouped
 fragments: [gemm/block.yaml, ../gemm_fp8/reference.yaml]
 problem:
   layout: [contiguous, masked, offsets]
-  dtype: [e4m3, bf16]
+  dtype: {type: [e4m3, bf16], borrows: true}
   groups: int
   m: hint  # the rows that a group has on average
   n: int
@@ -133,6 +133,16 @@ variants:
         args:
           - a_map, b_map, d_map, matrix(a_scales), batched_matrix(b_scales)
           - d, i64(stride(d, 0)), row_groups, i32(rows), i32(groups), i32(n), i32(k), bool(across_m)
+      - when: layout == 'contiguous'
+        source: unaligned.cu
+        entry: gemm_grouped_unaligned
+        grid: cdiv(rows, 128), min(cdiv(sms, cdiv(rows, 128)), cdiv(n, 64))
+        block: 256
+        cluster: 1
+        shared: 0
+        args:
+          - matrix(a), batched_matrix(b), matrix(a_scales), batched_matrix(b_scales), matrix(d)
+          - row_groups, i32(rows), i32(groups), i32(n), i32(k), i32(TILE_M)
       - when: layout == 'offsets'
         args:
           - a_map, b_map, d_map, matrix(a_scales), batched_matrix(b_scales)

@@ -25,7 +25,7 @@ def gemm_grouped_contiguous(
     """Multiply each row of `a`, which is [M, K], by its group's matrix.
 
     The int32 `row_groups` has each row's group, or -1 for padding.
-    Every group starts on a multiple of 128 rows. The output's padding rows are unspecified.
+    Groups should start on multiples of 128 rows, or their first rows are slow. The output's padding is unspecified.
     """
     return _run("contiguous", "", a, b, out, {"row_groups": row_groups}, expected_m, stream, sms)
 

@@ -212,6 +212,19 @@ def test_empty_uneven_and_out_of_range_groups(layout, config, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["e4m3", "bf16"])
+@pytest.mark.parametrize("config", [{}, {"CLUSTER_M": 2}, {"TILE_M": 64}, {"variant": "wgmma_swapped"}], ids=str)
+def test_contiguous_groups_may_start_on_any_row(config, dtype):
+    rows, n, k, rng = 531, 264, 272, np.random.default_rng(7)
+    problem = {"layout": "contiguous", "dtype": dtype, "groups": 5, "m": 107, "n": n, "k": k}
+    write_table(GROUPED, [entry(GROUPED, problem, gpu=case_here(GROUPED, problem).gpu, **config)], "profiles/tables")
+    a, b = Operand(rng, (rows, k), 1, dtype), Operand(rng, (5, n, k), 128, dtype)
+    for row_groups in (np.repeat([-1, 0, 1, -1, 3, 4], [3, 100, 1, 155, 200, 72]), rng.integers(-1, 6, rows)):
+        got = to_host(ops.gemm_grouped_contiguous(a.on_device(), b.on_device(), None, to_device(row_groups, "i32")))
+        assert all(within_bounds(got[row_groups == g], a.real[row_groups == g], b.real[g], dtype) for g in range(5))
+
+
+@pytest.mark.gpu
 def test_a_captured_masked_gemm_follows_its_counts():
     case_here(GROUPED, {"groups": 3, "m": 16, "n": 128, "k": 256})
     rng = np.random.default_rng(4)
@@ -237,7 +250,7 @@ def test_the_grouped_ops_reach_the_kernel_of_their_layout(fake):
     assert ops.gemm_grouped_contiguous(flat, b, None, to_device(np.zeros(256), "i32")).shape == (256, 8)
     assert ops.gemm_grouped_offsets(flat, b, None, to_device([0, 3, 9], "i32")).shape == (256, 8)
     assert ops.gemm_grouped_masked(stacked, b, None, to_device([1, 2], "i32"), 2).shape == (2, 64, 8)
-    assert len({launch.module.image for launch in fake.launches}) == 3
+    assert len({launch.module.image for launch in fake.launches if "wgmma" in launch.name}) == 3
 
 
 @pytest.mark.parametrize(

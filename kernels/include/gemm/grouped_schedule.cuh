@@ -6,7 +6,7 @@
 
 namespace kc::gemm {
 
-// Each row names its group, and groups start on multiples of 128 rows. Rows with no valid group are padding.
+// Each row names its group, and a tile goes by its first row's. Rows with no valid group are padding.
 struct ContiguousSchedule {
     static constexpr bool READS_MEMORY = true, TILES_OVERLAP = false;
     ClusterRaster raster;
