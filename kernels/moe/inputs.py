@@ -5,13 +5,12 @@ from typing import Any
 import numpy as np
 
 from kernelctl.device.host_arrays import Array
-from kernelctl.kernels.gemm_quant.inputs import random_weight
+from kernelctl.kernels.gemm_quant.inputs import DISTINCT_PANELS, random_weight
 from kernelctl.kernels.gemm_quant.packing import WIDTHS, PanelLayout
 from kernelctl.kernels.gemm_quant.panels import BLOCK_ROWS, PANEL_COLUMNS
 from kernelctl.spec.expr.tree import cdiv, round_up
 
 SPREAD = 0.5  # the deviation of the logarithm of an expert's popularity
-DISTINCT_PANELS = 61  # packed weights are drawn from this many, since making each afresh would take seconds
 
 
 def routing(

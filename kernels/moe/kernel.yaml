@@ -49,7 +49,8 @@ require:
   - 1 <= top_k <= 32: a token must choose 1 to 32 experts
   - 0 < min(hidden, width) and max(hidden, width) <= 2**18 and (hidden | width) % (16 if fp8 else 8) == 0:
       the hidden size and the experts' width must be multiples of 8, or of 16 in FP8, up to 2^18
-  - slots <= 2**24 and max(m * stride(x, 0), slots * width) < 2**35: there are too many tokens; split them
+  - slots <= 2**24 and max(m * stride(x, 0), slots * width, (slots + 8 * experts) * (hidden + width) // 4) < 2**35:
+      there are too many tokens; split them
   - (stride(x, 0) | stride(out, 0)) % 8 == 0 and (w1_step | w1_pitch | w2_step | w2_pitch) * size % 16 == 0:
       rows must be a multiple of 16 bytes apart
   - mapped or global_experts == experts: only an expert_map can name more experts than there are here
@@ -119,6 +120,8 @@ let:
   accumulators: SLABS * TILE_M // 2
   staging_bytes: 2 * min(TILE_M, 4096 // TILE_N) * (2 * TILE_N + 16)
   operand_bytes: 256 * TILE_M + TILE_N // 64 * block_bytes if packed else 128 * (TILE_M + TILE_N)
+  # A config with room for this runs every packing.
+  largest_stage: round_up(256 * TILE_M + TILE_N * (16 * bits + 12) if packed else operand_bytes + 16 * TILE_M + 128, 1024)
   sort_blocks: min(cdiv(slots, 1024), 32) if SORT else 0
   counter_count: 1 + (experts if SORT else slots)
 
@@ -220,7 +223,8 @@ variants:
       registers: min(232, (launch_registers * (consumers + 1) - producer_registers) // (8 * consumers) * 8)
       stage_bytes: round_up(operand_bytes + (128 + 512 // chain_k * TILE_M if fp8 else 0), 1024)
       other_bytes: staging_bytes + 24 * TILE_M + 528
-      depth: min(24, ((max_shared + 1024) // RESIDENT - 1024 - other_bytes) // stage_bytes)
+      room: (max_shared + 1024) // RESIDENT - 1024 - other_bytes
+      depth: min(24, room // stage_bytes)
       # A block takes about SPAN * 1024 weights at a time, or fewer if there would be too little work to share out.
       up_span: max(min(cdiv(SPAN * 1024, TILE_N * hidden), row_tiles * up_tiles // (4 * sms * RESIDENT)), 1)
       down_span: max(min(cdiv(SPAN * 1024, TILE_N * width), cdiv(row_tiles * down_tiles, 2 * sms * RESIDENT)), 1)
@@ -233,9 +237,8 @@ variants:
       - TILE_N % (64 * SLABS) == 0 and RESIDENT * (consumers + 1) <= 6: an SM has up to six warpgroups
       - accumulators + (32 + 40 * SLABS if packed else 32 + 64 // chain_k * TILE_M if fp8 else 48) <= registers and TILE_M // 2 + 30 <= launch_registers:
           the tile does not fit the registers
-      - depth >= 2: two stages do not fit shared memory
+      - 2 * largest_stage <= room or depth >= 2: two stages do not fit shared memory
       - SORT or slots <= 32: only a warp's worth of slots can do without a sort
-      - most_row_tiles * (up_tiles + down_tiles) < 2**30: there are too many tiles
     consider:
       - min(rows, 64) <= TILE_M <= max(min(6 * rows, 2 * m - 1), 8) and (SORT or TILE_M == 8): the tile does not suit an expert's tokens
       - depth >= 3: too little would be in flight
@@ -317,7 +320,7 @@ variants:
     require:
       - not fp8: FP8 experts need sm90
       - TILE_N // (64 * SLABS) in (1, 2): a block has 4 or 8 warps
-      - max(STAGES * stage_bytes, staging_bytes) + 12 * TILE_M <= max_shared: the stages do not fit shared memory
+      - STAGES * largest_stage + 12 * TILE_M <= max_shared: the stages do not fit shared memory
     consider:
       - min(rows, 64) <= TILE_M <= max(4 * rows, 8): the tile does not suit an expert's tokens
       - SLABS * 32 >= TILE_M and SLABS * 4 <= TILE_M: the warps' tiles should be near square

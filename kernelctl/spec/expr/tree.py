@@ -125,7 +125,8 @@ class Node:
                 return args[1] if args[0].value else args[2]
             if self.op in ("and", "or") and bool(args[0].value) == (self.op == "or"):
                 return constant(self.op == "or")
-        return Node(self.op, self.kind, args, self.value)
+        left = Node(self.op, self.kind, args, self.value)
+        return left if left.variables else left.given(known)  # an `if` may have dropped the last unknown
 
 
 def constant(value: Value) -> Node:
