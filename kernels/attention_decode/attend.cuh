@@ -16,6 +16,7 @@ KC_DEVICE u32 transpose_matrix(u32 pair) {
 // A warp's running softmax and output. An octet is 8 query rows, and each float2 has the lane's two rows of an octet.
 struct Attention {
     static constexpr int SLICES = TILE / 16;
+    static constexpr int BLOCKS = (TOKEN_BYTES + 31) / 32;  // of an 8-bit head, the last may be half padding
     // A maximum is raised only when a logit exceeds it by this much, which is rare. Weights stay under 2^8.
     static constexpr float HEADROOM = 8;
     using Pairs = F32x2<>;
@@ -69,6 +70,11 @@ struct Attention {
         multiply_values(weights, stage + TILE_BYTES);
     }
 
+    KC_DEVICE void scale_output(float scale) {
+#pragma unroll
+        for (int i = 0; i < OCTETS * HEAD / 4; ++i) output[i / (HEAD / 4)][i % (HEAD / 4) / 4][i % 4] *= scale;
+    }
+
     KC_DEVICE float2 total(int octet) const {
         float2 sum = sums[octet];
 #pragma unroll
@@ -104,7 +110,7 @@ private:
 
     static KC_DEVICE void multiply_keys(float (&products)[OCTETS][SLICES][4], const Queries& queries, u32 tile) {
 #pragma unroll
-        for (int block = 0; block < TOKEN_BYTES / 32; ++block) {
+        for (int block = 0; block < BLOCKS; ++block) {
 #pragma unroll
             for (int slice = 0; slice < SLICES; ++slice) {
                 const auto multiply = [&](const u32 (&keys)[4], int i) {
@@ -117,7 +123,7 @@ private:
                 load_matrices(r, block_address(tile, slice, block));
                 if constexpr (NARROW) {
 #pragma unroll
-                    for (int half = 0; half < 2; ++half) {
+                    for (int half = 0; half < 2 && 2 * block + half < HEAD / 16; ++half) {
                         const uint2 upper = widen<Stored>(r[2 * half]), lower = widen<Stored>(r[2 * half + 1]);
                         multiply({upper.x, lower.x, upper.y, lower.y}, 2 * block + half);
                     }
@@ -132,7 +138,7 @@ private:
 #pragma unroll
         for (int slice = 0; slice < SLICES; ++slice) {
 #pragma unroll
-            for (int block = 0; block < TOKEN_BYTES / 32; ++block) {
+            for (int block = 0; block < BLOCKS; ++block) {
                 const auto multiply = [&](const u32 (&values)[4], int i) {
 #pragma unroll
                     for (int octet = 0; octet < OCTETS; ++octet)
@@ -143,7 +149,7 @@ private:
                 if constexpr (NARROW) {
                     // A register has two elements of two tokens. The even element goes to one row, and the odd to another.
 #pragma unroll
-                    for (int half = 0; half < 2; ++half) {
+                    for (int half = 0; half < 2 && 2 * block + half < HEAD / 16; ++half) {
                         const uint2 early = widen<Stored>(__byte_perm(r[2 * half], 0, 0x3120));
                         const uint2 late = widen<Stored>(__byte_perm(r[2 * half + 1], 0, 0x3120));
                         multiply({early.x, early.y, late.x, late.y}, 2 * block + half);

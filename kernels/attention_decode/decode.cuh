@@ -7,6 +7,7 @@
 #include "merge.cuh"
 #include "pages.cuh"
 #include "pdl.cuh"
+#include "unowned_queries.cuh"
 
 template <class Loader>
 KC_DEVICE void decode(const Arguments& args, const Merger& merger, const Loader& loader, int warp) {
@@ -27,6 +28,7 @@ KC_DEVICE void decode(const Arguments& args, const Merger& merger, const Loader&
     };
 #pragma unroll 1
     for (int stage = 0; stage < STAGES; ++stage) feed(stage, range.begin + stage);
+    if constexpr (ragged_q) zero_unowned_queries(args, merger.out, merger.lse, warp, WARPS);
 
     SplitRequest continued{}, begun{};
     u32 stage = 0, parity = 0;
@@ -51,6 +53,7 @@ KC_DEVICE void decode(const Arguments& args, const Merger& merger, const Loader&
 
         const bool whole = range.holds(start, steps), began_here = start >= range.begin, last = position == range.end;
         if (!began_here) continued = range.split_request(work.request, start, steps);
+        if constexpr (with_v_scales) attention.scale_output(queries.value_scale);
         __syncwarp();
         merger.merge_warps(attention, warp, stage, work.request, whole, SplitRequest::slot(began_here), [&] {
             if (!last) loader.fence();

@@ -12,14 +12,18 @@ constexpr int STEP_TOKENS = WAYS * TILE;
 constexpr int OCTETS = ROWS / 8;  // an mma has 8 query rows, as its columns
 constexpr bool NARROW = sizeof(Stored) == 1;
 
-// Every warp has a ring of its own, so the main loop has no block barrier. A stage is a tile of K, then one of V.
-constexpr int TOKEN_BYTES = HEAD * sizeof(Stored), TILE_BYTES = TILE * TOKEN_BYTES, STAGE_BYTES = 2 * TILE_BYTES;
-constexpr int SWIZZLE = TOKEN_BYTES < 128 ? TOKEN_BYTES : 128;
+// In shared memory a token is padded to whole columns of SWIZZLE bytes. No result depends on the padding.
+constexpr int COLUMN_ELEMENTS = NARROW && HEAD > 64 ? 128 : 64, COLUMNS = (HEAD + COLUMN_ELEMENTS - 1) / COLUMN_ELEMENTS;
+constexpr int PADDED_HEAD = COLUMNS * COLUMN_ELEMENTS, SWIZZLE = COLUMN_ELEMENTS * sizeof(Stored);
 
-// After the rings come each warp's softmax statistics for 8 rows, then its barriers, then a cluster's partial results.
+// Every warp has a ring of its own, so the main loop has no block barrier. A stage is a tile of K, then one of V.
+constexpr int TOKEN_BYTES = HEAD * sizeof(Stored), TILE_BYTES = TILE * COLUMNS * SWIZZLE, STAGE_BYTES = 2 * TILE_BYTES;
+
+// After the rings come each warp's softmax statistics for 8 rows, then its barriers, and then either a cluster's partial
+// results or the pages of single tokens.
 constexpr int STATISTICS_OFFSET = WARPS * STAGES * STAGE_BYTES;
 constexpr int BARRIER_OFFSET = STATISTICS_OFFSET + WARPS * 64;
-constexpr int PARTS_OFFSET = BARRIER_OFFSET + WARPS * 64;
+constexpr int PARTS_OFFSET = BARRIER_OFFSET + WARPS * 64, PAGES_OFFSET = PARTS_OFFSET;
 
 KC_STATIC_ASSERT(WARPS % HEADS == 0 && WAYS > 1 && TILE % 16 == 0 && ROWS % 8 == 0 && STAGES <= 8,
                  "the block cannot be divided so");
@@ -39,21 +43,3 @@ KC_DEVICE T* in_shared(u32 address) {
 // The grid is KV heads by splits by blocks of rows. The blocks of one split run side by side over the same tokens, so
 // between them they read whole pages at a time.
 KC_DEVICE int kv_head_of(int warp) { return blockIdx.x * HEADS + warp % HEADS; }
-
-// One query row of a block.
-struct Row {
-    int token, head;  // of the queries
-    bool exists;
-
-    KC_DEVICE Row(const Arguments& args, int kv_head, int in_block) {
-        const int index = blockIdx.z * ROWS + in_block;
-        token = DRAFT == Draft::none ? 0 : index / args.group;
-        head = kv_head * args.group + index - token * args.group;
-        exists = index < args.group * args.q_tokens;
-    }
-
-    // Returns the row's index along the first axis of q and of the outputs.
-    KC_DEVICE i64 position(const Arguments& args, int request) const {
-        return DRAFT == Draft::none ? request : i64(request) * args.q_tokens + token;
-    }
-};

@@ -23,10 +23,15 @@ def make_inputs(
     beams: int,
     draft: str,
     rope: str,
+    csr: int,
+    table_entries: int,
+    ragged_q: int,
+    queries: int,
 ) -> dict[str, NDArray[Any]]:
-    """Return lengths that average `length`, shuffled pages, and the tree mask or beam sources if there are any.
+    """Return lengths that average `length`, shuffled pages, and what else depends on them or on each other.
 
-    The lengths are uneven where the page table has spare room.
+    The lengths are uneven where the page table has spare room, and the numbers of query tokens where `q` has too few
+    for every request to have `q_tokens`.
     """
     if batch == 0:
         return {}
@@ -40,15 +45,35 @@ def make_inputs(
     else:
         lengths = np.full(batch, min(length, capacity))
         page_table = np.resize(rng.permutation(pages), (batch, max_pages))
+    if csr and (-(-lengths // page_size)).sum() > table_entries:
+        lengths = np.minimum(lengths, table_entries // batch * page_size)
     if rope != "none" and paged and pages < batch * max_pages:
         give_newest_tokens_own_pages(page_table, np.maximum(lengths - 1, 0) // page_size, rng.permutation(pages))
     inputs: dict[str, NDArray[Any]] = {"lengths": lengths, "page_table": page_table}
+    if csr:
+        inputs |= as_csr(page_table, lengths, page_size, table_entries)
+    counts = np.full(batch, q_tokens)
+    if ragged_q:
+        counts = rng.multivariate_hypergeometric(counts, min(queries, batch * q_tokens))
+        inputs["query_starts"] = np.r_[0, counts.cumsum()]
     if draft == "tree":
-        inputs["tree_mask"] = np.array([random_tree(rng, q_tokens) for _ in range(batch)]).reshape(batch * q_tokens, -1)
+        masks = np.concatenate([random_tree(rng, q_tokens)[:count] for count in counts])
+        inputs["tree_mask"] = np.pad(masks, [(0, queries - len(masks) if ragged_q else 0), (0, 0)])
     if beams > 1:
         sources = inputs["beam_sources"] = rng.integers(beams, size=(batch, capacity))
         sources[:, max(min(length, capacity) - 1, 0)] = np.arange(batch) % beams  # the newest token is a beam's own
     return inputs
+
+
+def as_csr(page_table: NDArray[Any], lengths: NDArray[Any], page_size: int, entries: int) -> dict[str, NDArray[Any]]:
+    """Return a page table and its lengths as a CSR table, with -1 in the entries that it does not use."""
+    counts = -(-lengths // page_size)
+    used = page_table[np.arange(page_table.shape[1]) < counts[:, None]]
+    return {
+        "page_indptr": np.r_[0, counts.cumsum()],
+        "page_indices": np.pad(used, (0, entries - len(used)), constant_values=-1),
+        "last_page_lengths": (lengths - 1) % page_size + 1,
+    }
 
 
 def give_newest_tokens_own_pages(page_table: NDArray[Any], newest: NDArray[Any], pool: NDArray[Any]) -> None:

@@ -58,7 +58,8 @@ struct Merger {
     KC_DEVICE void merge_warps(const Attention& attention, int warp, int stage, int request, bool whole, int slot,
                                Fence after_writing) const {
         const auto rows_of = [&](int from) { return in_shared<float>(stage_address(from, stage)); };
-        const auto place = [](int row, int element) { return row * HEAD + (element ^ row / 2 * 8); };  // spreads the banks
+        const auto place = [](int row, int element) { return row * PADDED_HEAD + (element ^ row / 2 * 8); };  // spreads the banks
+        const QueryRange queries = QueryRange::of(args, request);
         float2* statistics = in_shared<float2>(shared_base() + STATISTICS_OFFSET);
 #pragma unroll
         for (int octet = 0; octet < OCTETS; ++octet) {
@@ -77,7 +78,7 @@ struct Merger {
 #pragma unroll 1
             for (u32 item = threadIdx.x; item < 8 * HEADS * VECTORS; item += THREADS) {
                 const int vector = item % VECTORS, head = item / VECTORS % HEADS, in_octet = item / VECTORS / HEADS;
-                const Row row(args, kv_head_of(head), 8 * octet + in_octet);
+                const Row row(args, queries, kv_head_of(head), 8 * octet + in_octet);
                 if (!row.exists) break;
                 const auto of_way = [&](int way) {
                     const int from = way * HEADS + head;
@@ -86,7 +87,7 @@ struct Merger {
                 };
                 const Partial merged = combine<WAYS - 1>(of_way(0), WAYS - 1, [&](int i) { return of_way(i + 1); });
                 if (whole) {
-                    finish(merged, request, row, vector);
+                    finish(merged, row, vector);
                 } else {
                     float4* stored = own_slot(slot) + ((8 * octet + in_octet) * HEADS + head) * ROW_VECTORS;
                     stored[vector] = merged.values;
@@ -141,24 +142,25 @@ private:
 #endif
 
     KC_DEVICE void gather(const SplitRequest& shared_request) const {
+        const QueryRange queries = QueryRange::of(args, shared_request.request);
 #pragma unroll 1
         for (u32 item = threadIdx.x; item < ROWS * HEADS * VECTORS; item += THREADS) {
             const int vector = item % VECTORS, stored_row = item / VECTORS;
-            const Row row(args, kv_head_of(stored_row), stored_row / HEADS);
+            const Row row(args, queries, kv_head_of(stored_row), stored_row / HEADS);
             if (!row.exists) break;
             const auto of_split = [&](int later, bool began_there) {
                 return fetch(shared_request.first_split, later, SplitRequest::slot(began_there), stored_row * ROW_VECTORS, vector);
             };
             const Partial merged =
                 combine<BATCH>(of_split(0, true), shared_request.splits - 1, [&](int i) { return of_split(i + 1, false); });
-            finish(merged, shared_request.request, row, vector);
+            finish(merged, row, vector);
         }
     }
 
-    KC_DEVICE void finish(const Partial& merged, int request, const Row& row, int vector) const {
+    KC_DEVICE void finish(const Partial& merged, const Row& row, int vector) const {
         const Normaliser normaliser(args, row, merged.statistics.x, merged.statistics.y);
         const float scale = normaliser.scale;
-        const i64 index = row.position(args, request) * (args.kv_heads * args.group) + row.head;
+        const i64 index = row.position * (args.kv_heads * args.group) + row.head;
         const float4 v = merged.values;
         reinterpret_cast<uint2*>(out + index * HEAD)[vector] = {pack<Element>(v.x * scale, v.y * scale),
                                                                 pack<Element>(v.z * scale, v.w * scale)};

@@ -1,62 +1,111 @@
 // Where a warp's tiles lie in the caches.
 #pragma once
 #include "schedule.cuh"
+#include "sm80/cp_async.cuh"
 
-// The request, tokens and page of one tile. Under beam search, lane l has the page of token l % TILE.
+constexpr bool PAGE_PER_TOKEN = token_pages || beam_search;  // the tokens of a tile may be in different pages
+
+// The request, tokens and page of one tile. With PAGE_PER_TOKEN, lane l has the page of token l % TILE.
 //
 // Every page number outside the cache becomes `args.pages`. Its tokens load as zeros, which is what TMA gives outside a
 // tensor, and nothing is appended to it.
 struct TileAddress {
+    static constexpr int NO_SLOT = -1;
     int request, first_token;
     KvRange visible;
     u32 page;
+    int slot;  // of the first token in its page
 
-    KC_DEVICE bool is_empty() const { return first_token >= visible.end; }
-    KC_DEVICE int slot(const Arguments& args) const { return paged ? first_token & (args.page_size - 1) : first_token; }
+    KC_DEVICE bool is_empty() const { return slot == NO_SLOT; }
 };
+
+// Returns token / page_size, for a token below 2^30.
+KC_DEVICE u32 page_number(const Arguments& args, int token) {
+    return !paged ? 0 : token_pages ? token : __umul64hi(4 * u32(token), args.page_reciprocal);
+}
 
 // While the rings keep the memory system full, any other load takes several steps to return. So the lanes look up a
 // step each, and while one half of them is being used, the other half looks up the 16 steps after those.
+//
+// A step of one-token pages needs all the lanes to look it up. They copy its pages to shared memory along with the tile
+// STAGES steps before it, which has always arrived by the time that they are needed.
 template <bool EARLY = false>
 class PageIterator {
     static constexpr u32 HALF = WARP / 2;
+    static constexpr bool COPIES_PAGES = token_pages && !beam_search;
     WorkIterator own;
-    u32 page, next_page, taken = 0;
+    int slot;
+    u32 page = 0, next_page = 0, taken = 0;
 
-    static KC_DEVICE u32 look_up(const Arguments& args, u32 request, int token) {
-        if constexpr (!paged) return request;
-        return read_index<EARLY>(args.page_table + request * args.table_stride + (token >> (31 - __clz(args.page_size))));
+    static KC_DEVICE const int* table_row(const Arguments& args, u32 request, const KvRange& visible) {
+        return csr ? args.page_indices + visible.first_entry : args.page_table + request * args.table_stride;
+    }
+
+    static KC_DEVICE u32 look_up(const Arguments& args, u32 request, const KvRange& visible, u32 number) {
+        return paged ? read_index<EARLY>(table_row(args, request, visible) + number) : request;
+    }
+
+    // Returns the page of a token under beam search. The token that this call appends goes to the request's own cache,
+    // whatever `beam_sources` says.
+    static KC_DEVICE u32 look_up_in_beam(const Arguments& args, const TileAddress& tile, int token) {
+        const u32 own_beam = tile.request % args.beams;
+        const bool is_appended = ROPE != Rope::none && token == tile.visible.end - 1;
+        const u32 beam = is_appended ? own_beam : read_index<EARLY>(args.beam_sources + i64(tile.request) * args.capacity + token);
+        if (beam >= u32(args.beams)) return args.pages;
+        return look_up(args, tile.request - own_beam + beam, tile.visible, page_number(args, token));
     }
 
     KC_DEVICE void advance(const Arguments& args, int warp, u32 steps) {
         own.advance<EARLY>(args, steps);
         const int token = own.first_token(warp);
-        if (!beam_search && token < own.visible.end) next_page = look_up(args, own.request, token);
+        const u32 number = page_number(args, token);
+        slot = TileAddress::NO_SLOT;
+        if (token >= own.visible.end) return;
+        if constexpr (!PAGE_PER_TOKEN) next_page = look_up(args, own.request, own.visible, number);
+        slot = token_pages ? 0 : token - number * args.page_size;
+    }
+
+    KC_DEVICE TileAddress tile_of(int warp, u32 step) const {
+        const int lane = step % WARP;
+        const auto from_lane = [&](auto value) { return __shfl_sync(~0u, value, lane); };
+        return {from_lane(own.request), from_lane(own.first_token(warp)), own.visible.from_lane(lane), from_lane(page), from_lane(slot)};
+    }
+
+    // Returns where the lane keeps its token's page for a step.
+    static KC_DEVICE u32 page_address(u32 step) { return shared_base() + PAGES_OFFSET + 4 * (step % STAGES * THREADS + threadIdx.x); }
+
+    KC_DEVICE void copy_pages(const Arguments& args, int warp, u32 step) const {
+        const TileAddress tile = tile_of(warp, step);
+        const int token = tile.first_token + lane_id() % TILE;
+        copy_word_async(page_address(step), table_row(args, tile.request, tile.visible) + token, tile.visible.has(token));
     }
 
 public:
-    KC_DEVICE PageIterator(const Arguments& args, const WorkIterator& first, int warp, u32 steps) : own(first), next_page(0) {
+    KC_DEVICE PageIterator(const Arguments& args, const WorkIterator& first, int warp, u32 steps) : own(first) {
         advance(args, warp, min(u32(lane_id()), steps));
+        if constexpr (COPIES_PAGES) {
+#pragma unroll
+            for (int step = 0; step < STAGES; ++step) copy_pages(args, warp, step);
+            commit_copies();
+            wait_for_copies<0>();
+        }
     }
 
+    // With one-token pages, the caller must then commit a group of copies.
     KC_DEVICE TileAddress next(const Arguments& args, int warp) {
         if (taken % HALF == 0) {
             page = next_page;
             if (taken > 0 && (lane_id() ^ taken) & HALF) advance(args, warp, WARP);
         }
-        const int lane = taken++ % WARP;
-        const auto from_lane = [&](auto value) { return __shfl_sync(~0u, value, lane); };
-        TileAddress tile{from_lane(own.request), from_lane(own.first_token(warp)), own.visible, from_lane(page)};
-        tile.visible.end = from_lane(own.visible.end);
-        if constexpr (windowed) tile.visible.begin = from_lane(own.visible.begin);
-        if (const int token = tile.first_token + lane_id() % TILE; beam_search && tile.visible.has(token)) {
-            // The token that this call appends goes to the request's own cache, whatever `beam_sources` says.
-            const u32 own_beam = tile.request % args.beams;
-            const bool is_appended = ROPE != Rope::none && token == tile.visible.end - 1;
-            const u32 beam = is_appended ? own_beam : read_index<EARLY>(args.beam_sources + i64(tile.request) * args.capacity + token);
-            tile.page = beam < u32(args.beams) ? look_up(args, tile.request - own_beam + beam, token) : args.pages;
+        TileAddress tile = tile_of(warp, taken);
+        if constexpr (COPIES_PAGES) {
+            tile.page = *in_shared<u32>(page_address(taken));
+            copy_pages(args, warp, taken + STAGES);
         }
+        if (const int token = tile.first_token + lane_id() % TILE; beam_search && tile.visible.has(token))
+            tile.page = look_up_in_beam(args, tile, token);
         tile.page = min(tile.page, u32(args.pages));
+        ++taken;
         return tile;
     }
 };

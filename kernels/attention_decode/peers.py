@@ -22,6 +22,9 @@ class _DecodePeer(ABC):
     v_cache: Any
     page_table: Any
     lengths: Any
+    page_indptr: Any
+    page_indices: Any
+    last_page_lengths: Any
     out: Any
     stream: int
     batch: int
@@ -32,11 +35,15 @@ class _DecodePeer(ABC):
     kv: str
     layout: str
     paged: int
+    side_by_side: int
     windowed: int
     with_sinks: int
     capped: int
     with_lse: int
     beam_search: int
+    with_q_scales: int
+    with_k_scales: int
+    with_v_scales: int
     draft: str
     rope: str
     q_scale: float
@@ -49,11 +56,22 @@ class _DecodePeer(ABC):
         options = (self.windowed, self.with_sinks, self.capped, self.with_lse, self.beam_search)
         if any(options) or self.draft != "none" or self.rope != "none":
             raise NotImplementedError("it is compared only with no window, sinks, soft cap, LSE, drafts, beams or RoPE")
-        tensors = (self.q, self.k_cache, self.v_cache, self.page_table, self.lengths, self.out)
-        self._call = prepared(self.stream, self._prepare, *tensors)
+        if self.with_q_scales or self.with_k_scales or self.with_v_scales:
+            raise NotImplementedError("it is compared only with scales on the host")
+        table = (self.page_table, self.lengths, self.page_indptr, self.page_indices, self.last_page_lengths)
+        self._call = prepared(
+            self.stream, self._prepare_any_table, self.q, self.k_cache, self.v_cache, self.out, *table
+        )
 
     def __call__(self) -> None:
         self._call()
+
+    def _prepare_any_table(
+        self, q: Any, keys: Any, values: Any, out: Any, page_table: Any, lengths: Any, *csr: Any
+    ) -> Callable[[], Any]:
+        if page_table is None:
+            page_table, lengths = dense_table(*csr, page_size=self.page_size)
+        return self._prepare(q, keys, values, page_table, lengths, out)
 
     @abstractmethod
     def _prepare(self, q: Any, keys: Any, values: Any, page_table: Any, lengths: Any, out: Any) -> Callable[[], Any]:
@@ -63,13 +81,16 @@ class _DecodePeer(ABC):
     def _softmax_scale(self) -> float:
         return float(self.q_scale * self.k_scale * self.head_size**-0.5)
 
-    def _scaled(self, values: Any) -> Any:
-        """Return the values times `v_scale`, as a model would store them for a kernel that takes no such scale.
+    def _scaled(self, keys: Any, values: Any) -> Any:
+        """Return the keys, and the values times `v_scale`, as a model stores them for a kernel with no such scale.
 
         Each set of inputs has its own copy, which keeps L2 cold.
         """
+        import torch
+
         wide = values.half() if self.kv == "fp8" else values
-        return (wide * self.v_scale).to(values.dtype)
+        values = (wide * self.v_scale).to(values.dtype)
+        return torch.cat([keys, values], -1).chunk(2, -1) if self.side_by_side else (keys, values)
 
 
 @dataclass
@@ -78,12 +99,19 @@ class Xqa(_DecodePeer):
 
     pdl: bool = True
 
+    def __post_init__(self) -> None:
+        if self.page_indptr is not None or self.page_size not in (16, 32, 64, 128):
+            raise NotImplementedError("it is compared only on a dense table of pages of 16, 32, 64 or 128 tokens")
+        super().__post_init__()
+
     def _prepare(self, q: Any, keys: Any, values: Any, page_table: Any, lengths: Any, out: Any) -> Callable[[], Any]:
         import torch
         from flashinfer import xqa  # type: ignore[import-not-found]
 
         # XQA has one scale for both caches, and ignores it unless they have 8 bits.
-        kv_scale, values = (self.v_scale, values) if self.kv == "fp8" else (1.0, self._scaled(values))
+        kv_scale, (keys, values) = (
+            (self.v_scale, (keys, values)) if self.kv == "fp8" else (1.0, self._scaled(keys, values))
+        )
         scales = {"q_scale": float(self.q_scale * self.k_scale / kv_scale), "kv_scale": float(kv_scale)}
         q, lengths, out = q[:, None], lengths[:, None].view(torch.uint32), out[:, None]  # the axis of beams
         workspace = _scratch(q.device, "xqa"), _semaphores(q.device, self.batch * self.kv_heads)
@@ -108,7 +136,7 @@ class FlashInferDecode(_DecodePeer):
         sizes = (self.heads, self.kv_heads, self.head_size, self.page_size)
         types = {"q_data_type": q.dtype, "kv_data_type": keys.dtype}
         wrapper.plan(*page_lists(page_table, lengths, self.page_size), *sizes, **types, sm_scale=self._softmax_scale)
-        values = self._scaled(values)  # its own `v_scale` would add a launch
+        keys, values = self._scaled(keys, values)  # its own `v_scale` would add a launch
         return lambda: wrapper.run(q, (keys, values), out=out, enable_pdl=self.pdl)
 
 
@@ -124,7 +152,7 @@ class FlashAttention3(_DecodePeer):
             ones = q.new_ones(self.batch, self.kv_heads, dtype=torch.float32)
             q, descales = q.to(keys.dtype), {"q_descale": ones, "k_descale": ones, "v_descale": ones * self.v_scale}
         else:
-            values = self._scaled(values)
+            keys, values = self._scaled(keys, values)
         if self.layout == "hnd":
             keys, values = keys.transpose(1, 2), values.transpose(1, 2)
         shared = {
@@ -168,6 +196,16 @@ def page_lists(page_table: Any, lengths: Any, page_size: int) -> tuple[Any, Any,
     in_use = torch.arange(page_table.shape[1], device=lengths.device) < counts[:, None]
     offsets = torch.cat([counts.new_zeros(1), counts.cumsum(0, dtype=counts.dtype)])
     return offsets, page_table[in_use], lengths - (counts - 1) * page_size
+
+
+def dense_table(*csr: Any, page_size: int) -> tuple[Any, Any]:
+    """Return the page table and the lengths that `page_lists` would make these three tensors from."""
+    import torch
+
+    offsets, pages, last_page_lengths = csr
+    counts = offsets.diff()
+    entries = offsets[:-1, None] + torch.arange(int(counts.max()), device=pages.device)
+    return pages[entries.clamp(max=int(offsets[-1]) - 1)], ((counts - 1) * page_size + last_page_lengths).clamp(min=0)
 
 
 @cache

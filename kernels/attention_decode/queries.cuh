@@ -9,12 +9,12 @@ constexpr float LOG2_E = 1.4426950408889634f;
 // 8-bit caches are widened to f16, so their queries must be f16 too.
 using Operand = conditional_t<NARROW, f16, Element>;
 
-KC_DEVICE const Element* query_of(const Arguments& args, int request, const Row& row) {
-    return args.q + row.position(args, request) * args.q_stride + row.head * HEAD;
+KC_DEVICE const Element* query_of(const Arguments& args, const Row& row) {
+    return args.q + row.position * args.q_stride + row.head * HEAD;
 }
 
-KC_DEVICE float logit_scale(const Arguments& args) {
-    return args.q_scale * args.k_scale * (1 / sqrtf(HEAD)) * (capped ? 1 / args.soft_cap : LOG2_E);
+KC_DEVICE float logit_scale(const Arguments& args, int kv_head) {
+    return args.query_scale(kv_head) * args.key_scale(kv_head) * (1 / sqrtf(HEAD)) * (capped ? 1 / args.soft_cap : LOG2_E);
 }
 
 // Returns the logits of two products, in units of log 2.
@@ -47,26 +47,29 @@ KC_DEVICE float convert_to_f16(u32 (&pairs)[HEAD / 16][2]) {
 struct Queries {
     u32 fragments[OCTETS][HEAD / 16][2];
     float2 scales[OCTETS];
+    float value_scale;  // the device's. It is read with the queries, so that the merge need not wait for it.
 
     template <bool EARLY = false>
     static KC_DEVICE void prefetch(const Arguments& args, int request, int kv_head) {
-        const Row row(args, kv_head, lane_id() % ROWS);
+        const Row row(args, QueryRange::of<EARLY>(args, request), kv_head, lane_id() % ROWS);
 #pragma unroll 1
         for (int d = lane_id() / ROWS * 16; d < HEAD && row.exists; d += WARP / ROWS * 16) {
             if constexpr (EARLY)
-                asm volatile("prefetch.global.L2 [%0];" ::"l"(query_of(args, request, row) + d));
+                asm volatile("prefetch.global.L2 [%0];" ::"l"(query_of(args, row) + d));
             else
-                asm volatile("prefetch.global.L1 [%0];" ::"l"(query_of(args, request, row) + d));
+                asm volatile("prefetch.global.L1 [%0];" ::"l"(query_of(args, row) + d));
         }
     }
 
     KC_DEVICE Queries(const Arguments& args, const WorkIterator& work, int kv_head) {
         const int quad = lane_id() % 4, position = max(work.visible.end - 1, 0);
-        const float scale = logit_scale(args);
+        const QueryRange range = QueryRange::of(args, work.request);
+        const float scale = logit_scale(args, kv_head);
+        value_scale = with_v_scales ? args.v_scales[kv_head] : 1;
 #pragma unroll
         for (int octet = 0; octet < OCTETS; ++octet) {
-            const Row row(args, kv_head, 8 * octet + lane_id() / 4);
-            const Element* q = query_of(args, work.request, row);
+            const Row row(args, range, kv_head, 8 * octet + lane_id() / 4);
+            const Element* q = query_of(args, row);
 #pragma unroll
             for (int i = 0; i < HEAD / 8; ++i) {
                 // A lane gets four adjacent elements of an 8-bit key. Any order will do if the query has the same.
@@ -90,7 +93,7 @@ struct Queries {
     }
 };
 
-// Returns whether every row sees every token of the tile. If so, the tile needs no mask.
+// Returns whether every row is sure to see every token of the tile. If so, the tile needs no mask.
 KC_DEVICE bool sees_all(const Arguments& args, const KvRange& visible, int first_token) {
     const int last_token = first_token + TILE - 1;
     if (windowed && first_token < visible.end - args.window) return false;
@@ -100,10 +103,11 @@ KC_DEVICE bool sees_all(const Arguments& args, const KvRange& visible, int first
 KC_DEVICE bool sees(const Arguments& args, const WorkIterator& work, int row_in_block, int token) {
     if (!work.visible.has(token)) return false;
     if constexpr (DRAFT == Draft::none) return true;
-    const Row row(args, 0, row_in_block);
-    const int column = token - (work.visible.end - args.q_tokens);  // among the draft tokens
+    const QueryRange range = QueryRange::of(args, work.request);
+    const Row row(args, range, 0, row_in_block);
+    const int column = token - (work.visible.end - range.count);  // among the draft tokens
     if constexpr (DRAFT == Draft::causal) return column <= row.token && (!windowed || row.token - column < args.window);
     if (column < 0 || !row.exists) return true;
-    const u32* mask = args.tree_mask + row.position(args, work.request) * ceil_div(args.q_tokens, 32);
+    const u32* mask = args.tree_mask + row.position * ceil_div(args.q_tokens, 32);
     return mask[column / 32] >> column % 32 & 1;
 }

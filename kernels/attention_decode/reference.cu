@@ -33,13 +33,40 @@ static __device__ i64 offset_of(const Arguments& args, int request, int token, i
         if (beam < 0 || beam >= args.beams) return OUTSIDE;
         request += beam - request % args.beams;
     }
-    const i64 page = paged ? args.page_table[request * args.table_stride + token / args.page_size] : request;
+    const int* pages = csr ? args.page_indices + args.page_indptr[request] : args.page_table + request * args.table_stride;
+    const i64 page = paged ? pages[token / args.page_size] : request;
     if (page < 0 || page >= args.pages) return OUTSIDE;
     return page * args.page_stride + token % args.page_size * args.token_stride + kv_head * args.head_stride;
 }
 
-static __device__ bool sees(const Arguments& args, i64 query, int length, int token) {
-    const int first_draft = length - args.q_tokens, own = first_draft + query % args.q_tokens;
+// Returns the number of a request's tokens, which is 0 if anything that it follows from is out of range.
+static __device__ int length_of(const Arguments& args, int request) {
+    i64 length = csr ? 0 : args.lengths[request];
+    if constexpr (csr) {
+        const i64 first = args.page_indptr[request], end = args.page_indptr[request + 1], last = args.last_page_lengths[request];
+        if (0 <= first && first < end && end <= args.table_entries && 1 <= last && last <= args.page_size)
+            length = (end - first - 1) * args.page_size + last;
+    }
+    return 0 <= length && length <= args.capacity ? length : 0;
+}
+
+// The request that a query token belongs to, or -1, and which of how many of its query tokens that is.
+struct Owner {
+    int request, index, count;
+};
+
+static __device__ Owner owner_of(const Arguments& args, i64 query) {
+    if constexpr (!ragged_q) return {int(query / args.q_tokens), int(query % args.q_tokens), args.q_tokens};
+    for (int request = 0; request < args.batch; ++request) {
+        const i64 first = args.query_starts[request], end = args.query_starts[request + 1];
+        if (0 <= first && first <= query && query < end && end <= args.queries && end - first <= args.q_tokens)
+            return {request, int(query - first), int(end - first)};
+    }
+    return {-1};
+}
+
+static __device__ bool sees(const Arguments& args, i64 query, const Owner& owner, int length, int token) {
+    const int first_draft = length - owner.count, own = first_draft + owner.index;
     if (token >= length || (windowed && token <= own - args.window)) return false;
     if (DRAFT != Draft::tree || token < first_draft) return token <= own;
     const int column = token - first_draft;
@@ -58,8 +85,11 @@ extern "C" __global__ void attention_reference(Arguments args, float* out, float
     __shared__ i64 offsets[HEAD];
     const i64 row = blockIdx.x, query = row / (args.kv_heads * args.group);
     const int d = threadIdx.x, head = row % (args.kv_heads * args.group), kv_head = head / args.group;
-    const int request = query / args.q_tokens, given_length = args.lengths[request];
-    const int length = 0 <= given_length && given_length <= args.capacity ? given_length : 0;
+    const Owner owner = owner_of(args, query);
+    const int request = owner.request, length = request < 0 ? 0 : length_of(args, request);
+    const float q_scale = args.q_scale * (with_q_scales ? args.q_scales[kv_head] : 1);
+    const float k_scale = args.k_scale * (with_k_scales ? args.k_scales[kv_head] : 1);
+    const float v_scale = args.v_scale * (with_v_scales ? args.v_scales[kv_head] : 1);
     const int appended = ROPE == Rope::none ? -1 : length - 1;
 
     const Element* vector = args.q + query * args.q_stride + head * HEAD;
@@ -68,8 +98,8 @@ extern "C" __global__ void attention_reference(Arguments args, float* out, float
     if (appended >= 0) q[d] = real(from_float<Element>(rotated(args, vector, d, appended)));
     if (const i64 slot = appended >= 0 ? offset_of(args, request, appended, kv_head, true) : OUTSIDE; slot != OUTSIDE) {
         const Element* key = args.k_new + request * args.k_new_stride + kv_head * HEAD;
-        new_key[d] = as_stored(rotated(args, key, d, appended) / args.k_scale);
-        new_value = as_stored(to_float(args.v_new[request * args.v_new_stride + kv_head * HEAD + d]) / args.v_scale);
+        new_key[d] = as_stored(rotated(args, key, d, appended) / k_scale);
+        new_value = as_stored(to_float(args.v_new[request * args.v_new_stride + kv_head * HEAD + d]) / v_scale);
         const i64 at = slot + d;
         k_marks[at] = v_marks[at] = CHECKED;
         if (is_same<Stored, signed char>)
@@ -78,15 +108,16 @@ extern "C" __global__ void attention_reference(Arguments args, float* out, float
             static_cast<float*>(k_after)[at] = new_key[d], static_cast<float*>(v_after)[at] = new_value;
     }
 
-    double top = with_sinks ? args.sinks[head] : -1e300, sum = with_sinks, total = 0, square = 0;
+    const bool has_sink = with_sinks && request >= 0;
+    double top = has_sink ? args.sinks[head] : -1e300, sum = has_sink, total = 0, square = 0;
     for (int first = 0; first < length; first += HEAD) {
         __syncthreads();
-        offsets[d] = sees(args, query, length, first + d) ? offset_of(args, request, first + d, kv_head, first + d == appended) : MASKED;
+        offsets[d] = sees(args, query, owner, length, first + d) ? offset_of(args, request, first + d, kv_head, first + d == appended) : MASKED;
         double logit = 0;
         if (offsets[d] >= 0)
             for (int i = 0; i < HEAD; ++i)
                 logit += q[i] * (first + d == appended ? new_key[i] : real(args.keys()[offsets[d] + i]));
-        logit *= double(args.q_scale) * args.k_scale / sqrt(double(HEAD));
+        logit *= double(q_scale) * k_scale / sqrt(double(HEAD));
         logits[d] = logit = offsets[d] == MASKED ? -1e308 : capped ? args.soft_cap * tanh(logit / args.soft_cap) : logit;
         __syncthreads();
         const double old = top;
@@ -108,7 +139,7 @@ extern "C" __global__ void attention_reference(Arguments args, float* out, float
     squares[d] = square;
     __syncthreads();
     for (int i = 0; i < HEAD; ++i) square += squares[i] / (16 * HEAD);
-    const double scale = sum > 0 ? args.v_scale / sum : 0;
+    const double scale = sum > 0 ? v_scale / sum : 0;
     out[row * HEAD + d] = total * scale;
     // Below 2^-14, f16 rounds to multiples of 2^-24. The tolerance times 2^-16 is half of that.
     out_scale[row * HEAD + d] = sqrt(square) * fabs(scale) + (is_same<Element, f16> ? 0x1p-16 : 0);

@@ -17,7 +17,7 @@ KC_DEVICE float2 rotated_pair(const Arguments& args, const Element* vector, int 
     };
     const float2 own = unpack(load_pair(vector, d));
     if constexpr (ROPE == Rope::gptj) return {rotate(own.x, -own.y, angles[d / 2]), rotate(own.y, own.x, angles[d / 2])};
-    const float2 partner = unpack(load_pair(vector, d ^ HEAD / 2));
+    const float2 partner = unpack(load_pair(vector, d < HEAD / 2 ? d + HEAD / 2 : d - HEAD / 2));
     const float sign = d < HEAD / 2 ? -1 : 1;
     angles += d % (HEAD / 2);
     return {rotate(own.x, sign * partner.x, angles[0]), rotate(own.y, sign * partner.y, angles[1])};
@@ -41,8 +41,8 @@ KC_DEVICE void append_token(const Arguments& args, int request, int kv_head, int
     const Element* key = args.k_new + request * args.k_new_stride + kv_head * HEAD;
     const Element* value = args.v_new + request * args.v_new_stride + kv_head * HEAD;
     for (int d = 2 * lane_id(); d < HEAD; d += 2 * WARP) {
-        store_pair(args.k_append + offset + d, rotated_pair(args, key, d, position), args.k_scale);
-        store_pair(args.v_append + offset + d, unpack(load_pair(value, d)), args.v_scale);
+        store_pair(args.k_append + offset + d, rotated_pair(args, key, d, position), args.key_scale(kv_head));
+        store_pair(args.v_append + offset + d, unpack(load_pair(value, d)), args.value_scale(kv_head));
     }
     __threadfence_block();
     __syncwarp();

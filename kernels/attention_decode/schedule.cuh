@@ -1,25 +1,7 @@
 // Works out a warp's tiles from the lengths on the device. Each warp does so for itself, and waits for no other.
 #pragma once
-#include "geometry.cuh"
-#include "pdl.cuh"
+#include "request.cuh"
 #include "split_range.cuh"
-
-// The tokens that any query of a request sees. A length that is negative or past the page table counts as 0. Clamping it
-// instead would use the table's unused entries, which may name other requests' pages.
-struct KvRange {
-    int begin, end;
-
-    KC_DEVICE KvRange(const Arguments& args, int length) : begin(0), end(u32(length) <= u32(args.capacity) ? length : 0) {
-        if constexpr (windowed) begin = max(end - args.q_tokens + 1 - args.window, 0);
-    }
-
-    KC_DEVICE int first_tile() const { return begin & -TILE; }
-
-    // An empty request has a step too, to write its zeros.
-    KC_DEVICE u32 steps() const { return max(u32(end - first_tile() + STEP_TOKENS - 1) / STEP_TOKENS, 1u); }
-
-    KC_DEVICE bool has(int token) const { return (!windowed || token >= begin) && token < end; }
-};
 
 // A position in the work: one step of one request.
 struct WorkIterator {
@@ -32,10 +14,11 @@ struct WorkIterator {
     // Moves on by this many steps. Those past the last request have no tokens.
     template <bool EARLY = false>
     KC_DEVICE void advance(const Arguments& args, u32 steps) {
+        step += steps;
 #pragma unroll 1
-        for (step += steps; step >= visible.steps() && request + 1 < args.batch;) {
-            step -= visible.steps();
-            visible = {args, read_index<EARLY>(args.lengths + ++request)};
+        for (u32 own_steps = visible.steps(); step >= own_steps && request + 1 < args.batch; own_steps = visible.steps()) {
+            step -= own_steps;
+            visible = KvRange::of<EARLY>(args, ++request);
         }
     }
 };
@@ -49,13 +32,13 @@ struct Assignment {
 template <bool EARLY = false>
 KC_DEVICE Assignment find_assignment(const Arguments& args) {
     const int lane = lane_id();
-    const auto length_of = [&](int request) { return request < args.batch ? read_index<EARLY>(args.lengths + request) : 0; };
-    const auto steps_of = [&](int request, int length) { return request < args.batch ? KvRange(args, length).steps() : 0; };
+    const auto range_of = [&](int request) { return request < args.batch ? KvRange::of<EARLY>(args, request) : KvRange{}; };
+    const auto steps_of = [&](int request, const KvRange& visible) { return request < args.batch ? visible.steps() : 0; };
 
-    int length = length_of(lane);
-    u32 steps = steps_of(lane, length), total = steps;
+    KvRange visible = range_of(lane);
+    u32 steps = steps_of(lane, visible), total = steps;
 #pragma unroll 4
-    for (int request = WARP + lane; request < args.batch; request += WARP) total += steps_of(request, length_of(request));
+    for (int request = WARP + lane; request < args.batch; request += WARP) total += steps_of(request, range_of(request));
     const SplitRange range(__reduce_add_sync(~0u, total), blockIdx.y, gridDim.y);
 
     // Skip 32 requests at a time, then scan the 32 among which the range begins.
@@ -63,7 +46,7 @@ KC_DEVICE Assignment find_assignment(const Arguments& args) {
     u32 offset = range.begin;
     for (u32 passed; first + WARP < args.batch && (passed = __reduce_add_sync(~0u, steps)) <= offset; offset -= passed) {
         first += WARP;
-        length = length_of(first + lane), steps = steps_of(first + lane, length);
+        visible = range_of(first + lane), steps = steps_of(first + lane, visible);
     }
     const int count = min(args.batch - first, WARP);
     u32 through = steps;
@@ -73,5 +56,5 @@ KC_DEVICE Assignment find_assignment(const Arguments& args) {
     }
     const int found = __popc(__ballot_sync(~0u, lane < count - 1 && through <= offset));
     const u32 step = offset - __shfl_sync(~0u, through - steps, found);
-    return {range, {first + found, step, {args, __shfl_sync(~0u, length, found)}}};
+    return {range, {first + found, step, visible.from_lane(found)}};
 }

@@ -6,8 +6,9 @@
 // With few accumulators, an SM has registers for two blocks: one of this launch, and one of the next.
 constexpr int MIN_BLOCKS = ROWS * HEAD <= 1024 ? 2 : 1;
 
-// Loads a warp's tiles by TMA. A box is all the columns of a tile.
+// Loads a warp's tiles by TMA. A box is all the columns of a tile, or just one if the last is padded.
 struct TmaLoader {
+    static constexpr int BOXES = PADDED_HEAD == HEAD ? 1 : COLUMNS;
     const Arguments& args;
     const TensorMap &k_map, &v_map;
     int warp;
@@ -30,8 +31,9 @@ struct TmaLoader {
 #pragma unroll 1
         for (; steps > 0; --steps) {
             const TileAddress tile = pages.next(args, warp);
-            if (!tile.is_empty() && elect_one())
-                prefetch_box(args, k_map, tile, warp, 0), prefetch_box(args, v_map, tile, warp, 0);
+            if (tile.is_empty() || !elect_one()) continue;
+#pragma unroll
+            for (int box = 0; box < BOXES; ++box) prefetch_box(k_map, tile, warp, box), prefetch_box(v_map, tile, warp, box);
         }
     }
 
@@ -39,8 +41,12 @@ struct TmaLoader {
         if (!elect_one()) return;
         if (tile.is_empty()) return filled(stage).arrive();
         filled(stage).arrive_expecting(STAGE_BYTES);
-        load_box(args, k_map, tile, warp, 0, stage_address(warp, stage), filled(stage));
-        load_box(args, v_map, tile, warp, 0, stage_address(warp, stage) + TILE_BYTES, filled(stage));
+#pragma unroll
+        for (int box = 0; box < BOXES; ++box) {
+            const u32 keys = stage_address(warp, stage) + box * TILE * SWIZZLE;
+            load_box(k_map, tile, warp, box, keys, filled(stage));
+            load_box(v_map, tile, warp, box, keys + TILE_BYTES, filled(stage));
+        }
     }
 
     KC_DEVICE void skip() const {}

@@ -169,7 +169,7 @@ def test_quantised_weights_keep_their_format_and_the_head_stays_plain(settings, 
 @pytest.mark.parametrize(
     ("config", "options", "absent", "reason"),
     [
-        (LLAMA | {"head_dim": 96}, "", "attention_decode", "attention_decode has no head_size=96"),
+        (LLAMA | {"head_dim": 72}, "", "attention_decode", "attention_decode has no head_size=72"),
         (LLAMA | {"num_attention_heads": 64, "num_key_value_heads": 1}, "", "attention_decode", "1 to 32 query heads"),
         (
             MIXTRAL | {"torch_dtype": "float16"},

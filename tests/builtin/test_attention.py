@@ -10,30 +10,32 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import TESTS, copy_kernel, edit, entry, to_device, to_host, write_table
+from support import TESTS, copy_kernel, edit, entry, to_device, to_host
 from support.attention import ATTENTION, Step, random_step
+from support.attention_on_gpu import (
+    LENGTHS,
+    case_of,
+    check_cuda_reference,
+    legal_configs,
+    on_stream,
+    rows_for,
+    use_config,
+)
 
 from kernelctl.compiler.backends.nvrtc import include_folders
 from kernelctl.compiler.pool import CompilerPool
-from kernelctl.device import host_arrays, memory
+from kernelctl.device import memory
 from kernelctl.device.commands import copy_bytes, enqueue, set_bytes
 from kernelctl.device.context import context_for
 from kernelctl.device.streams import Graph, new_stream, synchronize
 from kernelctl.files import KERNELS
 from kernelctl.measure.worker.gpu_worker import CompiledConfig, GpuWorker
-from kernelctl.measure.worker.harness import Harness
-from kernelctl.measure.worker.reference import ReferenceOutputs
 from kernelctl.runtime.array import DeviceArray
-from kernelctl.runtime.loading import built_in
 from kernelctl.spec.manifest.reader import load_manifest
-from kernelctl.spec.plan import IllegalConfig, make_plan
+from kernelctl.spec.plan import make_plan
 from kernelctl.spec.problem import Case, Layout
-from kernelctl.spec.space import legal_for_some_size
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.*using a config tuned for")]
-
-# Either side of a tile, a page and a step. The long one is divided among many splits.
-LENGTHS = [0, 1, 15, 16, 17, 63, 64, 65, 0, 127, 128, 129, 1500]
 
 ALONE = {
     "plain": {},
@@ -75,30 +77,6 @@ WITH_DRAFTS = {
 }
 
 
-def rows_for(variant):
-    """Return options with enough query rows that the variant can run the step."""
-    return {"group": 19} if variant == "wgmma" else {}
-
-
-def case_of(step, manifest=ATTENTION):
-    return Case.nominal(manifest, entry(manifest, step.problem).problem, context_for().card.gpu)
-
-
-def on_stream(tensors, stream):
-    return {name: DeviceArray(context_for(), t._layout, stream, t._address) for name, t in tensors.items()}
-
-
-def legal_configs(step, variant=None):
-    """Yield the configs that can run a step, those most like the default first."""
-    case = case_of(step)
-    for candidate in legal_for_some_size(ATTENTION, case.problem, case.gpu):
-        try:
-            if variant in (None, candidate.variant.name) and make_plan(case, candidate):
-                yield candidate
-        except IllegalConfig:
-            continue
-
-
 @pytest.fixture
 def current_context():
     with context_for().entered():
@@ -107,18 +85,7 @@ def current_context():
 
 @pytest.fixture
 def use(monkeypatch, current_context):
-    """Return a function that makes the operator run a step with a variant's first config that has these values."""
-
-    def choose(step, variant, **values):
-        matching = (c for c in legal_configs(step, variant) if values.items() <= c.config.items())
-        if (candidate := next(matching, None)) is None:
-            pytest.skip(f"{variant} does not run this here")
-        write_table(ATTENTION, [entry(ATTENTION, step.problem, variant, context_for().card.gpu, **candidate.config)])
-        monkeypatch.setenv("KERNELCTL_TABLES", str(Path("tables").resolve()))
-        built_in.cache_clear()
-        assert built_in("attention_decode").explain(**step.problem)["config"] == candidate.config
-
-    return choose
+    return use_config(monkeypatch)
 
 
 @pytest.mark.parametrize("variant", ATTENTION.variants)
@@ -316,25 +283,6 @@ def test_a_length_out_of_range_is_0_and_a_page_out_of_range_is_zeros_that_are_ne
     step.check(tensors)
     padding = 6 if step.page_size else 4
     assert not to_host(tensors["out"])[: padding * step.q_tokens].any()
-
-
-def check_cuda_reference(step, tensors):
-    """Check the manifest's reference against NumPy."""
-    step.scales = {name: ATTENTION.scalars[name].test for name in step.scales}
-    step.soft_cap = step.soft_cap and ATTENTION.scalars["soft_cap"].test
-    case, want, harness = case_of(step), step.expected(), Harness()
-    addresses = {name: tensor._address for name, tensor in tensors.items()}
-    if step.rope:
-        addresses |= {"k_append": addresses.pop("k_cache"), "v_append": addresses.pop("v_cache")}
-    reference_outputs = ReferenceOutputs(harness, case)
-    synchronize(0)
-    reference_outputs.compute(addresses)
-    synchronize(harness.stream)
-    out = reference_outputs.outputs["out"]
-    np.testing.assert_allclose(host_arrays.download(out.values, out.layout), want["out"], rtol=1e-6, atol=1e-9)
-    np.testing.assert_allclose(host_arrays.download(out.scale, out.layout), want["scale"], rtol=1e-6)
-    if lse := reference_outputs.outputs.get("lse"):
-        np.testing.assert_allclose(host_arrays.download(lse.values, lse.layout), want["lse"], rtol=1e-6)
 
 
 @pytest.mark.parametrize("option", ["plain", "rope and beams"])

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import H100, entry, rounded, to_device
-from support.attention import ATTENTION, Step, random_step
+from support import H100, entry, rounded, to_device, write_table
+from support.attention import ATTENTION, Step, random_step, with_random_cache
 from support.disassembly import build, disassemble
 
 from kernelctl.errors import InputError
 from kernelctl.runtime.kernel_store import JitStore
 from kernelctl.spec.problem import Case
+from kernelctl.spec.tables.folders import find_tables
 from kernelctl.spec.target import find_target
 
 
@@ -30,6 +31,8 @@ BUILDS = [(target, {"kv": "bf16" if target in ("sm89", "sm90") else "fp8"}) for 
     ("sm90", {"kv": "fp8", "group": 7, "q_tokens": 2, "tree": True, "sinks": True, "lse": True, "soft_cap": 30.0}),
     ("sm90", {"kv": "i8", "head_size": 256, "beams": 2, "rope": "neox", "window": 9}),
     ("sm80", {"kv": "fp8", "dtype": "f16", "head_size": 64, "group": 32, "rope": "gptj", "page_size": None}),
+    ("sm90", {"head_size": 96, "csr": True, "ragged": True, "q_tokens": 2, "per_head": "qkv"}),
+    ("sm90", {"kv": "fp8", "head_size": 80, "page_size": 1, "csr": True}),
 ]
 
 
@@ -40,7 +43,9 @@ def test_defaults_use_tensor_cores_and_do_not_spill(target, options):
     assert (cubin.resources.spill_bytes, cubin.resources.notes) == (0, ())
     sass = disassemble(cubin)
     assert "HMMA" in sass
-    assert ("UTMALDG" if target == "sm90" and "rope" not in options else "LDGSTS") in sass
+    assert (
+        "UTMALDG" if target == "sm90" and "rope" not in options and not problem["token_pages"] else "LDGSTS"
+    ) in sass
     assert ".CONSTANT" not in sass  # such a load may move above the wait for the previous kernel
     assert target != "sm100" or all(name in sass for name in ("FMUL2", "FADD2", "FFMA2"))
 
@@ -70,6 +75,8 @@ def test_wgmma_is_not_serialised_and_does_not_spill(options):
         ({"group": 8, "head_size": 256}, "tma"),
         ({"group": 9, "head_size": 256}, "wgmma"),
         ({"group": 32, "rope": "neox"}, "cp_async"),
+        ({"group": 32, "page_size": 1}, "cp_async"),
+        ({"group": 9, "head_size": 144, "page_size": 48, "csr": True}, "wgmma"),
     ],
 )
 def test_with_no_table_many_rows_go_to_wgmma(options, variant):
@@ -80,7 +87,8 @@ def test_with_no_table_many_rows_go_to_wgmma(options, variant):
 def test_every_supported_combination_has_a_config(target):
     rng, gpu = random.Random(target), find_target(target).card
     for seed in range(6):
-        first_choice(random_step(rng, seed).problem, gpu)
+        step = random_step(rng, seed)
+        first_choice((with_random_cache(rng, step) if seed % 2 else step).problem, gpu)
     first_choice({"batch": 70_000, "length": 100, "heads": 32, "kv_heads": 1, "head_size": 256, "page_size": 16}, gpu)
 
 
@@ -93,8 +101,24 @@ def test_every_supported_combination_has_a_config(target):
         ({"kv": "f16"}, {}, "a 16-bit cache must have the type of the queries"),
         ({"kv": "e5m2"}, {}, "k_cache must be .*, not e5m2"),
         ({"group": 33}, {}, "each KV head must have 1 to 32 query heads"),
-        ({"head_size": 96}, {}, "head_size.*96"),
-        ({"page_size": 48}, {}, "a page must have 16, 32, 64 or 128 tokens"),
+        ({"head_size": 72}, {}, "head_size.*72"),
+        ({"page_size": 24}, {}, "a page must have one token or a multiple of 16"),
+        ({"csr": True, "beams": 2}, {}, "beam search cannot be combined with a CSR page table"),
+        ({"csr": True}, {"page_indices": None}, "a CSR page table needs page_indptr, page_indices and last_page"),
+        ({"csr": True}, {"lengths": ((2,), "i32")}, "lengths is used only when not csr"),
+        ({"csr": True}, {"page_indptr": ((2,), "i32")}, "page_indptr must have shape"),
+        ({}, {"lengths": None}, "lengths is missing"),
+        ({"ragged": True, "q_tokens": 3}, {"q_tokens": None}, "query_starts needs q_tokens"),
+        ({"ragged": True, "rope": "neox"}, {}, "RoPE with cache append cannot be combined with speculative"),
+        ({}, {"k_scale": ((8,), "f32")}, "a tensor of scales must have one element, or one for each KV head"),
+        ({}, {"k_scale": ((2, 2), "f32")}, "k_scales must have shape"),
+        ({}, {"v_scale": ((2,), "bf16")}, "v_scales must be f32, not bf16"),
+        ({}, {"v_cache": ((4, 64, 2, 128), "bf16", (16384, 128, 8192, 1))}, "K and V must have the same strides"),
+        (
+            {},
+            dict.fromkeys(["k_cache", "v_cache"], ((4, 64, 2, 128), "bf16", (32768, 512, 132, 1))),
+            "pages, tokens and heads must start on 16-byte boundaries",
+        ),
         ({}, {"page_table": None}, "a contiguous cache must have one entry for each request"),
         ({}, {"layout": "nhwc"}, "layout.*nhwc"),
         ({}, {"window": 0}, "a sliding window must have 1 to"),
@@ -137,6 +161,24 @@ def test_the_bound_passes_rounding_to_subnormal_f16():
     want, scale = expected["out"], expected["scale"]
     assert not step.misses("out", rounded(want, "f16"), want, scale).size
     assert step.misses("out", rounded(want + 2.0**-24, "f16"), want, scale).size
+
+
+@pytest.mark.parametrize(
+    ("form", "source"),
+    [
+        ({"side_by_side": 1, "page_size": 48}, "exact"),
+        ({"side_by_side": 1, "layout": "hnd", "with_k_scales": 1, "with_v_scales": 1}, "borrowed"),
+        ({"csr": 1, "page_size": 16}, "borrowed"),
+    ],
+)
+def test_other_forms_of_cache_run_the_config_that_was_tuned_for_the_default(form, source):
+    sizes = {"batch": 8, "length": 999, "heads": 8, "kv_heads": 2}
+    tuned = entry(ATTENTION, sizes, "tma", H100, WARPS=4, STAGES=3)
+    write_table(ATTENTION, [tuned])
+    lookup = JitStore(ATTENTION, find_tables(ATTENTION, [Path("tables")])).lookup
+    case = Case.nominal(ATTENTION, entry(ATTENTION, sizes | form).problem, H100)
+    chosen = next(lookup.selections(case, H100, None))
+    assert (chosen.source, chosen.candidate) == (source, tuned.candidate)
 
 
 def test_a_long_batch_of_few_heads_fills_the_gpu_whatever_the_hint():

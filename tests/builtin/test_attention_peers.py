@@ -9,6 +9,7 @@ from support.gpu_checks import case_here, gpu_worker
 
 from kernelctl.compiler.request import RequestBuilder
 from kernelctl.errors import InputError
+from kernelctl.kernels.attention_decode.peers import dense_table, page_lists
 from kernelctl.measure.results import Fault, Timing
 from kernelctl.measure.worker.reference import trial_scalars
 from kernelctl.measure.worker.timer import FINAL
@@ -53,6 +54,15 @@ def test_what_the_peers_are_not_compared_on_is_refused(option, peer):
     values = {**dict.fromkeys(ATTENTION.tensors), **case.problem, **trial_scalars(case), "stream": 0}
     with pytest.raises(InputError, match="NotImplementedError: it is compared only"):
         call_hook(ATTENTION.peers[peer], constants(values))
+
+
+def test_a_csr_table_becomes_the_dense_one_that_it_was_made_from():
+    torch = pytest.importorskip("torch")
+    table, lengths = torch.tensor([[7, 1, 0], [0, 0, 0], [4, 2, 5], [3, 0, 0]]), torch.tensor([17, 0, 48, 1])
+    lists = page_lists(table, lengths, 16)
+    again, same_lengths = dense_table(*lists, page_size=16)
+    assert torch.equal(same_lengths, lengths)
+    assert torch.equal(page_lists(again, lengths, 16)[1], torch.tensor([7, 1, 4, 2, 5, 3]))
 
 
 @pytest.mark.gpu

@@ -190,6 +190,16 @@ def attention_that_appends(q, caches, lengths, table, new, angles):
     return before, out, ops.attention_decode(q, caches[0], caches[1], lengths, table)
 
 
+def attention_on_an_engines_cache(q, caches, lengths, table, pool, scales, starts):
+    k, v = pool.transpose(1, 2).split(64, -1)
+    csr = {"page_indptr": 2 * starts, "page_indices": table.flatten(), "last_page_lengths": lengths % 16 + 1}
+    slots = ops.attention_decode(
+        q, caches[0].flatten(0, 1)[:, None], caches[1].flatten(0, 1)[:, None], lengths % 3, table
+    )
+    ragged = ops.attention_decode(q, k, v, lengths, table, query_starts=starts, q_tokens=2, return_lse=True)
+    return slots, ragged, ops.attention_decode(q, k, v, **csr, k_scale=scales[0], v_scale=scales[1:])
+
+
 CASES = {
     gemm: lambda x: (x.normal(x.m, 72), x.normal(32, 64)),
     gemm_into_a_slice: lambda x: (x.normal(x.m, 64), x.normal(32, 64), x.normal(6 * x.m, 48)[2 * x.m : 4 * x.m]),
@@ -218,6 +228,12 @@ CASES = {
     ),
     attention: lambda x: (*x.step(), x.f32(4), x.f32(x.m, 4)),
     attention_that_appends: lambda x: (*x.step(), x.normal(2, x.m, 1, 64), x.f32(32, 64)),
+    attention_on_an_engines_cache: lambda x: (
+        *x.step(),
+        x.normal(2 * x.m, 2, 48, 128),
+        x.f32(3),
+        x.i32(range(x.m + 1)),
+    ),
 }
 each_case = pytest.mark.parametrize("function", CASES)
 

@@ -55,7 +55,7 @@ def test_with_no_names_preload_takes_the_kernels_that_have_the_choices(monkeypat
     ops.preload(epilogue="bias_gelu", dtype="F16")
     fused = [built_in(name, "bias_gelu") for name in ("gemm", "gemm_quant", "gemm_w8a8")]
     assert loaded == [built_in("attention_decode"), *fused]
-    with pytest.raises(kernelctl.InputError, match="no built-in kernel takes head_size=48"):
-        ops.preload(head_size=48)
+    with pytest.raises(kernelctl.InputError, match="no built-in kernel takes head_size=40"):
+        ops.preload(head_size=40)
     with pytest.raises(kernelctl.InputError, match="takes no text"):
         ops.preload("dequantize", epilogue="relu(acc)")

@@ -1,11 +1,13 @@
 """This helper makes seeded calls of ops.attention_decode, and computes their results in float64 NumPy."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from kernelctl import ops
+from kernelctl.device.context import context_for
 from kernelctl.kernels.attention_decode.inputs import random_tree
+from kernelctl.runtime.array import DeviceArray
 from kernelctl.spec.manifest.reader import load_manifest
 from support import rounded, to_device, to_host
 
@@ -35,6 +37,12 @@ class Step:
     rope: str | None = None
     scales: dict[str, float] = field(default_factory=lambda: {"q_scale": 0.875, "k_scale": 0.75, "v_scale": 1.25})
     seed: int = 0
+    order: str | None = None  # K and V are side by side in one tensor, with its pages, tokens and heads in this order
+    csr: bool = False
+    ragged: bool = False  # requests have from 0 to `q_tokens` query tokens, and two more pad the batch
+    per_tensor: str = ""  # which of q, k and v have their scale on the device
+    per_head: str = ""  # and which have one there for each KV head
+    both_scales: bool = False  # the host's scales apply too, as they can outside `ops`
 
     def __post_init__(self):
         rng, batch, heads = np.random.default_rng(self.seed), len(self.lengths), self.kv_heads * self.group
@@ -47,8 +55,16 @@ class Step:
         for request, length in enumerate(self.lengths):
             self.sources[request, max(length - 1, 0)] = request % self.beams
 
+        counts = (
+            rng.permutation(np.linspace(self.q_tokens, 0, batch).round().astype(int))
+            if self.ragged
+            else [self.q_tokens] * batch
+        )
+        self.starts = np.r_[0, np.cumsum(counts)]
         size = 32 if self.kv == "i8" else 1
-        self.q = rounded(rng.normal(0, 2.5 / size, (batch * self.q_tokens, heads, self.head_size)), self.dtype)
+        self.q = rounded(
+            rng.normal(0, 2.5 / size, (self.starts[-1] + 2 * self.ragged, heads, self.head_size)), self.dtype
+        )
         self.k, self.v = np.full((2, batch * max_pages, self.slots, self.kv_heads, self.head_size), np.nan, "f4")
         used = np.zeros(self.k.shape[:2], bool)
         for request, length in enumerate(self.lengths):
@@ -59,24 +75,43 @@ class Step:
         angles = np.outer(np.arange(self.capacity), 1e4 ** -np.linspace(0, 1, self.head_size // 2))
         self.angles = np.stack([np.cos(angles), np.sin(angles)], axis=-1).astype("f4")
         self.sink_logits = rng.normal(3, 3, heads).astype("f4")
-        self.masks = np.concatenate([random_tree(rng, self.q_tokens) for _ in range(batch)])
+        masks = np.concatenate([random_tree(rng, self.q_tokens)[:count] for count in counts])
+        self.masks = np.pad(masks, [(0, len(self.q) - len(masks)), (0, 0)])
+        shapes = dict.fromkeys(self.per_tensor, ()) | dict.fromkeys(self.per_head, (self.kv_heads,))
+        self.device_scales = {
+            f"{name}_scale": rng.uniform(0.5, 1.5, shape).astype("f4") for name, shape in shapes.items()
+        }
 
     @property
     def problem(self):
         sizes = {"batch": len(self.lengths), "length": self.capacity, "heads": self.kv_heads * self.group}
         given = {name: getattr(self, name) for name in ("kv_heads", "head_size", "dtype", "kv", "layout", "q_tokens")}
         flags = {"paged": self.page_size, "windowed": self.window, "with_sinks": self.sinks, "capped": self.soft_cap}
-        flags |= {"with_lse": self.lse, "beam_search": self.beams > 1}
-        draft = "tree" if self.tree else "causal" if self.q_tokens > 1 else "none"
+        flags |= {"with_lse": self.lse, "beam_search": self.beams > 1, "token_pages": self.page_size == 1}
+        flags |= {"csr": self.csr, "ragged_q": self.ragged} | {f"with_{name}s": True for name in self.device_scales}
+        sizes |= {"queries": len(self.q) * self.ragged, "side_by_side": int(bool(self.order))}
+        draft = "tree" if self.tree else "causal" if self.q_tokens > 1 or self.ragged else "none"
         rest = {"draft": draft, "rope": self.rope or "none", "page_size": self.slots, "beams": self.beams}
         return sizes | given | {name: int(bool(on)) for name, on in flags.items()} | rest | {"window": self.window or 0}
 
     def stored(self, values):
         return np.clip(np.rint(values), -128, 127) if self.kv == "i8" else rounded(values, self.kv)
 
+    def scale(self, name):
+        """Return a scale for each KV head, as a column. One that is on the device takes the place of the host's."""
+        host = np.float32(self.scales[name])
+        if name in self.device_scales:
+            host = self.device_scales[name] * (host if self.both_scales else 1)
+        return np.broadcast_to(host, self.kv_heads)[:, None]
+
+    def queries(self, request):
+        """Return the places in `q` of a request's query tokens."""
+        first, end = map(int, self.starts[request : request + 2])
+        return range(first, end) if first >= 0 and end <= min(len(self.q), first + self.q_tokens) else range(0)
+
     def visible(self, request):
         length = self.lengths[request]
-        return np.arange(max(length - self.q_tokens + 1 - self.window, 0) if self.window else 0, length)
+        return np.arange(max(length - len(self.queries(request)) + 1 - self.window, 0) if self.window else 0, length)
 
     def places(self, request, tokens):
         """Return the tokens' pages and slots. A page or a beam that does not exist gives the page after the last."""
@@ -89,13 +124,10 @@ class Step:
     def tensors(self):
         """Return the step's tensors on the device, under the operator's names."""
         table = np.where(np.isnan(self.k[self.table]).all(axis=(2, 3, 4)) & (not self.rope), -1, self.table)
-        tensors = {"q": to_device(self.q, self.dtype), "lengths": to_device(self.lengths, "i32")}
-        for name, cache in (("k_cache", self.k), ("v_cache", self.v)):
-            tensors[name] = to_device(
-                self.in_layout(np.nan_to_num(cache, nan=127) if self.kv == "i8" else cache), self.kv
-            )
+        tensors = {"q": to_device(self.q, self.dtype)} | self.caches() | self.page_tensors(table)
+        tensors |= {name: to_device(scale) for name, scale in self.device_scales.items()}
         optional = {
-            "page_table": (self.page_size, table, "i32"),
+            "query_starts": (self.ragged, self.starts, "i32"),
             "sinks": (self.sinks, self.sink_logits, "f32"),
             "tree_mask": (self.tree, self.masks, "u32"),
             "beam_sources": (self.beams > 1, self.sources, "i32"),
@@ -107,11 +139,36 @@ class Step:
         tensors["out"] = to_device(np.full(self.q.shape, np.nan), self.dtype)
         return tensors | ({"lse": to_device(np.full(self.q.shape[:2], np.nan))} if self.lse else {})
 
+    def caches(self):
+        k, v = (np.nan_to_num(cache, nan=127) if self.kv == "i8" else cache for cache in (self.k, self.v))
+        if not self.order:
+            return {"k_cache": to_device(self.in_layout(k), self.kv), "v_cache": to_device(self.in_layout(v), self.kv)}
+        both = np.concatenate([k, v], axis=3).transpose([*map("pth".index, self.order), 3])
+        self.pool = to_device(both, self.kv)
+        whole, axes = self.pool._layout, "pht" if self.layout == "hnd" else "pth"
+        strides = (*(whole.strides[self.order.index(axis)] for axis in axes), 1)
+        half = replace(whole, shape=self.in_layout(k).shape, strides=strides)
+        starts = {"k_cache": self.pool._address, "v_cache": self.pool._address + self.head_size * whole.dtype.size}
+        return {name: DeviceArray(context_for(), half, 0, start) for name, start in starts.items()}
+
+    def page_arrays(self, table):
+        """Return the lengths and the page table. A CSR table has an unused entry at each end."""
+        lengths = np.array(self.lengths)
+        if not self.csr:
+            return {"lengths": lengths} | ({"page_table": table} if self.page_size else {})
+        rows = [row[: -(-length // self.slots)] for row, length in zip(table, lengths, strict=True)]
+        indptr, last = np.cumsum([1, *map(len, rows)]), (lengths - 1) % self.slots + 1
+        return {"page_indptr": indptr, "page_indices": np.concatenate([[0], *rows, [0]]), "last_page_lengths": last}
+
+    def page_tensors(self, table):
+        return {name: to_device(values, "i32") for name, values in self.page_arrays(table).items()}
+
     def in_layout(self, cache):
         return cache.swapaxes(1, 2) if self.layout == "hnd" else cache
 
     def call(self, tensors, **more):
         options = {name: getattr(self, name) for name in ("layout", "window", "soft_cap", "q_tokens", "beams", "rope")}
+        options |= {"typical_length": self.capacity} if self.csr else {}  # as a dense table implies
         return ops.attention_decode(**options | self.scales | tensors | more)
 
     def rotated(self, vectors, position):
@@ -125,36 +182,36 @@ class Step:
 
     def expected(self, without=()):
         """Return the outputs, and the scale of each element of `out`. The tokens in `without` are left out."""
-        q, n = self.q.copy(), self.q_tokens
+        q, (q_scale, k_scale, v_scale) = self.q.copy(), map(self.scale, ("q_scale", "k_scale", "v_scale"))
         k, v = (np.concatenate([cache, cache[:1]]) for cache in (self.k, self.v))
         for request, length in enumerate(self.lengths if self.rope else ()):
             if length:
                 q[request] = rounded(self.rotated(q[request], length - 1), self.dtype)
                 newest = self.places(request, length - 1)
-                k[newest] = self.stored(
-                    self.rotated(self.k_new[request], length - 1) / np.float32(self.scales["k_scale"])
-                )
-                v[newest] = self.stored(self.v_new[request].astype("f4") / np.float32(self.scales["v_scale"]))
+                k[newest] = self.stored(self.rotated(self.k_new[request], length - 1) / k_scale)
+                v[newest] = self.stored(self.v_new[request].astype("f4") / v_scale)
         k[-1] = v[-1] = 0  # the page that does not exist
-        out, scale, lse = np.zeros(q.shape), np.zeros(q.shape), np.zeros(q.shape[:2])
-        for request, row in np.ndindex(len(self.lengths), n):
-            at, tokens = request * n + row, np.setdiff1d(self.visible(request), without)
-            column = tokens - (self.lengths[request] - n)
+        out, lse = np.zeros(q.shape), np.full(q.shape[:2], -np.inf)
+        scale = np.full(q.shape, (self.dtype == "f16") * 2.0**-16)
+        owners = {at: request for request in range(len(self.lengths)) for at in self.queries(request)}
+        for at, request in owners.items():
+            row, tokens = at - self.starts[request], np.setdiff1d(self.visible(request), without)
+            column = tokens - (self.lengths[request] - len(self.queries(request)))
             in_tree = np.unpackbits(self.masks[at].view("u1"), bitorder="little")[np.maximum(column, 0)] == 1
             seen = (column < 0) | in_tree if self.tree else (column <= row) & (row - column < (self.window or np.inf))
             keys, values = (cache[self.places(request, tokens[seen])].astype("f8").swapaxes(0, 1) for cache in (k, v))
             logits = q[at].reshape(self.kv_heads, self.group, -1) @ keys.swapaxes(1, 2)
-            logits *= self.scales["q_scale"] * self.scales["k_scale"] / np.sqrt(self.head_size)
+            logits *= (q_scale.astype("f8") * k_scale)[:, None] / np.sqrt(self.head_size)
             if self.soft_cap:
                 logits = self.soft_cap * np.tanh(logits / self.soft_cap)
             sinks = self.sink_logits.reshape(self.kv_heads, -1, 1) if self.sinks else np.zeros((*logits.shape[:2], 0))
             with_sinks = np.concatenate([logits, sinks], axis=2)
             top = with_sinks.max(axis=2, keepdims=True, initial=-1e300)
             total = np.exp(with_sinks - top).sum(axis=2, keepdims=True)
-            weights = np.exp(logits - top) / np.maximum(total, 1) * self.scales["v_scale"]
+            weights = np.exp(logits - top) / np.maximum(total, 1) * v_scale[:, None]
             squares = (weights**2 @ values**2).reshape(q[at].shape)
             out[at] = (weights @ values).reshape(q[at].shape)
-            scale[at] = np.sqrt(squares + squares.mean(axis=1, keepdims=True) / 16) + (self.dtype == "f16") * 2.0**-16
+            scale[at] += np.sqrt(squares + squares.mean(axis=1, keepdims=True) / 16)
             with np.errstate(divide="ignore"):
                 lse[at] = (top + np.log(total)).ravel()
         caches = {"k_cache": self.in_layout(k[:-1]), "v_cache": self.in_layout(v[:-1])}
@@ -202,3 +259,12 @@ def random_step(rng, seed):
     rng.shuffle(lengths)
     beams = options.get("beams", 1)
     return Step([length for length in lengths for _ in range(beams)], **options)
+
+
+def with_random_cache(rng, step):
+    """Return the step with any head size, page size, order, page table and scales that its options allow."""
+    options = {"head_size": 16 * rng.randint(1, 16), "order": rng.choice([None, "pth", "pht", "hpt"])}
+    options |= {"page_size": rng.choice([1, 1, 16 * rng.randint(1, 20), 16 * rng.randint(1, 20), None])}
+    options |= {"csr": bool(options["page_size"]) and step.beams == 1 and rng.random() < 0.5}
+    options |= {"ragged": step.q_tokens > 1 and rng.random() < 0.7}
+    return replace(step, **options, per_tensor=rng.choice(["", "q", "k"]), per_head=rng.choice(["", "v", "qkv"]))

@@ -6,9 +6,9 @@ import numpy as np
 
 from kernelctl.device import memory
 from kernelctl.device.commands import Command, copy_bytes, enqueue
-from kernelctl.errors import KernelctlError
+from kernelctl.errors import InputError, KernelctlError
 from kernelctl.measure.worker.harness import Harness
-from kernelctl.spec.expr.tree import cdiv, round_up
+from kernelctl.spec.expr.tree import Undefined, cdiv, round_up
 from kernelctl.spec.problem import Case
 
 COLD_BYTES = 160 << 20
@@ -43,15 +43,17 @@ class RotatingBuffers:
         """Allocate the sets, if they and `extra_bytes` fit the GPU. Only timing needs more than one copy."""
         self._harness = harness
         self.slots: dict[str, Slot] = {}
+        self._places = {name: _place(case, name) for name in case.layouts}
+        bodies: dict[str, int] = {}
+        for name, (owner, offset) in self._places.items():
+            bodies[owner] = max(bodies.get(owner, 0), offset + case.layouts[name].nbytes)
         size = 0
-        for name, layout in case.layouts.items():
+        for name, nbytes in bodies.items():
             body = size + GUARD_BYTES
-            self.slots[name] = Slot(
-                size, body, body + layout.nbytes, round_up(body + layout.nbytes + GUARD_BYTES, 1024)
-            )
+            self.slots[name] = Slot(size, body, body + nbytes, round_up(body + nbytes + GUARD_BYTES, 1024))
             size = self.slots[name].end
         self._set_bytes = size
-        payload = max(sum(layout.nbytes for layout in case.layouts.values()), 1)
+        payload = max(sum(bodies.values()), 1)
         self.sets = min(max(cdiv(COLD_BYTES, payload), MIN_SETS), MAX_SETS) if for_timing else 1
         self.is_cold = self.sets * payload >= COLD_BYTES
         needed, available = (self.sets + 1) * size + extra_bytes, memory.free_bytes()
@@ -70,7 +72,7 @@ class RotatingBuffers:
     def addresses(self, index: int) -> dict[str, int]:
         """Return the address of each tensor in a set."""
         start = self._base + (index + 1) * self._set_bytes
-        return {name: start + slot.body for name, slot in self.slots.items()}
+        return {name: start + self.slots[owner].body + offset for name, (owner, offset) in self._places.items()}
 
     def restore(self, index: int) -> Command:
         """Return the command that copies the pristine set, guard bands included, over another."""
@@ -81,3 +83,17 @@ class RotatingBuffers:
 
     def free(self) -> None:
         memory.free(self._base)
+
+
+def _place(case: Case, name: str) -> tuple[str, int]:
+    """Return the tensor whose slot holds this one, and this one's offset in it, in bytes."""
+    tensor, layout = case.manifest.tensors[name], case.layouts[name]
+    if not tensor.inside or tensor.inside[0] not in case.layouts:
+        return name, 0
+    try:
+        offset = int(tensor.inside[1](dict(case.problem))) * layout.dtype.size
+    except Undefined as error:
+        raise InputError(f"{case}: the offset of {name}: {error}") from None
+    if offset < 0 or offset % max(tensor.align, 1):
+        raise InputError(f"{case}: the offset of {name} must not be negative, and must keep its alignment")
+    return (tensor.inside[0] if offset else name), offset

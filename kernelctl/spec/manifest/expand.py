@@ -27,7 +27,8 @@ _REFERENCES = ("reference", "peer_reference")
 
 # Where expressions lie in the kernel's interface, and in a variant. "*" is any key or element.
 _IN_INTERFACE = ["problem.*.default", "tensors.*", "tensors.*.type", "tensors.*.strides", "tensors.*.fill"]
-_IN_INTERFACE += ["tensors.*.when", "work.*", "tolerance.relative", "tolerance.of_scale", "tolerance.*.*"]
+_IN_INTERFACE += ["tensors.*.when", "tensors.*.inside.offset", "work.*"]
+_IN_INTERFACE += ["tolerance.relative", "tolerance.of_scale", "tolerance.*.*"]
 _IN_LAUNCH = ["grid", "block", "cluster", "shared", "args", "when"]
 _IN_VARIANT = ["let.*", "cost", "summation.when", "defines.*.value", "workspaces.*.bytes", *_IN_LAUNCH]
 _IN_VARIANT += [f"launches.*.{key}" for key in _IN_LAUNCH]

@@ -97,6 +97,7 @@ class Tensor:
     when: Expr | None
     batched: bool = False  # a Python call may leave out the first axis
     may_alias: tuple[str, ...] = ()  # the inputs that a caller may pass again as this output
+    inside: tuple[str, Expr] | None = None  # the input in whose memory it is measured, and its offset there
     rows: Expr | None = None  # of partial sums: how many a config writes. `shape` begins with the most that any does.
 
 

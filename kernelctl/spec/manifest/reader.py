@@ -39,7 +39,7 @@ _TENSOR = re.compile(r"(\w+)\s+(\w+)\s*\[(.*)\]", re.DOTALL)
 REQUIRED_KEYS = ["name", "problem", "tensors", "reference", "tolerance", "variants"]
 OPTIONAL_KEYS = ["format", "scalars", "require", "work", "inputs", "data", "peers", "peer_reference", "batch_sizes"]
 OPTIONAL_KEYS += ["specialize", "specializes", "headers"]
-_TENSOR_KEYS = ["strides", "align", "fill", "when", "batched", "may_alias", "extends"]
+_TENSOR_KEYS = ["strides", "align", "fill", "when", "batched", "may_alias", "inside", "extends"]
 _OF_CHOICES = ("from_strides", "borrows")
 _CALL_OPTIONS = ("stream", "workspace", "sms", "kernel")  # taken by calls and by workloads
 
@@ -89,6 +89,8 @@ def read_manifest(document: DocValue, folder: Path | None) -> Manifest:
         for name, item in fields["tensors"].named().items()
     }
     tensors = {name: _with_may_alias(tensors[name], item, tensors) for name, item in fields["tensors"].named().items()}
+    for name, item in fields["tensors"].named().items():
+        tensors[name] = _with_inside(name, item, tensors, names)
     outputs = [name for name, tensor in tensors.items() if tensor.role != "in"]
     if not outputs:
         raise fields["tensors"].error("no tensor is `out` or `inout`")
@@ -264,6 +266,18 @@ def _with_may_alias(tensor: Tensor, item: DocValue, tensors: dict[str, Tensor]) 
                 f"{name} has {axes} axes and this output {len(tensor.shape)}, so they cannot be one view"
             )
     return replace(tensor, may_alias=tuple(names))
+
+
+def _with_inside(name: str, item: DocValue, tensors: dict[str, Tensor], names: SymbolTable) -> Tensor:
+    """Return an input together with the earlier one in whose memory it is measured."""
+    if "inside" not in (fields := _long_form(item).fields(["type"], _TENSOR_KEYS)):
+        return tensors[name]
+    earlier = list(tensors)[: list(tensors).index(name)]
+    hosts = [each for each in earlier if tensors[each].role == "in" and not tensors[each].inside]
+    if tensors[name].role != "in" or not hosts:
+        raise fields["inside"].error("only an input can be inside another, which must come before it")
+    inside = fields["inside"].fields(["tensor", "offset"])
+    return replace(tensors[name], inside=(inside["tensor"].choice(hosts, "input"), names.parse(inside["offset"])))
 
 
 def _data_file(item: DocValue, interface: KernelInterface) -> Path:

@@ -19,26 +19,30 @@ struct TransposedB : WgmmaOp<Operand> {
 struct RowQueries {
     u32 fragments[HEAD / 16][4];
     float2 scales;
+    float value_scale;  // the device's
 
     static KC_DEVICE void prefetch(const Arguments& args, int request) {
+        const QueryRange range = QueryRange::of(args, request);
 #pragma unroll
         for (int half = 0; half < 2; ++half)
-            if (const Row row(args, kv_head_of(0), own_row(half)); row.exists && lane_id() % 4 * 64 < HEAD)
-                asm volatile("prefetch.global.L2 [%0];" ::"l"(query_of(args, request, row) + lane_id() % 4 * 64));
+            if (const Row row(args, range, kv_head_of(0), own_row(half)); row.exists && lane_id() % 4 * 64 < HEAD)
+                asm volatile("prefetch.global.L2 [%0];" ::"l"(query_of(args, row) + lane_id() % 4 * 64));
     }
 
     KC_DEVICE RowQueries(const Arguments& args, int request) {
+        const QueryRange range = QueryRange::of(args, request);
+        value_scale = with_v_scales ? args.v_scales[kv_head_of(0)] : 1;
         u32 pairs[2][HEAD / 16][2];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            const Row row(args, kv_head_of(0), own_row(half));
+            const Row row(args, range, kv_head_of(0), own_row(half));
 #pragma unroll
             for (int i = 0; i < HEAD / 8; ++i)
-                pairs[half][i / 2][i % 2] = row.exists ? load_pair(query_of(args, request, row), 8 * i + lane_id() % 4 * 2) : 0;
+                pairs[half][i / 2][i % 2] = row.exists ? load_pair(query_of(args, row), 8 * i + lane_id() % 4 * 2) : 0;
         }
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            of_half(scales, half) = logit_scale(args);
+            of_half(scales, half) = logit_scale(args, kv_head_of(0));
             if constexpr (!is_same<Operand, Element>) of_half(scales, half) *= convert_to_f16(pairs[half]);
 #pragma unroll
             for (int i = 0; i < HEAD / 8; ++i) fragments[i / 2][i % 2 * 2 + half] = pairs[half][i / 2][i % 2];
@@ -94,6 +98,11 @@ struct RowAttention {
         fence_registers(output);
     }
 
+    KC_DEVICE void scale_output(float scale) {
+#pragma unroll
+        for (float& value : output) value *= scale;
+    }
+
     KC_DEVICE void total_sums() {
 #pragma unroll
         for (int lanes = 1; lanes < 4; lanes *= 2)
@@ -114,7 +123,7 @@ private:
     static KC_DEVICE void mask(float2 (&logits)[STEP_TOKENS / 4], const Arguments& args, const WorkIterator& work, int first_token) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            const RowMask row_mask(args, work, Row(args, 0, own_row(half)));
+            const RowMask row_mask(args, work, own_row(half));
 #pragma unroll
             for (int word = 0; word < STEP_TOKENS / 32; ++word) {
                 const u32 seen = row_mask.from(first_token + 32 * word);

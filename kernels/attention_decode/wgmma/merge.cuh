@@ -17,7 +17,8 @@ struct RowMerger {
 
     // A whole warp calls this when it is done with a request. A request within one block's range has one split.
     KC_DEVICE void merge(RowAttention& attention, const SplitRequest& shared_request) const {
-        if (!Row(args, 0, own_row(0) & -16).exists) return;
+        const QueryRange queries = QueryRange::of(args, shared_request.request);
+        if (!Row(args, queries, 0, own_row(0) & -16).exists) return;
         attention.total_sums();
         u32 part = blockIdx.y - shared_request.first_split;
 #pragma unroll 1
@@ -30,7 +31,7 @@ struct RowMerger {
             }
             part = first;
         }
-        finish(attention, shared_request.request);
+        finish(attention, queries);
     }
 
 private:
@@ -89,13 +90,13 @@ private:
         }
     }
 
-    KC_DEVICE void finish(RowAttention& attention, int request) const {
+    KC_DEVICE void finish(RowAttention& attention, const QueryRange& queries) const {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            const Row row(args, kv_head_of(0), own_row(half));
+            const Row row(args, queries, kv_head_of(0), own_row(half));
             if (!row.exists) break;
             const Normaliser normaliser(args, row, of_half(attention.maxima, half), of_half(attention.sums, half));
-            const i64 index = row.position(args, request) * (args.kv_heads * args.group) + row.head;
+            const i64 index = row.position * (args.kv_heads * args.group) + row.head;
             u32* pairs = reinterpret_cast<u32*>(out + index * HEAD) + lane_id() % 4;
 #pragma unroll
             for (int i = 0; i < HEAD / 8; ++i) {

@@ -6,7 +6,6 @@
 
 // A box is one column of one tile.
 struct Producer {
-    static constexpr int COLUMNS = TOKEN_BYTES / SWIZZLE;
     const Arguments& args;
     const TensorMap &k_map, &v_map;
     int way;
@@ -22,7 +21,7 @@ struct Producer {
             if (tile.is_empty() || !elect_one()) continue;
 #pragma unroll
             for (int column = 0; column < COLUMNS; ++column)
-                prefetch_box(args, k_map, tile, way, column), prefetch_box(args, v_map, tile, way, column);
+                prefetch_box(k_map, tile, way, column), prefetch_box(v_map, tile, way, column);
         }
     }
 
@@ -68,8 +67,8 @@ private:
                 done.arrive_expecting(STAGE_BYTES);
 #pragma unroll
                 for (int column = 0; column < COLUMNS; ++column) {
-                    load_box(args, k_map, tile, way, column, keys + column * column_stride, done);
-                    load_box(args, v_map, tile, way, column, keys + column * column_stride + values_offset, done);
+                    load_box(k_map, tile, way, column, keys + column * column_stride, done);
+                    load_box(v_map, tile, way, column, keys + column * column_stride + values_offset, done);
                 }
             }
         }

@@ -7,12 +7,12 @@
 #include "sm90/wgmma.cuh"
 
 // The shared headers need these, which are tunables in the other variants. WARPS counts the loading warps.
-constexpr int ROWS = CONSUMERS * kc::WGMMA_ROWS, HEADS = 1, WARPS = head_size == 256 ? 2 : 4;
+constexpr int ROWS = CONSUMERS * kc::WGMMA_ROWS, HEADS = 1, WARPS = head_size > 128 ? 2 : 4;
 
 #include "../pages.cuh"
 #include "../softmax.cuh"
 
-constexpr int COLUMN_BYTES = STEP_TOKENS * 128, STEP_BYTES = HEAD / 64 * COLUMN_BYTES;
+constexpr int COLUMN_BYTES = STEP_TOKENS * 128, STEP_BYTES = PADDED_HEAD / 64 * COLUMN_BYTES;
 
 // An 8-bit cache lands in the loading warps' own rings, which come first, and is widened from there.
 constexpr int DEPTH = NARROW ? 2 : STAGES;

@@ -6,13 +6,15 @@ struct RowMask {
     int begin, end, first_draft, words = 0;
     const u32* tree = nullptr;
 
-    KC_DEVICE RowMask(const Arguments& args, const WorkIterator& work, const Row& row)
-        : end(work.visible.end), first_draft(end - args.q_tokens) {
+    KC_DEVICE RowMask(const Arguments& args, const WorkIterator& work, int row_in_block) : end(work.visible.end) {
+        const QueryRange queries = QueryRange::of(args, work.request);
+        const Row row(args, queries, 0, row_in_block);
+        first_draft = end - queries.count;
         if constexpr (DRAFT == Draft::causal) end = min(first_draft + row.token + 1, end);
         begin = windowed ? end - args.window : 0;
         if (DRAFT == Draft::tree && row.exists) {
             words = ceil_div(args.q_tokens, 32);
-            tree = args.tree_mask + row.position(args, work.request) * words;
+            tree = args.tree_mask + row.position * words;
         }
     }
 

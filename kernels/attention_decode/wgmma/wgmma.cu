@@ -3,6 +3,7 @@
 #include "merge.cuh"
 #include "pdl.cuh"
 #include "producer.cuh"
+#include "../unowned_queries.cuh"
 
 constexpr int BLOCK_THREADS = (CONSUMERS + 1) * WARPGROUP;
 
@@ -13,6 +14,7 @@ constexpr int PRODUCER_REGISTERS = 72, CONSUMER_REGISTERS = RESIDENT == 2 ? 184 
 
 static KC_DEVICE void consume(const Arguments& args, const RowMerger& merger) {
     auto [range, work] = find_assignment(args);
+    if constexpr (ragged_q) zero_unowned_queries(args, merger.out, merger.lse, own_row(0) / 16, 4 * CONSUMERS);
     Ring ring;
     for (u32 position = range.begin; position < range.end; work.advance(args, 0)) {
         const u32 start = position - work.step, steps = work.visible.steps(), stop = min(start + steps, range.end);
@@ -25,6 +27,7 @@ static KC_DEVICE void consume(const Arguments& args, const RowMerger& merger) {
             attention.add_step(args, queries, work, ring);
             ring.release(ring.stage);
         }
+        if constexpr (with_v_scales) attention.scale_output(queries.value_scale);
         merger.merge(attention, range.split_request(work.request, start, steps));
     }
 }
