@@ -46,7 +46,9 @@ def compare(runner: LocalRunner, store: KernelStore, problem: Problem, sms: int 
         return row | {"skipped": "its outputs are empty"}
 
     choice, cubins = store.choose(case, gpu, sms)
-    default, default_cubins = JitStore(manifest, []).choose(case, gpu, sms)
+    untuned = JitStore(manifest, [])
+    untuned.lookup.only_defaults()
+    default, default_cubins = untuned.choose(case, gpu, sms)
     tuned = CompiledConfig(choice.plan, cubins)
     configs: dict[Key, ConfigOrPeer] = {"us": tuned}
     if default.candidate != choice.candidate:

@@ -7,13 +7,17 @@ from kernelctl.compiler.cache import CompileFailure
 from kernelctl.compiler.cubin import Cubin
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.errors import InputError, KernelctlError
+from kernelctl.runtime.entry_check import launchable
+from kernelctl.runtime.select.by_cost import UntunedModels
 from kernelctl.runtime.select.lookup import Lookup
 from kernelctl.spec.entry import Entry
+from kernelctl.spec.fitted.cost_model import model_of
+from kernelctl.spec.fitted.model import FittedModel
 from kernelctl.spec.manifest.model import Candidate, Manifest, Problem
 from kernelctl.spec.plan import CompileUnit, IllegalConfig, make_plan, units_of
 from kernelctl.spec.space import fast_substitute, is_fast, open_requirements
 from kernelctl.spec.tables.table import Table
-from kernelctl.spec.target import all_targets, targets
+from kernelctl.spec.target import GpuModel, all_targets, targets
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,11 @@ class TargetConfigs:
     target: str
     choices: Problem
     fallbacks: list[Candidate]
+    cost_model: FittedModel | None = None  # if there is no table
+
+    @property
+    def configs(self) -> list[Candidate]:
+        return [*self.fallbacks, *(entry.candidate for entry in (self.cost_model.entries if self.cost_model else ()))]
 
 
 @dataclass
@@ -44,7 +53,7 @@ class BundledKernel:
         uses: list[tuple[Candidate, Problem, str]] = []
         for table in self.tables:
             uses += [(e.candidate, self.manifest.choices_of(e.problem), table.gpu.target) for e in table.all_entries]
-        uses += [(c, covered.choices, covered.target) for covered in self.coverage for c in covered.fallbacks]
+        uses += [(c, covered.choices, covered.target) for covered in self.coverage for c in covered.configs]
         return list({(use[0], *use[1].values(), use[2]): use for use in uses}.values())
 
     def units(self) -> Iterator[tuple[Candidate, CompileUnit]]:
@@ -92,7 +101,11 @@ def gather(
     wanted = wanted or [{name: manifest.problem[name].choices[0] for name in manifest.choices}]
     distinct = {tuple(choices.values()): choices for choices in map(manifest.choices_of, wanted)}
     lookup = Lookup(manifest, tables)
-    coverage = []
+
+    def needs_no_model(choices: Problem, gpu: GpuModel) -> bool:
+        return fast or lookup.batch_invariant or lookup.tables.has_any(choices, gpu)
+
+    coverage, cost_models = [], UntunedModels(manifest, lookup.rejections, needs_no_model)
     for target in all_targets().values():
         if target.name not in target_names or not manifest.variants_for(target.name):
             continue
@@ -107,7 +120,8 @@ def gather(
                     )
                     is_rejected = lookup.rejections.against(quick, choices, target.name)
                     fallbacks.append(quick if covers_as_much and not is_rejected else candidate)
-            coverage.append(TargetConfigs(target.name, choices, list(dict.fromkeys(fallbacks))))
+            model = cost_models(choices, target.card)
+            coverage.append(TargetConfigs(target.name, choices, list(dict.fromkeys(fallbacks)), model))
     if not coverage:
         raise InputError(f"{manifest.name} has no variant for {', '.join(target_names)}")
     return BundledKernel(
@@ -121,10 +135,22 @@ def compile_all(kernels: Sequence[BundledKernel], pool: CompilerPool) -> None:
         for _, unit in kernel.units():
             pool.submit(unit)
     for kernel in kernels:
+        kernel.coverage = [_without_broken_estimates(kernel.manifest, each, pool) for each in kernel.coverage]
         for candidate, unit in kernel.units():
             if isinstance(result := pool.build(unit), CompileFailure):
                 raise KernelctlError(f"{kernel.manifest.name} {candidate} for {unit.target}: {result.reason}")
             kernel.cubins[unit] = result
+
+
+def _without_broken_estimates(manifest: Manifest, covered: TargetConfigs, pool: CompilerPool) -> TargetConfigs:
+    """Return the same without those configs of its cost model that do not compile or launch. Nobody asked for them."""
+    configs = (
+        [each for variant in covered.cost_model.variants for each in variant.configs] if covered.cost_model else []
+    )
+    plans = (make_plan(each.entry.case(manifest), each.entry.candidate) for each in configs)
+    built = (launchable(plan, pool.build, all_targets()[covered.target].card) for plan in plans)
+    kept = [config for config, result in zip(configs, built, strict=True) if not isinstance(result, str)]
+    return replace(covered, cost_model=model_of(manifest, kept))
 
 
 def _with_fast_configs(manifest: Manifest, table: Table) -> Table:

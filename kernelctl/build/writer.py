@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from kernelctl.build.bundled_kernel import BundledKernel
+from kernelctl.build.bundled_kernel import BundledKernel, TargetConfigs
 from kernelctl.build.cpp.header import BANNER, render_header
 from kernelctl.build.file_group import replace_together
 from kernelctl.build.local_paths import without_local_paths
@@ -15,6 +15,7 @@ from kernelctl.compiler.request import compiler_for
 from kernelctl.errors import InputError, naming_file
 from kernelctl.files import digest, locked, remove_drafts, write_atomically
 from kernelctl.runtime.bundle import CUBIN_FILE, FORMAT, INDEX, contents_hash
+from kernelctl.spec.fitted.storage import model_to_json
 from kernelctl.spec.manifest.model import Candidate
 from kernelctl.spec.plan import units_of
 from kernelctl.spec.target import targets
@@ -93,6 +94,11 @@ def _targets_json(kernels: Sequence[BundledKernel]) -> dict[str, dict[str, str]]
     }
 
 
+def _coverage_json(covered: TargetConfigs) -> dict[str, Any]:
+    row = {"target": covered.target, "choices": covered.choices, "fallbacks": [c.to_json() for c in covered.fallbacks]}
+    return row | ({"by_cost": model_to_json(model, model.gpu)} if (model := covered.cost_model) else {})
+
+
 def _kernel_json(kernel: BundledKernel) -> dict[str, Any]:
     shipped, units = without_local_paths(kernel.manifest), {}
     for candidate, choices, target in kernel.configs():
@@ -104,9 +110,6 @@ def _kernel_json(kernel: BundledKernel) -> dict[str, Any]:
     return {
         "manifest": shipped.document,
         "tables": [table.to_json() for table in kernel.tables],
-        "coverage": [
-            {"target": each.target, "choices": each.choices, "fallbacks": [c.to_json() for c in each.fallbacks]}
-            for each in kernel.coverage
-        ],
+        "coverage": list(map(_coverage_json, kernel.coverage)),
         "units": dict(sorted(units.items())),
     }

@@ -13,6 +13,7 @@ from kernelctl.spec.target import GpuModel, Target, all_targets
 
 WARP = 32
 SCHEDULERS = 4  # each has its own quarter of the registers
+GUESSED_REGISTERS = 64  # the most that a full block of 1,024 threads can have
 
 
 class Allocation(NamedTuple):
@@ -52,6 +53,11 @@ def blocks_per_sm(target: Target, threads: int, registers: int, shared: int, bar
     if target.barriers_per_sm and barriers:
         limits.append(target.barriers_per_sm // barriers)
     return min(limits)
+
+
+def guessed_occupancy(step: PlannedLaunch) -> int:
+    """Return about how many blocks of a launch fit on one SM, before its registers are known."""
+    return max(blocks_per_sm(all_targets()[step.unit.target], step.threads, GUESSED_REGISTERS, step.shared), 1)
 
 
 def occupancy(step: PlannedLaunch, resources: Resources) -> int:

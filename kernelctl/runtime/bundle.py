@@ -13,13 +13,15 @@ from kernelctl.compiler.cubin import Cubin, Resources
 from kernelctl.errors import InputError, MachineError, unknown
 from kernelctl.files import digest, locked
 from kernelctl.runtime.kernel_store import KernelStore
-from kernelctl.runtime.select.lookup import Lookup
+from kernelctl.runtime.select.lookup import Bundled, Lookup
 from kernelctl.spec.document import DocValue
+from kernelctl.spec.fitted.model import FittedModel
+from kernelctl.spec.fitted.storage import read_model
 from kernelctl.spec.manifest.model import Candidate, Manifest, Problem, Variant, describe
 from kernelctl.spec.manifest.reader import FILE_NAME, load_manifest, read_manifest
 from kernelctl.spec.plan import CompileUnit
 from kernelctl.spec.tables.table import read_table
-from kernelctl.spec.target import GpuModel
+from kernelctl.spec.target import GpuModel, find_target
 
 FORMAT = 2
 INDEX = "kernelctl-bundle.json"
@@ -101,15 +103,16 @@ def _with_may_alias(manifest: Manifest) -> Manifest:
 
 
 class _Coverage(NamedTuple):
-    """A `_Coverage` holds the fallbacks for one target and one set of compile-time choices."""
+    """A `_Coverage` holds the fallbacks and any cost model for one target and one set of compile-time choices."""
 
     target: str
     choices: Problem
     fallbacks: list[Candidate]
+    cost_model: FittedModel | None
 
 
 def _read_coverage(manifest: Manifest, item: DocValue, bundle: Bundle) -> _Coverage:
-    fields = item.fields(["target", "choices", "fallbacks"])
+    fields = item.fields(["target", "choices", "fallbacks"], ["by_cost"])
     given = fields["choices"].fields(manifest.choices)
     choices = {name: given[name].choice(manifest.problem[name].choices) for name in manifest.choices}
     fallbacks = []
@@ -119,7 +122,11 @@ def _read_coverage(manifest: Manifest, item: DocValue, bundle: Bundle) -> _Cover
         fallbacks.append(
             Candidate(variant, {name: config[name].choice(p.values) for name, p in variant.params.items()})
         )
-    return _Coverage(fields["target"].choice(bundle.index["targets"]), choices, fallbacks)
+    target = fields["target"].choice(bundle.index["targets"])
+    model = read_model(manifest, find_target(target).card, fields["by_cost"]) if "by_cost" in fields else None
+    if model and model.unusable:
+        raise fields["by_cost"].error("does not describe the bundle's manifest; build the bundle again")
+    return _Coverage(target, choices, fallbacks, model)
 
 
 def _read_cubin(item: DocValue, bundle: Bundle) -> Cubin:
@@ -143,7 +150,8 @@ class BundleStore(KernelStore):
         if bundle.index["format"] == 1:
             manifest = _with_may_alias(manifest)
         tables = [read_table(manifest, table) for table in kernel["tables"].elements()]
-        super().__init__(manifest, tables, Lookup(manifest, tables, bundled=self._fallbacks))
+        bundled = Bundled(lambda *key: self._find(*key).fallbacks, lambda *key: self._find(*key).cost_model)
+        super().__init__(manifest, tables, Lookup(manifest, tables, bundled))
         self._bundle = bundle
         self._coverage = [_read_coverage(manifest, each, bundle) for each in kernel["coverage"].elements()]
         units = kernel["units"]
@@ -164,11 +172,11 @@ class BundleStore(KernelStore):
     def choices(self, gpu: GpuModel, given: Problem) -> list[Problem]:
         return [covered.choices for covered in self._covered(gpu) if given.items() <= covered.choices.items()]
 
-    def _fallbacks(self, problem: Problem, gpu: GpuModel) -> list[Candidate]:
+    def _find(self, problem: Problem, gpu: GpuModel) -> _Coverage:
         choices = self.manifest.choices_of(problem)
         for covered in self._covered(gpu):
             if covered.choices == choices:
-                return covered.fallbacks
+                return covered
         row = ", ".join(f"{key}: {value}" for key, value in {"kernel": self.manifest.name, **problem}.items())
         raise InputError(
             f"{self._bundle.folder} has no {self.manifest.name} with {describe(choices)} for {gpu.target}; put "

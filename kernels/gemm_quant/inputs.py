@@ -8,6 +8,8 @@ from kernelctl.kernels.gemm_quant.panels import PANEL_COLUMNS
 from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.expr.tree import cdiv
 
+DISTINCT_PANELS = 61  # a larger weight is drawn from this many, since making each afresh would take seconds
+
 
 def random_weight(
     rng: np.random.Generator,
@@ -32,7 +34,8 @@ def random_weight(
     Scales vary fourfold, and shrink with the width so that every width counts alike in the result.
     """
     layout = PanelLayout((rows8, rows6, rows5, rows4, rows3, rows2), group, bool(zeros))
-    shape = (cdiv(n, PANEL_COLUMNS), layout.panel_bytes // 8)
+    panels = cdiv(n, PANEL_COLUMNS)
+    shape = (min(panels, DISTINCT_PANELS), layout.panel_bytes // 8)
     weight = rng.integers(1 << 64, size=shape, dtype=np.uint64).view(np.uint8)
     for bits, _, scales, points in layout.blocks(weight):
         if weight_format == "mxfp4":
@@ -41,6 +44,8 @@ def random_weight(
             continue
         scales[...] = encode(rng.uniform(0.5, 2, scales.shape) / (1 << bits), DTYPES[dtype]).view("<u2")
         points &= (1 << bits) - 1
+    if panels > len(weight):
+        weight = weight[rng.integers(len(weight), size=panels)]
     if not permuted:
         return {"weight": weight}
     order = rng.permutation(rows)

@@ -67,6 +67,7 @@ let:
   accumulators: SLABS * TILE_M // 2
   # Whether a first launch must copy X, to permute its columns or to align its rows.
   gathers: permuted or align(x) < 16 or (stride(x, 0) | k) % 8 != 0
+  memory_us: 1.36 * (2 * m * (k + n) + n * column_bits / 8) / bandwidth
   gathered_bytes: 2 * m * rows if gathers else 0
 structs:
   output: {y: y, bias: bias, stride: "i64(stride(y, 0))", m: i32(m), n: i32(n)}
@@ -103,6 +104,10 @@ variants:
       clusters: cdiv(tiles, waves)
       grid_blocks: clusters * SPLIT_K
       prefetch: cdiv(PREFETCH_MB << 20, grid_blocks * TEAMS * tile_bytes)
+      # The cost model. `share` is the weights that the busiest SM decodes.
+      share: cdiv(grid_blocks, sms) * waves * TILE_N * 128 * TEAMS * cdiv(end2, shares)
+      tensor_us: share * 4 * (TILE_M + 24 + 70 / (consumers * cdiv(grid_blocks, sms))) / tensor_rate
+      feed_us: share * (column_bits / rows / 8 + 2 * TILE_M / TILE_N) / 77000
     require:
       - TILE_N % (64 * SLABS) == 0 and consumers <= 4: a block has up to four warpgroups that multiply
       - RESIDENT == 1 or consumers <= 2: two such blocks do not fit an SM
@@ -120,6 +125,7 @@ variants:
       - TEAMS == 1 or (SLABS == 1 and (TILE_N == 64 or m > 64)): teams are for narrow tiles
       - SPLIT_K <= 2 or (10 * (SPLIT_K - 1) * tiles < 7 * sms and (TILE_N == 64 or m > 16)): a smaller split fills the GPU
       - m <= 64 or (PREFETCH_MB == 4 and HANDOFF == 'early' and TEAMS <= 2): the start matters little to a long kernel
+    cost: sqrt(sqrt(tensor_us**4 + feed_us**4 + memory_us**4)) + 2 + 0.2 * (SPLIT_K > 1) + (2.6 * waves + shares - 1) * TILE_M * TILE_N / 37000
     summation: {when: SPLIT_K == TEAMS == 1}
     workspaces:
       gathered: {kind: scratch, bytes: gathered_bytes}
@@ -156,6 +162,10 @@ variants:
       STAGES: [2, 3, 4]
       SPLIT_K: {values: [1, 2, 3, 4, 6, 8], scope: runtime}
     default: {TILE_M: 32, TILE_N: 128, SLABS: 2, STAGES: 3, SPLIT_K: 1}
+    let:
+      share: cdiv(blocks_of_grid, sms) * TILE_N * 128 * cdiv(end2, SPLIT_K)
+      blocks_of_grid: tiles * SPLIT_K
+      tensor_us: share * 4 * (3 * TILE_M + 33 + 86 / cdiv(blocks_of_grid, sms)) / tensor_rate
     require:
       - TILE_N // (64 * SLABS) in (1, 2): a block has 4 or 8 warps
       - STAGES * largest_stage <= max_shared or STAGES * stage_bytes <= max_shared: the stages do not fit shared memory
@@ -165,6 +175,7 @@ variants:
       - SLABS * 32 >= TILE_M and SLABS * 4 <= TILE_M: the warps' tiles should be near square
       - SPLIT_K == 1 or sms // 2 < tiles * SPLIT_K <= 4 * sms: split-K should fill the GPU up to four times
       - target != 'sm90' or (STAGES == 4 and SPLIT_K in (1, 4) and TILE_N == 64 * SLABS): wgmma is faster on sm90
+    cost: sqrt(sqrt(tensor_us**4 + (1.15 * memory_us)**4)) + 3.4 + 0.4 * (4 - STAGES) + (SPLIT_K > 1) * SPLIT_K * TILE_M * TILE_N / 10000
     summation: {when: SPLIT_K == 1}
     workspaces:
       gathered: {kind: scratch, bytes: gathered_bytes}

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from support import H100, TESTS, entry, random_expression, simulated, small_transpose, write_table
 from support.cpp import compile_cpp, fake_libcuda, implementation
-from support.selectors import REGION, use_few_problems, waves_clock
+from support.selectors import BY_COST, REGION, use_few_problems, waves_clock
 
 from kernelctl.runtime.loading import open_store
 from kernelctl.spec.document import DocValue
@@ -65,6 +65,21 @@ def test_cpp_and_python_choose_alike(cli, monkeypatch):
     assert min(counts[source] for source in ("exact", "predicted", "neighbour", "borrowed", "default")) >= 20, counts
     assert len({line for line in expected if line.startswith("predicted")}) > 1, len(model.entries)
     assert f"predicted {describe(wrong.config)}" not in expected
+
+
+def test_with_no_table_cpp_and_python_choose_alike_by_cost_among_what_compiles(cli):
+    kernel = small_transpose(**BY_COST | {"params": BY_COST["params"] | {"TILE": [8, 16, 32, 64]}})
+    with (kernel / "transpose.cu").open("a") as source:
+        source.write("static_assert(TILE != 8);")
+    cli("build", kernel, "--target", "sm90", "--out", "bundle")
+    compile_cpp(implementation(), *fake_libcuda(), TESTS / "build/select_problems.cpp", "-o", "select")
+    store, rng = open_store("transpose", [], "bundle"), random.Random(1)
+    problems = [{name: int(2 ** rng.uniform(0, 15)) for name in "mn"} for _ in range(200)]
+    answers = [store.explain(problem, H100, None) for problem in problems]
+    lines = "\n".join(f"NVIDIA H100 80GB HBM3: 132 0 {each['m']} {each['n']}" for each in problems)
+    done = subprocess.run("./select", input=lines, capture_output=True, text=True)
+    assert done.stdout.splitlines() == [f"estimate {describe(each['config'])}" for each in answers]
+    assert {each["config"]["TILE"] for each in answers} == {16, 32, 64}
 
 
 def test_a_program_gives_what_the_expression_does_wherever_that_is_defined_and_small():

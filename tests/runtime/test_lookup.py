@@ -58,7 +58,7 @@ def test_problems_that_differ_in_a_choice_never_share_an_entry():
     gemm, problem = load_manifest("gemm"), {"m": 8, "n": 8, "k": 8}
     assert choose([entry(gemm, problem, "simt")], problem | {"dtype": "f16"}, gemm).entry is None
     tuned = entry(gemm, problem | {"dtype": "f32"}, "simt")
-    assert choose([tuned], problem | {"dtype": "f16"}, gemm).source == "default"
+    assert choose([tuned], problem | {"dtype": "f16"}, gemm).source == "estimate"
 
 
 def test_a_cap_on_sms_prefers_its_own_entry():

@@ -7,6 +7,7 @@ from kernelctl.tuner.regions import job, measurements
 from support import TRANSPOSE, copy_kernel, simulated
 
 REGION = ["m=8..8192", "n=8..8192"]
+BY_COST = {"params": {"TILE": [16, 32, 64], "ROWS": [8], "PAD": [1]}, "cost": "TILE + m * n / TILE**2 / 20"}
 
 
 def waves_clock(case, build):

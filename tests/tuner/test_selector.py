@@ -8,6 +8,7 @@ import statistics
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import H100, ROW_SUMS, copy_kernel, edit, entry, simulated, sizes, small_transpose, write_table
 from support.selectors import REGION, fit_transpose, use_few_problems, waves_clock
@@ -15,10 +16,12 @@ from support.selectors import REGION, fit_transpose, use_few_problems, waves_clo
 from kernelctl.errors import InputError
 from kernelctl.measure.results import Fault
 from kernelctl.runtime.loading import open_store
+from kernelctl.spec.fitted.features import contenders
 from kernelctl.spec.manifest.reader import load_manifest
 from kernelctl.spec.problem import Case
 from kernelctl.spec.space import candidate_plans
 from kernelctl.spec.workload import benchmark_sizes, resolve_tasks
+from kernelctl.tuner.regions.sampling import draw_case
 from kernelctl.tuner.search.budget import Budget
 
 FILE = Path("tables", H100.name, "transpose.selectors.json")
@@ -102,6 +105,21 @@ def test_another_card_borrows_it_and_a_cap_changes_its_choice(fitted):
     with pytest.warns(RuntimeWarning, match="predicted by the selector"):
         assert explain(300, 300, replace(H100, name="h100-pcie-114sm", sms=114))["source"] == "borrowed"
     assert any(explain(m, m, sms=4)["config"] != explain(m, m)["config"] for m in (100, 200, 300, 500))
+
+
+def test_a_config_outside_consider_contends_only_if_its_prior_is_well_below_the_others():
+    standing, priors = np.array([2, 2, 1, 1, 0]), np.array([10, 30, 9.5, 6, 1])
+    assert contenders(standing, priors).tolist() == [True, True, False, True, False]
+    assert contenders(np.minimum(standing, 1), priors).tolist() == [True, True, True, True, False]
+
+
+def test_a_size_that_must_divide_another_is_drawn_evenly():
+    kernel = small_transpose(top={"require": ["m % n == 0"]})
+    [task], rng = resolve_tasks([str(kernel)], ["m=1..128", "n=1..16"]), random.Random(0)
+    last = Case.nominal(task.manifest, task.problem, H100)
+    drawn = [draw_case(last, task.region, rng).problem["n"] for _ in range(400)]
+    assert set(drawn) == set(range(1, 17))
+    assert drawn.count(1) < 0.35 * len(drawn)
 
 
 def test_a_wrong_config_is_never_among_its_choices():

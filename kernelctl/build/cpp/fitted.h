@@ -84,51 +84,72 @@ inline Int network_score(const FittedModel& model, const FittedVariant& variant,
 
 struct ScoredConfig {
     Int score;
+    std::size_t place;  // among those scored, which breaks a tie
     const FittedConfig* config;
 };
 
-// Appends the scores of those of a variant's configs that suit the call, of the ones with these indices.
-inline void score_configs(const FittedModel& model, const FittedVariant& variant, const Scope& s, const std::vector<int>& configs, std::vector<ScoredConfig>& scored) {
-    thread_local ProgramValues program;
-    program.run(variant, s, configs);
-    std::int16_t inputs[feature_count];
+// A variant's configs that take part in one call, with their program's values.
+struct VariantValues {
+    std::vector<int> configs;
+    ProgramValues program;
+
+    double feature(const FittedVariant& variant, int index, std::size_t config) {
+        const double raw = program.of(variant.features[index])[config];
+        return raw > 0 ? std::min(raw, most_feature) : 0;
+    }
+};
+
+// Appends the scores of the configs that are considered, and of the other legal ones whose prior is under `rival_limit`.
+inline void score_configs(const FittedModel& model, const FittedVariant& variant, VariantValues& own, double rival_limit, std::vector<ScoredConfig>& scored) {
+    std::int16_t inputs[feature_count] = {};
     double values[feature_count], log_prior = 0;
     std::fill_n(values, feature_count, -1.0);
-    for (std::size_t i = 0; i < configs.size(); ++i) {
-        if (program.of(variant.suits)[i] == 0) continue;
+    for (std::size_t i = 0; i < own.configs.size(); ++i) {
+        const double standing = own.program.of(variant.standing)[i];
+        if (standing != considered && !(standing == legal && own.feature(variant, 0, i) < rival_limit)) continue;
         for (int f = 0; f < feature_count; ++f) {
-            const double raw = program.of(variant.features[f])[i], value = raw > 0 ? std::min(raw, most_feature) : 0;
+            const double value = own.feature(variant, f, i);
             if (value == values[f]) continue;  // as for the config before
-            const double log = std::log2((values[f] = value) + least_feature), centre = std::ldexp(variant.scaling[f], -fixed_point_bits);
+            const double log = std::log2((values[f] = value) + least_feature), centre = variant.scaling[f] / double(1 << fixed_point_bits);
             const double scaled = std::rint((log - centre) * variant.scaling[feature_count + f]);
             inputs[f] = std::int16_t(std::min<double>(std::max<double>(scaled, variant.scaling[2 * feature_count + f]), variant.scaling[3 * feature_count + f]));
             if (f == 0) log_prior = log;
         }
-        const FittedConfig& config = variant.configs[configs[i]];
-        scored.push_back({network_score(model, variant, config, inputs, log_prior), &config});
+        const FittedConfig& config = variant.configs[own.configs[i]];
+        scored.push_back({network_score(model, variant, config, inputs, log_prior), scored.size(), &config});
     }
 }
 
 // Returns the configs that suit the call, the fastest first.
 // Only those that are worth scoring at the sizes in `size_slots` take part, unless none of them suits the call.
 inline std::vector<ScoredConfig> rank_configs(const Kernel& kernel, const FittedModel& model, const Scope& s, const std::vector<int>& size_slots) {
+    thread_local std::vector<VariantValues> values;
+    values.resize(std::max(values.size(), model.variants.size));
     std::vector<ScoredConfig> scored;
-    std::vector<int> wanted, axes;
+    std::vector<int> axes;
+    scored.reserve(32);
     for (int axis = 0; axis < int(kernel.size_slots.size); ++axis)
         if (std::count(size_slots.begin(), size_slots.end(), kernel.size_slots[axis])) axes.push_back(axis);
-    for (int pass = 0; pass < 2 && scored.empty(); ++pass, axes.clear())
-        for (const FittedVariant& variant : model.variants) {
-            wanted.clear();
+    for (int pass = 0; pass < 2 && scored.empty(); ++pass, axes.clear()) {
+        double least_prior = HUGE_VAL;
+        for (std::size_t v = 0; v < model.variants.size; ++v) {
+            const FittedVariant& variant = model.variants[v];
+            VariantValues& own = values[v];
+            own.configs.clear();
             for (int index = 0; index < int(variant.configs.size); ++index) {
                 const FittedConfig& config = variant.configs[index];
                 const auto is_near = [&](int axis) {
                     const Int size = s.values[kernel.size_slots[axis]];
                     return config.least[axis] <= size && size <= config.most[axis];
                 };
-                if (std::all_of(axes.begin(), axes.end(), is_near)) wanted.push_back(index);
+                if (std::all_of(axes.begin(), axes.end(), is_near)) own.configs.push_back(index);
             }
-            if (!wanted.empty()) score_configs(model, variant, s, wanted, scored);
+            if (!own.configs.empty()) own.program.run(variant, s, own.configs);
+            for (std::size_t i = 0; i < own.configs.size(); ++i)
+                if (own.program.of(variant.standing)[i] == considered) least_prior = std::min(least_prior, own.feature(variant, 0, i));
         }
-    std::stable_sort(scored.begin(), scored.end(), [](const ScoredConfig& a, const ScoredConfig& b) { return a.score < b.score; });
+        for (std::size_t v = 0; v < model.variants.size; ++v) score_configs(model, model.variants[v], values[v], rival_share * least_prior, scored);
+    }
+    std::sort(scored.begin(), scored.end(), [](const ScoredConfig& a, const ScoredConfig& b) { return std::tie(a.score, a.place) < std::tie(b.score, b.place); });
     return scored;
 }

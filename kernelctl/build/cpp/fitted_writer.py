@@ -19,6 +19,8 @@ def fitted_constants() -> Iterator[str]:
     yield f"constexpr int feature_count = {features.FEATURES}, sms_slot = {SMS_SLOT};"
     yield f"constexpr int first_width = {network.FIRST_WIDTH}, second_width = {network.SECOND_WIDTH};"
     yield f"constexpr int fixed_point_bits = {network.ONE.bit_length() - 1}, max_network_value = {network.MAX_VALUE};"
+    yield f"constexpr double legal = {features.LEGAL}, considered = {features.CONSIDERED};"
+    yield f"constexpr double rival_share = {features.RIVAL_SHARE};"
     yield f"constexpr double least_feature = {features.LEAST_VALUE}, most_feature = {features.MOST_VALUE};"
 
 
@@ -61,7 +63,7 @@ class FittedWriter:
             [
                 self._span("Instruction", instructions),
                 self._span("double", map(_real, columns)),
-                its_features.suits,
+                its_features.standing,
                 self._span("int", its_features.outputs),
                 self._span("int", variant.layer.scaling.astype(int).ravel().tolist()),
                 self._shorts(variant.layer.weights),

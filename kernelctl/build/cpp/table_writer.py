@@ -61,6 +61,9 @@ class TableWriter:
             entries = self._span("Entry", (self._entry(entry, *config_of(entry)) for entry in group.entries))
             models = self._span("FittedModel", (fitted(model) for model in group.models if not model.unusable))
             groups.append(braces([literal(group.gpu.name), group.gpu.sms, group.estimated, entries, models]))
+        if covered.cost_model:
+            models = self._span("FittedModel", [fitted(covered.cost_model)])
+            groups.append(braces([literal(covered.target), covered.cost_model.gpu.sms, True, "{}", models]))
         choices = self._span("Int", map(self._strings, covered.choices.values()))
         fallbacks = self._span("int", (self._config_index(candidate, covered) for candidate in covered.fallbacks))
         return braces([self._strings(covered.target), choices, self._span("EntryGroup", groups), fallbacks])

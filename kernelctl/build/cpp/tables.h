@@ -75,7 +75,7 @@ struct FittedConfig {
 struct FittedVariant {
     Span<Instruction> program;
     Span<double> columns;  // what depends only on the config
-    int suits;             // the instruction that says whether a config is legal and worth considering
+    int standing;          // the instruction that says whether a config is legal, and whether it is considered too
     Span<int> features;
     Span<int> scaling;  // the features' centres, then their scales, least values and most values
     Span<std::int16_t> weights;

@@ -44,9 +44,9 @@ class SamplingPlan(NamedTuple):
         return wanted - wanted % sets if wanted > sets else wanted
 
 
-BENCHMARK = SamplingPlan(2, 9, math.inf)
+BENCHMARK = SamplingPlan(2, 9, 5)
 IN_MODEL = BENCHMARK._replace(in_model=True)
-FINAL = SamplingPlan(2, 9, 3)  # the same, except that work too short to heat the card gets a shorter rest
+FINAL = SamplingPlan(2, 9, 3)  # the same, with shorter rests
 # These plans only rank. They are cheap, and too short for the power limit to blur the ranking.
 SEMIFINAL = SamplingPlan(1, 3, 1.5, 1500)
 FIRST_LOOK = SamplingPlan(1, 2, 1, 600)

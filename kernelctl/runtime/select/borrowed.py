@@ -25,6 +25,10 @@ class BorrowedSelector:
     def configs(self, problem: Problem, gpu: GpuModel) -> list[Candidate]:
         return [self._as_own(entry.candidate) for _, group in self._groups(problem, gpu) for entry in group.all_entries]
 
+    def has_any(self, problem: Problem, gpu: GpuModel) -> bool:
+        """Return whether there is any table to borrow from."""
+        return any(self._groups(problem, gpu))
+
     def _groups(self, problem: Problem, gpu: GpuModel) -> Iterator[tuple[TableSelector, EntryGroup]]:
         keys = self._own.manifest.problem
         usual = {**problem, **{name: key.choices[0] for name, key in keys.items() if key.borrows}}

@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
+from typing import NamedTuple
 
 from kernelctl.errors import InputError
 from kernelctl.runtime.select.borrowed import BorrowedSelector
+from kernelctl.runtime.select.by_cost import CostModels, CostSelector, UntunedModels
 from kernelctl.runtime.select.defaults import Configs, DefaultSelector, Fallbacks
 from kernelctl.runtime.select.rejections import Rejections
 from kernelctl.runtime.select.selector import Proposal, Query, Selection, Selector
@@ -22,6 +24,13 @@ from kernelctl.spec.target import GpuModel
 PROBE_BATCH = 65535
 
 
+class Bundled(NamedTuple):
+    """A `Bundled` gives what a bundle has in place of the configs that lookup would work out from the manifest."""
+
+    fallbacks: Configs
+    cost_models: CostModels
+
+
 class Lookup:
     """A `Lookup` asks its selectors in turn, and skips each config that is illegal or has failed verification.
 
@@ -29,22 +38,31 @@ class Lookup:
     """
 
     def __init__(
-        self, manifest: Manifest, tables: Sequence[Table], bundled: Configs | None = None, plain: "Lookup | None" = None
+        self, manifest: Manifest, tables: Sequence[Table], bundled: Bundled | None = None, plain: "Lookup | None" = None
     ) -> None:
-        """`bundled` gives a bundle's fallbacks. `plain` is the lookup of the kernel that this one specialises."""
+        """`plain` is the lookup of the kernel that this one specialises."""
         self._manifest = manifest
         self.batch_invariant = any(table.batch_invariant for table in tables)
         self.rejections = Rejections(manifest, tables)
         self.tables = TableSelector(manifest, tables, self.rejections)
         self._selectors: list[Selector]
         if bundled:
-            self.defaults = DefaultSelector(bundled)
-            self._selectors = [self.tables, self.defaults]
+            self.defaults = DefaultSelector(bundled.fallbacks)
+            self._selectors = [self.tables, CostSelector(bundled.cost_models), self.defaults]
         else:
             fallbacks = Fallbacks(manifest, self.rejections, self.batch_invariant)
             self.defaults = DefaultSelector(fallbacks.needed, fallbacks.spares)
             borrowed = BorrowedSelector(self.tables, plain.tables if plain else None)
-            self._selectors = [self.tables, borrowed, self.defaults]
+
+            def is_tuned(problem: Problem, gpu: GpuModel) -> bool:
+                return self.batch_invariant or self.tables.has_any(problem, gpu) or borrowed.has_any(problem, gpu)
+
+            by_cost = CostSelector(UntunedModels(manifest, self.rejections, is_tuned))
+            self._selectors = [self.tables, borrowed, by_cost, self.defaults]
+
+    def only_defaults(self) -> None:
+        """Make this lookup skip the tables and the `cost`, and propose only the fallbacks."""
+        self._selectors = [self.defaults]
 
     def selections(self, case: Case, gpu: GpuModel, sms: int | None) -> Iterator[Selection]:
         """Yield every legal config, the best first, and then raise InputError. `case.gpu` is `gpu` capped to `sms`."""

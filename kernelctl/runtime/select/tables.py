@@ -49,7 +49,7 @@ class EntryGroup:
         A selector's config comes with the selector and its predicted time. Neighbours come before those only within
         the distance where they were measured to do better.
         """
-        fitted = (model for model in self.models if _reaches(query, model.bounds) and not model.unusable)
+        fitted = (model for model in self.models if reaches(query, model.bounds) and not model.unusable)
         model = min(fitted, key=lambda model: model.sms != query.cap, default=None)
         if model is None:
             yield from ((entry, None, None) for entry, _ in self._nearest(query))
@@ -72,7 +72,7 @@ class EntryGroup:
     def _nearest(self, query: Query) -> Iterator[tuple[Entry, float]]:
         """Yield the entries and their distances, the nearest first, unless the problem is outside what they serve."""
         problem = query.case.problem
-        if self.entries and _reaches(query, lambda name: (self.bounds[name].min(), self.bounds[name].max())):
+        if self.entries and reaches(query, lambda name: (self.bounds[name].min(), self.bounds[name].max())):
             closest = {name: np.clip(problem[name], *self.bounds[name]) for name in self.sizes}
             zeros = np.zeros(len(self.entries))
             far = zeros + distance([problem[name] for name in query.sizes], [closest[name] for name in query.sizes])
@@ -116,6 +116,10 @@ class TableSelector:
     def configs(self, problem: Problem, gpu: GpuModel) -> list[Candidate]:
         return [entry.candidate for group in self.groups_for(problem, gpu) for entry in group.all_entries]
 
+    def has_any(self, problem: Problem, gpu: GpuModel) -> bool:
+        """Return whether any table of the GPU's target has the problem's compile-time choices."""
+        return bool(self.groups.get(build_key(self.manifest, problem, gpu.target)))
+
     def groups_for(self, problem: Problem, gpu: GpuModel) -> list[EntryGroup]:
         """Return the groups that apply, in order.
 
@@ -139,7 +143,7 @@ def distance(wanted: Iterable[Any], tuned: Iterable[Any]) -> Any:
     return product
 
 
-def _reaches(query: Query, bounds: Callable[[str], tuple[int, int]]) -> bool:
+def reaches(query: Query, bounds: Callable[[str], tuple[int, int]]) -> bool:
     """Return whether each of the problem's sizes is within RANGE_SLACK of the least and the most that were tuned."""
     for name in query.sizes:
         size, (least, most) = float(max(int(query.case.problem[name]), 1)), bounds(name)

@@ -7,6 +7,7 @@ They are the problem's sizes and work, each launch's blocks and waves, how full 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,8 +24,24 @@ LAUNCH_US = 2.0  # about the least time that any call takes
 ROUNDEST = 128  # a size that is a multiple of more than this counts as no rounder
 LEAST_VALUE = 1 / 16  # is added before a feature's logarithm is taken, since it may be zero
 MOST_VALUE = 1e30
+LEGAL, CONSIDERED = 1, 2  # a config's standing at a problem, which is 0 if it is illegal
+RIVAL_SHARE = 0.9  # a config that is only legal contends if its prior is under this share of every considered one's
 
 Floats = NDArray[np.float64]
+
+
+class ConfigFeatures(NamedTuple):
+    """`ConfigFeatures` has a column for each of some configs, at one problem."""
+
+    standing: Floats
+    priors: Floats  # rough times in microseconds, which the network corrects
+    logs: Floats  # the logarithms of the features, one to a row, the prior first
+
+
+def contenders(standing: Floats, priors: Floats) -> NDArray[np.bool_]:
+    """Return which configs are worth scoring. A few configs may leave `consider` with none that is any good."""
+    least = priors[standing == CONSIDERED].min(initial=np.inf)
+    return np.asarray((standing == CONSIDERED) | ((standing == LEGAL) & (priors < RIVAL_SHARE * least)))
 
 
 class VariantFeatures:
@@ -43,17 +60,15 @@ class VariantFeatures:
             for rules in (variant.require, variant.consider)
         )
         is_default = _all(_op("eq", _var(name), constant(value)) for name, value in variant.default.items())
-        self.suits = self.program.add(_op("and", require, _op("or", consider, is_default)))
+        if_legal = _op("if", _op("or", consider, is_default), constant(CONSIDERED), constant(LEGAL))
+        self.standing = self.program.add(_op("if", require, if_legal, constant(0)))
         self.outputs = [self.program.add(node) for node in feature_nodes(manifest, variant)]
-        self._rows = np.array([self.suits, *self.outputs])
+        self._rows = np.array([self.standing, *self.outputs])
 
-    def __call__(self, scope: Scope) -> tuple[NDArray[np.bool_], Floats]:
-        """Return which configs are legal and worth considering, and the logarithms of their features, one to a row.
-
-        The first row is the prior: a rough time in microseconds, which the network corrects.
-        """
+    def __call__(self, scope: Scope) -> ConfigFeatures:
         rows = self.program.run(scope, self._rows)
-        return rows[0] != 0, np.log2(np.fmin(np.fmax(rows[1:], 0), MOST_VALUE) + LEAST_VALUE)
+        values = np.fmin(np.fmax(rows[1:], 0), MOST_VALUE)
+        return ConfigFeatures(rows[0], values[0], np.log2(values + LEAST_VALUE))
 
 
 def feature_nodes(manifest: Manifest, variant: Variant) -> list[Node]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from kernelctl.spec.entry import Entry
 from kernelctl.spec.expr.tree import Scope
-from kernelctl.spec.fitted.features import Floats, VariantFeatures, features_hash
+from kernelctl.spec.fitted.features import Floats, VariantFeatures, contenders, features_hash
 from kernelctl.spec.fitted.network import ONE, InputLayer, OutputLayers
 from kernelctl.spec.manifest.model import Manifest, Problem, describe
 from kernelctl.spec.size_range import SizeRegion, as_written
@@ -133,13 +133,13 @@ class FittedModel:
 
     def _scores(self, scope: Scope, wanted: Any) -> Floats:
         """Return the score of each wanted config that suits the problem, and infinity for the others."""
-        scores, start = np.full(len(wanted), math.inf), 0
+        (scores, standing, priors), start = np.zeros((3, len(wanted))), 0
         for variant, features in zip(self.variants, self.variant_features, strict=True):
             own, start = slice(start, start + features.count), start + features.count
             if wanted[own].any():
-                suits, logs = features(scope)
-                np.copyto(scores[own], self.output.scores(variant.layer(logs), logs[0]), where=suits & wanted[own])
-        return scores
+                standing[own], priors[own], logs = features(scope)
+                scores[own] = self.output.scores(variant.layer(logs), logs[0])
+        return np.where(contenders(standing * wanted, priors), scores, math.inf)
 
     @cached_property
     def _entries(self) -> list[Entry]:

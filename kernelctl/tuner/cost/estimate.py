@@ -2,7 +2,7 @@
 
 import math
 
-from kernelctl.compiler.occupancy import WARP, blocks_per_sm, occupancy
+from kernelctl.compiler.occupancy import WARP, guessed_occupancy, occupancy
 from kernelctl.errors import InputError
 from kernelctl.measure.worker.gpu_worker import CompiledConfig
 from kernelctl.spec.expr.tree import Undefined, cdiv
@@ -10,8 +10,6 @@ from kernelctl.spec.manifest.model import Candidate
 from kernelctl.spec.plan import Plan
 from kernelctl.spec.problem import Case
 from kernelctl.spec.target import all_targets
-
-GUESSED_REGISTERS = 64  # the most that a full block of 1,024 threads can have
 
 
 def rank(case: Case, candidate: Candidate, compiled: CompiledConfig) -> tuple[bool, bool, float]:
@@ -42,9 +40,7 @@ def guessed_us(case: Case, candidate: Candidate, plan: Plan) -> float | None:
     """Return the variant's `cost` before compiling, with a guess for the registers, or None if it has no `cost`."""
     if candidate.variant.cost is None:
         return None
-    step = plan.steps[0]
-    resident = blocks_per_sm(all_targets()[case.gpu.target], step.threads, GUESSED_REGISTERS, step.shared)
-    return _evaluate_cost(case, candidate, plan, max(resident, 1))
+    return _evaluate_cost(case, candidate, plan, guessed_occupancy(plan.steps[0]))
 
 
 def _evaluate_cost(case: Case, candidate: Candidate, plan: Plan, resident: int) -> float | None:

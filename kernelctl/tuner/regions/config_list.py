@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from kernelctl.spec.fitted.features import VariantFeatures
+from kernelctl.spec.fitted.features import VariantFeatures, contenders
 from kernelctl.spec.manifest.model import Candidate
 from kernelctl.spec.problem import Case
 from kernelctl.tuner.regions.training import Rows
@@ -24,14 +24,14 @@ class ConfigList:
         self._features = [VariantFeatures(example, own, [occupancies[c] for c in own]) for own in self.by_variant]
 
     def suiting(self, case: Case) -> Rows:
-        """Return the configs that the manifest's rules allow and consider at a case."""
-        suits, logs = zip(*(features(case.scope) for features in self._features), strict=True)
-        chosen = np.flatnonzero(np.concatenate(suits))
-        return Rows(chosen, np.hstack(logs).T[chosen], np.empty(0))
+        """Return the configs that are legal at a case, and worth measuring there."""
+        standing, priors, logs = map(np.hstack, zip(*(each(case.scope) for each in self._features), strict=True))
+        chosen = np.flatnonzero(contenders(standing, priors))
+        return Rows(chosen, logs.T[chosen], np.empty(0))
 
     def timed(self, case: Case, times: Mapping[Candidate, float]) -> Rows:
         """Return those of the timed configs that are in the list, with their times."""
         known: Sequence[Candidate] = [config for config in times if config in self.indices]
         chosen = np.array([self.indices[config] for config in known], np.intp)
-        logs = np.hstack([features(case.scope)[1] for features in self._features]).T
+        logs = np.hstack([features(case.scope).logs for features in self._features]).T
         return Rows(chosen, logs[chosen], np.log2([times[config] for config in known]))

@@ -3,6 +3,7 @@
 import math
 import random
 from contextlib import suppress
+from functools import reduce
 
 from kernelctl.errors import InputError
 from kernelctl.spec.problem import Case
@@ -10,7 +11,8 @@ from kernelctl.spec.size_range import SizeRange, SizeRegion
 from kernelctl.tuner.ranges.size_grid import is_work
 from kernelctl.tuner.verify.ragged_sizes import with_size
 
-MAX_DRAWS = 2000  # for one problem that the manifest's rules allow
+MAX_DRAWS, REDRAWS = 3000, 30  # for one problem that the manifest's rules allow; with one size kept
+MAX_COUNT = 256  # a range that ends by this counts things such as heads, which are no rounder than a batch
 # What sizes are multiples of, and how often. A layer's sizes are nearly always round, and a batch may be anything.
 _OF_A_LAYER = {128: 12, 256: 2, 1024: 2, 64: 3, 32: 1, 16: 1, 8: 1}
 _OF_A_BATCH = {1: 12, 8: 1, 64: 2, 256: 1}
@@ -19,13 +21,19 @@ _OF_A_BATCH = {1: 12, 8: 1, 64: 2, 256: 1}
 def draw_case(last: Case, region: SizeRegion, rng: random.Random) -> Case:
     """Return a case that the manifest allows, with each range's size uniform on a log scale, and then rounded."""
     batch_sizes = last.manifest.batch_sizes
-    for _ in range(MAX_DRAWS):
+
+    def with_drawn(case: Case, sizes: SizeRange) -> Case:
+        is_batch = sizes.axis in batch_sizes if batch_sizes else rng.random() < 0.5
+        multiples = _OF_A_BATCH if is_batch or sizes.last <= MAX_COUNT else _OF_A_LAYER
+        return with_size(case, sizes.axis, _draw_size(sizes, multiples, rng))
+
+    # The narrowest range keeps its size for many draws. Otherwise a rule that another be its multiple would favour 1.
+    narrowest, *others = sorted(region, key=lambda each: each.last / each.first)
+    start = last
+    for draw in range(MAX_DRAWS):
         with suppress(InputError):
-            case = last
-            for each in region:
-                is_batch = each.axis in batch_sizes if batch_sizes else rng.random() < 0.5
-                case = with_size(case, each.axis, _draw_size(each, _OF_A_BATCH if is_batch else _OF_A_LAYER, rng))
-            if is_work(case):
+            start = with_drawn(last, narrowest) if draw % REDRAWS == 0 else start
+            if is_work(case := reduce(with_drawn, others, start)):
                 return case
     last.check_contract()
     raise InputError(f"{last}: the manifest's `require` allows too few of the sizes in these ranges")

@@ -12,7 +12,7 @@ from kernelctl.spec.size_range import MAX_SIZE
 from kernelctl.tuner.regions.measurements import Measurements
 from kernelctl.tuner.regions.training import Rows
 
-MAX_CUBINS, MAX_CONFIGS = 64, 96
+MAX_CUBINS, MAX_CONFIGS = 64, 128
 LEAST_TIMINGS = 3  # of a config that is kept, where there are that many to be had
 UNSERVED = 4.0  # the loss, in log2 of time, at a problem that no kept config suits
 TAIL = 6.0  # the weight of a loss's square, so that a rare large loss counts for more than its share
