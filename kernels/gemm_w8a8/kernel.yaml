@@ -54,7 +54,7 @@ peers:
 let:
   bytes: m * k + n * k + 2 * m * n
   # int8's sums are exact, so its error is the reference's own. FP8's is what the tensor cores cut off between promotions.
-  error: 0.0002 * (1 + k / 16384) if q_dtype == 'i8' else 0.02
+  error: 0.0002 * (1 + k / 16384) if q_dtype == 'i8' else 0.015
 rules:
   enough_to_multicast:
     multicast == 1 or (multicast == 2 and m > 64 and CLUSTER_M <= cdiv(m, TILE_M) and CLUSTER_N <= cdiv(n, TILE_N)):

@@ -88,12 +88,14 @@ def test_a_wrong_operand_is_refused_with_what_is_expected(fake, change, message)
     assert not fake.launches
 
 
-def test_an_unpaired_operand_or_another_output_type_is_refused(fake):
+def test_an_unpaired_operand_another_output_type_or_a_gated_epilogue_is_refused(fake):
     a = Operand.random(np.random.default_rng(4), 8, 32).on_device()
     with pytest.raises(kernelctl.InputError, match=r"a must be \(values, scales\)"):
         ops.gemm_w8a8(a[0], a)
     with pytest.raises(kernelctl.InputError, match="out_dtype must be bf16 or f16, not float32"):
         ops.gemm_w8a8(a, a, out_dtype="float32")
+    with pytest.raises(kernelctl.InputError, match="not for gemm_w8a8"):
+        ops.gemm_w8a8(a, a, epilogue="silu(gate) * up")
 
 
 @pytest.mark.parametrize(("m", "variant"), [(1, "mma_few_rows"), (256, "mma_few_rows"), (257, "mma")])

@@ -88,7 +88,8 @@ def test_random_configs_on_random_ragged_shapes(variant):
     for kind in KINDS:
         problem = ragged_sizes(rng, 8, 16) | kind | {"dtype": rng.choice(["bf16", "f16"])}
         problem |= {name: rng.randint(0, 1) for name in ("per_token", "per_channel", "biased")}
-        problems.append(problem | {"k": 3 * problem["k"]})
+        m = problem["m"] % 256 + 1 if variant == "mma_few_rows" else problem["m"]
+        problems.append(problem | {"m": m, "k": 3 * problem["k"]})
     check_random_configs(W8A8, variant, problems, rng, each=3)
 
 
@@ -146,6 +147,15 @@ def test_fp8s_error_does_not_grow_with_k(variant, config):
         )
     assert errors[1] < 1.1 * errors[0]
     assert errors[1] < np.linalg.norm(rounded(want, "bf16") - want) / np.linalg.norm(want)
+
+
+@pytest.mark.gpu
+def test_an_fp8_row_has_the_same_bits_in_any_tile_and_beside_any_rows():
+    rng = np.random.default_rng(4)
+    a, b = Operand.random(rng, 200, 3088, "e4m3"), Operand.random(rng, 264, 3088, "e4m3")
+    some = rng.permutation(200)[:21]
+    few = product(Operand(a.values[some], a.scales[some], "e4m3"), b, "wgmma_swapped", {})
+    assert np.array_equal(product(a, b, "wgmma", LARGEST)[some], few)
 
 
 @pytest.mark.gpu

@@ -87,4 +87,6 @@ def test_a_row_of_zeros_gives_zeros_and_a_nan_or_infinity_spoils_only_its_own_ro
     x = np.ones((5, 64))
     x[1], x[2, 7], x[3, 63], x[4] = 0, np.nan, -np.inf, 2.0**-40
     a, b = (ops.quantize_w8a8(to_device(each, "bf16"), dtype) for each in (x, np.ones((8, 64))))
-    np.testing.assert_array_equal(to_host(ops.gemm_w8a8(a, b))[:, 0], [64, 0, np.nan, np.nan, 2.0**-34])
+    d = to_host(ops.gemm_w8a8(a, b))
+    assert d[[0, 1, 4], 0].tolist() == [64, 0, 2.0**-34]
+    assert not np.isfinite(d[2:4]).any()
