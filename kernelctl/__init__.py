@@ -10,6 +10,7 @@ from kernelctl.errors import DriverError, InputError, KernelctlError, MachineErr
 from kernelctl.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from kernelctl import nn as nn
     from kernelctl import ops
     from kernelctl.api.define import define
     from kernelctl.api.results import TuneResults
@@ -44,8 +45,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ops":
-        return importlib.import_module("kernelctl.ops")
+    if name in ("ops", "nn"):  # nn needs torch, so it is not in __all__
+        return importlib.import_module(f"kernelctl.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"kernelctl.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'kernelctl' has no attribute {name!r}")

@@ -447,5 +447,6 @@ def test_the_llama_example_keeps_the_logits_and_records_its_layers(monkeypatch):
     monkeypatch.setenv("KERNELCTL_RECORD", "llama.yaml")
     subprocess.run([sys.executable, ROOT / "docs/examples/llama/decode.py", "--layers=1", "--batch=2"], check=True)
     rows = yaml.safe_load(Path("llama.yaml").read_text())["problems"]
-    layers = [(4096, 4096), (1024, 4096), (14336, 4096), (4096, 14336), (128256, 4096)]
-    assert [(row["m"], row["n"], row["k"]) for row in rows] == [(2, *layer) for layer in layers]
+    layers = {(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (128256, 4096)}
+    assert {(row["n"], row["k"]) for row in rows if row.get("m") == 2} == layers
+    assert any("kv_heads" in row for row in rows)

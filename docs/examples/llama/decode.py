@@ -1,4 +1,4 @@
-"""This swaps a Llama's linear layers for kernelctl's GEMM, checks the logits, and times a decode step both ways.
+"""This swaps a Llama's layers for kernelctl's, checks the logits, and times a decode step both ways.
 
 The model has Llama 3 8B's widths, a few of its layers, and random weights. run.sh records, tunes and runs this.
 """
@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, StaticCache
 
-from kernelctl import ops
+import kernelctl.nn
 
 WIDTHS = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
 HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8}
@@ -20,35 +20,16 @@ ROUNDS, REPLAYS = 15, 20
 MAX_ERROR_RATIO = 1.25  # the swapped model's error against fp32, over the original's
 
 
-class Linear(torch.nn.Module):
-    """This is a linear layer with no bias that runs on kernelctl's GEMM."""
-
-    def __init__(self, original: torch.nn.Linear) -> None:
-        super().__init__()
-        assert original.bias is None, 'for a bias, pass epilogue="acc + bias"'
-        self.weight = original.weight
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return ops.gemm(x.flatten(0, -2), self.weight).unflatten(0, x.shape[:-1])
-
-
-def swap_linear_layers(model: torch.nn.Module) -> None:
-    for name, module in list(model.named_modules()):
-        if isinstance(module, torch.nn.Linear):
-            model.set_submodule(name, Linear(module))
-
-
 def prefill(model: torch.nn.Module, tokens: torch.Tensor) -> Callable[[], torch.Tensor]:
     """Cache all but the last token, and return a function that decodes that one each time it is called."""
     length = tokens.shape[1]
     cache = StaticCache(model.config, max_cache_len=length)
     model(tokens[:, :-1], past_key_values=cache, logits_to_keep=1)
-    sees_all = torch.ones(len(tokens), 1, 1, length, dtype=torch.bool, device=tokens.device)
 
     def step() -> torch.Tensor:
         for layer in cache.layers:
             layer.cumulative_length.fill_(length - 1)
-        return model(tokens[:, -1:], attention_mask=sees_all, past_key_values=cache).logits
+        return model(tokens[:, -1:], past_key_values=cache).logits
 
     return step
 
@@ -92,10 +73,10 @@ def main() -> None:
     exact = [in_fp32(tokens, use_cache=False, logits_to_keep=1).logits for tokens in prompts]
     del in_fp32
 
-    steps = [prefill(model, tokens) for tokens in prompts]
-    before = [capture(step) for step in steps]
-    swap_linear_layers(model)
-    after = [capture(step) for step in steps]
+    swapped = copy.deepcopy(model)
+    print(kernelctl.nn.swap(swapped))
+    steps = [[prefill(each, tokens) for tokens in prompts] for each in (model, swapped)]
+    before, after = ([capture(step) for step in of_model] for of_model in steps)
 
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: before -> after the swap")
     for batch, wanted, *pair in zip(options.batch, exact, before, after, strict=True):

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Records the GEMMs of a Llama's decode step, tunes them, and runs the step again. Arguments go to decode.py.
+# Records the problems that a swapped Llama runs, tunes them, and runs the step again. Arguments go to decode.py.
 # Writes llama.yaml and tables/ in the working directory.
 set -euo pipefail
 decode=$(dirname "$0")/decode.py

@@ -1,0 +1,143 @@
+"""This module finds gated MLPs, and runs each one's gate, up projection and activation as one GEMM."""
+
+import copy
+import operator
+from collections.abc import Collection
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from kernelctl.nn.activations import name_of_plain
+from kernelctl.nn.stacking import can_run_together, run_together
+
+
+class GatedParts(NamedTuple):
+    """`GatedParts` names the children of a module that computes `down(activation(gate(x)) * up(x))`."""
+
+    inputs: tuple[str, ...]  # the gate and up layers, or the one layer that has the gate's rows and then up's
+    down: str
+    activation: str  # as the kernels call it
+    activation_child: tuple[str, type] | None  # its name and class, unless the activation is a function
+    is_packed: bool = False  # whether `inputs` is one quantised layer, which applies the activation itself
+
+
+class GatedMlp(torch.nn.Module):
+    """`GatedMlp` is put in front of an MLP's own class, whose `forward` still serves each call that cannot be fused."""
+
+    parts: GatedParts
+
+    def forward(self, *args: Any, **options: Any) -> Any:
+        parts, children = self.parts, self._modules
+        if parts.is_packed:
+            return children[parts.down](children[parts.inputs[0]](*args, *options.values()))
+        layers = [children[name] for name in parts.inputs]
+        if len(args) != 1 or options or needs_every_call(self, parts) or not can_run_together(args[0], layers):
+            return super().forward(*args, **options)
+        return children[parts.down](run_together(args[0], layers, parts.activation))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _new_gated, (type(self).__bases__[1], self.parts), self.__getstate__()
+
+
+def fuse_gate(module: torch.nn.Module, parts: GatedParts) -> None:
+    """Make a module run its gate in one GEMM. It stays an instance of its class, with the same children and hooks."""
+    original = type(module).__bases__[1] if isinstance(module, GatedMlp) else type(module)
+    module.__class__ = _gated_class(original, parts)
+
+
+def needs_every_call(module: torch.nn.Module, parts: GatedParts) -> bool:
+    """Return whether one of the calls that fusing the gate would skip has a hook, or is now another activation."""
+    children = [module._modules[name] for name in parts.inputs]
+    if parts.activation_child is not None:
+        children.append(module._modules.get(parts.activation_child[0]))
+        if type(children[-1]) is not parts.activation_child[1]:
+            return True
+    return any(child._forward_hooks or child._forward_pre_hooks for child in children)
+
+
+@cache
+def _gated_class(original: type, parts: GatedParts) -> type:
+    return type(original.__name__, (GatedMlp, original), {"parts": parts})
+
+
+def _new_gated(original: type, parts: GatedParts) -> Any:
+    return object.__new__(_gated_class(original, parts))
+
+
+def find_gated_parts(module: torch.nn.Module, layers: Collection[str]) -> GatedParts | None:
+    """Return the parts of a module whose `forward` is a gated MLP and nothing else, in training and out of it."""
+    if isinstance(module, GatedMlp):
+        return module.parts
+    if not 1 <= len(layers) <= 3 or len(module._modules) > 5 or "forward" in vars(module):
+        return None
+    try:
+        found = [_match(module, _trace(module, training), layers) for training in (False, True)]
+    except Exception:  # a forward that is no plain MLP may raise anything when it is given a symbol
+        return None
+    return found[0] if found[0] == found[1] else None
+
+
+class _ChildrenAsLeaves(fx.Tracer):
+    def is_leaf_module(self, module: torch.nn.Module, name: str) -> bool:
+        return True
+
+
+def _trace(module: torch.nn.Module, training: bool) -> list[fx.Node]:
+    """Return the steps of a module's `forward`, or none if it also sets an attribute."""
+    stand_in = copy.copy(module)
+    stand_in.training = training
+    before = dict(vars(stand_in))
+    nodes = list(_ChildrenAsLeaves(autowrap_modules=()).trace(stand_in).nodes)
+    is_unchanged = all(name in before and before[name] is value for name, value in vars(stand_in).items())
+    return nodes if is_unchanged else []
+
+
+def _match(module: torch.nn.Module, nodes: list[fx.Node], layers: Collection[str]) -> GatedParts | None:
+    def is_layer_of_input(node: fx.Node) -> bool:
+        return node.op == "call_module" and node.target in layers and node.args == (nodes[0],) and not node.kwargs
+
+    match nodes:
+        case [*_, fx.Node(target=operator.mul) as product, fx.Node(op="call_module") as down, output]:
+            if output.args != (down,) or down.args != (product,) or down.kwargs or down.target not in module._modules:
+                return None
+        case _:
+            return None
+    for activation, up in (product.args, product.args[::-1]):
+        if len(activation.args) != 1 or activation.target in layers:
+            continue
+        gate = activation.args[0]
+        inputs: tuple[str, ...]
+        if len(nodes) == 7 and gate is not up and is_layer_of_input(gate) and is_layer_of_input(up):
+            inputs = (gate.target, up.target)
+        elif len(nodes) == 9 and (whole := _split_into(gate, up)) and is_layer_of_input(whole):
+            inputs = (whole.target,)
+        else:
+            continue
+        if name := _activation_name(module, activation):
+            is_child = activation.op == "call_module"
+            child = (activation.target, type(module._modules[activation.target])) if is_child else None
+            return GatedParts(inputs, down.target, name, child)
+    return None
+
+
+def _split_into(first: fx.Node, second: fx.Node) -> fx.Node | None:
+    """Return the tensor that these are the first and second halves of, along its last axis."""
+    if first.target is not operator.getitem or second.target is not operator.getitem:
+        return None
+    chunk = first.args[0]
+    is_halving = chunk.target in ("chunk", torch.chunk) and (*chunk.args[1:], *chunk.kwargs.values()) == (2, -1)
+    return chunk.args[0] if is_halving and (first.args, second.args) == ((chunk, 0), (chunk, 1)) else None
+
+
+def _activation_name(module: torch.nn.Module, node: fx.Node) -> str | None:
+    if node.op == "call_function":
+        return name_of_plain(lambda x: node.target(x, **node.kwargs))
+    if (
+        node.op == "call_module"
+        and node.target in module._modules
+        and not (child := module._modules[node.target]).state_dict()
+    ):
+        return name_of_plain(lambda x: child.forward(x, **node.kwargs))
+    return None
