@@ -1,5 +1,6 @@
 """This module maps the arguments of `ops.quantize_w8a8` to its kernel's."""
 
+import sys
 from typing import Any
 
 from kernelctl.errors import InputError
@@ -48,6 +49,8 @@ def quantize_w8a8(
     if zero_point is not None:
         arguments.update(zero_point=row_values("quantize_w8a8: zero_point", zero_point)[0], zero_points=1)
     q = call_built_in("quantize_w8a8", None, {**arguments, "given": 1, "q": out}, stream, workspace, None)
+    if getattr(x, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
+        scale = scale + x[:0].sum()  # adds 0; autograd cannot follow int8, and would drop x's gradient in silence
     return (q, scale) if zero_point is None else (q, scale, zero_point)
 
 
