@@ -61,7 +61,7 @@ rules:
       too little to share, or a cluster of four, which leaves SMs idle
   feeds_tensor_cores:
     m <= 512 or TILE_M * TILE_N >= min(128 * 128, m * n // (2 * sms)): the tile is too small to feed the tensor cores
-  # So a call with no table gets a small tile for few rows, and the next variant's large one for more.
+  # So the first legal default has a small tile for few rows, and a large one for more.
   few_tiles_of_rows:
     TILE_M > 64 or cdiv(m, TILE_M) <= 8: so small a tile is for few rows
   split_has_work:

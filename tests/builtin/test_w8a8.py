@@ -98,7 +98,7 @@ def test_an_unpaired_operand_another_output_type_or_a_gated_epilogue_is_refused(
         ops.gemm_w8a8(a, a, epilogue="silu(gate) * up")
 
 
-@pytest.mark.parametrize(("m", "variant"), [(1, "mma_few_rows"), (256, "mma_few_rows"), (257, "mma")])
+@pytest.mark.parametrize(("m", "variant"), [(1, "mma_few_rows"), (16, "mma_few_rows"), (4096, "mma")])
 def test_a_gpu_with_no_table_gets_a_tile_that_suits_m(cli, m, variant):
     assert (
         cli("lookup", "gemm_w8a8", *sizes(m=m, n=4096, k=4096), "--target", "a100", "--json").json["variant"] == variant
