@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from support import H100, TESTS, entry, random_expression, simulated, small_transpose, write_table
 from support.cpp import compile_cpp, fake_libcuda, implementation
-from support.selectors import BY_COST, REGION, use_few_problems, waves_clock
+from support.fitting import BY_COST, REGION, use_few_problems, waves_clock
 
 from kernelctl.runtime.loading import open_store
 from kernelctl.spec.document import DocValue

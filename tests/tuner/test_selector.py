@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import H100, ROW_SUMS, copy_kernel, edit, entry, simulated, sizes, small_transpose, write_table
-from support.selectors import REGION, fit_transpose, use_few_problems, waves_clock
+from support.fitting import REGION, fit_transpose, use_few_problems, waves_clock
 
 from kernelctl.errors import InputError
 from kernelctl.measure.results import Fault
@@ -21,6 +21,7 @@ from kernelctl.spec.manifest.reader import load_manifest
 from kernelctl.spec.problem import Case
 from kernelctl.spec.space import candidate_plans
 from kernelctl.spec.workload import benchmark_sizes, resolve_tasks
+from kernelctl.tuner.journal_file import read_kernel_rows
 from kernelctl.tuner.regions.sampling import draw_case
 from kernelctl.tuner.search.budget import Budget
 
@@ -122,6 +123,24 @@ def test_a_size_that_must_divide_another_is_drawn_evenly():
     assert drawn.count(1) < 0.35 * len(drawn)
 
 
+def test_a_fit_under_a_time_budget_goes_on_from_the_journal(cli):
+    kernel = small_transpose()
+
+    def fit(*options):
+        ranges = [word for each in ("m=8..200", "n=8..200") for word in ("-p", each)]
+        cli("tune", kernel, *ranges, "--tables", "tables", *options)
+        return json.loads(next(Path("tables").rglob("*.selectors.json")).read_text())["selectors"][0]
+
+    cli("tune", kernel, "-p", "m=10,20,40,80,160,4000", "-p", "n=9,33,70,150", "--tables", "other")
+    earlier = {(m, n) for m in (10, 20, 40, 80, 160) for n in (9, 33, 70, 150)}
+    before = {tuple(row.problem.values()) for row in read_kernel_rows("transpose")}
+    found = fit("--budget", "4s")
+    new = {tuple(row.problem.values()) for row in read_kernel_rows("transpose")} - before
+    held_out = {tuple(each["sizes"].values()) for each in found["held_out"]}
+    assert found["problems"] == len(earlier | new - held_out)
+    assert not earlier & held_out
+
+
 def test_a_wrong_config_is_never_among_its_choices():
     def clock(case, build):
         is_wrong = build.plan.steps[0].block[0] == 16 and case.problem["n"] > 10000  # only beyond the region
@@ -184,8 +203,9 @@ def test_a_damaged_file_is_refused_or_gives_a_legal_config(fitted):
     assert refused > 30
 
 
-def test_the_command_fits_one_within_a_time_and_refits_it_when_it_is_stale(any_cli):
-    command = ["tune", small_transpose(), "--tables", "tables", "--budget", "2s"]
+def test_the_command_fits_one_within_a_time_and_refits_it_when_it_is_stale(any_cli, request):
+    budget = "10s" if request.node.get_closest_marker("gpu") else "2s"
+    command = ["tune", small_transpose(), "--tables", "tables", "--budget", budget]
     assert "other problems it loses" in any_cli(*command, *sizes(m="8..300", n="8..300")).stdout
     edit("kernel/transpose.cu", "void transpose(", "void __launch_bounds__(512) transpose(")
     [row] = any_cli(*command, "--stale", "--json").json["rows"]

@@ -14,6 +14,7 @@ from kernelctl.spec.plan import Plan
 from kernelctl.spec.problem import Case
 from kernelctl.threads import R, T
 from kernelctl.tuner.candidates import resource_usage
+from kernelctl.tuner.journal_file import JournalRow
 from kernelctl.tuner.verify.verifier import KernelTables, Verifier
 
 ConfigFilter = Callable[[Candidate], bool]
@@ -60,6 +61,10 @@ class Evaluator(ABC):
     @abstractmethod
     def all_times(self) -> dict[Candidate, float]:
         """Return the time of each config that works, even if it is excluded from winning."""
+
+    def recall(self, candidate: Candidate, plan: Plan) -> None:
+        """Take a config's result from the journal, if that has one which still holds. This measures nothing."""
+        return
 
     @property
     def tried(self) -> set[Candidate]:
@@ -112,6 +117,9 @@ class Backend(Protocol):
     def evaluator(self, case: Case, known_faults: Mapping[Candidate, Fault]) -> Evaluator: ...
 
     def verifier(self, tables: KernelTables) -> Verifier: ...
+
+    def journaled(self, kernel: str) -> Iterable[JournalRow]:
+        """Return what earlier runs measured of a kernel on this model of GPU."""
 
     def each_problem(self, work: Callable[[T, int], R], problems: Iterable[T], count: int) -> Iterator[R]:
         """Map over problems, with one under way for each GPU. `work` is also told how many each GPU has left."""

@@ -13,6 +13,7 @@ from kernelctl.threads import R, T
 from kernelctl.tuner.candidates import compiled
 from kernelctl.tuner.cost import estimate
 from kernelctl.tuner.evaluators.base import Evaluator, Stage
+from kernelctl.tuner.journal_file import JournalRow
 from kernelctl.tuner.verify.verifier import KernelTables, Verifier
 
 
@@ -57,6 +58,9 @@ class EstimatingBackend:
 
     def verifier(self, tables: KernelTables) -> Verifier:
         return Verifier(tables)
+
+    def journaled(self, kernel: str) -> Iterable[JournalRow]:
+        return ()
 
     def each_problem(self, work: Callable[[T, int], R], problems: Iterable[T], count: int) -> Iterator[R]:
         return map(work, problems, range(count, 0, -1))

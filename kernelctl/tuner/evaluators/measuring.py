@@ -18,6 +18,7 @@ from kernelctl.tuner.candidates import compiled
 from kernelctl.tuner.evaluators.base import Evaluator, Stage
 from kernelctl.tuner.evaluators.race import DROP_ABOVE, Race
 from kernelctl.tuner.journal import CaseJournal, Journal
+from kernelctl.tuner.journal_file import JournalRow, read_kernel_rows
 from kernelctl.tuner.verify.checker import Checker
 from kernelctl.tuner.verify.gpu_verifier import GpuVerifier
 from kernelctl.tuner.verify.verifier import KernelTables, Verifier
@@ -64,6 +65,11 @@ class MeasuringEvaluator(Evaluator):
             self.best_us = min(self.best_us or math.inf, result.us)
         return result.us
 
+    def recall(self, candidate: Candidate, plan: Plan) -> None:
+        config = compiled(self._pool, self.case, plan)
+        if not isinstance(config, Fault) and self._journal.read("screen", {candidate: config}):
+            self.screen(candidate, plan)
+
     def compare(self, configs: Sequence[Candidate], stage: Stage) -> dict[Candidate, float]:
         if not configs:
             return {}
@@ -100,6 +106,10 @@ class MeasuringBackend:
         if self._pool.debug:  # no table is written, so nothing will be served
             return Verifier(tables)
         return GpuVerifier(tables, Checker(self._runners, self._journal, self._pool), self._journal.fresh)
+
+    def journaled(self, kernel: str) -> Iterable[JournalRow]:
+        rows = [] if self._journal.fresh else read_kernel_rows(kernel)
+        return (row for row in rows if row.gpu == self._runners.card.gpu.name)
 
     def each_problem(self, work: Callable[[T, int], R], problems: Iterable[T], count: int) -> Iterator[R]:
         return self._runners.each_problem(work, problems, count)

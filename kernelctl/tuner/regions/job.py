@@ -35,6 +35,7 @@ MEASURING_SHARE = 0.6  # of a time budget; the rest is for the last fit, for ver
 HELD_OUT_SHARE = 0.15  # at least, even if that makes the run end late
 REFITS = (0.15, 0.3, 0.5, 0.75)  # how far the measuring has got when the networks are fitted again
 COMPILING_SHARE = 0.5  # of the measuring; a config that has not compiled by then is left out
+SECONDS_OF_A_TIME = 0.002  # the least that a measurement takes, beyond recalling it
 NETWORKS, STEPS_OF_A_PROBLEM, MOST_STEPS = 3, 10, 3000
 PREDICTIONS_OF_A_PROBLEM, MOST_PREDICTIONS = 5, 1200
 
@@ -101,6 +102,9 @@ class RegionJob(TuneJob):
             if is_open and (measurements.is_compiled() or progress > COMPILING_SHARE):
                 measurements.close_config_list(wait=False)
                 is_open = False
+                # What is recalled counts as time spent, which leaves more for the held-out problems.
+                started -= measurements.recall(started + seconds) * SECONDS_OF_A_TIME
+                continue
             if not is_open and refits and progress >= refits[0]:
                 if len(refits) == len(REFITS) and self.table.batch_invariant:
                     self._keep_one_order()

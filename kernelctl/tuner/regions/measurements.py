@@ -24,6 +24,7 @@ from kernelctl.tuner.candidates import compiled
 from kernelctl.tuner.context import TuneContext
 from kernelctl.tuner.evaluators.base import Evaluator
 from kernelctl.tuner.regions.config_list import ConfigList
+from kernelctl.tuner.regions.recall import journaled_problems
 from kernelctl.tuner.regions.sampling import draw_case
 from kernelctl.tuner.regions.training import Encoding, Network, Rows
 from kernelctl.tuner.verify.rejection_log import is_wrong
@@ -88,6 +89,27 @@ class Measurements:
     def keep(self, occupancies: Mapping[Candidate, int]) -> None:
         """Let only these configs compete from now on."""
         self.configs, self.networks = ConfigList(self._last, occupancies), []
+
+    def recall(self, ends: float) -> int:
+        """Take in the journal's times for the region until the clock reads `ends`, and return how many there were."""
+        backend, count = self._context.backend, 0
+        rows = backend.journaled(self._last.manifest.name)
+        for case, configs in journaled_problems(rows, self._last, self._region, self.configs.configs):
+            if time.monotonic() >= ends:
+                break
+            if tuple(case.problem.values()) not in self._seen:
+                evaluator = backend.evaluator(case, self.faults)
+                for config in (each for each in configs if each not in self._waiting):
+                    with suppress(IllegalConfig):
+                        evaluator.recall(config, make_plan(case, config))
+                self.note_faults(evaluator)
+                if len(times := evaluator.times()) > 1:
+                    self._seen.add(tuple(case.problem.values()))
+                    self.evaluators.append(evaluator)
+                    self.measured.append(Measured(case, evaluator))
+                    self.counts.update(times.keys())
+                    count += len(times)
+        return count
 
     def draw(self, is_uniform: bool = False) -> tuple[Case, Rows] | None:
         """Return a new problem and the configs that suit it, or None if the region has no more.

@@ -12,13 +12,12 @@ from kernelctl.spec.size_range import MAX_SIZE
 from kernelctl.tuner.regions.measurements import Measurements
 from kernelctl.tuner.regions.training import Rows
 
-MAX_CUBINS, MAX_CONFIGS = 64, 128
-LEAST_TIMINGS = 3  # of a config that is kept, where there are that many to be had
+MAX_CUBINS, MAX_CONFIGS = 64, 192
 UNSERVED = 4.0  # the loss, in log2 of time, at a problem that no kept config suits
-TAIL = 6.0  # the weight of a loss's square, so that a rare large loss counts for more than its share
+TAIL = 10.0  # the weight of a loss's square, so that a rare large loss counts for more than its share
 LEAST_GAIN = 5e-5  # in the mean loss, for a further config
 CONTENDS_WITHIN = 0.06  # in log2 of time
-REACH = 2  # a config is scored up to this factor beyond the sizes where it was predicted to contend
+REACH = 1.5  # a config is scored up to this factor beyond the sizes where it was predicted to contend
 
 
 @dataclass(frozen=True)
@@ -52,9 +51,9 @@ def choose_configs(
     losses = np.full((len(predictions), len(configs)), UNSERVED)
     for row, each in zip(losses, predictions, strict=True):
         row[each.rows.configs] = np.minimum(each.cautious - each.cautious.min(), UNSERVED / 2)
-    # A config that was seldom timed is kept only where nothing else will do, and one that never was is not kept.
+    # A config that was never timed is not kept.
     timings = np.array([counts[config] * (config not in measurements.faults) for config in configs])
-    losses = np.where(timings > 0, np.minimum(losses + 0.5 * (timings < LEAST_TIMINGS), UNSERVED), UNSERVED)
+    losses = np.where(timings > 0, losses, UNSERVED)
     losses += TAIL * losses**2
     needs = [set(cubins_of(config)) if count else set() for config, count in zip(configs, timings, strict=True)]
     kept: list[int] = []
@@ -89,7 +88,7 @@ def limits(predictions: Sequence[Prediction], kept: Sequence[int]) -> dict[int, 
     found = {}
     for index in kept:
         own = sizes[contends[:, index]] if contends[:, index].any() else sizes
-        least, most = own.min(axis=0) // REACH, own.max(axis=0) * REACH
+        least, most = (own.min(axis=0) / REACH).astype(int), np.ceil(own.max(axis=0) * REACH).astype(int)
         ends = np.where(least <= sizes.min(axis=0), 0, least), np.where(most >= sizes.max(axis=0), MAX_SIZE, most)
         found[index] = [tuple(each.tolist()) for each in ends]
     return found

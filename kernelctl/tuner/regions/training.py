@@ -20,7 +20,7 @@ from kernelctl.spec.fitted.network import (
 )
 from kernelctl.spec.manifest.model import Candidate
 
-LEARNING_RATE, WEIGHT_DECAY = 0.01, 0.12
+LEARNING_RATE, WEIGHT_DECAY = 0.01, 0.05
 BATCH_PROBLEMS = 8
 HUBER = 0.05  # in log2 of time; a larger error counts in proportion, and not as its square
 SLOW_BY, LEAST_WEIGHT = 0.35, 0.04  # a config that is this much slower than the best, in log2, counts 1/e as much
