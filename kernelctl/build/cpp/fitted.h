@@ -3,60 +3,92 @@
 
 inline Int whole(double value) { return Int(std::fmax(std::fmin(value, 0x1p62), -0x1p62)); }
 
+// The values of two configs. Operations on these compile to SIMD instructions with no branches, at any level of optimisation.
+using Pair = double __attribute__((vector_size(16)));
+
+template <class Function>
+inline Pair each(Pair a, Pair b, Function function) { return Pair{double(function(a[0], b[0])), double(function(a[1], b[1]))}; }
+
+// Returns the nearest whole numbers, for values under 2^51 in size. The sum is volatile so that -ffast-math keeps it.
+inline Pair nearest(Pair a) {
+    const volatile Pair shifted = a + 0x1.8p52;
+    return shifted - 0x1.8p52;
+}
+
+inline Pair floor_of(Pair a) {
+    const Pair whole = nearest(a);
+    return a * a < 0x1p102 ? (whole > a ? whole - 1 : whole) : a;
+}
+
+inline Pair clamped(Pair a, Pair least, Pair most) { return a = a > least ? a : least, a < most ? a : most; }
+
 // Holds the values of a variant's program for some of its configs.
 struct ProgramValues {
-    std::size_t count;  // of configs
-    std::vector<double> values;
+    std::size_t pairs;  // of configs
+    std::vector<Pair> values;
+    std::vector<std::size_t> starts;  // of each instruction's values, of which there is one pair unless they differ by config
 
-    double* of(int instruction) { return values.data() + instruction * count; }
+    double at(const FittedVariant& variant, int instruction, std::size_t config) const {
+        return values[starts[instruction] + config / 2 * variant.program[instruction].per_config][config % 2];
+    }
 
-    // Computes an instruction for each config, or once for them all.
     template <class Function>
     void apply(const Span<Instruction>& program, int index, Function function) {
-        const Instruction& instruction = program[index];
-        const double *a = of(instruction.args[0]), *b = of(instruction.args[1]), *c = of(instruction.args[2]);
-        double* result = of(index);
-        if (!instruction.per_config) return std::fill_n(result, count, double(function(*a, *b, *c))), void();
-        for (std::size_t i = 0; i < count; ++i) result[i] = function(a[i], b[i], c[i]);
+        const int* args = program[index].args;
+        const Pair *a = &values[starts[args[0]]], *b = &values[starts[args[1]]], *c = &values[starts[args[2]]];
+        const std::size_t a_step = program[args[0]].per_config, b_step = program[args[1]].per_config, c_step = program[args[2]].per_config;
+        for (Pair *result = &values[starts[index]], *end = values.data() + starts[index + 1]; result != end; a += a_step, b += b_step, c += c_step)
+            *result++ = function(*a, *b, *c);
     }
 
     void run(const FittedVariant& variant, const Scope& s, const std::vector<int>& configs) {
-        count = configs.size();
-        values.resize(std::max(values.size(), variant.program.size * count));
+        constexpr Pair zero{}, one{1, 1};
+        pairs = (configs.size() + 1) / 2;
+        values.resize(std::max(values.size(), variant.program.size * pairs));
+        starts.resize(std::max(starts.size(), variant.program.size + 1));
         for (int index = 0; index < int(variant.program.size); ++index) {
             const Instruction& instruction = variant.program[index];
-            const int slot = int(instruction.value * (instruction.op == Op::input || instruction.op == Op::column));
+            Pair* result = &values[starts[index]];
+            starts[index + 1] = starts[index] + (instruction.per_config ? pairs : 1);
 #define KERNELCTL_OP(name, result) \
-    case Op::name: apply(variant.program, index, [&]([[maybe_unused]] double a, [[maybe_unused]] double b, [[maybe_unused]] double c) { return result; }); break
+    case Op::name: apply(variant.program, index, [&]([[maybe_unused]] Pair a, [[maybe_unused]] Pair b, [[maybe_unused]] Pair c) -> Pair { return result; }); break
+#define KERNELCTL_SCALAR_OP(name, result) KERNELCTL_OP(name, each(a, b, [&]([[maybe_unused]] double x, [[maybe_unused]] double y) { return result; }))
             switch (instruction.op) {
-                case Op::column:
-                    for (std::size_t i = 0; i < count; ++i) of(index)[i] = variant.columns[slot + configs[i]];
+                case Op::constant: *result = instruction.value * one; break;
+                case Op::input: {
+                    const int slot = int(instruction.value);
+                    *result = double(slot >= 0 ? s.values[slot] : slot == sms_slot ? s.gpu.sms : s.gpu.max_shared) * one;
                     break;
-                KERNELCTL_OP(constant, instruction.value);
-                KERNELCTL_OP(input, slot >= 0 ? s.values[slot] : slot == sms_slot ? s.gpu.sms : s.gpu.max_shared);
-                KERNELCTL_OP(clusters, s.gpu.resident_clusters(b >= 1 && b < 9 ? Int(b) : 0));
+                }
+                case Op::column: {
+                    const double* column = &variant.columns[std::size_t(instruction.value)];
+                    for (std::size_t i = 0; i < pairs; ++i) result[i] = Pair{column[configs[2 * i]], column[configs[std::min(2 * i + 1, configs.size() - 1)]]};
+                    break;
+                }
+                KERNELCTL_SCALAR_OP(clusters, s.gpu.resident_clusters(y >= 1 && y < 9 ? Int(y) : 0));
                 KERNELCTL_OP(add, a + b);
                 KERNELCTL_OP(sub, a - b);
                 KERNELCTL_OP(mul, a * b);
                 KERNELCTL_OP(div, a / b);
-                KERNELCTL_OP(floor, std::floor(a));
-                KERNELCTL_OP(ceil, std::ceil(a));
-                KERNELCTL_OP(min, a < b || a != a ? a : b);
-                KERNELCTL_OP(max, a > b || a != a ? a : b);
-                KERNELCTL_OP(sqrt, std::sqrt(a));
-                KERNELCTL_OP(log2, std::log2(a));
-                KERNELCTL_OP(pow, std::pow(a, b));
-                KERNELCTL_OP(bit_and, whole(a) & whole(b));
-                KERNELCTL_OP(bit_or, whole(a) | whole(b));
-                KERNELCTL_OP(bit_xor, whole(a) ^ whole(b));
-                KERNELCTL_OP(eq, a == b);
-                KERNELCTL_OP(lt, a < b);
-                KERNELCTL_OP(le, a <= b);
-                KERNELCTL_OP(both, a != 0 && b != 0);
-                KERNELCTL_OP(either, a != 0 || b != 0);
-                KERNELCTL_OP(is_zero, a == 0);
-                KERNELCTL_OP(where, a != 0 ? b : c);
+                KERNELCTL_OP(floor, floor_of(a));
+                KERNELCTL_OP(ceil, zero - floor_of(zero - a));
+                KERNELCTL_OP(min, (a < b) | (a != a) ? a : b);
+                KERNELCTL_OP(max, (a > b) | (a != a) ? a : b);
+                KERNELCTL_SCALAR_OP(sqrt, std::sqrt(x));
+                KERNELCTL_SCALAR_OP(log2, std::log2(x));
+                KERNELCTL_SCALAR_OP(pow, std::pow(x, y));
+                KERNELCTL_SCALAR_OP(bit_and, whole(x) & whole(y));
+                KERNELCTL_SCALAR_OP(bit_or, whole(x) | whole(y));
+                KERNELCTL_SCALAR_OP(bit_xor, whole(x) ^ whole(y));
+                KERNELCTL_OP(eq, a == b ? one : zero);
+                KERNELCTL_OP(lt, a < b ? one : zero);
+                KERNELCTL_OP(le, a <= b ? one : zero);
+                KERNELCTL_OP(both, a != zero ? (b != zero ? one : zero) : zero);
+                KERNELCTL_OP(either, a != zero ? one : (b != zero ? one : zero));
+                KERNELCTL_OP(is_zero, a == zero ? one : zero);
+                KERNELCTL_OP(where, a != zero ? b : c);
             }
+#undef KERNELCTL_SCALAR_OP
 #undef KERNELCTL_OP
         }
     }
@@ -94,7 +126,7 @@ struct VariantValues {
     ProgramValues program;
 
     double feature(const FittedVariant& variant, int index, std::size_t config) {
-        const double raw = program.of(variant.features[index])[config];
+        const double raw = program.at(variant, variant.features[index], config);
         return raw > 0 ? std::min(raw, most_feature) : 0;
     }
 };
@@ -102,21 +134,21 @@ struct VariantValues {
 // Appends the scores of the configs that are considered, and of the other legal ones whose prior is under `rival_limit`.
 inline void score_configs(const FittedModel& model, const FittedVariant& variant, VariantValues& own, double rival_limit, std::vector<ScoredConfig>& scored) {
     std::int16_t inputs[feature_count] = {};
-    double values[feature_count], log_prior = 0;
-    std::fill_n(values, feature_count, -1.0);
+    double logs[feature_count];
+    bool is_first = true;
     for (std::size_t i = 0; i < own.configs.size(); ++i) {
-        const double standing = own.program.of(variant.standing)[i];
+        const double standing = own.program.at(variant, variant.standing, i);
         if (standing != considered && !(standing == legal && own.feature(variant, 0, i) < rival_limit)) continue;
-        for (int f = 0; f < feature_count; ++f) {
-            const double value = own.feature(variant, f, i);
-            if (value == values[f]) continue;  // as for the config before
-            const double log = std::log2((values[f] = value) + least_feature), centre = variant.scaling[f] / double(1 << fixed_point_bits);
-            const double scaled = std::rint((log - centre) * variant.scaling[feature_count + f]);
-            inputs[f] = std::int16_t(std::min<double>(std::max<double>(scaled, variant.scaling[2 * feature_count + f]), variant.scaling[3 * feature_count + f]));
-            if (f == 0) log_prior = log;
+        for (int f = 0; f < feature_count; ++f)
+            if (is_first || variant.program[variant.features[f]].per_config) logs[f] = std::log2(own.feature(variant, f, i) + least_feature);
+        is_first = false;
+        for (int f = 0; f < feature_count; f += 2) {
+            const auto row = [&](int r) { return Pair{double(variant.scaling[r * feature_count + f]), double(variant.scaling[r * feature_count + f + 1])}; };
+            const Pair scaled = clamped(nearest((Pair{logs[f], logs[f + 1]} - row(0) * (1.0 / (1 << fixed_point_bits))) * row(1)), row(2), row(3));
+            inputs[f] = std::int16_t(scaled[0]), inputs[f + 1] = std::int16_t(scaled[1]);
         }
         const FittedConfig& config = variant.configs[own.configs[i]];
-        scored.push_back({network_score(model, variant, config, inputs, log_prior), scored.size(), &config});
+        scored.push_back({network_score(model, variant, config, inputs, logs[0]), scored.size(), &config});
     }
 }
 
@@ -146,7 +178,7 @@ inline std::vector<ScoredConfig> rank_configs(const Kernel& kernel, const Fitted
             }
             if (!own.configs.empty()) own.program.run(variant, s, own.configs);
             for (std::size_t i = 0; i < own.configs.size(); ++i)
-                if (own.program.of(variant.standing)[i] == considered) least_prior = std::min(least_prior, own.feature(variant, 0, i));
+                if (own.program.at(variant, variant.standing, i) == considered) least_prior = std::min(least_prior, own.feature(variant, 0, i));
         }
         for (std::size_t v = 0; v < model.variants.size; ++v) score_configs(model, model.variants[v], values[v], rival_share * least_prior, scored);
     }
