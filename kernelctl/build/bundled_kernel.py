@@ -144,12 +144,17 @@ def compile_all(kernels: Sequence[BundledKernel], pool: CompilerPool) -> None:
 
 def _without_broken_estimates(manifest: Manifest, covered: TargetConfigs, pool: CompilerPool) -> TargetConfigs:
     """Return the same without those configs of its cost model that do not compile or launch. Nobody asked for them."""
-    configs = (
-        [each for variant in covered.cost_model.variants for each in variant.configs] if covered.cost_model else []
-    )
-    plans = (make_plan(each.entry.case(manifest), each.entry.candidate) for each in configs)
-    built = (launchable(plan, pool.build, all_targets()[covered.target].card) for plan in plans)
-    kept = [config for config, result in zip(configs, built, strict=True) if not isinstance(result, str)]
+
+    def works(entry: Entry) -> bool:
+        units = units_of(manifest, entry.candidate, covered.choices, covered.target)
+        try:
+            built = launchable(make_plan(entry.case(manifest), entry.candidate), pool.build, entry.gpu)
+        except IllegalConfig:  # a default that is for other problems
+            built = None
+        return not isinstance(built, str) and all(isinstance(pool.build(unit), Cubin) for unit in units)
+
+    variants = covered.cost_model.variants if covered.cost_model else ()
+    kept = [config for variant in variants for config in variant.configs if works(config.entry)]
     return replace(covered, cost_model=model_of(manifest, kept))
 
 

@@ -58,7 +58,7 @@ def test_defaults_use_tensor_cores_and_do_not_spill(target, options):
     ],
 )
 def test_wgmma_is_not_serialised_and_does_not_spill(options):
-    problem, candidate = first_choice(Step([9, 9], **options).problem, H100)
+    problem, candidate = first_choice(Step([2000] * 16, **options).problem, H100)
     cubin = build(ATTENTION, candidate, problem, "sm90")
     assert (cubin.resources.spill_bytes, cubin.resources.notes) == (0, ())
     sass = disassemble(cubin)
@@ -80,7 +80,7 @@ def test_wgmma_is_not_serialised_and_does_not_spill(options):
     ],
 )
 def test_with_no_table_many_rows_go_to_wgmma(options, variant):
-    assert first_choice(Step([9, 9], **options).problem, H100)[1].variant.name == variant
+    assert first_choice(Step([2000] * 16, **options).problem, H100)[1].variant.name == variant
 
 
 @pytest.mark.parametrize("target", ATTENTION.variants["cp_async"].targets)

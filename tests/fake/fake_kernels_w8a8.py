@@ -15,7 +15,7 @@ def column(address, stride, rows, dtype="<f4"):
 
 
 def product(a, b, d, scales, k, dtype):
-    """Each matrix is its address and the elements between its rows."""
+    """Compute the product. Each matrix is its address and the elements between its rows."""
     m, n = scales[10:]
     sums = matrix(a[0], m, k, a[1], "i1").astype("f8") @ matrix(b[0], n, k, b[1], "i1").T
     sums -= column(*scales[6:8], m, "<i4") * column(*scales[8:10], n, "<i4").T

@@ -154,7 +154,7 @@ MODELS = {
 @pytest.mark.parametrize("as_published", [True, False])
 @pytest.mark.parametrize("model_type", MODELS)
 def test_each_models_experts_compute_what_its_module_does(model_type, as_published):
-    """With a hidden size of twice the width, W1 is square, so its own shape cannot tell which way round it is."""
+    # With a hidden size of twice the width, W1 is square, so its own shape cannot tell which way round it is.
     sizes = {"hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
     sizes |= {"vocab_size": 8, "num_hidden_layers": 1, "num_experts_per_tok": 1, "pad_token_id": 0}
     config = transformers.AutoConfig.for_model(model_type, **sizes, **MODELS[model_type])

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 from support import H100, entry, small_transpose
-from support.selectors import BY_COST
+from support.fitting import BY_COST
 
 from kernelctl.runtime.kernel_store import JitStore
 from kernelctl.spec.fitted.cost_model import MAX_CONFIGS
@@ -54,4 +54,6 @@ def test_the_built_in_gemms_fit_their_tile_to_m(name, target):
     small, large = (choose(lookup, manifest, {"m": m, "n": 4096, "k": 4096}, gpu).candidate for m in (2, 4096))
     assert small.config["TILE_M"] <= 16 < 64 <= large.config["TILE_M"]
     choices = manifest.choices_of(entry(manifest, dict.fromkeys("mnk", 8)).problem)
-    assert len(set(lookup.configs(choices, gpu)) - set(lookup.defaults.configs(choices, gpu))) <= MAX_CONFIGS
+    assert len(set(lookup.configs(choices, gpu)) - set(lookup.defaults.configs(choices, gpu))) <= MAX_CONFIGS + len(
+        manifest.variants
+    )

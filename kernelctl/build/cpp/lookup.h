@@ -90,7 +90,8 @@ inline bool has_entry_within(const Query& query, const EntryGroup& group, double
             const double size = positive(query.call.values[slot]);
             return size <= positive(entry.most(slot)) * limit && size * limit >= positive(entry.least(slot));
         };
-        if (std::all_of(query.size_slots.begin(), query.size_slots.end(), is_close)) return true;
+        // The last sizes are a layer's, which few entries share.
+        if (std::all_of(query.size_slots.rbegin(), query.size_slots.rend(), is_close)) return true;
     }
     return false;
 }
@@ -208,7 +209,8 @@ inline Int target_to_run(const Kernel& kernel, const GpuModel& gpu) {
         for (const TargetConfigs& built : kernel.targets) {
             if (built.target != target) continue;
             best = std::max(best, 1);
-            for (const EntryGroup& group : built.groups) best = std::max(best, gpu.name == group.gpu ? 3 : 2);
+            for (const EntryGroup& group : built.groups)  // one that only ranks by cost is no table
+                if (!group.estimated || group.entries.size) best = std::max(best, gpu.name == group.gpu ? 3 : 2);
         }
         return best;
     };
