@@ -1,5 +1,6 @@
 """This module times the config that an application would run, the default config and the peers, interleaved."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,7 +10,7 @@ from kernelctl.measure.local_runner import LocalRunner
 from kernelctl.measure.results import Fault, Result, Timing
 from kernelctl.measure.worker.gpu_worker import CompiledConfig, ConfigOrPeer, PeerWithoutPdl
 from kernelctl.measure.worker.rotating_buffers import ProblemTooLarge
-from kernelctl.measure.worker.timer import BENCHMARK, IN_MODEL, SamplingPlan, floor_us
+from kernelctl.measure.worker.timer import BENCHMARK, BRIEF, IN_MODEL, SamplingPlan, floor_us
 from kernelctl.runtime.kernel_store import JitStore, KernelStore
 from kernelctl.spec.manifest.model import Hook, Problem
 from kernelctl.spec.problem import Case
@@ -18,6 +19,8 @@ ROUNDS = 2
 # The power limit slows a kernel by about a tenth, from a moment that differs between rounds. If a time drifts by more
 # than MAX_DRIFT, it is measured again for UNSTEADY_ROUNDS.
 MAX_DRIFT, UNSTEADY_ROUNDS = 0.04, 6
+# Where a call takes longer than SHORT_US, a peer that takes DISTANT times as long as another is timed only briefly.
+SHORT_US, DISTANT = 20, 1.25
 NOT_MULTIPLIED = ("u8", "bool")  # packed weights and masks say nothing of the rate that the tensor cores run at
 
 
@@ -58,11 +61,16 @@ def compare(runner: LocalRunner, store: KernelStore, problem: Problem, sms: int 
     peer_modes = _peer_modes(runner, manifest.peers if peers else {})
     row |= {**choice.candidate.to_json(), "source": choice.source}
     try:
-        chained = _time_interleaved(runner, case, configs | peer_modes, BENCHMARK)
+        distant = _distant(runner, case, configs | peer_modes) if (row["floor_us"] or 0) > SHORT_US else {}
+        close = {key: each for key, each in (configs | peer_modes).items() if key not in distant}
+        chained = distant | _time_interleaved(runner, case, close, BENCHMARK)
         passed = {key: hook for key, hook in peer_modes.items() if isinstance(chained[key], Timing)}
         in_model = {}
         if isinstance(chained["us"], Timing):
-            in_model = _time_interleaved(runner, case, {"us": tuned} | passed, IN_MODEL)
+            close = {key: hook for key, hook in passed.items() if key not in distant}
+            in_model = _time_interleaved(runner, case, {"us": tuned} | close, IN_MODEL)
+            if far := {key: hook for key, hook in passed.items() if key in distant}:
+                in_model |= runner.compare(case, far, 1, BRIEF._replace(in_model=True))
     except ProblemTooLarge as error:
         return row | {"skipped": f"too large for the card: {error}"}
 
@@ -96,6 +104,17 @@ def _peer_modes(runner: LocalRunner, peers: Mapping[str, Hook]) -> dict[Key, Con
         if runner.takes_pdl(hook):
             modes[_PeerMode(name, pdl=False)] = PeerWithoutPdl(hook.file, hook.function)
     return modes
+
+
+def _distant(runner: LocalRunner, case: Case, configs_or_peers: Mapping[Key, ConfigOrPeer]) -> dict[Key, Result]:
+    """Return brief timings of the peers that are far behind another, and of a default far behind the chosen config."""
+    results = runner.compare(case, configs_or_peers, 1, BRIEF)
+    times = {key: result.us for key, result in results.items() if isinstance(result, Timing)}
+    best_peer = min((us for key, us in times.items() if isinstance(key, _PeerMode)), default=0)
+    limits: dict[Key, float] = {key: best_peer for key in times if isinstance(key, _PeerMode)}
+    limits["default_us"] = times.get("us", math.inf)
+    failed = {key: each for key, each in results.items() if isinstance(key, _PeerMode) and key not in times}
+    return failed | {key: results[key] for key, limit in limits.items() if times.get(key, 0) > DISTANT * limit}
 
 
 def _time_interleaved(

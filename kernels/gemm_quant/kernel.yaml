@@ -50,6 +50,12 @@ tolerance:
   # As for gemm: the reference multiplies by the same 16-bit weights.
   relative: 1 / 256 if dtype == 'bf16' else 1 / 2048
   of_scale: 0.0005 * (1 + k / 16384)
+# Humming adds a tile's parts of K in 16 bits. Each rounding is of up to 1/256 of a part, which may be several times the
+# usual size of a sum, so peers are allowed 160 times the tolerance of that size.
+peer_reference:
+  extends: reference
+  defines: {FOR_PEERS: 1}
+  args: x, reference_weights(), bias, y, i64(m), i64(n), i64(k), scale(y)
 peers:
   cublas_bf16: peers.py:cublas_bf16
   torch_int4: peers.py:TorchInt4

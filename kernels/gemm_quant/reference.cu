@@ -25,6 +25,8 @@ extern "C" __global__ void gemm_quant_reference(const Element* x, Weights weight
                                                 long long n, long long k
 #ifdef FUSED
                                                 , const kc::fused::Reference fused
+#elif defined(FOR_PEERS)
+                                                , float* scale
 #endif
 ) {
     const auto of_x = [&](long long row, int at) {
@@ -50,6 +52,9 @@ extern "C" __global__ void gemm_quant_reference(const Element* x, Weights weight
         fused.store(sum + offset, error(squares, offset), row, column);
 #else
         y[row * n + column] = sum + offset;
+#ifdef FOR_PEERS
+        scale[row * n + column] = 160 * sqrtf(squares + offset * offset);
+#endif
 #endif
     });
 #endif

@@ -25,6 +25,7 @@ from kernelctl.measure.worker.row_comparison import RowComparison
 from kernelctl.measure.worker.timer import (
     FIRST_LOOK,
     MIN_LAUNCHES,
+    REST_OF_BYTES,
     SECOND_LOOK,
     GraphTimer,
     SamplingPlan,
@@ -86,6 +87,7 @@ class GpuWorker:
         self._nvml = NvmlReader(self._harness.card.uuid)
         self._owned = ExitStack()  # all that belongs to the case
         self._comparison = ExitStack()  # all that belongs to the configs and peers that were entered
+        self._peer_calls: dict[Hook, _BoundCalls] = {}  # kept for the case, since a peer may repack its weights
         self._entered: list[tuple[_BoundCalls, TimedGraph]] = []
 
     def card(self) -> DeviceInfo:
@@ -106,6 +108,7 @@ class GpuWorker:
         if for_timing:
             self._timer = self._timer or GraphTimer(harness)
             self._floor = floor_us(case, harness.card)
+            self._heat_us = floor_us(case, harness.card, of_bytes=REST_OF_BYTES) if self._benchmark else self._floor
         self._best_us: float | None = None  # the best time so far, which says how many launches a graph needs
         reference_bytes = sum(expected_layout(case, name).nbytes for name in case.outputs)
         self._buffers = RotatingBuffers(harness, case, reference_bytes, for_timing)
@@ -159,7 +162,10 @@ class GpuWorker:
 
     def enter(self, config_or_peer: ConfigOrPeer, sampling: SamplingPlan) -> int | Fault:
         """Verify a config or a peer, add it to the comparison, and return its number there."""
-        bound = self._bind(config_or_peer, self._comparison, self._call_addresses)
+        bound = self._peer_calls.get(config_or_peer) if isinstance(config_or_peer, Hook) else None
+        bound = bound or self._bind(config_or_peer, self._comparison, self._call_addresses)
+        if isinstance(config_or_peer, Hook):
+            self._peer_calls[config_or_peer] = bound
         if fault := self._verify(bound):
             return fault
         self._entered.append((bound, self._capture(bound, self._comparison, sampling)))
@@ -191,6 +197,7 @@ class GpuWorker:
 
     def _unload(self) -> None:
         self.clear_comparison()
+        self._peer_calls.clear()
         self._owned.close()
 
     def _addresses_of_calls(self, arrays: CaseArrays) -> list[dict[str, int]]:
@@ -238,7 +245,7 @@ class GpuWorker:
         The pause grows with the kernel's least possible time, or with its best time if the manifest has no `work`.
         """
         assert self._timer
-        return self._timer.sample(timed, self._buffers, sampling, self._floor or (self._best_us or 0) / 2)
+        return self._timer.sample(timed, self._buffers, sampling, self._heat_us or (self._best_us or 0) / 2)
 
     def _capture(self, bound: _BoundCalls, owned: ExitStack, sampling: SamplingPlan) -> TimedGraph:
         """Capture the calls in a graph. All the graphs of one comparison get the same number of launches."""

@@ -23,6 +23,7 @@ from kernelctl.spec.target import targets
 
 MIN_LAUNCHES = 8  # in a graph that is timed in full
 REST = 0.15  # seconds; after it, every config and peer meets the power limit alike
+REST_OF_BYTES = 0.2  # under `bench`, the share of a rest that moving bytes earns, which draws less power than flops
 CONTROL_PARTS, CONTROL_SWEEPS = 8, 8
 SPACER_LAUNCHES, SPACER_REPLAYS = 256, 3  # enough launches that the cost of starting their graph does not count
 _GATE_PATIENCE_NS = 50_000_000
@@ -46,6 +47,7 @@ class SamplingPlan(NamedTuple):
 
 BENCHMARK = SamplingPlan(2, 9, 5)
 IN_MODEL = BENCHMARK._replace(in_model=True)
+BRIEF = SamplingPlan(1, 3, 5, 1500)  # for what is far too slow to matter to a benchmark's score
 FINAL = SamplingPlan(2, 9, 3)  # the same, with shorter rests
 # These plans only rank. They are cheap, and too short for the power limit to blur the ranking.
 SEMIFINAL = SamplingPlan(1, 3, 1.5, 1500)
@@ -159,10 +161,11 @@ class GraphTimer:
         synchronize(self._harness.stream)
 
 
-def floor_us(case: Case, card: DeviceInfo, not_multiplied: Container[str] = ()) -> float:
+def floor_us(case: Case, card: DeviceInfo, not_multiplied: Container[str] = (), of_bytes: float = 1) -> float:
     """Return the least time that the GPU's datasheet allows, by its bandwidth and its rate for the narrowest type.
 
-    The types named in `not_multiplied` count only if there is no other.
+    The types named in `not_multiplied` count only if there is no other. The time for the bytes is multiplied by
+    `of_bytes`.
     """
     flops, nbytes = case.work()
     types = {layout.dtype for layout in case.layouts.values()}
@@ -171,7 +174,7 @@ def floor_us(case: Case, card: DeviceInfo, not_multiplied: Container[str] = ()) 
         rate for width, rate in targets()[card.gpu.target].flops_per_clock.items() if int(width[4:]) >= bits
     )
     by_bytes = (nbytes or 0) / (card.bandwidth_gbs * 1e3) if card.bandwidth_gbs else 0
-    return max(by_bytes, (flops or 0) / (per_clock * card.gpu.sms * card.clock_mhz))
+    return max(by_bytes * of_bytes, (flops or 0) / (per_clock * card.gpu.sms * card.clock_mhz))
 
 
 def implausible(samples: Sequence[float], floor: float) -> Fault | None:
