@@ -149,6 +149,11 @@ properties:
             when: {<<: *expression, description: The tensor exists only if this holds.}
             batched: {type: boolean, description: A Python call may leave out the first axis.}
             may_alias: {<<: *texts, description: The inputs that a caller may pass again as this output.}
+            inside:
+              <<: *closed
+              description: The input whose buffer this one shares when it is measured, and the offset there in elements.
+              required: [tensor, offset]
+              properties: {tensor: *name, offset: *expression}
   scalars:
     <<: *named
     description: Run-time numbers that no config depends on.

@@ -5,7 +5,7 @@ gemm:
   reference: {grid: "batch * cdiv(m, 64) * cdiv(n // 2, 64)"}
   variants:
     wgmma:
-      let: {chunk: &half_chunk "min(TILE_N // 2 & -(TILE_N // 2), 128 // output_size)"}
+      let: {chunk: "min(TILE_N // 2 & -(TILE_N // 2), 128 // output_size)"}
       without: [N and K must be multiples of 16 bytes, rows of D must start on 16-byte boundaries]
       require:
         - k > 0 and k * (layout != 'tn') * size % 16 == 0: K must be a multiple of 16 bytes
@@ -22,7 +22,7 @@ gemm:
           strides: round_up(d_step, 8), round_up(stride(d, 1), 8), 1
           swizzle: 0 if chunk == 8 else chunk * size
     wgmma_swapped:
-      let: {other_bytes: &narrow_buffers "warps * STORE_BUFFERS * 8 * chunk * output_size + 8 * team_warps"}
+      let: {other_bytes: "warps * STORE_BUFFERS * 8 * chunk * output_size + 8 * team_warps"}
       require:
         - n % 16 == 0 and not b_transposed: each half of B is whole groups of 8 rows, with K dense
       tensor_maps:
@@ -39,11 +39,11 @@ gemm:
 gemm_fp8:
   require:
     - n % 16 == 0: each half of B must be a multiple of 8 rows
-  reference: &tiles_of_64 {grid: "cdiv(m, 64) * cdiv(n // 2, 64)"}
+  reference: {grid: "cdiv(m, 64) * cdiv(n // 2, 64)"}
   variants:
     wgmma:
       let:
-        chunk: *half_chunk
+        chunk: min(TILE_N // 2 & -(TILE_N // 2), 128 // output_size)
         granule: TILE_N // 2 & -(TILE_N // 2)
         scale_bytes: 4 * (TILE_M + max(16, round_up(TILE_N // granule, 4)))
       require:
@@ -55,7 +55,7 @@ gemm_fp8:
           box: 1, 1, 2 // CLUSTER_M, TILE_N // 2, 128
         d_map: {shape: "1, m, n // 2", swizzle: 0 if chunk == 8 else 2 * chunk}
     wgmma_swapped:
-      let: {other_bytes: *narrow_buffers, scale_bytes: "4 * (TILE_M + max(16, TILE_N // 8))"}
+      let: {other_bytes: "warps * STORE_BUFFERS * 8 * chunk * output_size + 8 * team_warps", scale_bytes: "4 * (TILE_M + max(16, TILE_N // 8))"}
       tensor_maps:
         b_map:
           shape: 1, n // 16, 2, 8, k
@@ -70,4 +70,4 @@ gemm_quant:
     gated: {type: int, default: 1, selects: false}
   require:
     - gated == 1: the weight must be packed for a gated epilogue
-  reference: *tiles_of_64
+  reference: {grid: "cdiv(m, 64) * cdiv(n // 2, 64)"}

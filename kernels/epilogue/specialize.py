@@ -93,6 +93,7 @@ def specialize(text: str, manifest: dict[str, Any]) -> dict[str, Any]:
     }
     if own == "d" and 1 <= sum(form == "matrix" and dtype != "f32" for form, dtype in forms) <= _STAGING // 1024:
         variants["wgmma"] = _with_staging(variants["wgmma"])
+    manifest = {key: value for key, value in manifest.items() if key != "peer_reference"}
     if "cublas_then_inductor" in peers:
         manifest = manifest | {"peer_reference": reference | {"defines": reference["defines"] | {"ROUNDED_SUMS": 1}}}
     return manifest | {

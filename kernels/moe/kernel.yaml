@@ -123,7 +123,12 @@ let:
   # A config with room for this runs every packing.
   largest_stage: round_up(256 * TILE_M + TILE_N * (16 * bits + 12) if packed else operand_bytes + 16 * TILE_M + 128, 1024)
   sort_blocks: min(cdiv(slots, 1024), 32) if SORT else 0
-  counter_count: 1 + (experts if SORT else slots)
+
+  # The values of what only `wgmma` has.
+  SORT: 1
+  counter_count: 0
+  up_span: 1
+  down_span: 1
 
   # The cost model's parts that the variants share.
   weight_bytes: active * weights_of_expert * bits / 8
@@ -204,6 +209,7 @@ structs:
 
 variants:
   wgmma:
+    extends: mma
     targets: sm90
     source: wgmma/wgmma.cu
     entry: moe_wgmma
@@ -225,6 +231,7 @@ variants:
       other_bytes: staging_bytes + 24 * TILE_M + 528
       room: (max_shared + 1024) // RESIDENT - 1024 - other_bytes
       depth: min(24, room // stage_bytes)
+      counter_count: 1 + (experts if SORT else slots)
       # A block takes about SPAN * 1024 weights at a time, or fewer if there would be too little work to share out.
       up_span: max(min(cdiv(SPAN * 1024, TILE_N * hidden), row_tiles * up_tiles // (4 * sms * RESIDENT)), 1)
       down_span: max(min(cdiv(SPAN * 1024, TILE_N * width), cdiv(row_tiles * down_tiles, 2 * sms * RESIDENT)), 1)
@@ -247,16 +254,6 @@ variants:
       - packed or (RESIDENT <= 2 and consumers <= 2 and (SLABS == 1 or TILE_N == 256)): more warps only help to decode
       - SPAN == 256 or TILE_N * min(hidden, width) < 256 * 1024: a block takes one tile at a time either way
     cost: limits_us + other_us
-    workspaces: &workspaces
-      sorted_slots: {kind: scratch, bytes: 4 * slots * SORT}
-      tiles: {kind: scratch, bytes: 16 * most_row_tiles * SORT}
-      tile_count: {kind: scratch, bytes: 4 * SORT}
-      quantized: {kind: scratch, bytes: m * hidden * fp8}
-      x_scales: {kind: scratch, bytes: 4 * m * fp8}
-      h: {kind: scratch, bytes: slots * width * size}
-      h_scales: {kind: scratch, bytes: "4 * (most_row_tiles if SORT else slots) * cdiv(width, chain_k) * TILE_M * fp8"}
-      y: {kind: scratch, bytes: 2 * slots * hidden}
-      counters: {kind: self_resetting, bytes: 4 * counter_count}
     tensor_maps:
       w1_map:
         tensor: w1
@@ -279,8 +276,7 @@ variants:
     shared: depth * stage_bytes + other_bytes
     pdl: true
     launches:
-      - &prepare
-        when: SORT or fp8
+      - when: SORT or fp8
         source: prepare.cu
         entry: moe_prepare
         grid: sort_blocks + m * fp8
@@ -289,8 +285,7 @@ variants:
         args: routing(), sorted(), i32(sort_blocks), i32(TILE_M), x, i64(stride(x, 0)), i32(hidden), quantized, x_scales
       - {when: fp8, args: "fp8_w1_map, fp8_w2_map, layer(quantized, hidden), stages(), counters"}
       - {when: not fp8, args: "w1_map, w2_map, layer(x, stride(x, 0)), stages(), counters"}
-      - &sum
-        source: sum.cu
+      - source: sum.cu
         entry: moe_sum
         grid: m, cdiv(hidden, 1024)
         block: 128
@@ -309,10 +304,6 @@ variants:
       STAGES: [2, 3, 4]
     default: {TILE_M: 32, TILE_N: 128, SLABS: 2, STAGES: 3}
     let:
-      SORT: 1
-      counter_count: 0
-      up_span: 1
-      down_span: 1
       stage_bytes: round_up(operand_bytes, 1024)
       share: TILE_N * (cdiv(row_tiles * up_tiles, sms) * (hidden + 256) + cdiv(row_tiles * down_tiles, sms) * (width + 256))
       tensor_us: share * ((4 if packed else 2) * TILE_M * (1.6 + 18.3 / TILE_M + 1.1 / SLABS) / tensor_rate + (1 / 45000 if packed else 0))
@@ -326,12 +317,31 @@ variants:
       - SLABS * 32 >= TILE_M and SLABS * 4 <= TILE_M: the warps' tiles should be near square
       - target != 'sm90': wgmma is faster on sm90
     cost: limits_us + other_us + 3
-    workspaces: *workspaces
+    workspaces:
+      sorted_slots: {kind: scratch, bytes: 4 * slots * SORT}
+      tiles: {kind: scratch, bytes: 16 * most_row_tiles * SORT}
+      tile_count: {kind: scratch, bytes: 4 * SORT}
+      quantized: {kind: scratch, bytes: m * hidden * fp8}
+      x_scales: {kind: scratch, bytes: 4 * m * fp8}
+      h: {kind: scratch, bytes: slots * width * size}
+      h_scales: {kind: scratch, bytes: "4 * (most_row_tiles if SORT else slots) * cdiv(width, chain_k) * TILE_M * fp8"}
+      y: {kind: scratch, bytes: 2 * slots * hidden}
+      counters: {kind: self_resetting, bytes: 4 * counter_count}
     block: 2 * TILE_N // SLABS
     shared: max(STAGES * stage_bytes, staging_bytes) + 12 * TILE_M
     pdl: true
     launches:
-      - *prepare
+      - source: prepare.cu
+        entry: moe_prepare
+        grid: sort_blocks + m * fp8
+        block: 512
+        shared: 16 * experts * SORT
+        args: routing(), sorted(), i32(sort_blocks), i32(TILE_M), x, i64(stride(x, 0)), i32(hidden), quantized, x_scales
       - {grid: most_row_tiles * up_tiles, args: "layer(x, stride(x, 0)), bool(0), u32(stage_bytes)"}
       - {grid: most_row_tiles * down_tiles, args: "layer(x, stride(x, 0)), bool(1), u32(stage_bytes)"}
-      - *sum
+      - source: sum.cu
+        entry: moe_sum
+        grid: m, cdiv(hidden, 1024)
+        block: 128
+        shared: 0
+        args: routing(), y, out, i64(stride(out, 0)), i32(hidden), counters, i32(counter_count)
