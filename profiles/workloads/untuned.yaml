@@ -1,161 +1,161 @@
-# Random problems that are in no table, from `python tests/benchmarks/draw_untuned.py 1`.
-- {kernel: gemm, m: 55, n: 10624, k: 1792}
-- {kernel: gemm, m: 18, n: 4736, k: 3584}
-- {kernel: gemm, m: 52, n: 1792, k: 1408}
-- {kernel: gemm, m: 106, n: 1536, k: 6144}
-- {kernel: gemm, m: 4895, n: 1792, k: 19968}
-- {kernel: gemm, m: 28, n: 9600, k: 4480}
-- {kernel: gemm, m: 1378, n: 7552, k: 6272}
-- {kernel: gemm, m: 37, n: 2560, k: 2816}
-- {kernel: gemm, m: 130, n: 4992, k: 1792}
-- {kernel: gemm, m: 2, n: 1280, k: 23296}
-- {kernel: gemm, m: 868, n: 3456, k: 26368}
-- {kernel: gemm, m: 2086, n: 8448, k: 6784}
-- {kernel: gemm, m: 27, n: 22528, k: 1536}
-- {kernel: gemm, m: 4, n: 20736, k: 4992}
-- {kernel: gemm, m: 65, n: 2176, k: 6912}
-- {kernel: gemm, m: 41, n: 1792, k: 2304}
-- {kernel: gemm, m: 97, n: 6784, k: 11392}
-- {kernel: gemm, m: 182, n: 10624, k: 2176}
-- {kernel: gemm, m: 490, n: 22400, k: 20224}
-- {kernel: gemm, m: 914, n: 10880, k: 1280}
-- {kernel: gemm, m: 3, n: 23808, k: 8448}
-- {kernel: gemm, m: 4, n: 3328, k: 4096}
-- {kernel: gemm, m: 1, n: 15872, k: 1152}
-- {kernel: gemm, m: 3361, n: 7424, k: 18176}
-- {kernel: gemm, m: 6, n: 4480, k: 3200}
-- {kernel: gemm, m: 825, n: 2560, k: 2816}
-- {kernel: gemm, m: 5, n: 3840, k: 19200}
-- {kernel: gemm, m: 721, n: 2048, k: 12800}
-- {kernel: gemm, m: 849, n: 3200, k: 3712}
-- {kernel: gemm, m: 3, n: 17920, k: 1024}
-- {kernel: gemm, m: 52, n: 8960, k: 2432}
-- {kernel: gemm, m: 4476, n: 5248, k: 7936}
-- {kernel: gemm, m: 12, n: 10112, k: 16000}
-- {kernel: gemm, m: 130, n: 22272, k: 1152}
-- {kernel: gemm, m: 6, n: 23168, k: 1536}
-- {kernel: gemm, m: 114, n: 1152, k: 19840}
-- {kernel: gemm, m: 1, n: 22400, k: 3968}
-- {kernel: gemm, m: 153, n: 2816, k: 11136}
-- {kernel: gemm, m: 277, n: 19072, k: 1792}
-- {kernel: gemm, m: 4191, n: 2048, k: 19456}
-- {kernel: gemm_fp8, m: 4752, n: 32768, k: 7424}
-- {kernel: gemm_fp8, m: 298, n: 27264, k: 1408}
-- {kernel: gemm_fp8, m: 7035, n: 1536, k: 1920}
-- {kernel: gemm_fp8, m: 139, n: 7296, k: 1792}
-- {kernel: gemm_fp8, m: 525, n: 3712, k: 1152}
-- {kernel: gemm_fp8, m: 237, n: 1920, k: 10368}
-- {kernel: gemm_fp8, m: 6, n: 21504, k: 4224}
-- {kernel: gemm_fp8, m: 461, n: 5504, k: 3840}
-- {kernel: gemm_fp8, m: 1, n: 1152, k: 8064}
-- {kernel: gemm_fp8, m: 1251, n: 32000, k: 7936}
-- {kernel: gemm_fp8, m: 3355, n: 1664, k: 8960}
-- {kernel: gemm_fp8, m: 6, n: 2688, k: 2944}
-- {kernel: gemm_fp8, m: 14, n: 1408, k: 3072}
-- {kernel: gemm_fp8, m: 18, n: 4096, k: 1280}
-- {kernel: gemm_fp8, m: 7997, n: 2432, k: 24960}
-- {kernel: gemm_fp8, m: 160, n: 2304, k: 13056}
-- {kernel: gemm_fp8, m: 34, n: 10880, k: 1536}
-- {kernel: gemm_fp8, m: 5, n: 1792, k: 7168}
-- {kernel: gemm_fp8, m: 626, n: 1792, k: 2816}
-- {kernel: gemm_fp8, m: 8, n: 18176, k: 6272}
-- {kernel: gemm_fp8, m: 1780, n: 16256, k: 1024}
-- {kernel: gemm_fp8, m: 5, n: 4608, k: 1152}
-- {kernel: gemm_fp8, m: 4364, n: 15872, k: 8064}
-- {kernel: gemm_fp8, m: 26, n: 18432, k: 16512}
-- {kernel: gemm_fp8, m: 2351, n: 16128, k: 16384}
-- {kernel: gemm_fp8, m: 1, n: 18304, k: 11008}
-- {kernel: gemm_fp8, m: 17, n: 3328, k: 9216}
-- {kernel: gemm_fp8, m: 215, n: 1536, k: 3840}
-- {kernel: gemm_fp8, m: 1, n: 13056, k: 4224}
-- {kernel: gemm_fp8, m: 181, n: 3584, k: 23936}
-- {kernel: gemm_fp8, m: 137, n: 15616, k: 1152}
-- {kernel: gemm_fp8, m: 5, n: 2048, k: 23040}
-- {kernel: gemm_fp8, m: 22, n: 3584, k: 5248}
-- {kernel: gemm_fp8, m: 878, n: 1536, k: 1280}
-- {kernel: gemm_fp8, m: 2785, n: 8448, k: 1920}
-- {kernel: gemm_fp8, m: 1413, n: 10624, k: 18944}
-- {kernel: gemm_fp8, m: 152, n: 3072, k: 2048}
-- {kernel: gemm_fp8, m: 520, n: 1792, k: 6400}
-- {kernel: gemm_fp8, m: 15, n: 1664, k: 1152}
-- {kernel: gemm_fp8, m: 763, n: 4992, k: 15104}
-- {kernel: gemm_quant, m: 141, n: 7168, k: 1280}
-- {kernel: gemm_quant, m: 4, n: 1792, k: 28288}
-- {kernel: gemm_quant, m: 23, n: 32512, k: 3200}
-- {kernel: gemm_quant, m: 2980, n: 3456, k: 21760}
-- {kernel: gemm_quant, m: 2098, n: 1664, k: 9472}
-- {kernel: gemm_quant, m: 3, n: 1024, k: 10880}
-- {kernel: gemm_quant, m: 59, n: 6144, k: 2048}
-- {kernel: gemm_quant, m: 3, n: 2048, k: 2304}
-- {kernel: gemm_quant, m: 72, n: 26240, k: 1408}
-- {kernel: gemm_quant, m: 38, n: 1664, k: 13184}
-- {kernel: gemm_quant, m: 20, n: 6144, k: 8448}
-- {kernel: gemm_quant, m: 930, n: 4608, k: 15872}
-- {kernel: gemm_quant, m: 147, n: 4864, k: 18432}
-- {kernel: gemm_quant, m: 1027, n: 1664, k: 2176}
-- {kernel: gemm_quant, m: 2487, n: 1408, k: 3840}
-- {kernel: gemm_quant, m: 45, n: 7168, k: 6272}
-- {kernel: gemm_quant, m: 75, n: 2432, k: 7168}
-- {kernel: gemm_quant, m: 1, n: 1152, k: 11008}
-- {kernel: gemm_quant, m: 2, n: 16128, k: 2304}
-- {kernel: gemm_quant, m: 4, n: 3200, k: 2432}
-- {kernel: gemm_quant, m: 3, n: 10112, k: 7552}
-- {kernel: gemm_quant, m: 118, n: 20992, k: 2944}
-- {kernel: gemm_quant, m: 104, n: 3712, k: 18304}
-- {kernel: gemm_quant, m: 4, n: 6016, k: 3712}
-- {kernel: gemm_quant, m: 61, n: 11904, k: 4608}
-- {kernel: gemm_quant, m: 5252, n: 15616, k: 4096}
-- {kernel: gemm_quant, m: 20, n: 1280, k: 16896}
-- {kernel: gemm_quant, m: 126, n: 1792, k: 8960}
-- {kernel: gemm_quant, m: 79, n: 5888, k: 5504}
-- {kernel: gemm_quant, m: 5, n: 1920, k: 1024}
-- {kernel: gemm_quant, m: 2680, n: 2944, k: 11904}
-- {kernel: gemm_quant, m: 35, n: 6784, k: 22784}
-- {kernel: gemm_quant, m: 763, n: 5376, k: 1792}
-- {kernel: gemm_quant, m: 135, n: 1920, k: 1536}
-- {kernel: gemm_quant, m: 38, n: 3584, k: 10112}
-- {kernel: gemm_quant, m: 1159, n: 3328, k: 1408}
-- {kernel: gemm_quant, m: 41, n: 3968, k: 21376}
-- {kernel: gemm_quant, m: 2, n: 1280, k: 1920}
-- {kernel: gemm_quant, m: 207, n: 21376, k: 6784}
-- {kernel: gemm_quant, m: 54, n: 8832, k: 14848}
-- {kernel: attention_decode, batch: 81, length: 267, heads: 42, kv_heads: 14, max_pages: 20, pages: 417}
-- {kernel: attention_decode, batch: 161, length: 11417, heads: 14, kv_heads: 7, max_pages: 716, pages: 28879}
-- {kernel: attention_decode, batch: 28, length: 2131, heads: 14, kv_heads: 7, max_pages: 136, pages: 959}
-- {kernel: attention_decode, batch: 71, length: 4882, heads: 72, kv_heads: 12, max_pages: 308, pages: 5485}
-- {kernel: attention_decode, batch: 91, length: 652, heads: 60, kv_heads: 10, max_pages: 44, pages: 1016}
-- {kernel: attention_decode, batch: 185, length: 6889, heads: 80, kv_heads: 10, max_pages: 432, pages: 20095}
-- {kernel: attention_decode, batch: 1, length: 16198, heads: 91, kv_heads: 13, max_pages: 1016, pages: 254}
-- {kernel: attention_decode, batch: 3, length: 18507, heads: 27, kv_heads: 9, max_pages: 1160, pages: 870}
-- {kernel: attention_decode, batch: 34, length: 9162, heads: 90, kv_heads: 15, max_pages: 576, pages: 4900}
-- {kernel: attention_decode, batch: 166, length: 1279, heads: 12, kv_heads: 4, max_pages: 80, pages: 3480}
-- {kernel: attention_decode, batch: 11, length: 14766, heads: 18, kv_heads: 9, max_pages: 924, pages: 2548}
-- {kernel: attention_decode, batch: 2, length: 9582, heads: 40, kv_heads: 8, max_pages: 600, pages: 301}
-- {kernel: attention_decode, batch: 125, length: 578, heads: 88, kv_heads: 11, max_pages: 40, pages: 1251}
-- {kernel: attention_decode, batch: 94, length: 5612, heads: 15, kv_heads: 3, max_pages: 352, pages: 8335}
-- {kernel: attention_decode, batch: 2, length: 11896, heads: 42, kv_heads: 14, max_pages: 744, pages: 373}
-- {kernel: attention_decode, batch: 59, length: 8939, heads: 80, kv_heads: 10, max_pages: 560, pages: 8298}
-- {kernel: attention_decode, batch: 30, length: 1406, heads: 40, kv_heads: 10, max_pages: 88, pages: 688}
-- {kernel: attention_decode, batch: 52, length: 1273, heads: 36, kv_heads: 9, max_pages: 80, pages: 1085}
-- {kernel: attention_decode, batch: 57, length: 6492, heads: 6, kv_heads: 1, max_pages: 408, pages: 5838}
-- {kernel: attention_decode, batch: 16, length: 5972, heads: 42, kv_heads: 6, max_pages: 376, pages: 1508}
-- {kernel: attention_decode, batch: 56, length: 3425, heads: 72, kv_heads: 12, max_pages: 216, pages: 3052}
-- {kernel: attention_decode, batch: 7, length: 434, heads: 5, kv_heads: 1, max_pages: 28, pages: 54}
-- {kernel: attention_decode, batch: 23, length: 1618, heads: 91, kv_heads: 13, max_pages: 104, pages: 604}
-- {kernel: attention_decode, batch: 35, length: 23288, heads: 36, kv_heads: 9, max_pages: 1456, pages: 12770}
-- {kernel: attention_decode, batch: 1, length: 364, heads: 7, kv_heads: 1, max_pages: 24, pages: 6}
-- {kernel: attention_decode, batch: 9, length: 221, heads: 14, kv_heads: 14, max_pages: 16, pages: 39}
-- {kernel: attention_decode, batch: 6, length: 383, heads: 28, kv_heads: 4, max_pages: 24, pages: 41}
-- {kernel: attention_decode, batch: 62, length: 869, heads: 12, kv_heads: 12, max_pages: 56, pages: 902}
-- {kernel: attention_decode, batch: 10, length: 333, heads: 18, kv_heads: 3, max_pages: 24, pages: 61}
-- {kernel: attention_decode, batch: 4, length: 29646, heads: 10, kv_heads: 10, max_pages: 1856, pages: 1856}
-- {kernel: attention_decode, batch: 73, length: 4868, heads: 3, kv_heads: 1, max_pages: 308, pages: 5624}
-- {kernel: attention_decode, batch: 75, length: 719, heads: 35, kv_heads: 7, max_pages: 48, pages: 916}
-- {kernel: attention_decode, batch: 7, length: 2144, heads: 6, kv_heads: 6, max_pages: 136, pages: 241}
-- {kernel: attention_decode, batch: 1, length: 5026, heads: 5, kv_heads: 5, max_pages: 316, pages: 79}
-- {kernel: attention_decode, batch: 12, length: 4172, heads: 2, kv_heads: 2, max_pages: 264, pages: 794}
-- {kernel: attention_decode, batch: 11, length: 6544, heads: 60, kv_heads: 12, max_pages: 412, pages: 1135}
-- {kernel: attention_decode, batch: 110, length: 6739, heads: 28, kv_heads: 7, max_pages: 424, pages: 11690}
-- {kernel: attention_decode, batch: 139, length: 9975, heads: 2, kv_heads: 1, max_pages: 624, pages: 21801}
-- {kernel: attention_decode, batch: 6, length: 808, heads: 54, kv_heads: 9, max_pages: 52, pages: 81}
-- {kernel: attention_decode, batch: 1, length: 6291, heads: 6, kv_heads: 3, max_pages: 396, pages: 99}
+# Random problems that are in no table, from `python tests/benchmarks/draw_untuned.py 20261230`.
+- {kernel: gemm, m: 2696, n: 4096, k: 2304}
+- {kernel: gemm, m: 3, n: 3840, k: 14976}
+- {kernel: gemm, m: 1678, n: 1024, k: 6784}
+- {kernel: gemm, m: 23, n: 15744, k: 7936}
+- {kernel: gemm, m: 2579, n: 5504, k: 6400}
+- {kernel: gemm, m: 184, n: 9600, k: 1024}
+- {kernel: gemm, m: 3, n: 1664, k: 27392}
+- {kernel: gemm, m: 45, n: 4864, k: 2304}
+- {kernel: gemm, m: 3, n: 10880, k: 2432}
+- {kernel: gemm, m: 771, n: 3200, k: 27648}
+- {kernel: gemm, m: 58, n: 2048, k: 11264}
+- {kernel: gemm, m: 580, n: 1536, k: 18688}
+- {kernel: gemm, m: 7, n: 8192, k: 8320}
+- {kernel: gemm, m: 206, n: 24960, k: 31872}
+- {kernel: gemm, m: 83, n: 6784, k: 2432}
+- {kernel: gemm, m: 450, n: 13312, k: 6400}
+- {kernel: gemm, m: 1, n: 4992, k: 1408}
+- {kernel: gemm, m: 991, n: 3200, k: 1536}
+- {kernel: gemm, m: 3, n: 3968, k: 28544}
+- {kernel: gemm, m: 514, n: 3456, k: 32000}
+- {kernel: gemm, m: 1513, n: 2560, k: 29440}
+- {kernel: gemm, m: 646, n: 2176, k: 3328}
+- {kernel: gemm, m: 500, n: 19328, k: 30592}
+- {kernel: gemm, m: 4, n: 1024, k: 2304}
+- {kernel: gemm, m: 1, n: 2304, k: 1408}
+- {kernel: gemm, m: 7, n: 14336, k: 2432}
+- {kernel: gemm, m: 1424, n: 1408, k: 20096}
+- {kernel: gemm, m: 2677, n: 10240, k: 1664}
+- {kernel: gemm, m: 6664, n: 1920, k: 13568}
+- {kernel: gemm, m: 1, n: 1408, k: 12928}
+- {kernel: gemm, m: 673, n: 4096, k: 3712}
+- {kernel: gemm, m: 1, n: 22016, k: 2816}
+- {kernel: gemm, m: 4, n: 4992, k: 5248}
+- {kernel: gemm, m: 460, n: 7424, k: 32384}
+- {kernel: gemm, m: 2, n: 20864, k: 1536}
+- {kernel: gemm, m: 3969, n: 4096, k: 14208}
+- {kernel: gemm, m: 54, n: 5248, k: 15872}
+- {kernel: gemm, m: 4, n: 6784, k: 14208}
+- {kernel: gemm, m: 752, n: 8960, k: 1920}
+- {kernel: gemm, m: 14, n: 1664, k: 4480}
+- {kernel: gemm_fp8, m: 182, n: 28288, k: 1792}
+- {kernel: gemm_fp8, m: 3, n: 7424, k: 2176}
+- {kernel: gemm_fp8, m: 6, n: 2688, k: 1152}
+- {kernel: gemm_fp8, m: 8, n: 5888, k: 8448}
+- {kernel: gemm_fp8, m: 204, n: 1024, k: 24320}
+- {kernel: gemm_fp8, m: 4910, n: 1664, k: 2048}
+- {kernel: gemm_fp8, m: 245, n: 3456, k: 11392}
+- {kernel: gemm_fp8, m: 5267, n: 6784, k: 21120}
+- {kernel: gemm_fp8, m: 14, n: 3584, k: 4480}
+- {kernel: gemm_fp8, m: 6717, n: 1792, k: 11776}
+- {kernel: gemm_fp8, m: 7, n: 28672, k: 2688}
+- {kernel: gemm_fp8, m: 308, n: 1152, k: 17152}
+- {kernel: gemm_fp8, m: 1, n: 1152, k: 26368}
+- {kernel: gemm_fp8, m: 66, n: 3712, k: 10240}
+- {kernel: gemm_fp8, m: 5, n: 27904, k: 5376}
+- {kernel: gemm_fp8, m: 184, n: 22784, k: 4736}
+- {kernel: gemm_fp8, m: 12, n: 2176, k: 15872}
+- {kernel: gemm_fp8, m: 1895, n: 1664, k: 14976}
+- {kernel: gemm_fp8, m: 4, n: 24704, k: 21760}
+- {kernel: gemm_fp8, m: 1, n: 1408, k: 23552}
+- {kernel: gemm_fp8, m: 5340, n: 1920, k: 1664}
+- {kernel: gemm_fp8, m: 7, n: 2688, k: 12672}
+- {kernel: gemm_fp8, m: 179, n: 11904, k: 2944}
+- {kernel: gemm_fp8, m: 278, n: 2560, k: 5120}
+- {kernel: gemm_fp8, m: 18, n: 1152, k: 3456}
+- {kernel: gemm_fp8, m: 2758, n: 22656, k: 1792}
+- {kernel: gemm_fp8, m: 29, n: 14976, k: 1408}
+- {kernel: gemm_fp8, m: 6934, n: 11136, k: 18176}
+- {kernel: gemm_fp8, m: 4141, n: 13568, k: 15360}
+- {kernel: gemm_fp8, m: 3090, n: 10368, k: 2048}
+- {kernel: gemm_fp8, m: 1, n: 21376, k: 7168}
+- {kernel: gemm_fp8, m: 36, n: 6656, k: 1536}
+- {kernel: gemm_fp8, m: 12, n: 11904, k: 8960}
+- {kernel: gemm_fp8, m: 65, n: 29312, k: 17280}
+- {kernel: gemm_fp8, m: 3, n: 19584, k: 1536}
+- {kernel: gemm_fp8, m: 7, n: 5504, k: 1280}
+- {kernel: gemm_fp8, m: 5396, n: 7424, k: 5632}
+- {kernel: gemm_fp8, m: 2, n: 1408, k: 13568}
+- {kernel: gemm_fp8, m: 1636, n: 15872, k: 2176}
+- {kernel: gemm_fp8, m: 7, n: 24192, k: 24192}
+- {kernel: gemm_quant, m: 5765, n: 12928, k: 2048}
+- {kernel: gemm_quant, m: 95, n: 10112, k: 8832}
+- {kernel: gemm_quant, m: 141, n: 1920, k: 2816}
+- {kernel: gemm_quant, m: 14, n: 11904, k: 16640}
+- {kernel: gemm_quant, m: 651, n: 19200, k: 1024}
+- {kernel: gemm_quant, m: 2413, n: 16384, k: 4096}
+- {kernel: gemm_quant, m: 236, n: 17920, k: 17664}
+- {kernel: gemm_quant, m: 1, n: 3584, k: 30848}
+- {kernel: gemm_quant, m: 2, n: 6016, k: 3456}
+- {kernel: gemm_quant, m: 150, n: 1536, k: 1408}
+- {kernel: gemm_quant, m: 5, n: 12800, k: 32256}
+- {kernel: gemm_quant, m: 59, n: 1024, k: 1408}
+- {kernel: gemm_quant, m: 1, n: 2304, k: 1536}
+- {kernel: gemm_quant, m: 90, n: 1920, k: 3456}
+- {kernel: gemm_quant, m: 5170, n: 26496, k: 1536}
+- {kernel: gemm_quant, m: 213, n: 6400, k: 23168}
+- {kernel: gemm_quant, m: 1, n: 4480, k: 4736}
+- {kernel: gemm_quant, m: 28, n: 1664, k: 4224}
+- {kernel: gemm_quant, m: 10, n: 2304, k: 2176}
+- {kernel: gemm_quant, m: 1128, n: 8704, k: 2560}
+- {kernel: gemm_quant, m: 23, n: 25088, k: 1408}
+- {kernel: gemm_quant, m: 6, n: 1024, k: 11264}
+- {kernel: gemm_quant, m: 3, n: 1024, k: 1024}
+- {kernel: gemm_quant, m: 3606, n: 3456, k: 2176}
+- {kernel: gemm_quant, m: 5811, n: 3584, k: 1792}
+- {kernel: gemm_quant, m: 3, n: 5632, k: 8576}
+- {kernel: gemm_quant, m: 11, n: 14976, k: 4352}
+- {kernel: gemm_quant, m: 61, n: 1280, k: 11904}
+- {kernel: gemm_quant, m: 364, n: 4096, k: 11008}
+- {kernel: gemm_quant, m: 1518, n: 19456, k: 4224}
+- {kernel: gemm_quant, m: 29, n: 1664, k: 8320}
+- {kernel: gemm_quant, m: 194, n: 1920, k: 1664}
+- {kernel: gemm_quant, m: 32, n: 31104, k: 2816}
+- {kernel: gemm_quant, m: 6437, n: 2688, k: 1792}
+- {kernel: gemm_quant, m: 489, n: 4096, k: 1024}
+- {kernel: gemm_quant, m: 2, n: 1664, k: 9856}
+- {kernel: gemm_quant, m: 1, n: 16128, k: 10240}
+- {kernel: gemm_quant, m: 128, n: 7808, k: 7680}
+- {kernel: gemm_quant, m: 3566, n: 8704, k: 2304}
+- {kernel: gemm_quant, m: 2372, n: 1792, k: 9600}
+- {kernel: attention_decode, batch: 4, length: 1117, heads: 70, kv_heads: 14, max_pages: 72, pages: 73}
+- {kernel: attention_decode, batch: 2, length: 316, heads: 20, kv_heads: 4, max_pages: 20, pages: 11}
+- {kernel: attention_decode, batch: 9, length: 1003, heads: 77, kv_heads: 11, max_pages: 64, pages: 149}
+- {kernel: attention_decode, batch: 50, length: 12732, heads: 13, kv_heads: 13, max_pages: 796, pages: 9996}
+- {kernel: attention_decode, batch: 37, length: 1397, heads: 30, kv_heads: 15, max_pages: 88, pages: 844}
+- {kernel: attention_decode, batch: 1, length: 1311, heads: 36, kv_heads: 6, max_pages: 84, pages: 21}
+- {kernel: attention_decode, batch: 9, length: 4817, heads: 20, kv_heads: 5, max_pages: 304, pages: 686}
+- {kernel: attention_decode, batch: 27, length: 134, heads: 21, kv_heads: 7, max_pages: 12, pages: 83}
+- {kernel: attention_decode, batch: 15, length: 139, heads: 18, kv_heads: 3, max_pages: 12, pages: 47}
+- {kernel: attention_decode, batch: 1, length: 638, heads: 6, kv_heads: 3, max_pages: 40, pages: 10}
+- {kernel: attention_decode, batch: 5, length: 29276, heads: 15, kv_heads: 5, max_pages: 1832, pages: 2292}
+- {kernel: attention_decode, batch: 29, length: 5878, heads: 9, kv_heads: 3, max_pages: 368, pages: 2692}
+- {kernel: attention_decode, batch: 17, length: 4117, heads: 24, kv_heads: 3, max_pages: 260, pages: 1110}
+- {kernel: attention_decode, batch: 3, length: 8208, heads: 112, kv_heads: 16, max_pages: 516, pages: 387}
+- {kernel: attention_decode, batch: 18, length: 2330, heads: 18, kv_heads: 9, max_pages: 148, pages: 673}
+- {kernel: attention_decode, batch: 230, length: 354, heads: 42, kv_heads: 14, max_pages: 24, pages: 1498}
+- {kernel: attention_decode, batch: 3, length: 254, heads: 39, kv_heads: 13, max_pages: 16, pages: 14}
+- {kernel: attention_decode, batch: 23, length: 5209, heads: 8, kv_heads: 8, max_pages: 328, pages: 1894}
+- {kernel: attention_decode, batch: 125, length: 294, heads: 36, kv_heads: 12, max_pages: 20, pages: 697}
+- {kernel: attention_decode, batch: 23, length: 8744, heads: 66, kv_heads: 11, max_pages: 548, pages: 3165}
+- {kernel: attention_decode, batch: 52, length: 16092, heads: 11, kv_heads: 11, max_pages: 1008, pages: 13125}
+- {kernel: attention_decode, batch: 1, length: 1932, heads: 66, kv_heads: 11, max_pages: 124, pages: 31}
+- {kernel: attention_decode, batch: 1, length: 179, heads: 11, kv_heads: 11, max_pages: 12, pages: 3}
+- {kernel: attention_decode, batch: 26, length: 12007, heads: 4, kv_heads: 4, max_pages: 752, pages: 4903}
+- {kernel: attention_decode, batch: 156, length: 1862, heads: 30, kv_heads: 6, max_pages: 120, pages: 4692}
+- {kernel: attention_decode, batch: 9, length: 152, heads: 48, kv_heads: 12, max_pages: 12, pages: 30}
+- {kernel: attention_decode, batch: 100, length: 1838, heads: 40, kv_heads: 5, max_pages: 116, pages: 2970}
+- {kernel: attention_decode, batch: 84, length: 267, heads: 54, kv_heads: 9, max_pages: 20, pages: 433}
+- {kernel: attention_decode, batch: 7, length: 24003, heads: 8, kv_heads: 8, max_pages: 1504, pages: 2632}
+- {kernel: attention_decode, batch: 57, length: 375, heads: 16, kv_heads: 8, max_pages: 24, pages: 390}
+- {kernel: attention_decode, batch: 1, length: 16209, heads: 49, kv_heads: 7, max_pages: 1016, pages: 254}
+- {kernel: attention_decode, batch: 176, length: 19188, heads: 5, kv_heads: 1, max_pages: 1200, pages: 52940}
+- {kernel: attention_decode, batch: 51, length: 5747, heads: 6, kv_heads: 6, max_pages: 360, pages: 4629}
+- {kernel: attention_decode, batch: 1, length: 2550, heads: 96, kv_heads: 12, max_pages: 160, pages: 40}
+- {kernel: attention_decode, batch: 54, length: 575, heads: 24, kv_heads: 3, max_pages: 36, pages: 538}
+- {kernel: attention_decode, batch: 4, length: 163, heads: 8, kv_heads: 2, max_pages: 12, pages: 14}
+- {kernel: attention_decode, batch: 17, length: 9340, heads: 8, kv_heads: 8, max_pages: 584, pages: 2497}
+- {kernel: attention_decode, batch: 8, length: 727, heads: 120, kv_heads: 15, max_pages: 48, pages: 98}
+- {kernel: attention_decode, batch: 55, length: 289, heads: 12, kv_heads: 3, max_pages: 20, pages: 302}
+- {kernel: attention_decode, batch: 65, length: 662, heads: 10, kv_heads: 5, max_pages: 44, pages: 736}

@@ -14,7 +14,7 @@ PAGES = [ROOT / "README.md", ROOT / "docs/performance.md"]
 GENERATED = re.compile(r"(<!-- scores: (headline|all) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 HEADINGS = {
-    "headline": ["Peers", "In-model", "Chained"],
+    "headline": ["Peers", "In-model", "Worst in-model", "Chained"],
     "all": ["Peers", "In-model", "Worst in-model", "Chained", "Worst chained", "Without PDL"],
 }
 HEADLINE = {
@@ -24,7 +24,12 @@ HEADLINE = {
     "grouped": "Grouped FP8 GEMM",
     "attention": "Paged decode attention",
     "quant": "4-bit weights in groups of 128",
-    "untuned": "Random shapes that are in no table",
+}
+UNTUNED = {
+    "gemm": "bf16 GEMM",
+    "gemm_fp8": "Block-scaled FP8 GEMM",
+    "attention_decode": "Paged decode attention",
+    "gemm_quant": "4-bit weights",
 }
 OTHERS = {
     "quant_prefill": "4-bit weights at M = 1,024 and 4,096",
@@ -51,14 +56,24 @@ def figures(rows):
     return peers | {heading: f"{score:.2f}" for heading, score in scores.items() if score}
 
 
+def measured(kind):
+    """Yield the suite, title and rows of each line of a table. The suite `untuned` has a line for each kernel."""
+    for suite, title in HEADLINE.items():
+        yield suite, title, load_run(RESULTS / f"{suite}.json").rows
+    untuned = load_run(RESULTS / "untuned.json").rows
+    for kernel, title in UNTUNED.items():
+        yield "untuned", f"{title}, at random shapes with no tuning", [row for row in untuned if row.kernel == kernel]
+    if kind == "all":
+        for suite, title in OTHERS.items():
+            yield suite, title, load_run(RESULTS / f"{suite}.json").rows
+
+
 def table(kind):
-    """Return the table of the suites that have results, with the columns that any of them has."""
-    suites = HEADLINE if kind == "headline" else HEADLINE | OTHERS
-    measured = {suite: figures(load_run(path).rows) for suite in suites if (path := RESULTS / f"{suite}.json").exists()}
-    headings = [heading for heading in HEADINGS[kind] if any(heading in cells for cells in measured.values())]
+    """Return the table of scores in Markdown. A dash stands for a figure that a suite's results lack."""
+    headings = HEADINGS[kind]
     lines = [["Suite", *headings], ["---"] * (1 + len(headings))]
-    for suite, cells in measured.items():
-        title = suites[suite]
+    for suite, title, rows in measured(kind):
+        cells = figures(rows)
         name = f"[`{suite}`](results/{suite}.json): {title}" if kind == "all" else title
         lines.append([name, *(cells.get(heading, "-") for heading in headings)])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
