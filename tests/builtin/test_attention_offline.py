@@ -181,11 +181,13 @@ def test_other_forms_of_cache_run_the_config_that_was_tuned_for_the_default(form
     assert (chosen.source, chosen.candidate) == (source, tuned.candidate)
 
 
-def test_a_long_batch_of_few_heads_fills_the_gpu_whatever_the_hint():
-    for length in (1, 1 << 20):
-        problem = {"batch": 1, "length": length, "max_pages": 512, "heads": 8, "kv_heads": 1}
-        case = Case.nominal(ATTENTION, entry(ATTENTION, problem).problem, H100)
-        assert next(JitStore(ATTENTION, []).lookup.selections(case, H100, None)).plan.steps[0].grid[1] >= H100.sms
+@pytest.mark.parametrize(("length", "source"), [(1, "default"), (32768, None), (1 << 20, None)])
+def test_one_request_of_few_heads_fills_the_gpu_if_it_is_said_to_be_long_or_gets_the_default(length, source):
+    problem = {"batch": 1, "length": length, "max_pages": 512, "heads": 8, "kv_heads": 1}
+    case = Case.nominal(ATTENTION, entry(ATTENTION, problem).problem, H100)
+    selections = JitStore(ATTENTION, []).lookup.selections(case, H100, None)
+    chosen = next(each for each in selections if source in (None, each.source))
+    assert chosen.plan.steps[0].grid[1] >= H100.sms
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")

@@ -37,7 +37,7 @@ def test_a_bundle_marks_its_amd_targets_and_keeps_them_out_of_the_header(cli):
     statuses = {target: about.get("status") for target, about in index["targets"].items()}
     assert statuses == {"sm80": None, "gfx90a": "compiled, never run", "gfx942": "compiled, never run"}
     amd = [name for name in index["files"] if Path("bundle", name).read_bytes()[18:20] == EM_AMDGPU]
-    assert len(amd) == 4
+    assert len(amd) >= 4  # Each target and type has a default, and the configs that are chosen by cost.
     assert not any(Path(name).stem in Path("bundle/kernelctl.h").read_text() for name in amd)
 
 
