@@ -158,7 +158,7 @@ def grouped_masked(a, b, counts):
 
 
 def narrow_types_with_a_gate(x, weight, a, b):
-    return ops.gemm_quant(x, weight, epilogue="gated_silu"), ops.gemm_fp8(a, b, epilogue="gated_silu")
+    return ops.gemm_fp8(a, b, epilogue="gated_silu"), ops.gemm_quant(x, weight, epilogue="gated_silu")
 
 
 def quantized(x, weight, bias, out):
