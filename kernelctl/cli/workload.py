@@ -42,10 +42,12 @@ def _sizes_option(name: str, default: str, text: str) -> Callable[[Callable[...,
 @click.option("--kv", type=click.Choice(["fp8", "i8"]), help="The KV cache's type.  [default: the model's]")
 @click.option(
     "--expert-layout",
+    "expert_layouts",
     type=click.Choice([FUSED, "contiguous", "masked", "offsets"]),
-    default=FUSED,
+    multiple=True,
+    default=[FUSED, "contiguous"],
     show_default=True,
-    help="Run the experts as one moe call, or as grouped GEMMs in this layout.",
+    help="How experts run: fused is one call of moe, and the others are grouped GEMMs. It may be repeated.",
 )
 @destination.out
 @options.as_json
@@ -57,12 +59,12 @@ def command(
     batch: list[int],
     context: list[int],
     kv: str | None,
-    expert_layout: str,
+    expert_layouts: tuple[str, ...],
     out: Path | None,
     as_json: bool,
 ) -> None:
     """Derive the GEMM, expert and attention problems of a model, and list what is not covered. Needs no GPU."""
-    serving = ServingConfig(tp, expert_parallel, tokens, batch, context, kv, expert_layout)
+    serving = ServingConfig(tp, expert_parallel, tokens, batch, context, kv, expert_layouts)
     workload = ModelWorkload(find_model(model), serving)
     if out or not as_json:
         destination.deliver(workload.text(), out)

@@ -37,7 +37,7 @@ def notes(config):
 
 
 def workload(config):
-    serving = ServingConfig(1, False, [16], [4], [1024, 16384], None, FUSED)
+    serving = ServingConfig(1, False, [16], [4], [1024, 16384], None, [FUSED])
     return ModelWorkload(ModelSource(DocValue(config, "config.json"), []), serving)
 
 

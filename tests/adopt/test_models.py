@@ -86,7 +86,18 @@ def test_the_models_give_the_problems_of_the_moe_workload():
     keys = " ".join(suite[0].problem)
     derived = [Derived(config, f"{options} --tokens 1,8,64,512,4096") for config, options in models]
     assert set().union(*(each("moe", keys) for each in derived)) == values(suite, "moe", keys)
-    assert not any(each("gemm_grouped", "") for each in derived)
+
+
+def test_experts_are_written_in_each_layout_that_is_asked_for_and_can_run_them():
+    def layouts(config, options=""):
+        derived = Derived(config, options)
+        assert "grouped" not in derived.uncovered
+        return {layout for (layout,) in derived("gemm_grouped", "layout")}, bool(derived("moe", ""))
+
+    assert layouts(MIXTRAL) == ({"contiguous"}, True)
+    assert layouts(MIXTRAL, "--expert-layout fused") == (set(), True)
+    assert layouts(DEEPSEEK, "--expert-layout masked --expert-layout offsets") == ({"masked", "offsets"}, False)
+    assert layouts(quantized(MIXTRAL, quant_method="awq", bits=4)) == (set(), True)
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ class ServingConfig:
     batches: Sequence[int]
     contexts: Sequence[int]
     kv: str | None
-    expert_layout: str
+    expert_layouts: Sequence[str]
 
 
 class ModelWorkload:
@@ -50,6 +50,7 @@ class ModelWorkload:
         configs = nested_configs(source.config)
         self._serving, self._model_type = serving, configs[0].model_type
         layers = decoder_layers(configs[0], serving.tp, serving.expert_parallel)
+        self._grouped_layouts = [layout for layout in dict.fromkeys(serving.expert_layouts) if layout != FUSED]
         self._load = cache(load_manifest)
         self.problems: list[Row] = []
         self._rows: dict[str, list[str]] = {}  # each line, and the layers that it stands for
@@ -89,7 +90,9 @@ class ModelWorkload:
                 self.problems += [] if line in self._rows else [row]
                 self._rows.setdefault(line, []).append(name)
         except UnsupportedLayer as reason:
-            self.uncovered.append(f"{name}: {reason}")
+            is_left_to_moe = isinstance(layer, Linear) and layer.experts and FUSED in self._serving.expert_layouts
+            if not is_left_to_moe:
+                self.uncovered.append(f"{name}: {reason}")
 
     def _note_ignored_quantization(self, files: list[str]) -> None:
         """Add to `uncovered` each quantisation setting that the problems do not follow."""
@@ -104,11 +107,10 @@ class ModelWorkload:
                 self.uncovered.append(f"the exceptions in {key}: those layers are taken to be quantised like the rest")
 
     def _rows_of(self, layer: Linear | Routing | ExpertLayer | Attention) -> list[Row]:
-        is_fused = self._serving.expert_layout == FUSED
         if isinstance(layer, Linear):
-            return [] if layer.experts and is_fused else self._linear(layer)
+            return self._linear(layer) if self._grouped_layouts or not layer.experts else []
         if isinstance(layer, ExpertLayer):
-            return [self._experts(layer)] if is_fused else []
+            return [self._experts(layer)] if FUSED in self._serving.expert_layouts else []
         return [self._routing(layer) if isinstance(layer, Routing) else self._attention(layer)]
 
     def _format(self, of_experts: bool, shard_size: int | None) -> WeightFormat:
@@ -123,14 +125,21 @@ class ModelWorkload:
         top_k, expert_count = layer.token_share
         tokens = self._serving.batches if layer.per_request else self._serving.tokens
         shape = {"m": sorted({-(-count * top_k // expert_count) for count in tokens}), "n": layer.n, "k": layer.k}
-        grouped = {"kernel": "gemm_grouped", "layout": self._serving.expert_layout, "groups": layer.experts, **shape}
+        grouped = [
+            {"kernel": "gemm_grouped", "layout": layout, "groups": layer.experts, **shape}
+            for layout in self._grouped_layouts
+        ]
         stored = self._format(bool(layer.experts), layer.shard_size) if layer.quantizable else WeightFormat("plain")
         if stored.kind == "plain":
-            return [(grouped if layer.experts else {"kernel": "gemm", **shape}) | {"dtype": self._dtype}]
+            return [
+                row | {"dtype": self._dtype} for row in (grouped if layer.experts else [{"kernel": "gemm", **shape}])
+            ]
         if stored.kind == "block_fp8":
             rows = sorted({count * top_k * max(layer.experts, 1) // expert_count or 1 for count in tokens})
             cast = {"kernel": "quantize_fp8", "block_rows": 1, "m": rows, "k": layer.k}
-            return [grouped | {"dtype": "e4m3"} if layer.experts else {"kernel": "gemm_fp8", **shape}, cast]
+            if layer.experts:
+                return [*(row | {"dtype": "e4m3"} for row in grouped), cast]
+            return [{"kernel": "gemm_fp8", **shape}, cast]
         if layer.experts:
             raise UnsupportedLayer("a grouped GEMM takes only bf16 or block-scaled FP8; leave out --expert-layout")
         if stored.kind in ("channel_fp8", "w8a8_int8"):
