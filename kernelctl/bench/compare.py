@@ -66,9 +66,12 @@ def compare(runner: LocalRunner, store: KernelStore, problem: Problem, sms: int 
         chained = distant | _time_interleaved(runner, case, close, BENCHMARK)
         passed = {key: hook for key, hook in peer_modes.items() if isinstance(chained[key], Timing)}
         in_model = {}
-        if isinstance(chained["us"], Timing):
-            close = {key: hook for key, hook in passed.items() if key not in distant}
-            in_model = _time_interleaved(runner, case, {"us": tuned} | close, IN_MODEL)
+        if isinstance(own := chained["us"], Timing):
+            close = {"us": tuned} | {key: hook for key, hook in passed.items() if key not in distant}
+            if own.turns == UNSTEADY_ROUNDS:  # these would drift too
+                in_model = runner.compare(case, close, UNSTEADY_ROUNDS, IN_MODEL)
+            else:
+                in_model = _time_interleaved(runner, case, close, IN_MODEL)
             if far := {key: hook for key, hook in passed.items() if key in distant}:
                 in_model |= runner.compare(case, far, 1, BRIEF._replace(in_model=True))
     except ProblemTooLarge as error:

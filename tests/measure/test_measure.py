@@ -12,7 +12,7 @@ from kernelctl.measure.local_runner import orders
 from kernelctl.measure.results import Timing
 from kernelctl.measure.worker.gpu_worker import CompiledConfig, GpuWorker
 from kernelctl.measure.worker.harness import Harness
-from kernelctl.measure.worker.rotating_buffers import COLD_BYTES, RotatingBuffers
+from kernelctl.measure.worker.rotating_buffers import RotatingBuffers
 from kernelctl.measure.worker.timer import FINAL, FIRST_LOOK, GraphTimer, TimedGraph, implausible
 from kernelctl.spec.manifest.reader import load_manifest
 from kernelctl.spec.plan import make_plan
@@ -74,16 +74,17 @@ def test_a_timing_goes_over_the_draws_of_inputs(fake, monkeypatch, is_benchmark,
     assert {memory.download(address, 1, "<f4")[0] for address in addresses} == set(draws)
 
 
-@pytest.mark.parametrize(("side", "sets", "sweeps"), [(64, 64, 3), (2048, 5, 0), (8192, 2, 0)])
-def test_l2_is_cold_by_the_size_of_the_ring_or_else_by_a_sweep(fake, side, sets, sweeps):
-    harness = Harness()
+@pytest.mark.parametrize(("side", "free_mib", "sets"), [
+    (64, 8192, 64), (1024, 8192, 20), (2048, 8192, 8), (2048, 400, 5), (8192, 8192, 2),
+])  # fmt: skip
+def test_l2_is_swept_before_each_replay_and_calls_share_sets_only_if_they_are_large(fake, side, free_mib, sets):
+    harness, fake.settings.free_bytes = Harness(), free_mib << 20
     ring = RotatingBuffers(harness, Case.nominal(KERNEL, {"m": side, "n": side}, H100), 0)
     assert ring.sets == sets
-    assert ring.is_cold == (sets * 8 * side**2 >= COLD_BYTES)
     lap = TimedGraph(harness.stream, [lambda: None] * ring.sets, FIRST_LOOK.launches(sets, 1))
     assert lap.launches >= max(sets, 8)
-    GraphTimer(harness).sample(lap, ring, FIRST_LOOK, 0)
-    assert [launch.name for launch in fake.launches].count("sweep") == sweeps
+    GraphTimer(harness).sample(lap, FIRST_LOOK, 0)
+    assert [launch.name for launch in fake.launches].count("sweep") == FIRST_LOOK.warm_ups + FIRST_LOOK.replays
 
 
 @pytest.mark.parametrize("sample", [0, -1, float("nan"), float("inf"), 0.5])

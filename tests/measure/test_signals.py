@@ -17,7 +17,6 @@ from kernelctl.errors import MachineError
 from kernelctl.measure.local_runner import MAX_KILLS, LocalRunner
 from kernelctl.measure.results import Timing
 from kernelctl.measure.worker.harness import Harness
-from kernelctl.measure.worker.rotating_buffers import RotatingBuffers
 from kernelctl.measure.worker.timer import FIRST_LOOK, SEMIFINAL, GraphTimer, Suspensions, TimedGraph
 from kernelctl.spec.manifest.reader import load_manifest
 from kernelctl.worker import Worker, WorkerDied
@@ -99,11 +98,11 @@ def test_a_suspended_job_is_not_late():
     subprocess.run([sys.executable, "job.py"], check=True, timeout=100)
 
 
-def test_samples_that_include_a_suspension_are_taken_again(fake, work, monkeypatch, request):
+def test_samples_that_include_a_suspension_are_taken_again(fake, monkeypatch, request):
     harness = Harness()
-    buffers, timer = RotatingBuffers(harness, work[0], 0), GraphTimer(harness)
+    timer = GraphTimer(harness)
     timed = TimedGraph(harness.stream, [lambda: harness.run("sweep", 0, 0, 0, threads=1)], 1)
-    undisturbed, launch, pauses = timer.sample(timed, buffers, FIRST_LOOK, 0), fake.cuGraphLaunch, [1e6, 0]
+    undisturbed, launch, pauses = timer.sample(timed, FIRST_LOOK, 0), fake.cuGraphLaunch, [1e6, 0]
 
     def launch_after_pause(*args):
         if pauses and (pause := pauses.pop()):
@@ -114,7 +113,7 @@ def test_samples_that_include_a_suspension_are_taken_again(fake, work, monkeypat
     monkeypatch.setattr(fake, "cuGraphLaunch", launch_after_pause)
     request.addfinalizer(lambda: signal.signal(signal.SIGCONT, signal.SIG_DFL))
     Suspensions.watch()
-    assert timer.sample(timed, buffers, FIRST_LOOK, 0) == pytest.approx(undisturbed)
+    assert timer.sample(timed, FIRST_LOOK, 0) == pytest.approx(undisturbed)
     assert not pauses
 
 

@@ -20,11 +20,10 @@ from kernelctl.measure.results import Fault, GpuState, Result, Timing
 from kernelctl.measure.worker.harness import Harness
 from kernelctl.measure.worker.inputs import fill_inputs, other_draws
 from kernelctl.measure.worker.reference import ReferenceOutputs, expected_layout, trial_scalars
-from kernelctl.measure.worker.rotating_buffers import RotatingBuffers
+from kernelctl.measure.worker.rotating_buffers import MIN_LAUNCHES, RotatingBuffers
 from kernelctl.measure.worker.row_comparison import RowComparison
 from kernelctl.measure.worker.timer import (
     FIRST_LOOK,
-    MIN_LAUNCHES,
     REST_OF_BYTES,
     SECOND_LOOK,
     GraphTimer,
@@ -108,7 +107,7 @@ class GpuWorker:
         if for_timing:
             self._timer = self._timer or GraphTimer(harness)
             self._floor = floor_us(case, harness.card)
-            self._heat_us = floor_us(case, harness.card, of_bytes=REST_OF_BYTES) if self._benchmark else self._floor
+            self._heat_us = floor_us(case, harness.card, of_bytes=REST_OF_BYTES)
         self._best_us: float | None = None  # the best time so far, which says how many launches a graph needs
         reference_bytes = sum(expected_layout(case, name).nbytes for name in case.outputs)
         self._buffers = RotatingBuffers(harness, case, reference_bytes, for_timing)
@@ -245,7 +244,7 @@ class GpuWorker:
         The pause grows with the kernel's least possible time, or with its best time if the manifest has no `work`.
         """
         assert self._timer
-        return self._timer.sample(timed, self._buffers, sampling, self._heat_us or (self._best_us or 0) / 2)
+        return self._timer.sample(timed, sampling, self._heat_us or (self._best_us or 0) / 2)
 
     def _capture(self, bound: _BoundCalls, owned: ExitStack, sampling: SamplingPlan) -> TimedGraph:
         """Capture the calls in a graph. All the graphs of one comparison get the same number of launches."""

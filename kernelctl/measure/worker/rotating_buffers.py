@@ -13,6 +13,10 @@ from kernelctl.spec.problem import Case
 
 COLD_BYTES = 160 << 20
 MIN_SETS, MAX_SETS = 2, 64
+MIN_LAUNCHES = 8  # in a graph that is timed in full
+# Loads that are marked to leave L2 first let other lines stay, however many bytes pass. So up to this size, each launch
+# of a graph has a set of its own. Beyond it, what may stay is a small share.
+OWN_SET_BYTES = 256 << 20
 GUARD_BYTES = 64 << 10
 # NaNs in every float type of 16 bits or more, so that a read past the end spoils the result. They differ, so that a
 # copy that runs past the end of both an input and an output shows too.
@@ -54,9 +58,11 @@ class RotatingBuffers:
             size = self.slots[name].end
         self._set_bytes = size
         payload = max(sum(bodies.values()), 1)
-        self.sets = min(max(cdiv(COLD_BYTES, payload), MIN_SETS), MAX_SETS) if for_timing else 1
-        self.is_cold = self.sets * payload >= COLD_BYTES
-        needed, available = (self.sets + 1) * size + extra_bytes, memory.free_bytes()
+        available = memory.free_bytes()
+        has_own_sets = payload <= OWN_SET_BYTES and 2 * ((MIN_LAUNCHES + 1) * size + extra_bytes) <= available
+        least = MIN_LAUNCHES if has_own_sets else MIN_SETS
+        self.sets = min(max(cdiv(COLD_BYTES, payload), least), MAX_SETS) if for_timing else 1
+        needed = (self.sets + 1) * size + extra_bytes
         if needed > available:
             raise ProblemTooLarge(
                 f"measuring it takes {needed / 2**30:.1f} GiB, and the card has {available / 2**30:.1f} free"

@@ -16,14 +16,13 @@ from kernelctl.device.context import DeviceInfo
 from kernelctl.device.streams import Event, Graph, synchronize
 from kernelctl.measure.results import Fault
 from kernelctl.measure.worker.harness import Harness
-from kernelctl.measure.worker.rotating_buffers import COLD_BYTES, RotatingBuffers
+from kernelctl.measure.worker.rotating_buffers import COLD_BYTES, MIN_LAUNCHES
 from kernelctl.spec.expr.tree import round_up
 from kernelctl.spec.problem import Case
 from kernelctl.spec.target import targets
 
-MIN_LAUNCHES = 8  # in a graph that is timed in full
 REST = 0.15  # seconds; after it, every config and peer meets the power limit alike
-REST_OF_BYTES = 0.2  # under `bench`, the share of a rest that moving bytes earns, which draws less power than flops
+REST_OF_BYTES = 0.2  # the share of a rest that moving bytes earns, which draws less power than flops
 CONTROL_PARTS, CONTROL_SWEEPS = 8, 8
 SPACER_LAUNCHES, SPACER_REPLAYS = 256, 3  # enough launches that the cost of starting their graph does not count
 _GATE_PATIENCE_NS = 50_000_000
@@ -88,8 +87,8 @@ class GraphTimer:
         self._sweep = harness.command("sweep", sweep_buffer, COLD_BYTES // 16, sweep_buffer, threads=COLD_BYTES // 16)
         self._spacer = harness.command("spacer", sweep_buffer, threads=1)
 
-    def sample(self, timed: TimedGraph, buffers: RotatingBuffers, sampling: SamplingPlan, floor: float) -> list[float]:
-        """Return the microseconds per call of each replay. L2 is swept before each, if the graph would not empty it.
+    def sample(self, timed: TimedGraph, sampling: SamplingPlan, floor: float) -> list[float]:
+        """Return the microseconds per call of each replay. L2 is swept before each.
 
         Samples during which the process was suspended may include the pause, so they are taken again.
         """
@@ -101,8 +100,7 @@ class GraphTimer:
             suspensions = Suspensions.count
             with self._gated():
                 for start, end in events:
-                    if not buffers.is_cold or timed.launches < buffers.sets:
-                        enqueue([self._sweep])
+                    enqueue([self._sweep])
                     start.record(stream)
                     timed.graph.launch(stream)
                     end.record(stream)
