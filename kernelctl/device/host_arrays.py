@@ -49,7 +49,12 @@ def download(address: int, layout: Layout) -> Array:
 def upload(address: int, layout: Layout, values: Array) -> None:
     """Write values to a tensor on the device, with zeros in any padding between its elements."""
     storage = np.zeros(layout.span, layout.dtype.storage)
-    strided(storage, layout)[...] = encode(values, layout.dtype)
+    view, values = strided(storage, layout), np.asarray(values)
+    is_as_stored = view.flags.c_contiguous and (values.shape, values.dtype) == (view.shape, view.dtype)
+    if is_as_stored and layout.dtype.name not in _NARROW_FLOATS:
+        storage = values  # copying gigabytes of packed weights would take longer than sending them
+    else:
+        view[...] = encode(values, layout.dtype)
     memory.upload(address, storage)
 
 
