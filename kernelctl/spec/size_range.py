@@ -82,7 +82,8 @@ def resized(manifest: Manifest, problem: Problem, axis: str, size: int) -> Probl
     for name, key in manifest.problem.items():
         try:
             if key.default and not key.selects and key.default(dict(problem)) == problem[name]:
-                new[name] = key.default(dict(new))
+                value = key.default(dict(new))
+                new[name] = int(value) if isinstance(value, bool) else value
         except Undefined as error:
             raise InputError(f"{manifest.name} {describe(new)}: the default of {name}: {error}") from None
     return new

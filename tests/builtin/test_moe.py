@@ -167,6 +167,13 @@ def test_one_captured_graph_serves_every_routing_in_place():
             assert layer.wrong_tokens(to_host(there[0]), *layer.expected(*new)) == []
 
 
+def test_a_bundle_for_a_target_with_no_table_opens(cli):
+    cli("build", "moe", "--target", "sm80", "--out", "bundle")
+    sizes = ("-pm=3", "-pexperts=8", "-ptop_k=2", "-phidden=1024", "-pwidth=512")
+    found = cli("lookup", "moe", *sizes, "--target", "sm80", "--bundle", "bundle", "--json").json
+    assert (found["variant"], found["source"]) == ("mma", "estimate")
+
+
 def test_no_tokens_launch_nothing(fake):
     layer = SmallLayer(np.random.default_rng(6))
     assert layer.run(*layer.tokens(0, 2)).shape == (0, 272)
