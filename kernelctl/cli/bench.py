@@ -18,9 +18,10 @@ from kernelctl.errors import KernelctlError
 from kernelctl.measure.local_runner import LocalRunner
 from kernelctl.report.figures import microseconds, rate, share, speed_up
 from kernelctl.runtime.kernel_store import JitStore
+from kernelctl.runtime.loading import store_for
 from kernelctl.spec.document import DocValue
 from kernelctl.spec.manifest.model import Manifest, describe
-from kernelctl.spec.tables.folders import find_tables, table_folders
+from kernelctl.spec.tables.folders import table_folders
 from kernelctl.spec.workload import benchmark_sizes, resolve_tasks
 
 
@@ -58,7 +59,7 @@ def command(
 
     @cache
     def store(manifest: Manifest) -> JitStore:
-        return JitStore(manifest, find_tables(manifest, folders), compile_deadline)
+        return store_for(manifest, folders, compile_deadline)
 
     stores = [store(task.manifest) for task in tasks]
     recorded_peers = RecordedPeers(recorded) if recorded else None

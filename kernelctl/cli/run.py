@@ -30,11 +30,11 @@ from kernelctl.measure.case_data import NO_ARRAYS
 from kernelctl.measure.results import Fault
 from kernelctl.measure.single_launch import SingleLaunch
 from kernelctl.measure.worker.gpu_worker import CompiledConfig
-from kernelctl.runtime.kernel_store import JitStore
+from kernelctl.runtime.loading import store_for
 from kernelctl.spec.manifest.reader import load_manifest
 from kernelctl.spec.plan import IllegalConfig, Plan, make_plan
 from kernelctl.spec.problem import Case
-from kernelctl.spec.tables.folders import find_tables, table_folders
+from kernelctl.spec.tables.folders import table_folders
 from kernelctl.spec.target import all_targets
 from kernelctl.tuner.candidates import resource_usage
 
@@ -87,9 +87,7 @@ def command(
     gpu = named_or_local_gpu(target, None, [], note) if given["no_launch"] else context_for().card.gpu
     if all_targets()[gpu.target].vendor != "nvidia":
         raise InputError(f"`run` is for NVIDIA's targets; `kernelctl candidates` compiles for {gpu.target}")
-    store = JitStore(
-        task.manifest, find_tables(task.manifest, table_folders(tables)) if not (params or variant) else []
-    )
+    store = store_for(task.manifest, [] if params or variant else table_folders(tables))
     gpu = gpu if target else store.as_run(gpu)
     case = Case.nominal(task.manifest, task.problem, gpu.capped(sms))
     case.check_contract()

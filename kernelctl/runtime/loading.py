@@ -12,9 +12,11 @@ from kernelctl.runtime.call_recorder import Recorder
 from kernelctl.runtime.kernel import Kernel
 from kernelctl.runtime.kernel_store import JitStore, KernelStore
 from kernelctl.runtime.select.lookup import Lookup
+from kernelctl.spec.manifest.model import Manifest
 from kernelctl.spec.manifest.reader import load_manifest
 from kernelctl.spec.manifest.specialize import for_text
 from kernelctl.spec.tables.folders import find_tables, table_folders
+from kernelctl.spec.tables.table import Table
 
 Folder = str | Path
 
@@ -65,8 +67,21 @@ def open_store(kernel: Folder, tables: Sequence[Folder], bundle: Folder | None, 
             return opened.store(name)
     folders = table_folders(tables)
     if not plain or not special:
-        manifest = load_manifest(kernel)
-        return JitStore(manifest, find_tables(manifest, folders))
-    of_plain = find_tables(plain, folders)
+        return store_for(load_manifest(kernel), folders)
     bundled = [table for each in bundles if plain.name in each.kernels for table in each.store(plain.name).tables]
-    return JitStore(special, find_tables(special, folders, [*of_plain, *bundled]), plain=Lookup(plain, of_plain))
+    return store_for(special, folders, bundled=bundled)
+
+
+def store_for(
+    manifest: Manifest, folders: Sequence[Path], compile_deadline: float | None = None, bundled: Sequence[Table] = ()
+) -> JitStore:
+    """Return a store that compiles what the folders' tables name. A specialised kernel borrows from the plain one's.
+
+    `bundled` has a bundle's tables of the plain kernel, whose marks and rejections hold too.
+    """
+    if not manifest.specializes:
+        return JitStore(manifest, find_tables(manifest, folders), compile_deadline)
+    plain = load_manifest(manifest.folder)
+    of_plain = find_tables(plain, folders)
+    tables = find_tables(manifest, folders, [*of_plain, *bundled])
+    return JitStore(manifest, tables, compile_deadline, Lookup(plain, of_plain))

@@ -4,7 +4,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from support import H100, ROOT, edit, entry, sizes, small_transpose
+from support import H100, ROOT, edit, entry, sizes, small_transpose, write_table
 
 from kernelctl.bench import compare
 from kernelctl.measure.results import Timing
@@ -98,6 +98,14 @@ def test_a_wrong_kernel_is_not_timed(cli):
     edit(small_transpose() / "reference.py", "x.T", "-x.T")
     [row] = cli("bench", "kernel", *SMALL, "--json", status=1).json["rows"]
     assert (row["us"], row["error"].partition(":")[0]) == (None, "wrong_value")
+
+
+def test_an_untuned_epilogue_is_timed_with_the_config_that_a_call_would_borrow(cli):
+    problem = sizes(m=16, n=64, k=64)
+    write_table(gemm := load_manifest("gemm"), [entry(gemm, {"m": 16, "n": 64, "k": 64}, "mma", SPLIT_K=1)])
+    asked = ["gemm", *problem, "-p", "epilogue=relu(acc)", "--tables", "tables", "--json"]
+    chosen, [row] = cli("lookup", *asked).json, cli("bench", *asked).json["rows"]
+    assert (row["source"], row["variant"], row["config"]) == ("borrowed", "mma", chosen["config"])
 
 
 def test_bench_needs_a_gpu(cli):
