@@ -14,6 +14,7 @@ from support.fork_server import forking_subprocess, start_server
 from support.torch_on_fake import cpu_tensors_as_gpu
 
 from kernelctl import worker
+from kernelctl.device.context import context_for
 from kernelctl.device.driver import api
 from kernelctl.runtime.loading import built_in
 
@@ -84,6 +85,12 @@ def isolated(tmp_path, monkeypatch, cubins, fork_server, request):
     monkeypatch.setenv("KERNELCTL_CACHE", str(cache_folder))
     monkeypatch.chdir(tmp_path)
     built_in.cache_clear()
+
+
+@pytest.fixture
+def current_context():
+    with context_for().entered():
+        yield
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import entry, rounded, to_device, to_host, write_table
-from support.cpp import compile_cpp
+from support.cpp import compile_cpp, load_library
 from support.epilogues import NUMPY, gated
 from support.gpu_checks import case_here
 from support.quantized import operands
@@ -86,8 +86,7 @@ def test_each_gemms_function_matches_numpy():
     subprocess.run([sys.executable, "-m", "kernelctl", "build", "--tables", "tables", "--out", "bundle"], check=True)
     compile_cpp("-shared", "-fPIC", "callers.cpp", "-o", "callers.so")
 
-    ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
-    library = ctypes.CDLL("./callers.so")
+    library = load_library("callers.so")
     with context_for().entered():
         for name, (out, want) in expected.items():
             function = library[f"call_{name}"]

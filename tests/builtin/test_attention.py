@@ -21,6 +21,7 @@ from support.attention_on_gpu import (
     rows_for,
     use_config,
 )
+from support.cpp import load_library
 
 from kernelctl.compiler.backends.nvrtc import include_folders
 from kernelctl.compiler.pool import CompilerPool
@@ -75,12 +76,6 @@ WITH_DRAFTS = {
     "window": DRAFTS | {"window": 100},
     "sinks and lse": DRAFTS | {"sinks": True, "lse": True},
 }
-
-
-@pytest.fixture
-def current_context():
-    with context_for().entered():
-        yield
 
 
 @pytest.fixture
@@ -355,8 +350,7 @@ def test_a_bundle_runs_it_from_python_and_from_cpp(group, current_context, monke
     monkeypatch.setenv("KERNELCTL_BUNDLE", "bundle")
     step.run_and_check()
 
-    ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
-    attend, tensors, workspace = ctypes.CDLL("./caller.so").attend, step.tensors(), to_device(np.ones(1 << 22))
+    attend, tensors, workspace = load_library("caller.so").attend, step.tensors(), to_device(np.ones(1 << 22))
     attend.restype = ctypes.c_char_p
     sizes = np.array([step.problem[name] for name in ("batch", "length", "heads", "kv_heads")])
     addresses = np.array([tensors[n]._address for n in ("q", "k_cache", "v_cache", "lengths", "page_table", "out")])

@@ -12,6 +12,7 @@ import pytest
 from support import to_device, to_host
 from support.attention import ATTENTION, Step, random_step, with_random_cache
 from support.attention_on_gpu import LENGTHS, check_cuda_reference, legal_configs, on_stream, rows_for, use_config
+from support.cpp import load_library
 from support.gpu_checks import verdict_on
 
 from kernelctl.compiler.backends.nvrtc import include_folders
@@ -164,8 +165,7 @@ def test_a_bundle_runs_every_form_at_once_from_python_and_from_cpp(monkeypatch):
     monkeypatch.setenv("KERNELCTL_BUNDLE", "bundle")
     step.run_and_check()
 
-    ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
-    attend, tensors, workspace = ctypes.CDLL("./caller.so").attend, step.tensors(), to_device(np.ones(1 << 22))
+    attend, tensors, workspace = load_library("caller.so").attend, step.tensors(), to_device(np.ones(1 << 22))
     attend.restype = ctypes.c_char_p
     sizes = np.array([len(LENGTHS), len(step.k), tensors["page_indices"].shape[0], len(step.q)])
     names = ["q", "k_cache", "v_cache", "out", "page_indptr", "page_indices", "last_page_lengths", "query_starts"]

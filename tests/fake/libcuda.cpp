@@ -12,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-const int* fake_parameter_sizes(const char* symbol);  // the list ends with 0
+const int* fake_parameter_sizes(const char* symbol, unsigned checksum);  // the list ends with 0
 
 namespace {
 
@@ -211,7 +211,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction handle, void*
           config->blockDimX, config->blockDimY, config->blockDimZ, cluster[0], cluster[1], cluster[2], config->sharedMemBytes, pdl,
           std::uintptr_t(config->hStream));
     log_command("launch", std::uintptr_t(function.module), config->gridDimX, config->gridDimY);
-    for (const int* size = fake_parameter_sizes(function.symbol.c_str()); *size; ++size) {
+    for (const int* size = fake_parameter_sizes(function.symbol.c_str(), function.module->checksum); *size; ++size) {
         record += " ";
         const auto* bytes = static_cast<const unsigned char*>(*arguments++);
         for (int i = 0; i < *size; ++i) record += {"0123456789abcdef"[bytes[i] >> 4], "0123456789abcdef"[bytes[i] & 15]};

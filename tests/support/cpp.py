@@ -1,10 +1,14 @@
 """These helpers compile C++ against a bundle's header. Objects are kept between runs, by their preprocessed source."""
 
+import ctypes
 import json
 import os
+import struct
 import subprocess
 from functools import cache
 from pathlib import Path
+
+import numpy as np
 
 from kernelctl.compiler.backends.nvrtc import include_folders
 from kernelctl.files import digest, write_atomically
@@ -49,14 +53,27 @@ def implementation(macro="KERNELCTL"):
     return "implementation.cpp"
 
 
+def load_library(name):
+    """Load a library that calls the real driver. Its full path keeps it apart from another test's of the same name."""
+    ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
+    return ctypes.CDLL(str(Path(name).absolute()))
+
+
+@cache
+def checksum(image):
+    """Return the number that the fake drivers know a cubin by."""
+    (end,) = struct.unpack_from("<Q", image, 0x28)
+    return int(np.frombuffer(image, "<u4", end // 4).sum(dtype="u8")) % 2**32
+
+
 def fake_libcuda():
     """Return the sources of a driver that records the launches of the kernels in ./bundle."""
     kernels = json.loads(Path("bundle", INDEX).read_text())["kernels"].values()
-    used = [unit["resources"] for kernel in kernels for unit in kernel["units"].values()]
-    sizes = {each["symbol"]: ", ".join(map(str, each["param_sizes"])) for each in used}
-    cases = "".join(
-        f'if (!__builtin_strcmp(symbol, "{symbol}")) {{ static const int sizes[] = {{{each}, 0}}; return sizes; }}\n'
-        for symbol, each in sizes.items()
-    )
-    Path("sizes.cpp").write_text(f"const int* fake_parameter_sizes(const char* symbol) {{\n{cases}return nullptr;\n}}")
+    lines = ["const int* fake_parameter_sizes(const char* symbol, unsigned checksum) {"]
+    for unit in (unit for kernel in kernels for unit in kernel["units"].values()):
+        number, used = checksum(Path("bundle", unit["file"]).read_bytes()), unit["resources"]
+        lines.append(f'if (checksum == {number}u && !__builtin_strcmp(symbol, "{used["symbol"]}"))')
+        sizes = ", ".join(map(str, used["param_sizes"]))
+        lines.append(f"{{ static const int sizes[] = {{{sizes}, 0}}; return sizes; }}")
+    Path("sizes.cpp").write_text("\n".join([*lines, "return nullptr; }"]))
     return ["sizes.cpp", TESTS / "fake/libcuda.cpp"]

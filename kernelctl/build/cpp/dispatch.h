@@ -26,8 +26,11 @@ inline bool fits(const Config& config, const Plan& plan, Scope& s) {
     return !s.refusal;
 }
 
-// Plans a call for the SMs that its stream may use. With `to_launch`, it also checks pointers and loads cubins.
-inline Status make_plan(const Kernel& kernel, std::vector<Int> values, Int sms, CUstream stream, bool to_launch, Plan& plan) {
+enum class Purpose { query, launch, launch_without_workspace };
+
+// Plans a call for the SMs that its stream may use. For a launch, it also checks pointers and loads cubins.
+inline Status make_plan(const Kernel& kernel, std::vector<Int> values, Int sms, CUstream stream, Purpose purpose, Plan& plan) {
+    const bool to_launch = purpose != Purpose::query;
     const std::string prefix = std::string(kernel.name) + ": ";
     const std::lock_guard<std::mutex> guard(contexts_mutex);
     Context* context;
@@ -55,7 +58,8 @@ inline Status make_plan(const Kernel& kernel, std::vector<Int> values, Int sms, 
         plan.selection = {config.variant, config.text, candidate.source, plan.selection.workspace_bytes};
         return chosen = &config, true;
     };
-    if (look_up(query, runs)) {
+    const auto needs_no_workspace = [&](const Candidate& candidate) { return runs(candidate) && !plan.selection.workspace_bytes; };
+    if ((purpose == Purpose::launch_without_workspace && look_up(query, needs_no_workspace)) || look_up(query, runs)) {
         plan.tensors = s.tensors;
         return to_launch ? load_plan(*context, *chosen, plan) : Status{};
     }
@@ -81,10 +85,11 @@ struct PlanKey {
     unsigned long long context;
     GreenContext green;
     Int sms;
+    Purpose purpose;
     std::array<Int, Count> values;
 
     bool operator==(const PlanKey& other) const {
-        return context == other.context && green == other.green && sms == other.sms && values == other.values;
+        return context == other.context && green == other.green && sms == other.sms && purpose == other.purpose && values == other.values;
     }
     std::size_t operator()(const PlanKey& key) const {
         std::uint64_t hash = key.context * 31 + key.sms;
@@ -98,13 +103,13 @@ template <const Kernel& kernel, std::size_t Count>
 Status launch(const std::array<Int, Count>& values, std::initializer_list<const void*> tensors, std::initializer_list<ScalarValue> scalars,
               CUstream stream, const Options& options) try {
     thread_local std::unordered_map<PlanKey<Count>, Plan, PlanKey<Count>> plans;
-    PlanKey<Count> key{0, {}, options.sms, values};
+    PlanKey<Count> key{0, {}, options.sms, options.workspace ? Purpose::launch : Purpose::launch_without_workspace, values};
     KERNELCTL_CALL(cuCtxGetId, nullptr, &key.context);
     KERNELCTL_TRY(green_context_of(stream, key.green));
     auto found = plans.find(key);
     if (found == plans.end()) {
         Plan plan;
-        KERNELCTL_TRY(make_plan(kernel, {values.begin(), values.end()}, options.sms, stream, true, plan));
+        KERNELCTL_TRY(make_plan(kernel, {values.begin(), values.end()}, options.sms, stream, key.purpose, plan));
         if (plans.size() >= 16384) plans.clear();
         found = plans.emplace(key, std::move(plan)).first;
     }
@@ -117,7 +122,7 @@ Status launch(const std::array<Int, Count>& values, std::initializer_list<const 
 template <std::size_t Count>
 Status select(const Kernel& kernel, const std::array<Int, Count>& values, const Options& options, Selection& selection) try {
     Plan plan;
-    KERNELCTL_TRY(make_plan(kernel, {values.begin(), values.end()}, options.sms, options.query_stream, false, plan));
+    KERNELCTL_TRY(make_plan(kernel, {values.begin(), values.end()}, options.sms, options.query_stream, Purpose::query, plan));
     selection = plan.selection;
     return {};
 } catch (const std::bad_alloc&) {
