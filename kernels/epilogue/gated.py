@@ -18,7 +18,10 @@ def gated_manifest(plain: dict[str, Any]) -> dict[str, Any]:
         "reference": everywhere,
         "variants": dict.fromkeys(plain["variants"], everywhere),
     }
-    return _merged(_merged(plain, common), kernels[plain["name"]])
+    own = kernels[plain["name"]]
+    variants = own.get("variants", {})
+    variants = {name: variants[each] if isinstance(each, str) else each for name, each in variants.items()}
+    return _merged(_merged(plain, common), own | {"variants": variants})
 
 
 def _merged(plain: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

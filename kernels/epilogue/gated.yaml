@@ -1,6 +1,6 @@
 # What a gated epilogue changes in each GEMM's manifest. N still counts the rows of the whole weight, so the plain kernel's
 # configs, tiles and grids all hold, and outputs have n // 2 columns. `without` drops the rules that have those messages.
-# The tensor maps are those of include/sm90/stacked_tile.cuh.
+# A variant that only names another gets the same changes. The tensor maps are those of include/sm90/stacked_tile.cuh.
 gemm:
   reference: {grid: "batch * cdiv(m, 64) * cdiv(n // 2, 64)"}
   variants:
@@ -31,10 +31,12 @@ gemm:
           strides: b_step, 8 * b_pitch, n // 2 * b_pitch, b_pitch, 1
           box: 1, TILE_N // 16 // CLUSTER_M, 2, 8, box_k
         d_map: {shape: "batch, m, n // 2", box: "1, chunk, 8", swizzle: 0}
+    wgmma_stream_k: wgmma
     mma:
       without: [rows of D must start on pairs of elements]
       require:
         - not b_transposed or n * size % 32 == 0: each half of a transposed B is whole vectors
+    ffma: mma
 
 gemm_fp8:
   require:
@@ -62,6 +64,7 @@ gemm_fp8:
           strides: n * stride(b, 0), 8 * stride(b, 0), n // 2 * stride(b, 0), stride(b, 0), 1
           box: 1, TILE_N // 16 // CLUSTER_M, 2, 8, 128
         d_map: {shape: "1, m, n // 2", box: "1, chunk, 8", swizzle: 0}
+    wgmma_stream_k: wgmma
 
 # Its weight is packed with the two halves' columns in turn, so the loads are the plain kernel's. Such a weight has
 # a problem value that the plain kernel refuses.

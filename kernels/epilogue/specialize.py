@@ -25,10 +25,10 @@ _PEERS |= {name: {"cublas_then_inductor": "gated"} for name in _GATED}
 _ROUNDING = {"bf16": "1 / 256", "f16": "1 / 2048", "f32": "0"}
 _STAGING = 4096  # bytes of shared memory for each warp, of which a patch of one matrix input takes 1024
 # Every expression compiles its own cubins, so the tiles that seldom win are left out.
-_WORTH_FUSING = (
-    {"multicast <= 2 and TILE_N % 32 == 0 and TILE_N not in (160, 224)": "this seldom wins"},
-    {"target != 'sm90'": "wgmma is faster on sm90"},
-)
+_WORTH_FUSING = {
+    "wgmma": {"multicast <= 2 and TILE_N % 32 == 0 and TILE_N not in (160, 224)": "this seldom wins"},
+    "mma": {"target != 'sm90'": "wgmma is faster on sm90"},
+}
 
 
 def spelled_out(text: str) -> str:
@@ -92,7 +92,7 @@ def specialize(text: str, manifest: dict[str, Any]) -> dict[str, Any]:
         for each, plain in manifest["variants"].items()
     }
     if own == "d" and 1 <= sum(form == "matrix" and dtype != "f32" for form, dtype in forms) <= _STAGING // 1024:
-        variants["wgmma"] = _with_staging(variants["wgmma"])
+        variants |= {each: _with_staging(variants[each]) for each in ("wgmma", "wgmma_stream_k")}
     manifest = {key: value for key, value in manifest.items() if key != "peer_reference"}
     if "cublas_then_inductor" in peers:
         manifest = manifest | {"peer_reference": reference | {"defines": reference["defines"] | {"ROUNDED_SUMS": 1}}}
@@ -134,15 +134,13 @@ def _tensors(plain: dict[str, Any], inputs: Inputs, outputs: Outputs, batched: b
 def _variant(name: str, fused: dict[str, Any], own: str, rules: list[str]) -> dict[str, Any]:
     """Return a fused variant with the rules that its epilogue adds.
 
-    `rules` are for the tensors that tensor-core variants read or write several elements at a time.
+    `rules` are for the tensors that most variants read or write several elements at a time.
     """
     if name == "simt" or own == "y":  # this and the quantised GEMM go by elements, which may lie anywhere
         return fused
     required = ({rule: "the epilogue's rows must be whole vectors"} for rule in rules)
-    return fused | {
-        "require": [*fused["require"], *required],
-        "consider": [*fused["consider"], _WORTH_FUSING[name.startswith("mma")]],
-    }
+    worth_fusing = [rule for family, rule in _WORTH_FUSING.items() if name.startswith(family)]
+    return fused | {"require": [*fused["require"], *required], "consider": [*fused["consider"], *worth_fusing]}
 
 
 def _with_staging(variant: dict[str, Any]) -> dict[str, Any]:

@@ -68,6 +68,13 @@ rules:
   aligned_rows:
     min(align(a), align(b)) >= 16 and (a_pitch | a_step | b_pitch | b_step) * size % 16 == 0:
       rows of A and B must start on 16-byte boundaries
+  whole_vectors:
+    ((m if a_transposed else k) | (n if b_transposed else k)) * size % 16 == 0 and n % 2 == 0:
+      the dense axes must be multiples of 16 bytes, and N of 2
+  aligned_pairs:
+    align(d) >= 2 * size and (stride(d, 1) | d_step) % 2 == 0: rows of D must start on pairs of elements
+  split_has_work:
+    SPLIT_K == 1 or (tiles <= 4 * sms and SPLIT_K <= cdiv(k * size, K_BYTES)): split-K is for few tiles with K to share
   enough_to_multicast:
     CLUSTER_M <= cdiv(m, TILE_M) and CLUSTER_N <= cdiv(n, TILE_N) and (multicast == 1 or m > 64): too little to share
   feeds_tensor_cores:
@@ -181,6 +188,38 @@ variants:
     tensor_maps:
       d_map: {tensor: d, shape: "batch, m, n", strides: "d_step, stride(d, 1), 1", box: "1, chunk, 16", swizzle: 16 * size}
 
+  wgmma_stream_k:
+    extends: wgmma
+    defines: {STREAM_K: 1, PINGPONG: 0}
+    params:
+      TILE_M: [128, 256]
+      TILE_N: [128, 192, 256]
+      STAGES: [4, 6]
+      CLUSTER_M: [1, 2]
+      CLUSTER_N: [1, 2]
+      RASTER: {values: [m, n], scope: runtime}
+    default: {TILE_M: 128, TILE_N: 256, STAGES: 4, CLUSTER_M: 2, CLUSTER_N: 1, RASTER: m}
+    fast: {TILE_M: []}
+    let:
+      SPLIT_K: 1
+      k_steps: cdiv(k, box_k)
+      depth: 64 * stream_steps
+      padding: (tiles_m * TILE_M * CLUSTER_M - m) / CLUSTER_M / tiles_m
+      grid_blocks: workers * multicast
+    consider:
+      - cutting_pays
+      - deeper_bytes > max_shared: only the deepest ring that fits
+      - multicast == (2 if m > TILE_M or CLUSTER_N == 2 else 1) and (TILE_M < 256 or CLUSTER_M == 1): pairs share the larger operand
+      - little_padding
+      - enough_to_multicast
+      - m > 128: memory limits so few rows, however the tiles fall
+      - RASTER == 'm' or m > 2048: the order cannot matter
+    summation: {when: 0}
+    workspaces:
+      piece_sums: {kind: scratch, bytes: sums_bytes}
+      piece_arrivals: {kind: self_resetting, bytes: arrivals_bytes}
+    args: a_map, b_map, d_map, i32(batch), i32(m), i32(n), i32(k), stream_params(), bool(across_m)
+
   mma:
     targets: sm80+
     source: mma.cu
@@ -208,13 +247,12 @@ variants:
     require:
       - WARP_M <= TILE_M and 4 <= warps <= 8: a block has 4 or 8 warps
       - fits_shared
-      - SPLIT_K == 1 or (tiles <= 4 * sms and SPLIT_K <= cdiv(k * size, K_BYTES)): split-K is for few tiles with K to share
+      - split_has_work
       - not_fp32
-      - ((m if a_transposed else k) | (n if b_transposed else k)) * size % 16 == 0 and n % 2 == 0:
-          the dense axes must be multiples of 16 bytes, and N of 2
+      - whole_vectors
       - dense_axes
       - aligned_rows
-      - align(d) >= 2 * size and (stride(d, 1) | d_step) % 2 == 0: rows of D must start on pairs of elements
+      - aligned_pairs
     consider:
       - WARP_M >= min(TILE_M, 32) and (warps == 4 or WARP_M == 64): small warp tiles waste shared-memory bandwidth
       - K_BYTES == 128 or (STAGES == 4 and WARP_M * WARP_N == 4096): a short K tile is for large tiles in small memories
@@ -229,6 +267,38 @@ variants:
     block: 32 * warps
     shared: shared_bytes
     args: batched_matrix(a), batched_matrix(b), batched_matrix(d, column_stride=i64(1)), i32(m), i32(n), i32(k), parts, arrivals
+
+  ffma:
+    extends: mma
+    entry: gemm_ffma
+    defines: {EXACT: 1}
+    params:
+      TILE_M: [16, 32, 64, 128]
+      TILE_N: [64, 128]
+      K_BYTES: [64, 128]
+      WARP_M: [16, 32, 64]
+      WARP_N: [16, 32, 64]
+      STAGES: [3, 4]
+      SPLIT_K: {values: [1, 2, 3, 4, 6], scope: runtime}
+    default: {TILE_M: 64, TILE_N: 128, K_BYTES: 64, WARP_M: 64, WARP_N: 32, STAGES: 4, SPLIT_K: 1}
+    let:
+      # The CUDA cores have a 16th of the tensor cores' rate, and lose issue slots to reading their operands.
+      tensor_us: depth * 16 * TILE_M * TILE_N * (1.2 + 2 / WARP_M + 2 / WARP_N) / tensor_rate
+    require:
+      - dtype == 'f32': the tensor cores are faster for this type
+      - WARP_M <= TILE_M and 4 <= warps <= 8: a block has 4 or 8 warps
+      - WARP_M * WARP_N <= 2048: the sums and two steps of operands do not fit the registers
+      - fits_shared
+      - split_has_work
+      - whole_vectors
+      - dense_axes
+      - aligned_rows
+      - aligned_pairs
+    consider:
+      - WARP_M >= min(TILE_M, 32) and (warps == 4 or WARP_M * WARP_N == 2048): small warp tiles waste shared-memory bandwidth
+      - STAGES == (4 if K_BYTES == 64 else 3): the ring is too shallow, or leaves room for few blocks
+      - TILE_M < 2 * max(m, 9) and 4 * TILE_M >= min(m, 256): the tile does not suit this M
+      - SPLIT_K == 1 or sms // 2 < tiles * SPLIT_K <= 3 * sms: split-K should fill the GPU up to three times
 
   simt:
     targets: [sm80+, amd]

@@ -1,4 +1,4 @@
-// D = A * B^T for sm80 and later, in bf16, fp16 or tf32.
+// D = A * B^T for sm80 and later, in bf16, fp16 or tf32 on the tensor cores, or in fp32 on the CUDA cores.
 #include "fused/epilogue.cuh"
 #include "numeric.cuh"
 #include "workspace_reduce.cuh"
@@ -6,6 +6,10 @@
 using Element = kc::dtype;
 using Sum = float;
 #include "gemm/mma_block.cuh"
+
+#if EXACT
+#define gemm_mma gemm_ffma  // so that a profile shows which units multiply
+#endif
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 gemm_mma(gemm::BatchedMatrix<const Element> a, gemm::BatchedMatrix<const Element> b, gemm::BatchedMatrix<Element> d, int m, int n, int k,

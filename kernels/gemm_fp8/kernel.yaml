@@ -124,3 +124,35 @@ variants:
       - room_for_next_kernel
     tensor_maps:
       d_map: {tensor: d, shape: "1, m, n", strides: "m * stride(d, 0), stride(d, 0), 1", box: "1, chunk, 16", swizzle: 32}
+
+  wgmma_stream_k:
+    extends: wgmma
+    defines: {STREAM_K: 1}
+    params:
+      TILE_M: [128]
+      TILE_N: [128, 192, 256]
+      STORE_BUFFERS: [1, 2]
+      STAGES: [4, 5, 6]
+      CLUSTER_M: [1, 2]
+      CLUSTER_N: [1, 2]
+      RASTER: {values: [m, n], scope: runtime}
+    default: {TILE_N: 256, STORE_BUFFERS: 2, STAGES: 4, CLUSTER_M: 2}
+    fast: {TILE_M: []}
+    let:
+      SPLIT_K: 1
+      k_steps: cdiv(k, 128)
+      depth: 128 * stream_steps
+      grid_blocks: workers * multicast
+    consider:
+      - cutting_pays
+      - deeper_bytes > max_shared: only the deepest ring that fits
+      - multicast == (2 if m > TILE_M or CLUSTER_N == 2 else 1) and (TILE_M < 256 or CLUSTER_M == 1): pairs share the larger operand
+      - little_padding
+      - enough_to_multicast
+      - m > 128: memory limits so few rows, however the tiles fall
+      - RASTER == 'm' or m > 2048: the order cannot matter
+    summation: {when: 0}
+    workspaces:
+      piece_sums: {kind: scratch, bytes: sums_bytes}
+      piece_arrivals: {kind: self_resetting, bytes: arrivals_bytes}
+    args: a_map, b_map, d_map, matrix(a_scales), matrix(b_scales), i32(m), i32(n), i32(k), stream_params(), bool(across_m)

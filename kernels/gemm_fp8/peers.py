@@ -11,15 +11,27 @@ SWAPPED_BELOW = 32  # FlashInfer swaps the operands for fewer rows than this
 
 
 def cublaslt(a: Any, a_scales: Any, b: Any, b_scales: Any, stream: int) -> Callable[[], Any]:
-    """Return a call of cuBLASLt's block-scaled FP8 GEMM, through torch."""
+    """Return a call of cuBLASLt's block-scaled FP8 GEMM, through torch. Its rows and scales are padded to fours."""
     import torch
     from torch.nn.functional import ScalingType, scaled_mm
 
-    def run(a: Any, a_scales: Any, b: Any, b_scales: Any) -> Any:
-        recipes = (a_scales, ScalingType.BlockWise1x128, b_scales.t(), ScalingType.BlockWise128x128)
-        return scaled_mm(a, b.t(), *recipes, output_dtype=torch.bfloat16)
+    def prepare(a: Any, a_scales: Any, b: Any, b_scales: Any) -> Callable[[], Any]:
+        m = len(a)
+        rows = _padded_to_fours(a.view(torch.uint8), 0).view(a.dtype) if m % 4 else a
+        of_a, of_b = _padded_to_fours(a_scales.t(), 1).t(), _padded_to_fours(b_scales, 1).t()
+        recipes = (of_a, ScalingType.BlockWise1x128, of_b, ScalingType.BlockWise128x128)
+        return lambda: scaled_mm(rows, b.t(), *recipes, output_dtype=torch.bfloat16)[:m]
 
-    return on_stream(stream, run, a, a_scales, b, b_scales)
+    return prepared(stream, prepare, a, a_scales, b, b_scales)
+
+
+def _padded_to_fours(matrix: Any, axis: int) -> Any:
+    """Return a dense copy of a matrix, with zeros that make its size along one axis a multiple of 4."""
+    shape = list(matrix.shape)
+    shape[axis] = round_up(shape[axis], 4)
+    padded = matrix.new_zeros(shape)
+    padded.narrow(axis, 0, matrix.shape[axis]).copy_(matrix)
+    return padded
 
 
 def deepgemm(a: Any, a_scales: Any, b: Any, b_scales: Any, d: Any, stream: int, pdl: bool = True) -> Callable[[], None]:
@@ -45,7 +57,7 @@ def cutlass(a: Any, a_scales: Any, b: Any, b_scales: Any, d: Any, stream: int) -
 
 
 def humming(
-    a: Any, a_scales: Any, b: Any, b_scales: Any, d: Any, m: int, n: int, stream: int, pdl: bool = True
+    a: Any, a_scales: Any, b: Any, b_scales: Any, d: Any, n: int, stream: int, pdl: bool = True
 ) -> Callable[[], None]:
     """Return a call of Humming, on weights that it has repacked."""
     import torch
@@ -54,11 +66,9 @@ def humming(
         raise ValueError("this peer needs whole blocks of 128 x 128 weights")
 
     def prepare(a: Any, a_scales: Any, b: Any, b_scales: Any, d: Any) -> Callable[[], None]:
-        padded = a_scales.new_zeros(a_scales.shape[1], round_up(m, 4))
-        padded[:, :m] = a_scales.t()
         weight_format = {"dtype": "float8e4m3", "group_size": 128, "group_size_n": 128}
         tensors = {"weight": b.view(torch.int32), "weight_scale": b_scales}
-        return humming_call(a, d, tensors, weight_format, pdl, padded)
+        return humming_call(a, d, tensors, weight_format, pdl, _padded_to_fours(a_scales.t(), 1))
 
     return prepared(stream, prepare, a, a_scales, b, b_scales, d)
 

@@ -1,7 +1,7 @@
 # Y = X * W + bias, for weights of 2 to 8 bits. docs/quantized.md explains the packing, the variants and their tunables.
 format: 2
 name: gemm_quant
-fragments: quantized.yaml
+fragments: [quantized.yaml, stream_k.yaml]
 problem:
   m: int
   n: int
@@ -66,6 +66,7 @@ peers:
 let:
   widest: 8 if rows8 else 6 if rows6 else 5 if rows5 else 4 if rows4 else 3 if rows3 else 2
   tile_bytes: TILE_N * (16 * widest + groups * (2 + zeros))
+  block_bytes: 64 * (16 * widest + groups * (2 + zeros))
   stage_bytes: round_up(256 * TILE_M + tile_bytes, 1024)
   # A stage of 8-bit weights with zero points, in groups of 32. A config with room for this runs every packing.
   largest_stage: round_up(256 * TILE_M + 140 * TILE_N, 1024)
@@ -78,13 +79,23 @@ let:
 structs:
   output: {y: y, bias: bias, stride: "i64(stride(y, 0))", m: i32(m), n: i32(n)}
   stages: {depth: u32(depth), bytes: u32(stage_bytes)}
-  pdl_params: {prefetch: i32(prefetch), late: i32(HANDOFF == 'late')}
+  weights:
+    bytes: weight
+    panel_bytes: u32(panel_bytes)
+    block_bytes: u32(block_bytes if column_bits == widest * rows else 0)
+    last_panel: i32((n - 1) // 64)
+  cuts: {whole_tiles: u32(tiles), each: i32(end2 // shares), extra: i32(end2 % shares)}
+  early_rows: {x: x, pitch: "i64(2 * stride(x, 0))", rows: "u32(m if m * k <= 2**19 and not gathers else 0)", bytes: u32(2 * k)}
+  pdl_params: {x: early_rows(), prefetch: i32(prefetch), late: i32(hands_off_late)}
+  early_loads: {x: early_rows(), round_bytes: u32(round_bytes), bytes: "u32(min(PREFETCH * round_bytes, panel_bytes))"}
+  ring: {stage_bytes: u32(stage_bytes), x_offset: u32(tile_bytes), warp_bytes: u32(warp_bytes)}
 
 variants:
   wgmma:
     targets: sm90
     source: wgmma.cu
     entry: gemm_quant_wgmma
+    defines: {STREAM_K: 0}
     params:
       TILE_M: [8, 16, 32, 48, 64, 96, 128, 192, 256]
       TILE_N: [64, 128, 192, 256]
@@ -110,6 +121,7 @@ variants:
       clusters: cdiv(tiles, waves)
       grid_blocks: clusters * SPLIT_K
       prefetch: cdiv(PREFETCH_MB << 20, grid_blocks * TEAMS * tile_bytes)
+      hands_off_late: HANDOFF == 'late'
       # The cost model. `share` is the weights that the busiest SM decodes.
       share: cdiv(grid_blocks, sms) * waves * TILE_N * 128 * TEAMS * cdiv(end2, shares)
       tensor_us: share * 4 * (TILE_M + 24 + 70 / (consumers * cdiv(grid_blocks, sms))) / tensor_rate
@@ -120,7 +132,7 @@ variants:
       - accumulators + 24 + 40 * SLABS <= registers and TILE_M // 2 + 30 <= launch_registers:
           the tile does not fit the registers
       - 2 * TEAMS * largest_stage <= room or depth >= 2: two stages do not fit shared memory
-      - shares == 1 or (grid_blocks <= sms * RESIDENT and shares <= end2): sharing K is for one wave with K to share
+      - shares == 1 or (tiles <= resident_clusters(SPLIT_K) * RESIDENT and shares <= end2): sharing K is for one wave with K to share
     consider:
       - TILE_M >= min(m, 64) and 3 * cdiv(m, TILE_M) * TILE_M <= 4 * round_up(m, 16 if m <= 64 else 32) and TILE_M < max(2 * m, 9):
           the tile does not suit this M
@@ -153,9 +165,58 @@ variants:
         shared: 2 * k
         args: x, i64(stride(x, 0)), order, gathered, u32(k), u32(rows)
       - when: gathers
-        args: gathered_map, weight, packing(), output(), stages(), pdl_params()
+        args: gathered_map, weights(), packing(), output(), stages(), cuts(), pdl_params()
       - when: not gathers
-        args: x_map, weight, packing(), output(), stages(), pdl_params()
+        args: x_map, weights(), packing(), output(), stages(), cuts(), pdl_params()
+
+  wgmma_stream_k:
+    extends: wgmma
+    defines: {STREAM_K: 1, TEAMS: 1, RESIDENT: 1}
+    params:
+      TILE_M: [96, 128, 192, 256]
+      TILE_N: [128, 192, 256]
+      SLABS: [1, 2]
+    default: {TILE_M: 128, TILE_N: 192, SLABS: 1}
+    let:
+      TEAMS: 1
+      RESIDENT: 1
+      STAGES: 12
+      SPLIT_K: 1
+      PREFETCH_MB: 4
+      hands_off_late: 0
+      workers: sms
+      k_steps: end2
+      handover_steps: 2
+      worker_warps: team_warps
+      clusters: sms
+      share: TILE_N * 128 * stream_steps
+    require:
+      - TILE_N % (64 * SLABS) == 0 and consumers <= 4: a block has up to four warpgroups that multiply
+      - accumulators + 24 + 40 * SLABS <= registers and TILE_M // 2 + 30 <= launch_registers:
+          the tile does not fit the registers
+      - 2 * largest_stage <= room or depth >= 2: two stages do not fit shared memory
+    consider:
+      - m > 64 and 3 * cdiv(m, TILE_M) * TILE_M <= 4 * round_up(m, 32): the tile does not suit this M
+      - TILE_M * TILE_N >= 96 * 192 and depth >= 3: the tile is too small to feed the tensor cores, or too large for a ring
+      - cutting_pays
+    summation: {when: 0}
+    workspaces:
+      gathered: {kind: scratch, bytes: gathered_bytes}
+      piece_sums: {kind: scratch, bytes: sums_bytes}
+      piece_arrivals: {kind: self_resetting, bytes: arrivals_bytes}
+    launches:
+      - when: gathers
+        source: gather.cu
+        entry: gemm_quant_gather
+        grid: m
+        block: 256
+        cluster: 1
+        shared: 2 * k
+        args: x, i64(stride(x, 0)), order, gathered, u32(k), u32(rows)
+      - when: gathers
+        args: gathered_map, weights(), packing(), output(), stages(), stream_k(), pdl_params()
+      - when: not gathers
+        args: x_map, weights(), packing(), output(), stages(), stream_k(), pdl_params()
 
   mma:
     targets: sm80+
@@ -203,3 +264,47 @@ variants:
         args: gathered, i64(rows), i32(rows), weight, packing(), output(), u32(stage_bytes), parts, arrivals
       - when: not gathers
         args: x, i64(stride(x, 0)), i32(k), weight, packing(), output(), u32(stage_bytes), parts, arrivals
+
+  few_rows:
+    targets: sm80+
+    source: few_rows.cu
+    entry: gemm_quant_few_rows
+    params:
+      TILE_M: [8, 16]
+      TILE_N: [16, 32, 64]
+      WARPS: [4, 8, 16]
+      STAGES: [2, 4]
+      PREFETCH: {values: [0, 2, 4, 8], scope: runtime}
+    default: {TILE_M: 8, TILE_N: 32, WARPS: 4, STAGES: 2, PREFETCH: 2}
+    let:
+      stage_bytes: tile_bytes + 272 * min(m, TILE_M)
+      round_bytes: WARPS * block_bytes
+      warp_bytes: max(STAGES * stage_bytes, 4 * TILE_M * TILE_N)
+      share: cdiv(tiles, sms) * TILE_N * 128 * WARPS * cdiv(end2, WARPS)
+      tensor_us: share * 4 * (28 + TILE_M + 400 / TILE_N + 280 / min(WARPS * cdiv(tiles, sms), 32)) / tensor_rate
+      feed_us: share * (column_bits / rows / 8 + 2 * min(m, TILE_M) / TILE_N) / 45000
+    require:
+      - WARPS * warp_bytes <= max_shared: the stages do not fit shared memory
+    consider:
+      - m <= TILE_M < max(2 * m, 9): the tile does not suit this M
+      - 4 * sms <= tiles * WARPS and (WARPS == 4 or tiles * WARPS <= 64 * sms) and WARPS < 2 * max(end2, 3): there are too few or too many warps
+    cost: sqrt(sqrt(tensor_us**4 + feed_us**4 + (0.8 * memory_us)**4)) + 1.5
+    summation: {params: [WARPS]}
+    workspaces:
+      gathered: {kind: scratch, bytes: gathered_bytes}
+    grid: cdiv(n, TILE_N), cdiv(m, TILE_M)
+    block: 32 * WARPS
+    shared: WARPS * warp_bytes
+    pdl: true
+    launches:
+      - when: gathers
+        source: gather.cu
+        entry: gemm_quant_gather
+        grid: m
+        block: 256
+        shared: 2 * k
+        args: x, i64(stride(x, 0)), order, gathered, u32(k), u32(rows)
+      - when: gathers
+        args: weight, u32(panel_bytes), early_loads(), gathered, i64(rows), i32(rows), packing(), output(), ring()
+      - when: not gathers
+        args: weight, u32(panel_bytes), early_loads(), x, i64(stride(x, 0)), i32(k), packing(), output(), ring()

@@ -2,6 +2,7 @@
 // sectors straight from its registers.
 #pragma once
 #include "fused/epilogue.cuh"
+#include "pdl.cuh"
 #include "quantized.cuh"
 
 template <class T>
@@ -61,6 +62,13 @@ struct Output {
         }
     }
 #endif
+
+    // Starts a strip's bias towards L2, so that the end of a short kernel does not wait for memory.
+    KC_DEVICE void prefetch_bias(int first_column) const {
+        using namespace kc;
+        const int column = first_column / fused::HALVES + lane_id() * (n / 2);
+        if (bias && lane_id() < fused::HALVES && column < n) prefetch_line(bias + column);
+    }
 
     KC_DEVICE float bias_of(int column) const { return bias && column < n ? kc::to_float(bias[column]) : 0; }
 

@@ -2,11 +2,11 @@
 // operand; X is its B operand. A team of warpgroups has its own part of K, its own ring and its own producer thread.
 #include "output.cuh"
 #include "pdl.cuh"
-#include "scheduler.cuh"
-#include "sm90/bulk.cuh"
+#include "prefetch.cuh"
 #include "sm90/partial_sums.cuh"
 #include "sm90/pipeline.cuh"
 #include "sm90/quantized_loop.cuh"
+#include "stream_k_reduce.cuh"
 #include "weight_format.cuh"
 
 using namespace kc;
@@ -38,106 +38,164 @@ struct Ring : SizedPipeline<MAX_STAGES> {
 
 KC_STATIC_ASSERT(TEAMS * Ring::BYTES + TEAM_WARPS * Mbarrier::BYTES <= BARRIER_BYTES, "the barriers do not fit");
 
-// The tiles of a team, and its part of K. Where K is shared, a block has one tile.
+// How K is divided. The host does the divisions, since every instruction before the first load delays a short kernel.
+#if STREAM_K
+KC_STATIC_ASSERT(TEAMS == 1, "a piece of a tile has one team");
+using Cuts = StreamK;
+#else
+struct Cuts {
+    u32 whole_tiles;
+    int each, extra;  // the blocks of each team of a cluster, and how many teams have one more
+
+    KC_DEVICE Span share(int part) const { return {part * each + min(part, extra), (part + 1) * each + min(part + 1, extra)}; }
+};
+#endif
+
+// Walks through the tiles of a team, each with the team's part of K. Where teams or a cluster share K, a block has one tile.
 struct Work {
     Raster<TILE_M, TILE_N> raster;
-    u32 first, step, rank;
-    Span blocks;
+    Cuts cuts;
+    u32 position = blockIdx.y;
+    PieceIterator pieces;
+    TileIndex tile;
+    Piece piece = {};  // its steps are blocks of the weights
+    bool is_cut = false;
 
-    KC_DEVICE Work(int m, int n, const Packing& packing, int team)
-        : raster(m, n, true), first(blockIdx.y), step(gridDim.y), rank(blockIdx.x),
-          blocks(split_range(packing.blocks(), rank * TEAMS + team, gridDim.x * TEAMS)) {}
+    KC_DEVICE Work(int m, int n, const Cuts& cuts, int team) : raster(m, n, true), cuts(cuts) {
+#if STREAM_K
+        piece.steps = cuts.all_steps();
+#else
+        piece.steps = cuts.share(blockIdx.x * TEAMS + team);
+#endif
+    }
+
+    KC_DEVICE bool next() {
+        u32 index = position;
+        if (position < cuts.whole_tiles) {
+            position += gridDim.y;
+        } else {
+#if STREAM_K
+            if (pieces.is_over(cuts, blockIdx.y)) return false;
+            piece = pieces.take(cuts, blockIdx.y), index = cuts.whole_tiles + piece.tile, is_cut = true;
+#else
+            return false;
+#endif
+        }
+        tile = {0, int(index)};
+        if (raster.tiles_m > 1) tile = raster[index];
+        return true;
+    }
 };
 
 // How a launch overlaps with the kernels before and after it.
 struct PdlParams {
+    EarlyRows x;
     int prefetch;  // blocks of each panel that start towards L2 while the previous kernel finishes
     int late;      // whether the next kernel starts only when this one's last loads are under way
 };
 
-static KC_DEVICE void produce(const Work& work, Ring ring, const TensorMap& x_map, const u8* weight, const Packing& packing,
-                              int n, PdlParams pdl) {
-    const u32 panel_bytes = packing.panel_bytes(), begin = packing.offset(work.blocks.begin);
-    const int last_panel = (n - 1) / PANEL_COLUMNS;
+// The packed weights in global memory.
+struct Weights {
+    const u8* bytes;
+    u32 panel_bytes, block_bytes;  // the latter is 0 if the blocks differ in width
+    int last_panel;
 
-    for (u32 index = work.first; index < work.raster.count(); index += work.step) {
-        const TileIndex tile = work.raster[index];
-        // Past the last panel, that one is read again, and nothing is stored.
-        const auto panel = [&](int i) { return weight + u64(min(tile.n * PANELS + i, last_panel)) * panel_bytes; };
-        if (index == work.first) {
-            const u32 bytes = packing.offset(min(work.blocks.begin + pdl.prefetch, work.blocks.end)) - begin;
+    KC_DEVICE u32 offset(int block, const Packing& packing) const { return block_bytes ? block * block_bytes : packing.offset(block); }
+
+    // Past the last panel, that one is read again, and nothing is stored.
+    KC_DEVICE const u8* panel(const Work& work, int i) const { return bytes + u64(min(work.tile.n * PANELS + i, last_panel)) * panel_bytes; }
+};
+
+static KC_DEVICE void prefetch_weights(const Work& work, const Weights& weights, const Packing& packing, int blocks) {
+    const Span steps = work.piece.steps;
+    const u32 begin = weights.offset(steps.begin, packing), bytes = weights.offset(min(steps.begin + blocks, steps.end), packing) - begin;
 #pragma unroll
-            for (int i = 0; i < PANELS; ++i) prefetch_bytes(panel(i) + begin, bytes);
-            wait_for_previous_kernel();
-        }
-        u32 offset = begin;
-        for (int block = work.blocks.begin; block < work.blocks.end;) {
-            const WidthSegment segment = packing.segment(block, work.blocks.end);
+    for (int i = 0; i < PANELS; ++i) prefetch_bytes(weights.panel(work, i) + begin, bytes);
+}
+
+// `work` is at its first tile.
+static KC_DEVICE void produce(Work work, Ring ring, const TensorMap& x_map, const Weights& weights, const Packing& packing) {
+    const CachePolicy policy(work.raster.tiles_m == 1);
+    do {
+        const Span steps = work.piece.steps;
+        u32 offset = weights.offset(steps.begin, packing);
+        wait_for_previous_kernel();
+        for (int block = steps.begin; block < steps.end;) {
+            const WidthSegment segment = packing.segment(block, steps.end);
             const u32 bytes = packing.block_bytes(segment.bits);
 #pragma unroll 1
             for (; block < segment.end; ++block, offset += bytes, ring.advance()) {
                 const Mbarrier filled = ring.acquire(X_BYTES + PANELS * bytes);
                 const u32 stage = shared_base() + ring.offset();
 #pragma unroll
-                for (int i = 0; i < PANELS; ++i) load_bytes(stage + X_BYTES + i * bytes, panel(i) + offset, bytes, filled);
-                x_map.load(stage, tile.m * TILE_M, block * BLOCK_ROWS, filled);
-                x_map.load(stage + BOX_BYTES, tile.m * TILE_M, block * BLOCK_ROWS + BOX_K, filled);
+                for (int i = 0; i < PANELS; ++i) load_bytes(stage + X_BYTES + i * bytes, weights.panel(work, i) + offset, bytes, filled, policy);
+                x_map.load(stage, work.tile.m * TILE_M, block * BLOCK_ROWS, filled);
+                x_map.load(stage + BOX_BYTES, work.tile.m * TILE_M, block * BLOCK_ROWS + BOX_K, filled);
             }
         }
-    }
-    allow_next_kernel();
+    } while (work.next());
 }
 
+// `work` is at its first tile.
 template <class Epilogue>
-static KC_DEVICE void consume(const Work& work, Ring ring, const Packing& packing, const Sums& sums, const Output<Element>& output,
+static KC_DEVICE void consume(Work work, Ring ring, const Packing& packing, const Sums& sums, const Output<Element>& output,
                               const Epilogue& epilogue, int team, int warp) {
     wait_for_previous_kernel();
-    for (u32 index = work.first; index < work.raster.count(); index += work.step) {
-        const TileIndex tile = work.raster[index];
-        epilogue.prefetch(tile.m * TILE_M + warp % 4 * (TILE_M / 4), tile.n * TILE_N + warp / 4 * SLABS * PANEL_COLUMNS, TILE_M / 4,
-                          SLABS * PANEL_COLUMNS);
+    do {
+        const int row = work.tile.m * TILE_M, column = work.tile.n * TILE_N + warp / 4 * SLABS * PANEL_COLUMNS;
+        epilogue.prefetch(row + warp % 4 * (TILE_M / 4), column, TILE_M / 4, SLABS * PANEL_COLUMNS);
         float acc[SLABS][COUNT] = {};
 #pragma unroll
-        for (int slab = 0; slab < SLABS; ++slab) fence_registers(acc[slab]);
-        for (int block = work.blocks.begin; block < work.blocks.end;) {
-            const WidthSegment segment = packing.segment(block, work.blocks.end);
+        for (int slab = 0; slab < SLABS; ++slab)
+            output.prefetch_bias(column + slab * PANEL_COLUMNS + warp % 4 * STRIP_COLUMNS), fence_registers(acc[slab]);
+        for (int block = work.piece.steps.begin; block < work.piece.steps.end;) {
+            const WidthSegment segment = packing.segment(block, work.piece.steps.end);
             with_weight_fragment<Element>(segment.bits, packing, [&](auto strip) {
                 multiply_packed<Element, typename decltype(strip)::type, BATCH, COUNT>(acc, ring, segment.end - block,
                                                                                        packing.block_bytes(segment.bits), packing, warp);
             });
             block = segment.end;
         }
-        if ((TEAMS > 1 || sums.blocks > 1) && !sums.reduce(acc, work.rank, team, warp)) break;
+#if STREAM_K
+        if (work.is_cut && !reduce_pieces(acc, work.cuts, work.piece, warp, TEAM_WARPS)) continue;
+#else
+        if (sums.blocks > 1) cluster_wait();
+        if ((TEAMS > 1 || sums.blocks > 1) && !sums.reduce(acc, blockIdx.x, team, warp)) break;
+#endif
         rescale_sums<Element>(acc);
 #pragma unroll
-        for (int slab = 0; slab < SLABS; ++slab) {
-            const int column = tile.n * TILE_N + (warp / 4 * SLABS + slab) * PANEL_COLUMNS + warp % 4 * STRIP_COLUMNS;
-            output.finish<COUNT>(acc[slab], tile.m * TILE_M, column, epilogue);
-        }
-    }
+        for (int slab = 0; slab < SLABS; ++slab)
+            output.finish<COUNT>(acc[slab], row, column + slab * PANEL_COLUMNS + warp % 4 * STRIP_COLUMNS, epilogue);
+    } while (work.next());
 }
 
 // The grid's x is the cluster, whose blocks share K.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-gemm_quant_wgmma(const __grid_constant__ TensorMap x_map, const u8* weight, Packing packing, Output<Element> output,
-                 Stages stages, PdlParams pdl KC_AND_EPILOGUE) {
+gemm_quant_wgmma(const __grid_constant__ TensorMap x_map, Weights weights, Packing packing, Output<Element> output, Stages stages,
+                 Cuts cuts, PdlParams pdl KC_AND_EPILOGUE) {
     KC_ASSERT(shared_base() % 1024 == 0 && stages.bytes % 1024 == 0 && stages.depth <= MAX_STAGES);
-    const int warp = warp_id(), producer = warp - 4 * CONSUMERS;
+    const int warp = warp_id(), producer = warp - 4 * CONSUMERS, team = producer < 0 ? warp / TEAM_WARPS : producer;
     const Sums sums{shared_base() + TEAMS * Ring::BYTES, shared_base() + BARRIER_BYTES + TEAMS * stages.depth * stages.bytes, gridDim.x};
-    if (warp == 0 && lane_id() < TEAM_WARPS) sums.init(lane_id()), Mbarrier::publish_inits();
-    if (warp == 1 && elect_one()) x_map.prefetch_descriptor();
-    if (0 <= producer && producer < TEAMS && elect_one()) Ring(producer, stages).init(TEAM_WARPS);
+    if (warp == 1 && elect_one()) pdl.x.prefetch(), x_map.prefetch_descriptor();
+    Work work(output.m, output.n, cuts, team);
+    const bool has_work = work.next();
+    if (has_work && 0 <= producer && producer < TEAMS && elect_one()) prefetch_weights(work, weights, packing, pdl.prefetch);
+    if (warp == 0 && (TEAMS > 1 || sums.blocks > 1) && elect_one()) {
+#pragma unroll
+        for (int each = 0; each < TEAM_WARPS; ++each) sums.init(each);
+        Mbarrier::publish_inits();
+    }
+    if (2 <= warp && warp < 2 + TEAMS && elect_one()) Ring(warp - 2, stages).init(TEAM_WARPS);
     __syncthreads();
-    if (gridDim.x > 1) cluster_sync_relaxed();
+    if (gridDim.x > 1) cluster_arrive_relaxed();
     if (!pdl.late) allow_next_kernel();
+    if (!has_work) return;
 
     if (producer >= 0) {
         if constexpr (MOVES_REGISTERS) shrink_registers<PRODUCER_REGISTERS>();
-        if (producer < TEAMS && elect_one())
-            produce(Work(output.m, output.n, packing, producer), Ring(producer, stages), x_map, weight, packing, output.n, pdl);
+        if (producer < TEAMS && elect_one()) produce(work, Ring(team, stages), x_map, weights, packing), allow_next_kernel();
     } else {
         if constexpr (MOVES_REGISTERS) grow_registers<CONSUMER_REGISTERS>();
-        const int team = warp / TEAM_WARPS;
-        consume(Work(output.m, output.n, packing, team), Ring(team, stages), packing, sums, output, KC_EPILOGUE, team, warp % TEAM_WARPS);
+        consume(work, Ring(team, stages), packing, sums, output, KC_EPILOGUE, team, warp % TEAM_WARPS);
     }
 }

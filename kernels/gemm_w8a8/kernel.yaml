@@ -177,6 +177,43 @@ variants:
     pdl: true
     args: a_map, b_map, d_map, row_scales(), i32(k), launch_params(), bool(across_m)
 
+  wgmma_stream_k:
+    extends: wgmma
+    defines: {STREAM_K: 1, PINGPONG: 0}
+    params:
+      TILE_M: [128, 256]
+      TILE_N: [128, 192, 256]
+      STAGES: [4, 5, 6]
+      CLUSTER_M: [1, 2]
+      CLUSTER_N: [1, 2]
+      RASTER: {values: [m, n], scope: runtime}
+    default: {TILE_M: 128, TILE_N: 256, STAGES: 4, CLUSTER_M: 2}
+    fast: {TILE_M: []}
+    let:
+      SPLIT_K: 1
+      k_steps: cdiv(k, 128)
+      depth: 64 * stream_steps
+      padding: (tiles_m * TILE_M * CLUSTER_M - m) / CLUSTER_M / tiles_m
+      grid_blocks: workers * multicast
+    require:
+      - fits_registers
+      - fits_shared
+      - few_enough_tiles
+      - q_dtype == 'i8' or accumulators <= 64: promoted sums leave too few registers to add up the pieces
+    consider:
+      - cutting_pays
+      - deeper_bytes > max_shared: only the deepest ring that fits
+      - multicast == (2 if m > TILE_M or CLUSTER_N == 2 else 1) and (TILE_M < 256 or CLUSTER_M == 1): pairs share the larger operand
+      - little_padding
+      - enough_to_multicast
+      - m > 128: memory limits so few rows, however the tiles fall
+      - RASTER == 'm' or m > 2048: the order cannot matter
+    summation: {when: 0}
+    workspaces:
+      piece_sums: {kind: scratch, bytes: sums_bytes}
+      piece_arrivals: {kind: self_resetting, bytes: arrivals_bytes}
+    args: a_map, b_map, d_map, row_scales(), i32(k), stream_params(), bool(across_m)
+
   mma_few_rows:
     extends: mma
     params:

@@ -1,4 +1,5 @@
 // D = A * B^T on Hopper, in int8 or e4m3 with a scale for each row of A and of B.
+#define QUICK_START 1
 #include "gemm/block.cuh"
 
 using namespace kc;
@@ -8,5 +9,5 @@ gemm_w8a8_wgmma(const __grid_constant__ TensorMap a, const __grid_constant__ Ten
                 const __grid_constant__ gemm::RowScales<dtype> scales, int k, gemm::LaunchParams params, bool across_m KC_AND_EPILOGUE) {
     gemm::Tensors tensors{a, b, d, scales.n, k};
     tensors.row_scales = &scales;
-    gemm::run(gemm::DenseSchedule(1, scales.m, scales.n, across_m, params.usable_splits()), tensors, params, KC_EPILOGUE);
+    gemm::run(params.dense_schedule(1, scales.m, scales.n, across_m), tensors, params, KC_EPILOGUE);
 }

@@ -20,6 +20,7 @@ struct Mxfp4Fragment {
     u32 words[8];      // two for each group of 32 rows
     u32 scales[2][2];  // for each column: groups 0 and 2, then 1 and 3
 
+    template <int BLOCK_COLUMNS = PANEL_COLUMNS>
     KC_DEVICE void load(u32 block, int strip, const Packing&) {
         const u32 codes = block + (strip * 8 * WARP + lane_id() * 4) * 4;
 #pragma unroll
@@ -30,7 +31,7 @@ struct Mxfp4Fragment {
         }
         u32 exponents[2];
         asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];"
-                     : "=r"(exponents[0]), "=r"(exponents[1]) : "r"(block + CODE_BYTES + (strip * STRIP_COLUMNS + lane_id() / 4 * 2) * 4));
+                     : "=r"(exponents[0]), "=r"(exponents[1]) : "r"(block + BLOCK_COLUMNS * BLOCK_ROWS / 2 + (strip * STRIP_COLUMNS + lane_id() / 4 * 2) * 4));
 #pragma unroll
         for (int column = 0; column < 2; ++column) {
             const u32 bytes = exponents[column];

@@ -19,6 +19,9 @@ KC_DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
+// Starts to bring the bytes at an address into L2.
+KC_DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // Reads an index from global memory. An EARLY read comes before the previous kernel has finished. It may be stale, so it
 // must only guide prefetches, and must stay out of L1.
 template <bool EARLY>

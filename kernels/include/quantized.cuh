@@ -99,7 +99,8 @@ struct PackedFragment {
     static constexpr int PARTS = ONE_GROUP ? 1 : BLOCK_ROWS / SMALLEST_GROUP;
     u32 words[WORDS], scales[PARTS], zeros[PARTS];
 
-    // Loads the codes, scales and zero points from a block in shared memory.
+    // Loads the codes, scales and zero points from a block in shared memory, which may have fewer columns than a panel.
+    template <int BLOCK_COLUMNS = PANEL_COLUMNS>
     KC_DEVICE void load(u32 block, int strip, const Packing& packing) {
         const u32 lane = lane_id();
         const u32 codes = block + (strip * WORDS * WARP + lane * VECTOR) * 4;
@@ -113,14 +114,14 @@ struct PackedFragment {
                 asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "r"(codes + i * WARP * 4));
         }
         const u32 groups = ONE_GROUP ? 1 : packing.groups, column = strip * STRIP_COLUMNS + lane / 4 * 2;
-        const u32 table = block + PANEL_COLUMNS * BLOCK_ROWS / 8 * BITS;
+        const u32 table = block + BLOCK_COLUMNS * BLOCK_ROWS / 8 * BITS;
 #pragma unroll
         for (int part = 0; part < PARTS; ++part) {
-            const u32 first = part * groups / PARTS * PANEL_COLUMNS;
+            const u32 first = part * groups / PARTS * BLOCK_COLUMNS;
             asm volatile("ld.shared.u32 %0, [%1];" : "=r"(scales[part]) : "r"(table + 2 * (first + column)));
             u32 points = 0x0101 << (BITS - 1);
             asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.shared.u16 %0, [%1]; }"
-                         : "+r"(points) : "r"(table + 2 * PANEL_COLUMNS * groups + first + column), "r"(packing.zeros));
+                         : "+r"(points) : "r"(table + 2 * BLOCK_COLUMNS * groups + first + column), "r"(packing.zeros));
             zeros[part] = Pairs<T>::IS_BF16 && BITS == 8 ? Pairs<T>::template to_biased_floats<8>(__byte_perm(points, 0, 0x4140))
                                                        : __byte_perm(points, Pairs<T>::BASE, 0x5150);
         }

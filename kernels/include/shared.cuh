@@ -43,6 +43,10 @@ KC_DEVICE float4 load_shared_float4(u32 address) {
 
 KC_DEVICE void store_shared_float(u32 address, float v) { asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(v) : "memory"); }
 
+KC_DEVICE void store_shared_float4(u32 address, const float (&v)[4]) {
+    asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]) : "memory");
+}
+
 // Barrier 0 is __syncthreads().
 KC_DEVICE void named_barrier_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 

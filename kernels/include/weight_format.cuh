@@ -4,6 +4,13 @@
 
 namespace kc {
 
+// The bytes that each column has in one row of a block's scales. MXFP4 has a single row.
+#ifdef weight_format_mxfp4
+enum { COLUMN_SCALE_BYTES = 4 };
+#else
+enum { COLUMN_SCALE_BYTES = 2 };
+#endif
+
 // Calls `body` with the FragmentType for blocks of this width.
 template <class T, class Body>
 KC_DEVICE void with_weight_fragment(int bits, const Packing& packing, Body body) {

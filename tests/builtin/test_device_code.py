@@ -15,6 +15,7 @@ MANIFESTS = {name: load_manifest(name) for name in ("gemm", "gemm_fp8", "gemm_gr
 INSTRUCTIONS = {
     "wgmma": [r"[HQ]GMMA", "UTMALDG", "UTMASTG", "STSM"],
     "mma": ["HMMA", "LDSM", "LDGSTS"],
+    "ffma": ["FFMA", "LDS.128", "LDGSTS"],
     "simt": ["FFMA"],
     "registers": [r"F2FP\S*E4M3", r"LDG\S*128"],
 }
@@ -48,6 +49,7 @@ def test_it_uses_the_intended_instructions_with_no_spills_or_notes(kernel, varia
     manifest = MANIFESTS[kernel]
     choices = {name: value for name, value in values.items() if name in manifest.problem}
     config = {name: value for name, value in values.items() if name not in choices}
+    choices |= {"dtype": "f32"} if variant == "ffma" else {}
     chosen = entry(manifest, dict.fromkeys(manifest.sizes, 128) | choices, variant, **config)
     cubin = build(manifest, chosen.candidate, chosen.problem, target)
     assert (cubin.resources.spill_bytes, cubin.resources.stack_bytes, cubin.resources.notes) == (0, 0, ())

@@ -223,6 +223,7 @@ def test_random_configs_on_random_ragged_shapes(base, variant, text):
         problems[1] |= (
             {"batch": 3, "layout": "nn"} if text == EVERY_FORM else {"dtype": "f32" if variant == "simt" else "tf32"}
         )
+    problems = [each | {"dtype": "f32"} for each in problems] if variant == "ffma" else problems
     check_random_configs(for_text(base, text), variant, problems, rng, each=2)
 
 

@@ -157,7 +157,7 @@ def test_every_tile_loads_the_same_rows_of_both_halves_and_needs_no_more_memory(
     plain_case, case = nominal(base, problem), nominal(manifest, problem)
     shapes = {}
     for candidate in legal_for_some_size(base, plain_case.problem, H100):
-        if candidate.variant.name.startswith("wgmma") and candidate.config["SPLIT_K"] == 1:
+        if candidate.variant.name.startswith("wgmma") and candidate.config.get("SPLIT_K", 1) == 1:
             shapes[candidate.variant.name, candidate.config["TILE_N"], candidate.config["CLUSTER_M"]] = candidate
     assert len(shapes) > 20
     for (variant, rows, sharers), candidate in shapes.items():

@@ -110,7 +110,7 @@ def test_random_configs_on_random_ragged_shapes(variant, layout):
     rng, step = random.Random(variant + layout), 1 if variant == "simt" else 8
     wide = "f32" if variant == "simt" else "tf32" if variant == "mma" or layout == "nt" else "bf16"
     problems = []
-    for dtype in ("bf16", "f16", wide) * (2 if layout == "nt" else 1):
+    for dtype in (("f32",) * 2 if variant == "ffma" else ("bf16", "f16", wide)) * (2 if layout == "nt" else 1):
         problem = ragged_sizes(rng, step, step) | {"batch": rng.choice([1, 1, 2, 5]), "dtype": dtype, "layout": layout}
         problems.append(problem | {"m": round_up(problem["m"], step if layout[0] == "t" else 1)})
     check_random_configs(GEMM, variant, problems, rng, each=3)
@@ -145,7 +145,7 @@ def test_transposed_views_are_read_in_place(any_driver, layout, pad):
 
 @pytest.mark.parametrize(("layout", "dtype", "tf32", "name"), [
     *((layout, "bf16", False, "gemm_wgmma") for layout in LAYOUTS),
-    ("nt", "f32", False, "gemm_simt"),
+    ("nt", "f32", False, "gemm_ffma"),
     ("nt", "f32", True, "gemm_wgmma"),
     ("nn", "f32", True, "gemm_mma"),
 ])  # fmt: skip

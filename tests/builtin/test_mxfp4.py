@@ -98,11 +98,12 @@ def test_products_match_float64(dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bf16", "f16"])
-def test_both_variants_and_dequantize_pass_the_tuners_check(dtype):
+def test_every_variant_and_dequantize_pass_the_tuners_check(dtype):
     gpu, gpu_worker = context_for().card.gpu, GpuWorker()
     sizes = {"n": 333, "k": 1056, "dtype": dtype, "weight_format": "mxfp4"}
     product = case_of(GEMM_QUANT, gpu, m=21, biased=1, **sizes)
-    configs = [("mma", {"SPLIT_K": 3}), ("wgmma", {"TILE_M": 32, "TEAMS": 2, "SPLIT_K": 2})]
+    configs = [("mma", {"SPLIT_K": 3}), ("wgmma", {"TILE_M": 32, "TEAMS": 2, "SPLIT_K": 2}), ("wgmma_stream_k", {})]
+    configs += [("few_rows", {"TILE_N": columns}) for columns in (16, 32, 64)]
     trials = [
         (product, entry(GEMM_QUANT, product.problem, variant, gpu, **config).candidate)
         for variant, config in configs

@@ -122,7 +122,7 @@ def test_a_users_tables_lie_over_the_shipped_ones(monkeypatch):
     ({"dtype": "f16", "m": 4000}, None, "borrowed", 112),
     ({"dtype": "f16", "layout": "tt", "m": 4000}, "bias_gelu", "borrowed", 112),
     ({"layout": "nn", "m": 4000}, None, "borrowed", 128),  # 112 is not legal for a transposed B
-    ({"dtype": "f32"}, None, "default", 64),
+    ({"dtype": "f32"}, None, "default", 128),
 ], ids=str)  # fmt: skip
 def test_an_untuned_choice_borrows_the_first_ones_configs_where_they_are_legal(choices, text, source, tile):
     gemm, sizes = load_manifest("gemm"), {"m": 256, "n": 512, "k": 512}

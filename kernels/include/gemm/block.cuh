@@ -6,14 +6,35 @@
 
 namespace kc::gemm {
 
-// The split-K and PDL values that the host chooses for a launch.
+// How the host chooses to divide K, and to overlap the next launch.
 struct LaunchParams {
     int splits = 1;  // blocks of a cluster that share each tile's K
     int lead = 0;    // the next kernel may start when this many stages are left to load
+#if STREAM_K
+    StreamK stream_k;
+#endif
 
-    // Only a cluster without multicast or PINGPONG can split K.
-    KC_DEVICE int usable_splits() const { return BLOCKS == 1 && !PINGPONG ? splits : 1; }
+    // Only a cluster without multicast, PINGPONG or STREAM_K can split K.
+    KC_DEVICE int usable_splits() const { return BLOCKS == 1 && !PINGPONG && !STREAM_K ? splits : 1; }
+
+    KC_DEVICE auto dense_schedule(int batch, int m, int n, bool across_m) const {
+        const DenseSchedule tiles(batch, m, n, across_m, usable_splits());
+#if STREAM_K
+        return StreamSchedule(tiles, stream_k);
+#else
+        return tiles;
+#endif
+    }
 };
+
+// Returns the block's part of K, with no integer division. A rounding error only moves a boundary, for both blocks at it.
+KC_DEVICE Span own_steps(int count, int splits) {
+    float share;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(share) : "f"(float(splits)));
+    const int part = splits > 1 ? cluster_rank() : 0;
+    const int begin = (count * part + 0.5f) * share, end = (count * (part + 1) + 0.5f) * share;
+    return {begin, part + 1 == splits ? count : end};
+}
 
 // Prefetches the first stages of B, the weights, into L2 while the previous kernel finishes and leaves memory idle. That is
 // less than half of the ring, or memory would stand idle again while the ring filled from L2.
@@ -21,9 +42,16 @@ template <class Schedule>
 KC_DEVICE void prefetch_weights(Schedule schedule, Span k_tiles, const TensorMap& map) {
     Tile tile;
     if (!schedule.template next<true>(tile)) return;
+    if constexpr (STREAM_K) k_tiles = schedule.piece.steps;
     const TileB b{map, TileIterator::rank_m()};
     const int end = min(k_tiles.end, k_tiles.begin + STAGES * 2 / 5);
-    for (int k_tile = k_tiles.begin; k_tile < end; ++k_tile) b.prefetch(tile.n, k_tile * TILE_K, tile.group);
+    if constexpr (QUICK_START) {
+#pragma unroll
+        for (int i = 0; i < STAGES * 2 / 5; ++i)
+            if (k_tiles.begin + i < k_tiles.end) b.prefetch(tile.n, (k_tiles.begin + i) * TILE_K, tile.group);
+    } else {
+        for (int k_tile = k_tiles.begin; k_tile < end; ++k_tile) b.prefetch(tile.n, k_tile * TILE_K, tile.group);
+    }
 }
 
 // The producer thread's loop. It lets the next kernel start only near the end, so that its prefetches do not compete
@@ -35,6 +63,7 @@ KC_DEVICE void produce(Schedule schedule, Ring ring, Span k_tiles, const Tensors
     const TileB b{tensors.b, TileIterator::rank_m(), sharing_b};
     Tile tile;
     const auto load_with = [&](const auto& of_b) {
+        if constexpr (STREAM_K) k_tiles = schedule.piece.steps;
         int trigger_k_tile = -1;
         if constexpr (!Schedule::READS_MEMORY)
             if (schedule.is_over()) trigger_k_tile = max(k_tiles.begin, k_tiles.end - lead);
@@ -43,7 +72,9 @@ KC_DEVICE void produce(Schedule schedule, Ring ring, Span k_tiles, const Tensors
             const u32 destination = shared_base() + ring.stage * STAGE_BYTES;
             const int k = k_tile * TILE_K;
             if (!Schedule::READS_MEMORY && k_tile == trigger_k_tile) allow_next_kernel();
-            if (CLUSTER_M == 1 || tile.shares_b)
+            if constexpr (QUICK_START)
+                of_b.load(destination + a.BYTES, tile.n, k, filled, tile.group, CachePolicy(schedule.raster.tiles_m == 1));
+            else if (CLUSTER_M == 1 || tile.shares_b)
                 of_b.load(destination + a.BYTES, tile.n, k, filled, tile.group);
             else
                 of_b.load_alone(destination + a.BYTES, tile.n, k, filled, tile.group);
@@ -65,12 +96,15 @@ template <class Schedule, class Epilogue = fused::NoEpilogue>
 KC_DEVICE void run(Schedule schedule, const Tensors& tensors, LaunchParams params = {}, const Epilogue& epilogue = {}) {
     using Warpgroup = Consumer<Schedule, Epilogue>;
     constexpr bool NEEDS_MORE_REGISTERS = CONSUMERS == 2 && Warpgroup::DATA_REGISTERS > 112;
-    // An epilogue's inputs need all the registers that can be spared. A stacked tile's producer can spare none.
-    constexpr int PRODUCER_REGISTERS = !SCALED && !W8A8 && HALVES == 1 && Epilogue::WORDS && !STAGED_BYTES && !PINGPONG ? 24 : 40;
+    // An epilogue's inputs need all the registers that can be spared. The producer of stacked or cut tiles can spare none.
+    constexpr int PRODUCER_REGISTERS =
+        !SCALED && !W8A8 && HALVES == 1 && !STREAM_K && Epilogue::WORDS && !STAGED_BYTES && !PINGPONG ? 24 : 40;
     KC_ASSERT(shared_base() % 1024 == 0 && SHARED_BYTES <= shared_bytes());
     const int warp = warp_id(), splits = params.usable_splits();
     const Ring ring{shared_base() + RING_OFFSET};
-    const Span k_tiles = split_range(ceil_div(tensors.k, TILE_K), blockIdx.x % splits, splits);
+    const Span k_tiles = QUICK_START ? own_steps(ceil_div(tensors.k, TILE_K), splits)
+                                     : split_range(ceil_div(tensors.k, TILE_K), blockIdx.x % splits, splits);
+    if (QUICK_START && warp == 3 && elect_one()) prefetch_weights(schedule, k_tiles, tensors.b);
     if (warp == 0 && elect_one()) ring.init(TEAM_WARPS, SCALED ? WARP : 0);
     if (warp == 1 && elect_one()) {
         tensors.b.prefetch_descriptor(), tensors.a.prefetch_descriptor();
@@ -79,7 +113,7 @@ KC_DEVICE void run(Schedule schedule, const Tensors& tensors, LaunchParams param
     if (warp == 2 && splits > 1 && lane_id() < TEAM_WARPS) reduction(splits).init(lane_id()), Mbarrier::publish_inits();
     if constexpr (W8A8)
         if (warp == 4 && elect_one()) TileScales().init();
-    if (!Schedule::READS_MEMORY && warp == 3 && elect_one()) prefetch_weights(schedule, k_tiles, tensors.b);
+    if (!QUICK_START && !Schedule::READS_MEMORY && warp == 3 && elect_one()) prefetch_weights(schedule, k_tiles, tensors.b);
     __syncthreads();
     if (BLOCKS > 1) cluster_sync_relaxed();
     if constexpr (Schedule::READS_MEMORY) {

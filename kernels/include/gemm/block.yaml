@@ -1,7 +1,7 @@
 # What the dense, FP8 and grouped GEMMs' manifests share about the Hopper block of block.cuh. The sizes mirror layout.cuh.
 # A manifest or a variant replaces any of these with a `let` or a param of the same name.
 format: 2
-fragments: operand.yaml
+fragments: [operand.yaml, ../stream_k.yaml]
 let:
   # The values of the tunables that a variant does not tune.
   PINGPONG: 0
@@ -44,6 +44,11 @@ let:
   # over a real one, so a last tile that is half empty holds up its wave.
   divides_m_evenly: TILE_M > 64 and tiles_m * CLUSTER_M * (TILE_M - 16) < m and tiles_m * CLUSTER_M * TILE_M < round_up(m, 128)
 
+  # What stream_k.yaml needs, but for `k_steps`.
+  workers: resident_clusters
+  worker_warps: warps * multicast
+  handover_steps: 4
+
   # A cost model has four limits in microseconds, of which the largest counts most. docs/tuning.md has its method.
   limits_us: sqrt(sqrt(tensor_us**4 + feed_us**4 + latency_us**4 + memory_us**4))
 rules:
@@ -60,3 +65,7 @@ structs:
   launch_params:
     splits: i32(SPLIT_K)
     lead: i32(LEAD)
+  stream_params:
+    splits: i32(1)
+    lead: i32(2)
+    stream_k: stream_k()

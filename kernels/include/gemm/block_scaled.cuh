@@ -11,6 +11,7 @@ template <class Schedule>
 KC_DEVICE void load_scales(Schedule schedule, Ring ring, Span k_tiles, const Scales& a, const Scales& b, int n) {
     const int lane = lane_id();
     for (Tile tile; schedule.next(tile);) {
+        if constexpr (STREAM_K) k_tiles = schedule.piece.steps;
 #ifdef FUSED_GATED
         const int b_row = TileB::source_row(tile.n, lane * GRANULE, n / 2);
 #else

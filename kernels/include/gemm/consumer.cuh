@@ -1,6 +1,7 @@
 // The warpgroups that multiply: each tile's main loop, its epilogue and its store.
 #pragma once
 #include "../fused/epilogue.cuh"
+#include "../stream_k_reduce.cuh"
 #include "block_scaled.cuh"
 #include "promoted_loop.cuh"
 #include "schedule.cuh"
@@ -54,7 +55,9 @@ struct Consumer {
     Ring ring;
     const Tensors& tensors;
     const Epilogue& epilogue;
-    const int warp, k_tiles, splits;
+    const int warp;
+    int k_tiles;
+    const int splits;
     Store store{tensors.d, shared_base() + STORE_OFFSET + warp * Store::BYTES_PER_WARP};
     DeferredStore deferred;
     TileScales tile_scales;
@@ -68,17 +71,28 @@ struct Consumer {
         if constexpr (DEFERS) deferred.store_half(store, 0), deferred.store_half(store, 1);
         if constexpr (SLICED)
             while (more) compute<SLICE, false>();
+        if constexpr (STREAM_K) {
+            while (schedule.next(next_tile)) {
+                k_tiles = schedule.piece.steps.end - schedule.piece.steps.begin;
+                compute<COLUMNS, false, true>();
+            }
+        }
         store.drain();
     }
 
-    KC_DEVICE void fetch_next_tile() { more = schedule.next(next_tile); }
+    KC_DEVICE void fetch_next_tile() {
+        if constexpr (STREAM_K)
+            more = schedule.next_whole(next_tile);
+        else
+            more = schedule.next(next_tile);
+    }
 
     // With PINGPONG, every second tile belongs to the other consumer.
     KC_DEVICE void skip_other_consumers_tile() {
         if (PINGPONG && more) ring.skip(k_tiles), tile_scales.skip(), fetch_next_tile();
     }
 
-    template <int WIDTH, bool DEFER_STORE>
+    template <int WIDTH, bool DEFER_STORE, bool IS_PIECE = false>
     KC_DEVICE void compute() {
         const Tile tile = next_tile;
         const PingPongBarrier barrier{warp / 4};
@@ -87,8 +101,14 @@ struct Consumer {
         const u32 staging = shared_base() + STAGING_OFFSET + warp * STAGED_BYTES;
         auto epilogue_tile = epilogue.template tile<SWAP, SLABS, WIDTH, HELD_WORDS, STAGED_BYTES>(row, column, tile.batch_index, staging);
         // What need not wait for the sums is done while the tensor cores are busy: with the other team's tile, or this one.
-        const auto prepare = [&] { epilogue_tile.prefetch(), fetch_next_tile(); };
+        const auto prepare = [&] { if constexpr (!IS_PIECE) epilogue_tile.prefetch(), fetch_next_tile(); };
         Sum acc[SLABS][WIDTH / 2];
+        if constexpr (IS_PIECE && !SCALED) {  // left unset, they would seem to live on beside the totals
+#pragma unroll
+            for (int i = 0; i < SLABS * WIDTH / 2; ++i) acc[i / (WIDTH / 2)][i % (WIDTH / 2)] = 0;
+#pragma unroll
+            for (int slab = 0; slab < SLABS; ++slab) fence_registers(acc[slab]);
+        }
         if constexpr (SCALED) {
             multiply_scaled(acc, ring, k_tiles, first_row, prepare);
         } else if constexpr (PINGPONG) {
@@ -107,6 +127,11 @@ struct Consumer {
                 more = false;
                 if (!reduction(splits).reduce(acc, cluster_rank(), 0, warp)) return;
             }
+        }
+        if constexpr (IS_PIECE) {
+            const u32 warp_of_cluster = blockIdx.x % BLOCKS * TEAM_WARPS + warp;
+            if (!reduce_pieces(acc, schedule.plan, schedule.piece, warp_of_cluster, BLOCKS * TEAM_WARPS)) return tile_scales.discard();
+            epilogue_tile.prefetch();
         }
         const auto finish = [&](auto& values) {
             if constexpr (DEFER_STORE)

@@ -46,6 +46,18 @@ KC_STATIC_ASSERT(SLABS * COLUMNS <= 256, "a thread would have more than 128 accu
 constexpr int SLICE = 64, SLICES = SLICED ? TILE_N / SLICE : 1;
 KC_STATIC_ASSERT(!SLICED || (!SWAP && !PINGPONG), "only a tile that the consumers share along M can be sliced");
 
+// With STREAM_K, they are cut along K instead. See stream_k.cuh.
+#ifndef STREAM_K
+#define STREAM_K 0
+#endif
+KC_STATIC_ASSERT(!STREAM_K || !PINGPONG, "the consumers must share each piece of a tile");
+
+// With QUICK_START, a block with one row of tiles divides no integers before its first load, and marks B as read once. It
+// needs a grid of whole clusters along x. Turning it on changes a kernel's cubins, and so needs its tables tuned again.
+#ifndef QUICK_START
+#define QUICK_START 0
+#endif
+
 // For a gated epilogue, a tile has runs of RUN adjacent rows of B, from its two halves in turn, and gives half as many
 // columns of D. FOLD is how many of the accumulators' columns make one of the results'.
 using fused::HALVES;

@@ -6,8 +6,13 @@
 
 using namespace kc;
 
+// With EXACT, the CUDA cores multiply fp32 inputs, into the accumulators that mma would have.
+#ifndef EXACT
+#define EXACT 0
+#endif
+
 constexpr int WARPS_N = TILE_N / WARP_N, THREADS = TILE_M / WARP_M * WARPS_N * WARP;
-constexpr int FRAGMENTS_M = WARP_M / 16, FRAGMENTS_N = WARP_N / 8, STEPS = K_BYTES / 32, TILE_K = K_BYTES / sizeof(Element);
+constexpr int FRAGMENTS_M = WARP_M / 16, FRAGMENTS_N = WARP_N / 8, STEPS = K_BYTES / (EXACT ? 16 : 32), TILE_K = K_BYTES / sizeof(Element);
 using A = gemm::MmaOperand<Element, TILE_M, TILE_K, gemm::A_TRANSPOSED, THREADS>;
 #ifdef FUSED_GATED
 using B = gemm::StackedMmaOperand<Element, TILE_N, TILE_K, gemm::B_TRANSPOSED, THREADS>;
@@ -16,6 +21,26 @@ using B = gemm::MmaOperand<Element, TILE_N, TILE_K, gemm::B_TRANSPOSED, THREADS>
 #endif
 constexpr int STAGE_BYTES = A::BYTES + B::BYTES;
 
+#if EXACT
+// A lane's operands for one step of 16 bytes in K.
+struct Fragments {
+    float4 a[2 * FRAGMENTS_M], b[2 * FRAGMENTS_N];
+
+    KC_DEVICE void load(u32 stage, int row, int column, int step) {
+        A::read_floats<1>(a, stage, row + lane_id() / 4, step);
+        B::read_floats<2>(b, stage + A::BYTES, column + lane_id() % 4 * 2, step);
+    }
+
+    KC_DEVICE void multiply(float (&acc)[FRAGMENTS_M * FRAGMENTS_N][4]) const {
+#pragma unroll
+        for (int k = 0; k < 4; ++k)
+#pragma unroll
+            for (int i = 0; i < 2 * FRAGMENTS_M; ++i)
+#pragma unroll
+                for (int j = 0; j < 2 * FRAGMENTS_N; ++j) acc[i / 2 * FRAGMENTS_N + j / 2][i % 2 * 2 + j % 2] += (&a[i].x)[k] * (&b[j].x)[k];
+    }
+};
+#else
 // A warp's operands for one step of 32 bytes in K.
 struct Fragments {
     u32 a[FRAGMENTS_M][4], b[FRAGMENTS_N / 2][4];
@@ -33,6 +58,7 @@ struct Fragments {
                 mma<Element>(acc[i * FRAGMENTS_N + j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
     }
 };
+#endif
 
 // Sums `k_tiles` for the warp at `row` and `column` of the tile, and passes its accumulators to `finish`. `started` is
 // called once the first loads are under way.

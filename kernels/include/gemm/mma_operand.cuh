@@ -59,6 +59,17 @@ struct MmaOperand {
         }
     }
 
+    // Reads 4 floats of K from each of a lane's rows, for the CUDA cores. Its rows are runs of RUN, 8 apart.
+    template <int RUN, int COUNT>
+    static KC_DEVICE void read_floats(float4 (&values)[COUNT], u32 tile, int first_row, int step) {
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) {
+            const int row = first_row + i % RUN, down = i / RUN * 8;
+            const auto of_k = [&](int k) { return load_shared_float(tile + offset(4 * step + k, row + down)); };
+            values[i] = TRANSPOSED ? float4{of_k(0), of_k(1), of_k(2), of_k(3)} : load_shared_float4(tile + offset(row, 4 * step) + down * WIDTH);
+        }
+    }
+
     static KC_DEVICE u32 offset(u32 line, u32 along) {
         return along * SIZE / WIDTH * (LINES * WIDTH) + swizzle<WIDTH>(line * WIDTH + along * SIZE % WIDTH);
     }
@@ -84,6 +95,14 @@ struct StackedMmaOperand {
         auto& halves = reinterpret_cast<u32 (&)[2][COUNT / 2][4]>(fragments);
 #pragma unroll
         for (int half = 0; half < 2; ++half) Half::template read<IS_A>(halves[half], tile + half * Half::BYTES, first_row / 2, step);
+    }
+
+    template <int RUN, int COUNT>
+    static KC_DEVICE void read_floats(float4 (&values)[COUNT], u32 tile, int first_row, int step) {
+        auto& halves = reinterpret_cast<float4 (&)[2][COUNT / 2]>(values);
+        const int row = first_row / 16 * 8 + first_row % 8;
+#pragma unroll
+        for (int half = 0; half < 2; ++half) Half::template read_floats<RUN>(halves[half], tile + half * Half::BYTES, row, step);
     }
 };
 

@@ -4,7 +4,7 @@
 // cluster get the same number of tiles, even if some lie outside the matrix. An EARLY tile is a guess, made while the
 // previous kernel runs.
 #pragma once
-#include "../scheduler.cuh"
+#include "../stream_k.cuh"
 #include "layout.cuh"
 
 namespace kc::gemm {
@@ -24,7 +24,9 @@ struct TileIterator {
     u32 position, step;
     u32 whole = ~0u;  // how many tiles are not sliced
 
-    KC_DEVICE explicit TileIterator(int splits = 1) : position(blockIdx.x / (BLOCKS * splits)), step(gridDim.x / (BLOCKS * splits)) {}
+    KC_DEVICE explicit TileIterator(int splits = 1)
+        : position(QUICK_START ? cluster_index() : blockIdx.x / (BLOCKS * splits)),
+          step(QUICK_START ? cluster_count() : gridDim.x / (BLOCKS * splits)) {}
 
     static KC_DEVICE int rank_m() { return blockIdx.x % CLUSTER_M; }
     static KC_DEVICE int rank_n() { return blockIdx.x / CLUSTER_M % CLUSTER_N; }
@@ -39,7 +41,7 @@ struct TileIterator {
 
     // Returns the block's part of the raster's tile `index() - skipped`, with only its position filled in, and moves on.
     KC_DEVICE Tile take(const ClusterRaster& raster, u32 skipped = 0) {
-        const TileIndex at = raster[index() - skipped];
+        const TileIndex at = QUICK_START && raster.tiles_m == 1 ? TileIndex{0, int(index() - skipped)} : raster[index() - skipped];
         const int within = is_slice() ? (position - whole) % SLICES * SLICE : 0;
         const Tile tile{(at.m * CLUSTER_M + rank_m()) * TILE_M, (at.n * CLUSTER_N + rank_n()) * TILE_N + within, is_slice()};
         position += step;
@@ -67,6 +69,29 @@ struct DenseSchedule {
         tile = iterator.take(raster, batch_index * raster.count());
         tile.m_end = m, tile.batch_index = tile.group = batch_index;
         return true;
+    }
+};
+
+// A DenseSchedule whose last wave is cut along K.
+struct StreamSchedule : DenseSchedule {
+    StreamK plan;
+    PieceIterator pieces;
+    Piece piece;  // of the latest tile; a whole one has all the steps
+
+    KC_DEVICE StreamSchedule(const DenseSchedule& tiles, const StreamK& plan) : DenseSchedule(tiles), plan(plan), piece{0, plan.all_steps()} {}
+
+    static KC_DEVICE u32 worker() { return blockIdx.x / BLOCKS; }
+
+    KC_DEVICE bool has_whole_tile() const { return iterator.position < plan.whole_tiles; }
+    KC_DEVICE bool is_over() const { return !has_whole_tile() && pieces.is_over(plan, worker()); }
+
+    KC_DEVICE bool next_whole(Tile& tile) { return has_whole_tile() && DenseSchedule::next(tile); }
+
+    template <bool EARLY = false>
+    KC_DEVICE bool next(Tile& tile) {
+        if (is_over()) return false;
+        if (!has_whole_tile()) piece = pieces.take(plan, worker()), iterator.position = plan.whole_tiles + piece.tile;
+        return DenseSchedule::next(tile);
     }
 };
 

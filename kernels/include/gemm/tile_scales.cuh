@@ -52,6 +52,9 @@ struct TileScales {
         }
     }
 
+    // Frees the slot of a tile that another block will finish.
+    KC_DEVICE void discard() { ring.wait(), __syncwarp(), ring.release(ring.stage), ring.advance(); }
+
     // Turns a consumer warp's sums into D's values, and frees the slot. `first_row` is the warp's, within the tile.
     template <int COUNT>
     KC_DEVICE void apply(const Sum (&sums)[SLABS][COUNT], float (&values)[SLABS][COUNT], int first_row) {
@@ -81,6 +84,7 @@ struct TileScales {
 struct TileScales {
     KC_DEVICE void init() const {}
     KC_DEVICE void skip() {}
+    KC_DEVICE void discard() {}
     template <class Schedule>
     KC_DEVICE void load(Schedule, const RowScales<Output>&) {}
     KC_DEVICE void apply(const void*, void*, int) {}

@@ -86,13 +86,13 @@ struct SharedTile {
     int position;  // this block's, among the sharers
     u16 ranks;
 
-    // `batch_index` is given if the tensor is a batch of matrices.
-    template <class... BatchIndex>
-    KC_DEVICE void load(u32 destination, int row, int column, Mbarrier done, BatchIndex... batch_index) const {
+    // `more` has an index if the tensor is a batch of matrices, and after that perhaps a CachePolicy.
+    template <class... More>
+    KC_DEVICE void load(u32 destination, int row, int column, Mbarrier done, More... more) const {
         if constexpr (SHARERS == 1)
-            map.load(destination, row, column, done, batch_index...);
+            map.load(destination, row, column, done, more...);
         else
-            map.multicast(destination + position * SLICE * 128, row + position * SLICE, column, done, ranks, batch_index...);
+            map.multicast(destination + position * SLICE * 128, row + position * SLICE, column, done, ranks, more...);
     }
 
     // Loads the whole tile with no multicast, when the other blocks turn out not to need it.
@@ -114,8 +114,9 @@ struct BoxedTile {
     KC_STATIC_ASSERT(ROWS % 64 == 0, "the tile must be whole boxes of 64");
     SharedTile<64, SHARERS> box;
 
-    KC_DEVICE void load(u32 destination, int row, int column, Mbarrier done, int batch_index) const {
-        each_box(row, column, [&](int offset, int y, int x) { box.load(destination + offset, y, x, done, batch_index); });
+    template <class... More>
+    KC_DEVICE void load(u32 destination, int row, int column, Mbarrier done, More... more) const {
+        each_box(row, column, [&](int offset, int y, int x) { box.load(destination + offset, y, x, done, more...); });
     }
 
     KC_DEVICE void load_alone(u32 destination, int row, int column, Mbarrier done, int batch_index) const {

@@ -1,5 +1,6 @@
 // Tile copies between global and shared memory by the tensor memory accelerator. One thread issues each.
 #pragma once
+#include "../sm80/cache_policy.cuh"
 #include "mbarrier.cuh"
 
 namespace kc {
@@ -50,6 +51,19 @@ struct alignas(64) TensorMap {
         asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                      " [%0], [%1, {%2, %3, %4}], [%5], %6;"
                      ::"r"(destination), "l"(this), "r"(column), "r"(row), "r"(batch_index), "r"(done.address), "h"(ranks) : "memory");
+    }
+
+    KC_DEVICE void load(u32 destination, int row, int column, Mbarrier done, int batch_index, CachePolicy policy) const {
+        asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                     " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                     ::"r"(destination), "l"(this), "r"(column), "r"(row), "r"(batch_index), "r"(done.address), "l"(policy.bits) : "memory");
+    }
+
+    KC_DEVICE void multicast(u32 destination, int row, int column, Mbarrier done, u16 ranks, int batch_index, CachePolicy policy) const {
+        asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+                     " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
+                     ::"r"(destination), "l"(this), "r"(column), "r"(row), "r"(batch_index), "r"(done.address), "h"(ranks), "l"(policy.bits)
+                     : "memory");
     }
 
     KC_DEVICE void store(u32 source, int row, int column, int batch_index) const {

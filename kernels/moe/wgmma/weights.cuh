@@ -41,10 +41,7 @@ struct Scheduler {
 KC_DEVICE void load_weights(const Layer& layer, const Work& work, const TensorMap& map, Ring& ring) {
     const Gemm& gemm = gemm_of(layer, work);
     const int k_tiles = ceil_div(gemm.k, TILE_K);
-    // Weights that only one row tile reads should leave L2 before the activations do.
-    u64 policy;
-    if (work.needed == spans_along(layer, false)) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    const CachePolicy policy(work.needed == spans_along(layer, false));  // which means that the expert has one row tile
     for (int tile = work.first; tile < work.end; ++tile) {
         const u32 bytes = block_bytes(gemm.packing);
         const u8* panels[PANELS];
@@ -56,12 +53,12 @@ KC_DEVICE void load_weights(const Layer& layer, const Work& work, const TensorMa
             const u32 destination = shared_base() + ring.offset() + X_BYTES;
             if constexpr (PACKED) {
 #pragma unroll
-                for (int i = 0; i < PANELS; ++i) load_bytes(destination + i * bytes, panels[i] + k_tile * bytes, bytes, filled);
+                for (int i = 0; i < PANELS; ++i) load_bytes(destination + i * bytes, panels[i] + k_tile * bytes, bytes, filled, policy);
             } else {
                 asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                              " [%0], [%1, {%2, 0, 0, %3, %4}], [%5], %6;"
                              ::"r"(destination), "l"(&map), "r"(k_tile * TILE_K), "r"(tile * work.columns() / 8), "r"(work.expert),
-                               "r"(filled.address), "l"(policy) : "memory");
+                               "r"(filled.address), "l"(policy.bits) : "memory");
             }
         }
     }
