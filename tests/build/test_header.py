@@ -4,16 +4,13 @@ import itertools
 import os
 import random
 import shutil
-import struct
 import subprocess
 import sys
 import warnings
 from collections import Counter
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
-import numpy as np
 import pytest
 from support import (
     H100,
@@ -27,7 +24,7 @@ from support import (
     small_transpose,
     write_table,
 )
-from support.cpp import CUDA_INCLUDE, compile_cpp, fake_libcuda, implementation
+from support.cpp import CUDA_INCLUDE, checksum, compile_cpp, fake_libcuda, implementation
 
 import kernelctl
 from kernelctl.build.cpp.text import CppExprWriter, StringTable
@@ -148,12 +145,6 @@ def call_line(card, kernel, problem, tensors, stream=7, sms=None, alpha=1.5, wor
     return " ".join(map(str, [*words, alpha]))
 
 
-@cache
-def checksum(image):
-    (end,) = struct.unpack_from("<Q", image, 0x28)
-    return int(np.frombuffer(image, "<u4", end // 4).sum(dtype="u8")) % 2**32
-
-
 def record_python(fake, monkeypatch):
     """Makes the Python fake write what libcuda.cpp writes, and run nothing."""
     record = []
@@ -248,6 +239,11 @@ def test_cpp_and_python_choose_and_launch_alike(cli, fake, monkeypatch):
         "error 1 0 gemm: b is null or misaligned, or has an impossible shape or stride",
     ]
     assert replay([split.replace(str(WORKSPACE_BYTES), "100")])[0].startswith("error 5 0 the workspace must have")
+    sums = next(line for line, each in zip(lines, expected, strict=True) if each and each[1] and " row_sums " in line)
+    bare_split, bare_sums = (line.replace(f"{WORKSPACE} {WORKSPACE_BYTES}", "0 0") for line in (split, sums))
+    before, without, after, refused = replay([split, bare_split, split, bare_sums])
+    assert (without.count("|"), "|set" in without, after) == (1, False, before), "one launch that needs no workspace"
+    assert refused.startswith("error 5 0 the workspace must have")
     loaded = f"{card_prefix(0)} loaded"
     status, before, *_, after = replay([f"{card_prefix(0)} preload", loaded, *lines[:300], loaded])
     assert (status, after) == ("ok", before)
@@ -320,17 +316,11 @@ def test_a_manifests_text_stays_text(cli):
 
 
 def test_the_shipped_tables_are_current_and_their_header_compiles(cli):
-    promised = "gemm fp8 grouped attention quant epilogue llama3_8b deepseek_v3".split()  # noqa: SIM905
-    check = ["build", "--check", *(f"--workload={name}" for name in promised), "--json"]
-    gaps = cli(*check, "--require-measured", status=1).json["unmeasured"]
-    assert [(gap["kernel"], *(gap["problem"][size] for size in "mnk")) for gap in gaps] == [
-        ("gemm", "17..127", 28672, 4096),
-        ("gemm_fp8", "1..8", 2112, 7168),
-        ("gemm_fp8", "1..8", 4096, 7168),
-    ], "docs/tables.md lists the gaps"
-    report = cli(*check, "--out", "bundle").json
+    promised = "gemm fp8 grouped attention quant w8a8 epilogue llama3_8b deepseek_v3".split()  # noqa: SIM905
+    workloads = (f"--workload={name}" for name in promised)
+    report = cli("build", "--check", "--require-measured", *workloads, "--out", "bundle", "--json").json
     assert report["measured"] > 0
-    assert {"gemm", "gemm_fp8", "gemm_grouped", "quantize_fp8"} <= set(report["kernels"])
+    assert {"gemm", "gemm_fp8", "gemm_grouped", "gemm_w8a8", "moe", "quantize_fp8"} <= set(report["kernels"])
     compile_cpp("-fsyntax-only", implementation())
 
 
