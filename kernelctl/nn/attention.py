@@ -65,7 +65,7 @@ def swap_attention(module: Any, model: PreTrainedModel | None) -> None:
 def _check_implementation(module: Any, model: PreTrainedModel, original: str) -> None:
     if original not in ("sdpa", "eager"):
         raise CannotSwap(f"it runs on {original}")
-    source = sys.modules[type(module).__module__]
+    source = sys.modules[inspect.unwrap(type(module).forward).__module__]
     if re.search(rf"_attn_implementation\s*(==|!=|in|not in)\s.*[\"']{original}[\"']", _text_of(source)):
         raise CannotSwap(f"the model's own code depends on its attention being {original}")
     # A model that can run on FlashAttention states all of its attention in the arguments that it passes.
@@ -110,7 +110,9 @@ def _eager(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, *
         return _decode(module._kernelctl_steps, query, key, value, attention_mask, options), None
     if attention_mask is not None and attention_mask.dtype == torch.bool:
         attention_mask = torch.where(attention_mask, query.new_zeros(()), torch.finfo(query.dtype).min)
-    original = sys.modules[type(module).__module__].eager_attention_forward
+    # The config is shared, so this also serves layers that were left, whose classes may extend transformers'.
+    sources = (sys.modules[kind.__module__] for kind in type(module).__mro__ if "forward" in kind.__dict__)
+    original = next(each for each in sources if hasattr(each, "eager_attention_forward")).eager_attention_forward
     return original(module, query, key, value, attention_mask, *args, **options)
 
 

@@ -1,12 +1,14 @@
 """This module builds the transformers model that a checkpoint describes, and fills it with the checkpoint's weights."""
 
 import copy
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
@@ -22,12 +24,17 @@ from kernelctl.nn.quantizing import check_quantizable, quantize_layers
 from kernelctl.threads import parallel_map
 
 _CACHE_SCALES = ("q_scale", "k_scale", "v_scale", "kv_scale", "k_zero_point", "v_zero_point")  # the cache stays 16-bit
+_OF_EXPERTS = re.compile(
+    r"(.*?(?:experts|moe))\.(?:\d+\.\w+\.\w+|(?:gate_up_proj|up_proj|down_proj|input_linear|output_linear)\w*(?:\.\w+)?)"
+)
 _MOST_EXPERT_THREADS = 2  # each holds a whole layer's unpacked experts
 
 
 def read_model(source: str | Path, dtype: torch.dtype | None, device: torch.device) -> Any:
     """Return a checkpoint's model on a device. Its quantised layers are kernelctl's, and the others are not yet."""
     checkpoint = ops.Checkpoint(source)
+    if (checkpoint.folder / "adapter_config.json").exists():
+        raise InputError(f"{source} has an adapter beside its weights, which load does not apply; merge it, or move it")
     config, model_class = _config_and_class(checkpoint.folder)
     dtype = dtype or (config.dtype if config.dtype in DTYPES else torch.bfloat16)
     with torch.device("meta"):
@@ -42,16 +49,27 @@ def read_model(source: str | Path, dtype: torch.dtype | None, device: torch.devi
     model = _with_other_tensors(checkpoint, model_class, config, dtype, linear | stacked, empty.state_dict()).to(device)
     _read_linear_layers(checkpoint, model, linear, DTYPES[dtype], device)
     _read_experts(checkpoint, model, stacked, DTYPES[dtype], device)
-    if model.can_generate() and (checkpoint.folder / "generation_config.json").exists():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(checkpoint.folder)
+    model.config.name_or_path = model.name_or_path = str(source)
+    if model.can_generate():
+        model.generation_config = _generation_config(checkpoint)
     return model
+
+
+def _generation_config(checkpoint: Any) -> Any:
+    """Return the settings for `generate`. Without a file of their own, they are in config.json."""
+    if not (checkpoint.folder / "generation_config.json").exists():
+        return transformers.GenerationConfig.from_model_config(dict(checkpoint.config))
+    try:
+        return transformers.GenerationConfig.from_pretrained(checkpoint.folder)
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"{checkpoint.folder}: transformers cannot read generation_config.json: {error}") from None
 
 
 def _config_and_class(folder: Path) -> tuple[Any, Any]:
     """Return a checkpoint's config, without its quantisation settings, and the class of its model."""
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, StrictDataclassError) as error:
         raise InputError(f"{folder}: transformers cannot read config.json: {error}") from None
     for each in (config, config.get_text_config(decoder=True)):
         vars(each).pop("quantization_config", None)
@@ -118,7 +136,7 @@ def _with_other_tensors(
 ) -> Any:
     """Return the model on the CPU, loaded but for the modules that `quantized` maps to their layers."""
     layers = set(quantized.values())
-    names = [name for name in checkpoint.names if not _is_under(name, layers) and not name.endswith(_CACHE_SCALES)]
+    names = [name for name in checkpoint.names if not _is_read_with(name, layers) and not name.endswith(_CACHE_SCALES)]
     model, info = model_class.from_pretrained(
         None,
         config=config,
@@ -140,8 +158,10 @@ def _with_other_tensors(
     return model
 
 
-def _is_under(name: str, prefixes: Collection[str]) -> bool:
-    return any(name[:end] in prefixes for end, letter in enumerate(name) if letter == ".")
+def _is_read_with(name: str, layers: Collection[str]) -> bool:
+    """Return whether a tensor is for one of these layers' readers. Others may lie under a layer, as adapters' do."""
+    of_experts, owner = _OF_EXPERTS.fullmatch(name), name.rpartition(".")[0]
+    return bool(of_experts and of_experts[1] in layers) or (owner in layers and not owner.endswith("experts"))
 
 
 def _read_linear_layers(checkpoint: Any, model: Any, layers: dict[str, str], dtype: str, device: Any) -> None:
@@ -169,7 +189,16 @@ def _read_experts(checkpoint: Any, model: Any, layers: dict[str, str], dtype: st
     for name, packed in zip(layers, parallel_map(read, layers, lambda: _MOST_EXPERT_THREADS), strict=True):
         module = model.get_submodule(name)
         activation, order = experts.activation_and_order(module)
-        found, wanted = (len(packed.w1), packed.gate_order), (len(module.down_proj), order)
-        if found != wanted:
-            raise InputError(f"{checkpoint.folder}: {layers[name]} has the count and order {found}, not {wanted}")
+        where, own = f"{checkpoint.folder}: {layers[name]}", experts.stacked_experts(module, order)
+        found, wanted = _description(packed), _description(own)
+        if wrong := next((key for key in found if found[key] != wanted[key]), None):
+            raise InputError(f"{where} has {wrong}={found[wrong]}, and the config gives {wanted[wrong]}")
+        if module.has_bias and (packed.w1_bias is None or packed.w2_bias is None):
+            raise InputError(f"{where}: the biases are missing")
         QuantizedExperts.replace(module, packed, activation, dtype)
+
+
+def _description(stacked: ops.Experts) -> dict[str, Any]:
+    """Return what a checkpoint's experts and the model's must agree in."""
+    width = stacked.packing.width if stacked.packing else stacked.w2.shape[2]
+    return {"experts": len(stacked.w1), "width": width, "gate_order": stacked.gate_order}

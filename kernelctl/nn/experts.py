@@ -5,7 +5,7 @@ kernel cannot take.
 """
 
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
@@ -23,6 +23,13 @@ _GATE_ORDERS: dict[str, Any] = {
     "up_first": lambda gate, up: torch.cat([up, gate], -1),
     "interleaved": lambda gate, up: torch.stack([gate, up], -1).flatten(-2),
 }
+
+
+class _Settings(NamedTuple):
+    """`_Settings` marks swapped experts. Unpickling one imports this module, which registers their implementation."""
+
+    activation: str
+    gate_order: str
 
 
 def is_experts(module: torch.nn.Module) -> bool:
@@ -87,7 +94,7 @@ def swap_experts(module: Any) -> None:
         for weight in (module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj):
             with torch.inference_mode(weight.is_inference()):
                 weight.data = weight.detach().mT.contiguous().mT
-    module._kernelctl_settings = settings
+    module._kernelctl_settings = _Settings(*settings)
     module.config._experts_implementation_internal = _PREFIX + original
 
 

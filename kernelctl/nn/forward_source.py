@@ -4,7 +4,7 @@ import ast
 import inspect
 import textwrap
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -12,25 +12,56 @@ _METADATA = {"shape", "size", "dim", "ndim", "dtype", "device"}
 _MAY_SKIP = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.comprehension, ast.NamedExpr)
 
 
-def layers_read_directly(kind: type) -> set[str]:
-    """Return each NAME for which a method of this class, other than its initialisers, uses `NAME.weight`."""
-    methods = [
+def may_read_weight(kind: type, path: Sequence[str], is_in_container: bool) -> bool:
+    """Return whether a method of this class may use the weight of the layer at this path below it.
+
+    `is_in_container` says that only lists or dicts of modules lie between the two, which a loop may go through.
+    """
+    for method in _methods(kind):
+        is_own = not method.__module__.startswith(("transformers.", "torch."))
+        for owner in _weights_read(method):
+            match owner:
+                case ast.Attribute(attr=name):
+                    if name == path[-1]:
+                        return True
+                case ast.Subscript(ast.Attribute(attr=name)):
+                    if is_own and name in path[-2:-1]:
+                        return True
+                case ast.Name("self"):
+                    pass
+                case _ if is_own and is_in_container:
+                    return True
+    return False
+
+
+def names_layer_of(kind: type, parent: str, layers: Collection[str]) -> bool:
+    """Return whether a method of this class refers to one of these layers of its descendant `parent`."""
+    nodes = (node for method in _methods(kind) for node in ast.walk(_parsed(method)))
+    owners = (node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr in layers)
+    return any(
+        isinstance(each, ast.Subscript) if parent.isdecimal() else getattr(each, "attr", "") == parent
+        for each in owners
+    )
+
+
+@cache
+def _methods(kind: type) -> list[Any]:
+    """Return a class's methods, but for its initialisers and those that every model has."""
+    return [
         method
         for base in kind.__mro__
         for name, method in vars(base).items()
         if inspect.isfunction(method) and not name.lstrip("_").startswith(("init", "reset", "tie"))
-        if not base.__module__.startswith(("torch.nn.modules.module", "transformers.modeling_utils"))
+        if not base.__module__.startswith(("torch.nn.modules.module", "transformers.modeling_utils", "kernelctl."))
     ]
-    return {name for method in methods for name in _weights_read(method)}
 
 
 @cache
-def _weights_read(method: Any) -> set[str]:
-    return {
-        node.value.attr
-        for node in ast.walk(_parsed(method))
-        if isinstance(node, ast.Attribute) and node.attr == "weight" and isinstance(node.value, ast.Attribute)
-    }
+def _weights_read(method: Any) -> list[ast.expr]:
+    """Return each X of an `X.weight` in a method."""
+    return [
+        node.value for node in ast.walk(_parsed(method)) if isinstance(node, ast.Attribute) and node.attr == "weight"
+    ]
 
 
 @cache

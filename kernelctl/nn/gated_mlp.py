@@ -1,16 +1,22 @@
 """This module finds gated MLPs, and runs each one's gate, up projection and activation as one GEMM."""
 
 import copy
+import dis
+import inspect
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
+from kernelctl.errors import InputError
 from kernelctl.nn.activations import name_of_plain
 from kernelctl.nn.stacking import can_run_together, run_together
+
+# An instruction with one of these in its name branches, or has an effect that tracing would not record.
+_UNTRACEABLE = ("JUMP", "FOR_ITER", "POP_TOP", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL", "DELETE")
 
 
 class GatedParts(NamedTuple):
@@ -20,6 +26,7 @@ class GatedParts(NamedTuple):
     down: str
     activation: str  # as the kernels call it
     activation_child: tuple[str, type] | None  # its name and class, unless the activation is a function
+    attributes: tuple[tuple[str, Hashable], ...] = ()  # what else `forward` reads of its module, such as that function
     is_packed: bool = False  # whether `inputs` is one quantised layer, which applies the activation itself
 
 
@@ -31,6 +38,11 @@ class GatedMlp(torch.nn.Module):
     def forward(self, *args: Any, **options: Any) -> Any:
         parts, children = self.parts, self._modules
         if parts.is_packed:
+            if _has_other_activation(self, parts):
+                raise InputError(
+                    f"{type(self).__name__}: its activation is part of a quantised layer, so it cannot be replaced or "
+                    "hooked; do that before it is quantised"
+                )
             return children[parts.down](children[parts.inputs[0]](*args, *options.values()))
         layers = [children[name] for name in parts.inputs]
         if len(args) != 1 or options or needs_every_call(self, parts) or not can_run_together(args[0], layers):
@@ -49,12 +61,20 @@ def fuse_gate(module: torch.nn.Module, parts: GatedParts) -> None:
 
 def needs_every_call(module: torch.nn.Module, parts: GatedParts) -> bool:
     """Return whether one of the calls that fusing the gate would skip has a hook, or is now another activation."""
-    children = [module._modules[name] for name in parts.inputs]
-    if parts.activation_child is not None:
-        children.append(module._modules.get(parts.activation_child[0]))
-        if type(children[-1]) is not parts.activation_child[1]:
-            return True
-    return any(child._forward_hooks or child._forward_pre_hooks for child in children)
+    return _has_other_activation(module, parts) or any(_has_hook(module._modules[name]) for name in parts.inputs)
+
+
+def _has_other_activation(module: torch.nn.Module, parts: GatedParts) -> bool:
+    if any(getattr(module, name, None) != value for name, value in parts.attributes):
+        return True
+    if parts.activation_child is None:
+        return False
+    child = module._modules.get(parts.activation_child[0])
+    return type(child) is not parts.activation_child[1] or _has_hook(child)
+
+
+def _has_hook(module: Any) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 @cache
@@ -67,31 +87,38 @@ def _new_gated(original: type, parts: GatedParts) -> Any:
 
 
 def find_gated_parts(module: torch.nn.Module, layers: Collection[str]) -> GatedParts | None:
-    """Return the parts of a module whose `forward` is a gated MLP and nothing else, in training and out of it."""
+    """Return the parts of a module whose `forward` is a gated MLP and nothing else."""
     if isinstance(module, GatedMlp):
         return module.parts
     if not 1 <= len(layers) <= 3 or len(module._modules) > 5 or "forward" in vars(module):
         return None
+    if not _is_straight(module.__class__):
+        return None
     try:
-        found = [_match(module, _trace(module, training), layers) for training in (False, True)]
+        parts = _match(module, list(_ChildrenAsLeaves(autowrap_modules=()).trace(copy.copy(module)).nodes), layers)
     except Exception:  # a forward that is no plain MLP may raise anything when it is given a symbol
         return None
-    return found[0] if found[0] == found[1] else None
+    read = tuple((name, vars(module)[name]) for name in type(module).forward.__code__.co_names if name in vars(module))
+    are_fixed = all(inspect.isroutine(value) or isinstance(value, str | int) for _, value in read)
+    return (
+        parts._replace(attributes=read)
+        if parts and are_fixed and not any(inspect.ismethod(v) for _, v in read)
+        else None
+    )
+
+
+@cache
+def _is_straight(kind: Any) -> bool:
+    """Return whether one trace shows all that a class's `forward` can do: it has no branch, side effect or helper."""
+    code = getattr(kind.forward, "__code__", None)
+    if code is None or code.co_freevars or any(hasattr(kind, name) for name in code.co_names):
+        return False
+    return not any(part in each.opname for each in dis.get_instructions(code) for part in _UNTRACEABLE)
 
 
 class _ChildrenAsLeaves(fx.Tracer):
     def is_leaf_module(self, module: torch.nn.Module, name: str) -> bool:
         return True
-
-
-def _trace(module: torch.nn.Module, training: bool) -> list[fx.Node]:
-    """Return the steps of a module's `forward`, or none if it also sets an attribute."""
-    stand_in = copy.copy(module)
-    stand_in.training = training
-    before = dict(vars(stand_in))
-    nodes = list(_ChildrenAsLeaves(autowrap_modules=()).trace(stand_in).nodes)
-    is_unchanged = all(name in before and before[name] is value for name, value in vars(stand_in).items())
-    return nodes if is_unchanged else []
 
 
 def _match(module: torch.nn.Module, nodes: list[fx.Node], layers: Collection[str]) -> GatedParts | None:

@@ -20,7 +20,10 @@ def load(checkpoint: str | Path, *, dtype: torch.dtype | None = None, device: An
         raise InputError(f"load: dtype must be torch.bfloat16 or torch.float16, not {dtype!r}")
     if DEVICE_TYPE == "cuda" and not torch.cuda.is_available():
         raise MachineError("load: torch finds no GPU")
-    place = torch.device(DEVICE_TYPE if device is None else device)
+    try:
+        place = torch.device(DEVICE_TYPE if device is None else device)
+    except (RuntimeError, TypeError):
+        raise InputError(f'load: device must be one GPU, such as "cuda:0", not {device!r}') from None
     if place.type == "cuda" and place.index is None:  # other threads do the reading, and each has its own current GPU
         place = torch.device("cuda", torch.cuda.current_device())
     try:

@@ -1,12 +1,15 @@
 """This module defines the layers that hold quantised weights."""
 
 import json
+import sys
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
 
 from kernelctl import ops
+from kernelctl.errors import InputError
 from kernelctl.kernels.moe.experts import ExpertPacking
 from kernelctl.nn.eligibility import DEVICE_TYPE, DTYPES, takes_call
 from kernelctl.nn.products import Tensors, format_and_tensors, multiply, settings_of
@@ -41,8 +44,17 @@ class QuantizedModule(torch.nn.Module):
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in settings_of(self.weight_format) if value)
 
-    def _autocast(self, x: torch.Tensor) -> Any:
-        return x.to(self.dtype) if torch.is_autocast_enabled(DEVICE_TYPE) else x
+    def _result_type(self, x: torch.Tensor) -> torch.dtype:
+        """Return the input's type, which follows a cast of the model, or this layer's own under autocast."""
+        return self.dtype if torch.is_autocast_enabled(DEVICE_TYPE) else x.dtype
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if _is_in_save_pretrained():
+            raise InputError(
+                f"{prefix.rstrip('.')} is quantised by kernelctl and is not serializable by save_pretrained, since "
+                "from_pretrained would give it random weights; save the model's state_dict instead"
+            )
+        super()._save_to_state_dict(state, prefix, keep_vars)
 
     def _apply(self, convert: Callable[[Any], Any], recurse: bool = True) -> Any:
         """Move the buffers as `to` asks, but keep their types: a cast would round the scales, or widen FP8."""
@@ -90,7 +102,8 @@ class QuantizedLinear(QuantizedModule, Stackable):
     def forward(self, input: torch.Tensor) -> Any:
         if self.shared_input is not None and (output := self.shared_input.output_of(self, input)) is not None:
             return output
-        return multiply(self._autocast(input), self.weight_format, self.out_features, self.tensors(), self.activation)
+        y = multiply(input.to(self.dtype), self.weight_format, self.out_features, self.tensors(), self.activation)
+        return y.to(self._result_type(input))
 
     def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *rest: Any) -> None:
         shared = {name: tensor.clone() for name, tensor in self.tensors().items() if name not in STACKED}
@@ -123,5 +136,16 @@ class QuantizedExperts(QuantizedModule):
         gate_order, dtype = settings.pop("gate_order"), settings.pop("dtype")
         packing = ExpertPacking(**settings) if settings else None
         experts = ops.Experts(**self.tensors(), gate_order=gate_order, packing=packing, dtype=dtype)
-        x, ids, weights = (each.contiguous() for each in (self._autocast(hidden_states), top_k_index, top_k_weights))
-        return ops.moe(x, experts, ids, weights, activation=self.activation)
+        x, ids, weights = (each.contiguous() for each in (hidden_states.to(self.dtype), top_k_index, top_k_weights))
+        return ops.moe(x, experts, ids, weights, activation=self.activation).to(self._result_type(hidden_states))
+
+
+def _is_in_save_pretrained() -> bool:
+    """Return whether transformers is saving a whole model. One that holds a swapped part knows nothing of that part."""
+    if torch.compiler.is_compiling():
+        return False
+    return any(
+        (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("transformers.modeling_utils", "save_pretrained")
+        and not frame.f_locals.get("_hf_peft_config_loaded")  # it then saves only the adapter
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )

@@ -9,7 +9,7 @@ import torch
 from kernelctl import ops
 from kernelctl.errors import InputError
 from kernelctl.nn.eligibility import CannotSwap
-from kernelctl.nn.forward_source import layers_read_directly
+from kernelctl.nn.forward_source import may_read_weight, names_layer_of
 from kernelctl.nn.gated_mlp import GatedParts, find_gated_parts, fuse_gate, needs_every_call
 from kernelctl.nn.linear import check_class, matrix_of
 from kernelctl.nn.quantized import QuantizedLinear
@@ -17,6 +17,7 @@ from kernelctl.threads import parallel_map
 
 # A function of layers' names that returns their weights stacked along N, packed as a gate and its up if it is asked to.
 Reader = Callable[[list[str], bool], Any]
+_CONTAINERS = (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict)
 
 
 class _Group(NamedTuple):
@@ -29,12 +30,20 @@ class _Group(NamedTuple):
 
 def check_quantizable(model: torch.nn.Module, name: str) -> None:
     """Raise `CannotSwap` if the model may need more of a linear layer than its output."""
-    check_class(model.get_submodule(name))
+    check_class(layer := model.get_submodule(name))
+    if not any(own == "weight" for own, _ in layer.named_parameters(recurse=False)):
+        raise CannotSwap("its weight is made from other parameters")
+    path, owners = name.split("."), _owners(model, name)
+    for depth, owner in enumerate(owners):
+        is_in_container = all(isinstance(each, _CONTAINERS) for each in owners[depth + 1 :])
+        if may_read_weight(type(owner), path[depth:], is_in_container):
+            raise CannotSwap(f"{type(owner).__name__} reads its weight directly")
+
+
+def _owners(model: torch.nn.Module, name: str) -> list[torch.nn.Module]:
+    """Return the modules that hold the named one, from the outermost in."""
     path = name.split(".")
-    for depth in range(len(path)):
-        owner = type(model.get_submodule(".".join(path[:depth])))
-        if path[-1] in layers_read_directly(owner):
-            raise CannotSwap(f"{owner.__name__} reads its weight directly")
+    return [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
 
 
 def quantize_layers(model: torch.nn.Module, names: Collection[str], read: Reader, threads: int = 1) -> None:
@@ -72,7 +81,7 @@ def _groups(model: torch.nn.Module, names: Collection[str]) -> Iterator[_Group]:
     for parent, children in siblings.items():
         mlp, prefix = model.get_submodule(parent), parent and f"{parent}."
         parts = find_gated_parts(mlp, children)
-        if parts is not None and _can_pack_together(mlp, parts, children):
+        if parts is not None and _can_pack_together(mlp, parts, children) and not _is_named_above(model, parent, parts):
             yield _Group([prefix + child for child in parts.inputs], mlp, parts)
             children = [child for child in children if child not in parts.inputs]
         yield from (_Group([prefix + child]) for child in children)
@@ -83,6 +92,11 @@ def _can_pack_together(mlp: Any, parts: GatedParts, children: list[str]) -> bool
         return False
     shapes = {matrix_of(mlp._modules[name]).shape for name in parts.inputs}
     return len(shapes) == 1 and (len(parts.inputs) == 1 or not hasattr(mlp, "gate_up_proj"))
+
+
+def _is_named_above(model: torch.nn.Module, mlp: str, parts: GatedParts) -> bool:
+    """Return whether a module around an MLP uses its gate or up layer, which packing them together would remove."""
+    return any(names_layer_of(type(each), mlp.rpartition(".")[2], parts.inputs) for each in _owners(model, mlp))
 
 
 def _install(model: torch.nn.Module, group: _Group, weight: Any) -> None:

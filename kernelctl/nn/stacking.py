@@ -65,8 +65,17 @@ def stack(layers: Sequence[Stackable]) -> None:
 
 
 def can_run_together(x: torch.Tensor, layers: Sequence[Any]) -> bool:
-    """Return whether these layers, which were stacked, can take this input in one call."""
-    return all(isinstance(layer, Stackable) and "forward" not in layer.__dict__ and layer.takes(x) for layer in layers)
+    """Return whether these layers, which were stacked, can take this input in one call.
+
+    They cannot if one has a hook that runs before it, since pruning and weight_norm make the weight there.
+    """
+    return all(
+        isinstance(layer, Stackable)
+        and "forward" not in layer.__dict__
+        and not layer._forward_pre_hooks
+        and layer.takes(x)
+        for layer in layers
+    )
 
 
 def run_together(x: torch.Tensor, layers: Sequence[Any], activation: str | None = None) -> Any:

@@ -16,6 +16,7 @@ def read_awq(tensors: LayerTensors, settings: Settings) -> Layer:
     settings.get(["version", "checkpoint_format", "format"], ["gemm"], "gemm")
     settings.get(["backend"], ["autoawq", "auto"], "auto")
     settings.get(["bits", "w_bit"], [4])
+    tensors.allow_only("qweight", "qzeros", "scales")
     words = tensors.read("qweight", ["I32"], [None, None])
     k, n = len(words), 8 * words.shape[1]
     size = settings.group_size(["group_size", "q_group_size"], k)

@@ -9,6 +9,7 @@ from kernelctl.kernels.gemm_quant.packing import WIDTHS, Layer
 
 def read_exl2(tensors: LayerTensors) -> Layer:
     """Return an EXL2 layer, without its bias, and with the columns that pad N to a multiple of 32."""
+    tensors.allow_only("q_weight", "q_groups", "q_scale", "q_scale_max", "q_invperm", "q_perm", "q_group_map")
     words = tensors.read("q_weight", ["I32"], [None, None])
     pairs = tensors.read("q_groups", ["I16"], [None])
     if words.shape[1] % 32:

@@ -38,15 +38,22 @@ def experts_module(module: str) -> str | None:
 
 def find_experts(files: CheckpointFiles, module: str) -> ExpertNames:
     """Return the experts of a module such as `model.layers.0.mlp.experts`."""
+    names = _find_experts(files, module)
+    # Tokens that chose a lost expert would silently get nothing. A model's parts may differ in their counts.
+    stated = [(each[key], key) for each in files.sections for key in _COUNTS if type(each.get(key)) is int]
+    count, key = min(((count, key) for count, key in stated if count > 1), default=(0, ""))
+    if count > names.count:
+        raise InputError(f"{files.source}: {module} has {names.count} experts, but the config's {key} is {count}")
+    return names
+
+
+def _find_experts(files: CheckpointFiles, module: str) -> ExpertNames:
     start = f"{module}."
     inside = [name.removeprefix(start).split(".") for name in files.file_of if name.startswith(start)]
     if numbered := [path for path in inside if path[0].isdecimal() and len(path) > 2]:
         count, present = len({path[0] for path in numbered}), {path[1] for path in numbered}
         if not (naming := next((names for names in _NAMINGS if set(names) == present), None)):
             raise _unknown_naming(files, module, present, _NAMINGS)
-        for key in _COUNTS:  # tokens that chose a lost expert would silently get nothing
-            if type(stated := files.config.get(key)) is int and stated > count:
-                raise InputError(f"{files.source}: {module} has {count} experts, but the config's {key} is {stated}")
         return ExpertNames(
             count,
             lambda index: [LayerTensors(files, f"{start}{index}.{name}") for name in naming],

@@ -13,9 +13,11 @@ from kernelctl.device.host_arrays import Array
 from kernelctl.errors import InputError, MachineError, reading_input, unknown
 from kernelctl.files.hub import hub_model
 
-_INDEX = "model.safetensors.index.json"
+_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _OWN_CONFIGS = ("quantize_config.json", "quant_config.json")  # of AutoGPTQ, and of early AutoAWQ
-_SMALL_FILES = ("config.json", "generation_config.json", _INDEX, *_OWN_CONFIGS)
+_SMALL_FILES = ("config.json", "generation_config.json", "adapter_config.json", _INDEX, *_OWN_CONFIGS)
+# Beside the one file of a model, these hold an adapter, or the same weights in another form.
+_OTHER_FORMS = ("adapter_model*", "consolidated*", "model.*.safetensors", "model-*-of-*")
 # The names that NumPy, with ml_dtypes, and torch give to the types of safetensors.
 TYPE_NAMES = {
     **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
@@ -59,13 +61,21 @@ class CheckpointFiles:
         self.folder = self._fetch_first_files() if self._on_hub else Path(source)
         with reading_input():
             if not self.folder.is_dir():
-                raise InputError(f"{source}: no such folder")
+                raise InputError(f"{source}: {'name its folder' if self.folder.exists() else 'no such folder'}")
             self.file_of = self._find_tensors()
 
     @cached_property
     def config(self) -> dict[str, Any]:
         """Return what config.json holds, if there is one."""
         return _read_object(self.folder / "config.json")
+
+    @cached_property
+    def sections(self) -> list[dict[str, Any]]:
+        """Return the config and each object inside it, such as those of a multimodal model's parts."""
+        found = [self.config]
+        for section in found:
+            found += [value for value in section.values() if isinstance(value, dict)]
+        return found
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -110,13 +120,20 @@ class CheckpointFiles:
 
     def _find_tensors(self) -> dict[str, str]:
         """Return the file of each tensor, from the index or else from the header of every file."""
+        is_whole = (self.folder / _WHOLE).exists()
         if (index := self.folder / _INDEX).exists():
             names = _read_object(index).get("weight_map")
             if not isinstance(names, dict) or not all(isinstance(f, str) and Path(f).name == f for f in names.values()):
                 raise InputError(f"{index}: weight_map must map tensors to the names of files beside it")
-            return names
+            if not is_whole or _WHOLE in names.values():
+                return names
+            # Saving a model unsharded deletes its old shards, but leaves their index.
+            if any((self.folder / file).exists() for file in set(names.values())):
+                raise InputError(f"{self.source} has both {_WHOLE} and the shards of {_INDEX}; delete the older")
         files: dict[str, str] = {}
         for path in sorted(self.folder.glob("[!.]*.safetensors")):  # macOS leaves hidden twins in archives
+            if is_whole and any(map(path.match, _OTHER_FORMS)):
+                continue
             for name in self._header(path.name):
                 if files.setdefault(name, path.name) != path.name:
                     raise InputError(f"{self.source}: {name} is in both {files[name]} and {path.name}")
@@ -143,7 +160,9 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
         with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
             header, start = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
     except (safetensors.SafetensorError, OSError) as error:
-        raise InputError(f"{path}: cannot be read as safetensors: {error}") from None
+        is_pointer = path.is_file() and path.stat().st_size < 1024 and b"git-lfs" in path.read_bytes()
+        cause = "it is only a Git LFS pointer; run `git lfs pull`" if is_pointer else error
+        raise InputError(f"{path}: cannot be read as safetensors: {cause}") from None
     header.pop("__metadata__", None)
     return {
         name: StoredTensor(entry["dtype"], tuple(entry["shape"]), path, start + entry["data_offsets"][0])

@@ -28,6 +28,7 @@ def read_gptq(tensors: LayerTensors, settings: Settings) -> Layer:
     settings.get(["is_marlin_format"], [False], False)
     version = settings.get(["checkpoint_format", "format"], ["gptq", "gptq_v2"], "gptq")
     bits = settings.get(["bits"], [2, 3, 4, 8])
+    tensors.allow_only("qweight", "qzeros", "scales", "g_idx")
     words = tensors.read("qweight", ["I32"], [None, None])
     k, n = len(words) * 32 // bits, words.shape[1]
     if len(words) * 32 % bits:

@@ -24,7 +24,7 @@ _EXL2, _GPTQ_OR_AWQ = ("q_weight", "q_groups"), ("qweight", "qzeros")
 _BLOCKS, _PACKED = ("weight_blocks", "weight_scales"), ("weight_packed", "weight_shape")
 _SCALES = ("weight_scale", "weight_scale_inv")
 # These models store these layers as [K, N].
-_WITH_CONV1D = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
+_WITH_CONV1D = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp_decoder")
 _CONV1D_LAYERS = (".c_attn", ".q_attn", ".c_fc", ".c_proj")
 
 
@@ -88,7 +88,8 @@ def _read_dense(tensors: LayerTensors, dtype: str) -> DenseWeight:
     for name in tensors.keys:
         if name.startswith("weight_") or name == "pre_quant_scale":
             raise tensors.error(name, "cannot be run beside a weight that is not quantised")
-    if tensors.files.config.get("model_type") in _WITH_CONV1D and tensors.layer.endswith(_CONV1D_LAYERS):
+    has_conv1d = any(section.get("model_type") in _WITH_CONV1D for section in tensors.files.sections)
+    if has_conv1d and tensors.layer.endswith(_CONV1D_LAYERS):
         values = np.ascontiguousarray(values.T)
     if values.dtype.name == DTYPES[dtype].common_name:
         return DenseWeight(data=values.view(DTYPES[dtype].storage), dtype=dtype)

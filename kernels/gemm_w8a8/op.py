@@ -6,7 +6,7 @@ from kernelctl.errors import InputError
 from kernelctl.kernels.epilogue.call import run_product, uses
 from kernelctl.kernels.quantize_w8a8.op import row_values, type_named
 from kernelctl.runtime.built_in_call import call_built_in
-from kernelctl.runtime.interop import tensor_info
+from kernelctl.runtime.interop import first_row, tensor_info
 from kernelctl.spec.tensor_info import dtype_name
 
 _OUTPUT_TYPES = ("bf16", "f16")
@@ -44,6 +44,8 @@ def gemm_w8a8(
     arguments["a_scales"], arguments["per_token"] = row_values("gemm_w8a8: a's scales", a[1])
     arguments["b_scales"], arguments["per_channel"] = row_values("gemm_w8a8: b's scales", b[1])
     if zeros is not None:
+        if tuple(tensor_info("gemm_w8a8: b_sums", b_sums)[0][:-1]) == (1,):
+            b_sums = first_row(b_sums)
         arguments.update(a_zeros=row_values("gemm_w8a8: a's zero points", zeros)[0], b_sums=b_sums)
     dtype = _output_type(out_dtype, out, bias)
     if epilogue is not None and bias is not None and uses(epilogue, "bias"):

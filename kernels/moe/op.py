@@ -46,7 +46,7 @@ def moe(
         "mapped": int(expert_map is not None),
         "w1_biased": int(experts.w1_bias is not None),
         "w2_biased": int(experts.w2_bias is not None),
-        "weight_on_input": int(weight_on_input),
+        "weight_on_input": 1 if weight_on_input else 0,
         **_weights(experts),
     }
     return call_built_in("moe", None, arguments, stream, workspace, sms)

@@ -80,9 +80,12 @@ def test_the_type_of_activations_is_the_configs_or_else_the_tensors():
         assert ops.Checkpoint(save({"layer": tensors}, config, **stated)).read("layer").problem["dtype"] == want
 
 
-def test_gpt2_stores_its_layers_transposed():
+@pytest.mark.parametrize(
+    "config", [{"model_type": "gpt2"}, {"model_type": "captioner", "decoder": {"model_type": "gpt2"}}]
+)
+def test_gpt2_stores_its_layers_transposed(config):
     layers = {name: {"weight": np.arange(4, dtype="f4").reshape(2, 2)} for name in ("h.0.attn.c_proj", "lm_head")}
-    weight = ops.Checkpoint(save(layers, model_type="gpt2")).read(list(layers))
+    weight = ops.Checkpoint(save(layers, **config)).read(list(layers))
     assert matrix_of(weight).tolist() == [[0, 2], [1, 3], [0, 1], [2, 3]]
 
 

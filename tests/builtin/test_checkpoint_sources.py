@@ -56,6 +56,31 @@ def test_without_an_index_only_the_top_folders_tensors_are_fetched(fetched):
     assert fetched == [("config.json", None), ("gptq_model-4bit.safetensors", COMMIT)]
 
 
+@pytest.mark.parametrize("other", ["consolidated", "model.fp16", "adapter_model", "model-00001-of-00002"])
+def test_other_forms_of_the_weights_beside_the_one_file_are_passed_over(other):
+    save({"a": LAYERS["b"], "c": LAYERS["b"]}, folder="own", file=f"{other}.safetensors")
+    checkpoint = ops.Checkpoint(save(LAYERS, folder="own", file="model.safetensors"))
+    assert (checkpoint.names, matrix_of(checkpoint.read("a")).max()) == (["a.weight", "b.weight"], 0)
+
+
+def test_an_index_beside_the_one_file_is_an_error_unless_its_shards_are_gone():
+    save({"a": LAYERS["b"]}, folder="own", file="old.safetensors"), save(LAYERS, folder="own", file="model.safetensors")
+    Path("own/model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a.weight": "old.safetensors"}}))
+    with pytest.raises(InputError, match=r"has both model\.safetensors and the shards"):
+        ops.Checkpoint("own")
+    Path("own/old.safetensors").unlink()
+    assert ops.Checkpoint("own").names == ["a.weight", "b.weight"]
+
+
+def test_a_file_in_place_of_the_folder_and_a_pointer_in_place_of_the_file_are_named():
+    file = save(LAYERS, folder="own", file="model.safetensors") / "model.safetensors"
+    with pytest.raises(InputError, match="name its folder"):
+        ops.Checkpoint(file)
+    file.write_text("version https://git-lfs.github.com/spec/v1\nsize 1000\n")
+    with pytest.raises(InputError, match="git lfs pull"):
+        ops.Checkpoint("own")
+
+
 def test_offline_the_real_client_reads_its_cache(monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
@@ -70,7 +95,7 @@ def test_paths_never_go_to_the_hub(fetched):
     Path("models/one/._model.safetensors").write_text("what macOS adds to an archive")
     assert ops.Checkpoint("models/one").names == ["a.weight", "b.weight"]
     for source in ("models/two", Path("owner/model"), "models/one/model.safetensors"):
-        with pytest.raises(InputError, match="no such folder"):
+        with pytest.raises(InputError, match=r"no such folder|name its folder"):
             ops.Checkpoint(source)
     assert fetched == []
 

@@ -259,7 +259,7 @@ def changed(index, value):
         (gptq, {"is_marlin_format": True}, {}, "qweight .* is_marlin_format"),
         (gptq, {"pack_dtype": "int16"}, {}, "qweight .* pack_dtype"),
         (gptq, {"quant_method": "bitsandbytes"}, {}, "qweight .* quant_method"),
-        (gptq, {"quant_method": "awq", "checkpoint_format": "gemm"}, {}, "scales must have shape"),
+        (gptq, {"quant_method": "awq", "checkpoint_format": "gemm"}, {}, "g_idx cannot be run beside qweight"),
         (gptq, {}, {"g_idx": changed(5, 2)}, "g_idx runs from 0 to 2"),
         (gptq, {}, {"g_idx": changed(5, -1)}, "g_idx runs from -1"),
         (gptq, {}, {"g_idx": changed(5, 1)}, "g_idx reorders the rows"),
@@ -288,7 +288,11 @@ def test_bad_layers_are_refused(make, settings, changes, message, rng):
         ("quantize_config.json", "[]", "expected a JSON object"),
         ("model.safetensors", "not tensors", "model.safetensors: cannot be read as safetensors"),
         ("model.safetensors.index.json", '{"weight_map": {"a": "../b"}}', "weight_map must map"),
-        ("model.safetensors.index.json", json.dumps({"weight_map": {f"{LAYER}.qweight": "gone"}}), "gone: cannot be"),
+        (
+            "model.safetensors.index.json",
+            json.dumps({"weight_map": {f"{LAYER}.qweight": "gone", f"{LAYER}.scales": "model.safetensors"}}),
+            "gone: cannot be",
+        ),
     ],
 )
 def test_bad_files_are_refused(file, text, message, rng):

@@ -17,7 +17,8 @@ def test_int8_matches_float64_with_each_kind_of_scale(any_driver, per_token, per
     rng = np.random.default_rng(0)
     a = Operand.random(rng, 37, 272, per_row=per_token, zero_points=zero_points)
     b, bias = Operand.random(rng, 136, 272, per_row=per_channel), rounded(rng.normal(size=136), "bf16")
-    options = {"bias": to_device(bias, "bf16"), "b_sums": to_device(b.values.sum(1), "i32")}
+    sums = b.values.sum(1).reshape((1, -1) if per_token else -1)  # vLLM keeps them as one row
+    options = {"bias": to_device(bias, "bf16"), "b_sums": to_device(sums, "i32")}
     assert within_bounds(to_host(ops.gemm_w8a8(a.on_device(), b.on_device(), **options)), a, b, bias)
 
 

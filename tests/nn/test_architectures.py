@@ -1,6 +1,8 @@
 """These tests swap small transformers models of many kinds, and hold their logits to those of an fp32 copy."""
 
 import copy
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
@@ -130,3 +132,20 @@ def test_experts_that_compute_something_else_are_left(change, device, calls):
     report = swap(model)
     assert list(report.left) == ["model.layers.1.mlp.experts"]
     assert report.replaced["model.layers.0.mlp.experts"] == "moe"
+
+
+@pytest.mark.parametrize("skip", [(), "*.layers.0"])
+def test_a_subclass_of_transformers_attention_keeps_its_eager_function(skip, device, calls):
+    model = tiny_model("gemma2", device)
+    attention, wanted = model.model.layers[0].self_attn, generated_logits(in_fp32(model))
+    attention.__class__ = type("Own", (type(attention),), {"__module__": __name__})
+    swap(model, skip=skip)
+    assert error(generated_logits(model), wanted) < 0.05
+
+
+def test_pickled_experts_run_in_a_process_that_has_imported_nothing(device, calls):
+    model = tiny_model("mixtral", device, num_hidden_layers=1)
+    swap(model)
+    torch.save(model.cpu(), "model.pt")
+    script = "import torch; torch.load('model.pt', weights_only=False)(torch.ones(1, 3).long())"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0

@@ -12,6 +12,7 @@ safetensors = pytest.importorskip("safetensors.torch")
 
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import prune
 
 from kernelctl import InputError
 from kernelctl.nn import swap
@@ -92,6 +93,74 @@ def test_a_later_change_is_never_missed(change, model, x):
     assert_near(model(x), original(x))
 
 
+class Steered(Mlp):
+    steer = None
+
+    def forward(self, x):
+        y = self.w2(self.act(self.w1(x)) * self.w3(x))
+        return y if self.steer is None else y + self.steer
+
+
+class TestsItsInput(Mlp):
+    __test__ = False
+
+    def forward(self, x):
+        y = self.w2(self.act(self.w1(x)) * self.w3(x))
+        return y + x if torch.is_tensor(x) else y
+
+
+class WithAHelper(Mlp):
+    def forward(self, x):
+        return self.finish(self.w2(self.act(self.w1(x)) * self.w3(x)))
+
+    def finish(self, y):
+        return -y if isinstance(y, torch.Tensor) else y
+
+
+class Recording(Mlp):
+    def forward(self, x):
+        h = self.act(self.w1(x)) * self.w3(x)
+        self.seen.append(h)
+        return self.w2(h)
+
+
+class WithAFunction(Mlp):
+    def forward(self, x):
+        return self.w2(self.function(self.w1(x)) * self.w3(x))
+
+
+@pytest.mark.parametrize("kind", [Steered, TestsItsInput, WithAHelper, Recording, WithAFunction])
+def test_an_mlp_does_all_that_its_forward_would_and_not_just_what_one_trace_saw(kind, x, calls):
+    model = kind().to(x).requires_grad_(False)
+    model.seen, model.function = [], functional.silu
+    original = copy.deepcopy(model)
+    assert ("silu" in swap(model).fused.get("", "")) == (kind is WithAFunction)
+    assert_near(torch.compile(model, backend="eager", fullgraph=True)(x), original(x))
+    for each in (model, original):
+        each.steer, each.function = 1.0, functional.relu
+    assert_near(model(x), original(x))
+    assert list(map(type, model.seen)) == list(map(type, original.seen))
+
+
+@pytest.mark.parametrize("change", [CHANGES["activation"], lambda model: model[1].act.register_forward_hook(print)])
+def test_an_activation_that_is_part_of_a_quantised_layer_cannot_be_changed_in_silence(change, model, x):
+    swap(model, bits=8)
+    change(model)
+    with pytest.raises(InputError, match="cannot be replaced or hooked"):
+        model(x)
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+def test_a_weight_that_a_hook_makes_is_never_used_before_that(bits, model, x):
+    original = copy.deepcopy(model)
+    for each in (model, original):
+        prune.l1_unstructured(each[0].wv, "weight", 0.3)
+    swap(model, bits=bits)
+    for each in (model, original):
+        each[0].wv.weight_orig.neg_()
+    assert_near(model(x), original(x), 0.04)
+
+
 def test_a_compiled_model_sees_a_weight_that_left_its_stack(model, x):
     original = copy.deepcopy(model)
     swap(model)
@@ -161,6 +230,7 @@ def test_a_quantised_model_keeps_its_values_through_casts_and_its_state_dict(mod
     wanted = model(x)
     assert_near(wanted, original(x))
     assert torch.equal(model.half()(x), wanted)
+    assert_near(model(x.half()), wanted.half())
     for parameter in other.parameters():
         parameter.neg_()
     swap(other, bits=8, group=32)
@@ -179,6 +249,36 @@ class Doubled(nn.Linear):
 class ReadsWeight(Attention):
     def forward(self, x):
         return self.wk(x) @ self.wq.weight
+
+
+class Nested(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net, self.mlp = nn.Sequential(nn.Linear(128, 128)), Mlp()
+
+
+class ReadsByIndex(Nested):
+    def forward(self, x):
+        return self.mlp(self.net(x.to(self.net[0].weight.dtype)))
+
+
+class ReadsInALoop(Nested):
+    def forward(self, x):
+        return self.mlp(sum(x @ layer.weight for layer in self.net))
+
+
+class CallsAnInnerLayer(Nested):
+    def forward(self, x):
+        return self.mlp(x) + self.mlp.w3(x)[..., :128]
+
+
+@pytest.mark.parametrize("kind", [ReadsByIndex, ReadsInALoop, CallsAnInnerLayer])
+def test_quantising_keeps_what_a_module_uses_of_the_layers_below_it(kind, x, calls):
+    model = kind().to(x).requires_grad_(False)
+    wanted, report = model(x), swap(model, bits=8, group=32)
+    assert ("not quantised" in report.replaced["net.0"]) == (kind is not CallsAnInnerLayer)
+    assert report.replaced["mlp.w2"] == "gemm_quant, 8-bit"
+    assert_near(model(x), wanted)
 
 
 def test_layers_that_might_behave_otherwise_are_left(model, device):

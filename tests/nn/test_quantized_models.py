@@ -2,6 +2,7 @@
 
 import copy
 import json
+from pathlib import Path
 
 import pytest
 
@@ -30,6 +31,13 @@ CASES = [
     ("llama", formats.static_fp8, {"gemm_w8a8, float8_e4m3fn"}, 0.15),
     ("gpt_oss", None, {"moe, mxfp4"}, 0.03),
 ]
+
+
+def alter(folder, tensors, config):
+    """Replace some of a checkpoint's tensors and config's fields. A tensor that is None is removed."""
+    stored = {name: each.clone() for name, each in load_file(folder / "output.safetensors").items()} | tensors
+    save_file({name: each for name, each in stored.items() if each is not None}, folder / "output.safetensors")
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
 
 
 def exact_logits(folder, device):
@@ -84,6 +92,9 @@ def test_the_16_bit_weights_are_never_allocated(device, calls):
         ({"model.norm.weight": None}, {}, "lacks model.norm.weight"),
         ({"model.layers.0.self_attn.k_proj.bias": None}, {}, "k_proj.bias is missing"),
         ({"model.layers.0.mlp.act.scales": torch.ones(256)}, {}, "does not use, such as model.layers.0.mlp.act.scales"),
+        ({"model.layers.0.mlp.down_proj.lora_A.weight": torch.ones(8, 256)}, {}, "does not use, such as .*lora_A"),
+        ({"model.layers.0.mlp.down_proj.pre_quant_scale": torch.ones(256)}, {}, "pre_quant_scale cannot be run"),
+        ({}, {"hidden_size": "128"}, "cannot read config.json"),
         ({}, {"vocab_size": 512}, "another shape than the config gives for .*model.embed_tokens.weight"),
         ({}, {"intermediate_size": 128}, "mlp.(gate|down)_proj"),
         ({}, {"model_type": "unheard_of"}, "cannot read config.json"),
@@ -92,11 +103,48 @@ def test_the_16_bit_weights_are_never_allocated(device, calls):
 )
 def test_a_checkpoint_that_does_not_fit_its_model_is_refused(tensors, config, message, calls):
     folder, _ = formats.write_checkpoint(tiny_model("qwen2", num_hidden_layers=1), formats.awq)
-    stored = {name: each.clone() for name, each in load_file(folder / "output.safetensors").items()} | tensors
-    save_file({name: each for name, each in stored.items() if each is not None}, folder / "output.safetensors")
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
+    alter(folder, tensors, config)
     with pytest.raises(InputError, match=message):
         load(folder)
+
+
+@pytest.mark.parametrize(
+    ("kind", "layer_format", "tensors", "config", "message"),
+    [
+        ("gpt_oss", None, {"model.layers.0.mlp.experts.down_proj_bias": None}, {}, "biases are missing"),
+        ("gpt_oss", None, {"model.layers.0.mlp.experts.shift": torch.ones(4)}, {}, "does not use, such as .*shift"),
+        ("mixtral", formats.gptq, {}, {"intermediate_size": 512}, "width=256, and the config gives 512"),
+    ],
+)
+def test_experts_that_do_not_fit_their_model_are_refused(kind, layer_format, tensors, config, message, calls):
+    model = tiny_model(kind, num_hidden_layers=1, layer_types=["full_attention"])
+    folder, _ = formats.write_checkpoint(model, layer_format)
+    alter(folder, tensors, config)
+    with pytest.raises(InputError, match=message):
+        load(folder)
+
+
+def test_settings_for_generate_may_be_in_the_config_and_an_adapter_is_never_ignored(calls):
+    folder, _ = formats.write_checkpoint(tiny_model("qwen2", num_hidden_layers=1), formats.awq)
+    (folder / "generation_config.json").unlink()
+    alter(folder, {}, {"repetition_penalty": 1.5})
+    model = load(folder)
+    assert (model.generation_config.repetition_penalty, model.name_or_path) == (1.5, str(folder))
+    with pytest.raises(InputError, match="device must be one GPU"):
+        load(folder, device="auto")
+    (folder / "adapter_config.json").write_text("{}")
+    with pytest.raises(InputError, match="has an adapter"):
+        load(folder)
+
+
+def test_a_model_whose_inner_part_is_quantised_cannot_overwrite_its_checkpoint(device, calls):
+    model = tiny_model("llama", device, num_hidden_layers=1)
+    model.save_pretrained("own", max_shard_size="200KB")
+    before = {path: path.read_bytes() for path in Path("own").glob("model*")}
+    swap(model.model, bits=8)
+    with pytest.raises(ValueError, match="not serializable"):
+        model.save_pretrained("own")
+    assert {path: path.read_bytes() for path in Path("own").glob("model*")} == before
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "gpt_oss", "deepseek_v3", "gpt2"])
