@@ -11,7 +11,8 @@ from kernelctl.api.tune import TuneRun
 from kernelctl.errors import KernelctlError
 from kernelctl.files import KERNELS
 from kernelctl.measure.case_data import case_data_of
-from kernelctl.spec.manifest.model import Manifest, describe
+from kernelctl.spec.manifest.model import Manifest
+from kernelctl.spec.padding import describe_padded
 from kernelctl.spec.problem import Case
 from kernelctl.tuner.job import OUT_OF_TIME
 from kernelctl.tuner.result import TuneResult
@@ -31,6 +32,7 @@ def run_command(run: TuneRun, failure: Failure) -> str:
     words += [word for name, value in problem.items() for word in ("-p", f"{name}={value}")]
     words += ["--variant", config.variant.name] * (len(manifest.variants) > 1)
     words += ["--config", ",".join(f"{name}={value}" for name, value in config.config.items())] * bool(config.config)
+    words += ["--pad", ",".join(f"{name}={count}" for name, count in case.padding.items())] * bool(case.padding)
     words += ["--sms", str(case.gpu.sms)] * (case.gpu.sms != run.gpu.sms)
     words += ["--debug"] * run.options.debug
     words += ["--deadline", f"{run.options.deadline:g}"] * (fault.cause == "timeout")
@@ -42,18 +44,15 @@ def run_command(run: TuneRun, failure: Failure) -> str:
 
 
 def failures_of(run: TuneRun, result: TuneResult) -> Iterator[Failure]:
-    """Yield a result's failures. Those of a range are at the sizes where they happened."""
-    manifest = result.case.manifest
-    rejected = [each for table in run.tables if table.manifest is manifest for each in table.findings.rejected]
+    """Yield a result's failures, each at the case where it happened."""
+    manifest, has_many_sizes = result.case.manifest, bool(result.size_range or result.region)
+    found = next(table.findings for table in run.tables if table.manifest is manifest)
+    later = {each.config: each.case for each in (*found.refuted, *found.untuned) if has_many_sizes or each.case.padding}
+    problems = {each.candidate: each.problem for each in found.rejected if has_many_sizes}
     for config, fault in result.faults.items():
-        problems = (
-            each.problem
-            for each in reversed(rejected)
-            if each.candidate == config and (result.size_range or result.region)
-        )
-        case = result.failed_at.get(config)
+        case = later.get(config) or result.failed_at.get(config)
         yield Failure(
-            case or Case.nominal(manifest, next(problems, result.case.problem), result.case.gpu), config, fault
+            case or Case.nominal(manifest, problems.get(config, result.case.problem), result.case.gpu), config, fault
         )
 
 
@@ -88,7 +87,7 @@ def describe_findings(run: TuneRun, table: TableUpdate) -> list[str]:
             "tuned, so they will serve only the problems that they won:"
         )
         for case, config, fault in own[:MAX_EXAMPLES]:
-            lines.append(f"  {config} at {describe(case.problem)}: {fault.cause}: {fault.detail}")
+            lines.append(f"  {config} at {describe_padded(case.problem, case.padding)}: {fault.cause}: {fault.detail}")
             if not (has_data and fault.cause == "no_reference"):
                 lines.append(f"    {run_command(run, Failure(case, config, fault))}")
         if (rule := found.requirements.get(variant)) and has_data:
@@ -100,6 +99,15 @@ def describe_findings(run: TuneRun, table: TableUpdate) -> list[str]:
             lines.append(
                 f"  Mend the kernel, or add `require: {rule}` to the variant. Then run `kernelctl tune --stale`."
             )
+    if found.refuted:
+        lines.append(f"{table.manifest.name}: these failures keep configs even from the problems that they won:")
+        for failure in found.refuted[:MAX_EXAMPLES]:
+            case, config, fault = failure
+            lines.append(f"  {config} at {describe_padded(case.problem, case.padding)}: {fault.cause}: {fault.detail}")
+            lines.append(f"    {run_command(run, failure)}")
+        is_padded = any(each.case.padding for each in found.refuted)
+        advice = ", or allow only the strides that it handles" * is_padded
+        lines.append(f"  Mend the kernel{advice}. Then tune again, which also tries its other configs.")
     if cleared := {each.candidate for each in found.cleared} - {each.candidate for each in found.rejected}:
         lines.append(f"{table.manifest.name}: {len(cleared)} config(s) that failed in an earlier run are served again")
     return lines

@@ -5,9 +5,10 @@ import os
 import re
 import tempfile
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from kernelctl.api.manifest_files import PathKind, map_paths
 from kernelctl.compiler.request import RequestBuilder, compiler_for
@@ -15,6 +16,7 @@ from kernelctl.errors import InputError, KernelctlError, reading_input
 from kernelctl.files import KERNELS, digest, write_atomically
 from kernelctl.runtime.entry_check import check_entry
 from kernelctl.runtime.kernel_store import KernelStore
+from kernelctl.runtime.verified_check import describe_config
 from kernelctl.spec import yaml_text
 from kernelctl.spec.document import IDENTIFIER, DocValue
 from kernelctl.spec.manifest.hook_dependencies import hook_dependencies
@@ -22,7 +24,9 @@ from kernelctl.spec.manifest.model import Candidate, Hook, Manifest, Variant
 from kernelctl.spec.manifest.reader import FILE_NAME, load_manifest
 from kernelctl.spec.plan import units_of
 from kernelctl.spec.tables.folders import folder_to_write, table_path
+from kernelctl.spec.tables.rejection import Rejection
 from kernelctl.spec.tables.table import Table, load_table, read_table
+from kernelctl.spec.tables.verified import VerifiedConfig, merge_verified, read_verified, verified_path
 from kernelctl.spec.tables.writer import TableWriter
 
 RECORD = ".saved.json"  # the hash of each file that `save` wrote, so that it never replaces another
@@ -59,13 +63,17 @@ def save_kernel(store: KernelStore, folder: Path, tables: Path | None, name: str
         if os.path.lexists(path := folder / relative) and _hash(path) not in (digest(data), earlier.get(relative)):
             raise InputError(f"{path} already exists, and is not as `save` wrote it; nothing was written")
 
+    builds = [_rejected_builds(folder, writer.path) if earlier else {} for writer in writers]
     changed = {relative: data for relative, data in files.items() if _hash(folder / relative) != digest(data)}
     written = earlier | {relative: digest(data) for relative, data in changed.items()}
     _write(folder, changed | {RECORD: json.dumps({"format": RECORD_FORMAT, "files": written}, indent=1).encode()})
-    for writer, table in zip(writers, own, strict=True):
-        _merge(writer, table, is_edited=bool(changed))
+    for writer, table, before in zip(writers, own, builds, strict=True):
+        after = _rejected_builds(folder, writer.path)
+        _merge(writer, table, edited={key for key, build in after.items() if before.get(key, build) != build})
+        merge_verified(manifest, writer.read(), read_verified(manifest, Path(table.file)).values())
         _warn_if_stale(folder, writer.path)
-    return [*(folder / relative for relative in files), *(writer.path for writer in writers)]
+    records = filter(Path.exists, (verified_path(writer.path) for writer in writers))
+    return [*(folder / relative for relative in files), *records, *(writer.path for writer in writers)]
 
 
 def _files(manifest: Manifest, tables: list[Table], name: str) -> dict[str, bytes]:
@@ -173,11 +181,32 @@ def _write(folder: Path, files: Mapping[str, bytes]) -> None:
         write_atomically(folder / relative, data)
 
 
-def _merge(writer: TableWriter, table: Table, is_edited: bool) -> None:
-    """Merge a table into its file. After an edit, old rejections go, unless an old entry still has their config."""
+def _rejected_builds(folder: Path, path: Path) -> dict[tuple[Any, ...], VerifiedConfig | None]:
+    """Return, by each of a saved table's rejections, what its config is like in the saved folder as that is now."""
+    with suppress(InputError):  # a save may have been cut short, or the folder edited
+        manifest, requests = load_manifest(folder / FILE_NAME), RequestBuilder()
+        table = load_table(manifest, path, keep_outdated=True)
+        return {
+            each.key: describe_config(manifest, each.candidate, each.problem, table.gpu.target, False, requests.build)
+            for each in table.rejected
+        }
+    return {}
+
+
+def _merge(writer: TableWriter, table: Table, edited: Container[tuple[Any, ...]]) -> None:
+    """Merge a table into its file.
+
+    An old rejection goes if its config was `edited` or has now passed there, unless an old entry has that config.
+    """
     old, keys = writer.read(), {entry.key for entry in table.entries}
     left = {entry.candidate for entry in old.entries if entry.key not in keys}
-    cleared = [each for each in old.rejected if is_edited and each.candidate not in left]
+    passed = [(entry.candidate, entry.problem) for entry in table.entries]
+
+    def is_outdated(each: Rejection) -> bool:
+        has_passed = not each.padding and (each.candidate, each.problem) in passed
+        return each.key in edited or has_passed or each.cause == "no_reference"
+
+    cleared = [each for each in old.rejected if is_outdated(each) and each.candidate not in left]
     writer.merge(table.entries, table.batch_invariant, table.rejected, cleared)
     for model in reversed(table.models):
         writer.add_model(model, table.batch_invariant)

@@ -9,6 +9,7 @@ from kernelctl.build.workload_coverage import unmeasured
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.errors import InputError, KernelctlError
 from kernelctl.runtime.entry_check import check_entries, check_model
+from kernelctl.runtime.verified_check import unverified_configs
 from kernelctl.spec.fitted.storage import selectors_path
 from kernelctl.spec.manifest.model import Manifest, Problem, describe
 from kernelctl.spec.size_range import as_written
@@ -48,6 +49,13 @@ class CheckReport:
             if reason := check_model(model, pool):
                 about = _about(manifest, table.gpu.name, as_written(model.problem, *model.region), reason)
                 self.stale.append({**about, "table": str(selectors_path(Path(table.file))), "estimated": False})
+        # Where entries are stale, the cause is most likely the same, and so is the remedy.
+        stale_files = {finding["table"] for finding in self.stale}
+        for table in tables:
+            if stale_files.isdisjoint([table.file, str(selectors_path(Path(table.file)))]):
+                for choices, reason in unverified_configs(manifest, table, pool):
+                    about = _about(manifest, table.gpu.name, choices, reason)
+                    self.stale.append({**about, "table": table.file, "estimated": False})
 
     def add_workload(
         self, manifest: Manifest, tables: Sequence[Table], models: Sequence[str], tasks: Sequence[Task]
@@ -59,8 +67,10 @@ class CheckReport:
                 self.unmeasured.append(_about(manifest, model, as_written(task.problem, gap), reason))
             fitted = [each for table in tables if table.gpu.name == model for each in table.models]
             for task in (task for task in tasks if task.region):
-                if not any(each.covers(task.problem, task.region, task.sms) for each in fitted):
-                    self.unmeasured.append(_about(manifest, model, as_written(task.problem, *task.region), "missing"))
+                covering = [each for each in fitted if each.covers(task.problem, task.region, task.sms)]
+                if not any(each.entries[0].checked == "reference" for each in covering):
+                    reason = "unverified" if covering else "missing"
+                    self.unmeasured.append(_about(manifest, model, as_written(task.problem, *task.region), reason))
 
 
 def gpus_to_cover(tables: Sequence[Table], target_names: Sequence[str], gpus: Sequence[str]) -> list[str]:
@@ -80,7 +90,8 @@ def describe_finding(finding: dict[str, Any]) -> str:
     """Return a finding as one line of text."""
     estimate = " (an estimate)" if finding.get("estimated") else ""
     where = finding.get("table", finding["gpu"])
-    return f"{where}: {finding['kernel']} {describe(finding['problem'])}{estimate}: {finding['reason']}"
+    subject = f"{finding['kernel']} {describe(finding['problem'])}".rstrip()
+    return f"{where}: {subject}{estimate}: {finding['reason']}"
 
 
 def _about(manifest: Manifest, gpu: str, problem: Problem, reason: str) -> dict[str, Any]:

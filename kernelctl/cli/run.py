@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from kernelctl.api.case_file import dump_bytes, load_case_data
-from kernelctl.api.chosen_config import read_config
+from kernelctl.api.chosen_config import read_config, read_pairs
 from kernelctl.api.named_gpu import named_or_local_gpu
 from kernelctl.cli import compile_options, options
 from kernelctl.cli.numbers import Number
@@ -32,6 +32,7 @@ from kernelctl.measure.single_launch import SingleLaunch
 from kernelctl.measure.worker.gpu_worker import CompiledConfig
 from kernelctl.runtime.loading import store_for
 from kernelctl.spec.manifest.reader import load_manifest
+from kernelctl.spec.padding import paddable, read_padding, with_padding
 from kernelctl.spec.plan import IllegalConfig, Plan, make_plan
 from kernelctl.spec.problem import Case
 from kernelctl.spec.tables.folders import table_folders
@@ -46,6 +47,9 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @options.problem
 @click.option("--config", "params", multiple=True, metavar="NAME=VALUE[,...]", help="Params; the others take defaults.")
 @click.option("--variant", metavar="NAME", help="[default: the first that has those params]")
+@click.option(
+    "--pad", "pads", multiple=True, metavar="TENSOR=N[,...]", help="Add N unused elements to a tensor's rows."
+)
 @options.tables
 @options.sms
 @click.option("--data", type=_FILE, help="An .npz file of inputs, and of outputs as NAME_expected.")
@@ -68,6 +72,7 @@ def command(
     values: tuple[str, ...],
     params: tuple[str, ...],
     variant: str | None,
+    pads: tuple[str, ...],
     tables: tuple[Path, ...],
     sms: int | None,
     target: str | None,
@@ -90,6 +95,9 @@ def command(
     store = store_for(task.manifest, [] if params or variant else table_folders(tables))
     gpu = gpu if target else store.as_run(gpu)
     case = Case.nominal(task.manifest, task.problem, gpu.capped(sms))
+    case = with_padding(case, read_padding(case.manifest, read_pairs("--pad", pads)))
+    if fixed := case.padding.keys() - paddable(case):
+        raise InputError(f"--pad: {min(fixed)} has no stride of `any` that leaves room for padding")
     case.check_contract()
     if case.is_empty:
         raise InputError(f"{case}: its outputs are empty, so nothing is ever launched")

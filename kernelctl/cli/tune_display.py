@@ -3,6 +3,7 @@
 from kernelctl.api.tune import TuneRun
 from kernelctl.cli.output import print_table, say
 from kernelctl.report.figures import microseconds, rate, speed_up
+from kernelctl.spec.tables.verified import verified_path
 from kernelctl.tuner.result import TuneResult, restriction_costs
 
 
@@ -34,6 +35,8 @@ def summarise(run: TuneRun) -> None:
     for table in run.tables:
         if table.changed or table.path in written:
             say(f"{'Wrote' if table.changed else 'No change to'} {table.path}")
+        if table.has_new_records:
+            say(f"Wrote {verified_path(table.path)}")
     for path in dict.fromkeys(result.table for result in results if result.selector and result.changed):
         say(f"Wrote {path}")
 

@@ -8,7 +8,7 @@ from kernelctl.device.context import context_for
 from kernelctl.errors import InputError, unknown
 from kernelctl.runtime import signature
 from kernelctl.runtime.allocation import allocator
-from kernelctl.runtime.interop import View, has_memory, is_torch, read, torch_stream_getter
+from kernelctl.runtime.interop import View, has_memory, is_read_only, is_torch, read, torch_stream_getter
 from kernelctl.runtime.overlap import is_same_view, overlap
 from kernelctl.runtime.prepared_call import PreparedCall
 from kernelctl.spec import batching
@@ -57,12 +57,14 @@ class CheckedCall:
         self._nbytes = {name: layouts[name].nbytes for name in tensors if layouts[name].count}
 
     def check_buffers(self, tensors: Mapping[str, Any], addresses: Mapping[str, int]) -> None:
-        """Refuse a tensor that has no memory, and an output that overlaps another tensor."""
+        """Refuse a tensor that has no memory, and an output that is read-only or overlaps another tensor."""
         kernel, nbytes = self.case.manifest.name, self._nbytes
         for name, size in nbytes.items():
             if not has_memory(tensors[name], addresses[name], size):
                 raise InputError(f"{kernel}: {name} has no memory behind it; its storage may have been freed")
         for output in nbytes.keys() & self.outputs:
+            if is_read_only(tensors[output]):
+                raise InputError(f"{kernel}: the output {output} is read-only; leave it out, and it is allocated")
             start = addresses[output]
             end = start + nbytes[output]
             for other, size in nbytes.items():

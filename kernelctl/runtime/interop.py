@@ -122,6 +122,12 @@ def has_memory(tensor: Any, address: int, nbytes: int) -> bool:
     return start != 0 and address + nbytes <= start + storage.nbytes()
 
 
+def is_read_only(tensor: Any) -> bool:
+    """Return whether a tensor's array interface forbids writing to it, as JAX's does."""
+    interface = None if is_torch(tensor) else getattr(tensor, "__cuda_array_interface__", None)
+    return bool(interface and interface["data"][1])
+
+
 class _Row(NamedTuple):
     matrix: Any
 

@@ -34,7 +34,7 @@ class KernelStore(ABC):
     def __init__(self, manifest: Manifest, tables: Sequence[Table], lookup: Lookup) -> None:
         self.manifest, self.tables, self.lookup = manifest, tables, lookup
         self._warned: set[str] = set()
-        self._tuned = {table.gpu for table in tables if table.entries or table.models}
+        self._tuned = lookup.tables.gpus()
 
     @abstractmethod
     def usable_targets(self, gpu: GpuModel) -> Collection[str]:
@@ -128,7 +128,7 @@ class JitStore(KernelStore):
         self._requests = RequestBuilder(deadline=compile_deadline)
         self._built: dict[CompileUnit, Cubin | CompileFailure] = {}
         if plain and not self._tuned:  # it borrows the plain kernel's configs, which are for one target
-            self._tuned = {group.gpu for groups in plain.tables.groups.values() for group in groups.values()}
+            self._tuned = plain.tables.gpus()
 
     def usable_targets(self, gpu: GpuModel) -> Collection[str]:
         return self.manifest.usable_targets(gpu)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from kernelctl.errors import InputError
@@ -50,6 +50,7 @@ class Case:
     problem: Problem
     layouts: Mapping[str, Layout]
     gpu: GpuModel
+    padding: Mapping[str, int] = field(default_factory=dict)  # the elements that the tuner has added to tensors' rows
 
     @staticmethod
     def nominal(manifest: Manifest, problem: Problem, gpu: GpuModel) -> "Case":

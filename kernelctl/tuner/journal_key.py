@@ -27,6 +27,7 @@ def verification_inputs(case: Case, pool: CompilerPool) -> list[object]:
     if manifest not in (known := _read_in_run.setdefault(pool, {})):
         known[manifest] = _python_inputs(manifest)
     parts += known[manifest]
+    parts += [case.padding] if case.padding else []
     if data := case_data_of(manifest):
         parts.append(data.digest(case.problem))
     reference = manifest.reference

@@ -10,6 +10,7 @@ from kernelctl.spec.manifest.model import Manifest, Problem
 from kernelctl.spec.manifest.reader import load_manifest
 from kernelctl.spec.size_range import SizeRange, SizeRegion
 from kernelctl.spec.tables.folders import inherited, table_path
+from kernelctl.spec.tables.verified import merge_verified
 from kernelctl.spec.tables.writer import TableWriter
 from kernelctl.spec.workload import Task
 from kernelctl.tuner.context import TuneContext
@@ -49,6 +50,7 @@ class TableUpdate:
         self.verifier = context.backend.verifier(tables)
         self.findings = Findings()  # all that has been written
         self.changed = False
+        self.has_new_records = False  # of verified configs, beside the table
 
     def entry_for(self, problem: Problem, sms: int | None) -> Entry | None:
         """Return the table's entry for exactly this problem."""
@@ -85,3 +87,6 @@ class TableUpdate:
                 result.table = selectors_path(self.path)
                 result.changed = self._writer.add_model(result.selector, self.batch_invariant)
                 result.reason = None if result.changed else "the selector that comes from a fuller tune is kept"
+        has_news = found.verified or any(result.entries or result.selector for result in results)
+        if has_news and self.findings.verified and (table := self._writer.read()).all_entries:
+            self.has_new_records |= merge_verified(self.manifest, table, self.findings.verified)

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 
 from kernelctl.measure.worker.rotating_buffers import ProblemTooLarge
@@ -21,6 +22,7 @@ from kernelctl.tuner.table_update import TableUpdate
 # Rewriting a table takes time in proportion to its size. To keep a run of many quick problems linear, results are
 # held back until the run has worked this many times as long as the last write took. The journal has them meanwhile.
 WORK_PER_WRITE = 20
+REFUTED = "the winner then failed verification"
 
 
 class Tuner:
@@ -64,6 +66,7 @@ class Tuner:
             earlier, table = self.tables.get(manifest), TableUpdate(self._context, manifest, [])
             if earlier:
                 table.findings, table.changed = earlier.findings, earlier.changed
+                table.has_new_records = earlier.has_new_records
             self.tables[manifest] = table
             try:
                 table.verifier.verify_table()
@@ -101,6 +104,9 @@ class Tuner:
         if result.status != "skipped" or result.faults:
             entries = result.selector.entries if result.selector else result.entries
             job.table.verifier.verify(job.case, entries, job.failures())
+        if result.entry and (fault := job.table.verifier.known_faults(job.case).get(result.entry.candidate)):
+            results = {**result.results, result.entry.candidate: replace(fault, detail=REFUTED)}
+            result = replace(result, status="failed", reason=REFUTED, entry=None, usage={}, results=results)
         for entry in result.entries if self._context.budget else ():
             self._context.warm_start.add(job.task.manifest, entry)
         return result

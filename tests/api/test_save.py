@@ -1,6 +1,7 @@
 """`save` writes a folder that stands on its own, and overwrites nothing of the user's."""
 
 import shutil
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +37,8 @@ def test_ci_checks_the_saved_kernel_without_the_original_files(fake, monkeypatch
     times = tuned(define_times("project/src/k.cu", flags=["-Ivendor"]))
     written = times.save("kernels/twice")
     copies = ["common.h", "include/lib/a.h", "include/lib/b.h", "kernel.yaml", "src/k.cu"]
-    assert sorted(map(str, written[:-1])) == [f"kernels/twice/{name}" for name in copies]
+    assert sorted(map(str, written[:-2])) == [f"kernels/twice/{name}" for name in copies]
+    assert [path.name for path in written[-2:]] == ["twice.verified.json", "twice.yaml"]
     assert not any(str(Path.cwd()).encode() in data for data in contents().values())
 
     Path("ci").mkdir()
@@ -83,3 +85,16 @@ def test_a_config_that_was_wrong_never_becomes_the_reference(fake):
     assert list(Path("tables").glob("*/half_done.yaml"))
     with pytest.raises(InputError, match="none can stand in for its reference"):
         kernelctl.tune("kernels/k", {"n": 1000}, tables="tables")
+
+
+@pytest.mark.parametrize(
+    ("change", "is_kept"), [("// a comment\n" + TIMES, True), (TIMES.replace("x[i]", "__ldcs(x + i)"), False)]
+)
+def test_a_later_save_drops_a_rejection_only_if_its_config_has_changed(fake, change, is_kept):
+    grid = "min(cdiv(n, BLOCK), 8)"  # which blocks of 64 outgrow at n = 1024
+    tuned(define_times(grid=grid)).save("kernels/twice")
+    [table] = Path("profiles").rglob("twice.yaml")
+    assert "{n: 1024}, variant: main, config: {MODE: 0, BLOCK: 64}, cause" in table.read_text()
+    with warnings.catch_warnings(action="ignore"):
+        tuned(define_times(change, grid=grid), 32).save("kernels/twice")
+    assert ("{n: 1024}, variant: main, config: {MODE: 0, BLOCK: 64}, cause" in table.read_text()) == is_kept

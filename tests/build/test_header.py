@@ -75,7 +75,9 @@ def write_tables():
     write_table(gemm, [entry(gemm, problem(m, 4096), gpu=other, **paired) for m in (64, 8192)])
     for target in map(find_target, ("sm80", "sm90")):
         generic = replace(target.card, name=target.name)
-        write_table(gemm, [entry(gemm, problem(m, 64), "mma", generic, {"us": None}, SPLIT_K=5) for m in (8, 20000)])
+        # `mma` has a rejection below, so only sm90's estimates are served.
+        variant, config = ("mma", {"SPLIT_K": 5}) if target.name == "sm80" else ("wgmma", plain)
+        write_table(gemm, [entry(gemm, problem(m, 64), variant, generic, {"us": None}, **config) for m in (8, 20000)])
     ranges = {"9..100": 4, "101..128": 2, "300..2000": 1}
     write_table(gemm, [entry(gemm, problem(m, 2048), "mma", SPLIT_K=split) for m, split in ranges.items()])
     write_table(gemm, [entry(gemm, problem("2..64"), "mma", SPLIT_K=2), entry(gemm, problem(16, "8..500"), "mma")])

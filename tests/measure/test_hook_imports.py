@@ -42,6 +42,12 @@ WAYS = {
         "../lib/helpers.py",
         {},
     ),
+    "os_sys_path": (
+        ADD_TO_PATH.format("../lib").replace("sys, os; sys", "os; os.sys")
+        + "import helpers\nf = lambda: helpers.VALUE",
+        "../lib/helpers.py",
+        {},
+    ),
 }
 
 
@@ -156,6 +162,12 @@ def test_a_cluster_is_sent_what_links_within_the_folder_and_nothing_that_links_o
     Path("kernel/inside").symlink_to(Path("kernel/inside").rename("outside").resolve())
     with pytest.raises(InputError, match="a link leads out of the kernel's folder"):
         sent(manifest)
+
+
+def test_the_key_covers_a_file_whose_path_is_joined_from_parts():
+    source = "from pathlib import Path\ndef f(): return (Path(__file__).parent / 'golden' / 'v2' / 'y.txt').read_text()"
+    before = key(kernel(source, {"golden/v2/y.txt": "1"}))
+    assert before == key(kernel(source, {"golden/v2/other.txt": "1"})) != key(kernel(source, {"golden/v2/y.txt": "2"}))
 
 
 def test_a_huge_file_is_not_sent(monkeypatch):

@@ -113,3 +113,15 @@ def test_a_workspace_that_holds_an_operand_is_refused(fake):
 def test_a_null_pointer_is_refused(fake):
     with pytest.raises(kernelctl.InputError, match="x has no memory"):
         kernelctl.load(TRANSPOSE)(x=Interface(to_device(np.ones((3, 4))), data=(0, False)))
+
+
+def test_a_read_only_array_may_be_an_input_but_not_an_output(fake):
+    def read_only(values):
+        array = to_device(values)
+        return Interface(array, data=(array._address, True))
+
+    transpose, x, y = kernelctl.load(TRANSPOSE), read_only(np.ones((3, 4))), read_only(np.zeros((4, 3)))
+    assert to_host(transpose(x=x)).all()
+    with pytest.raises(kernelctl.InputError, match="the output y is read-only"):
+        transpose(x=x, y=y)
+    assert not to_host(y.array).any()

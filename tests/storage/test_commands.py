@@ -62,7 +62,7 @@ def test_tune_leaves_the_old_table_or_the_new_and_then_finishes(disk, fault):
             resumed_from.append(files)
             disk.run(*tune, "m=16")
             assert sizes_in_table(H100.name) == [8, 16]
-            assert list(files_in("tables")) == [f"{H100.name}/transpose.yaml"]
+            assert sorted(files_in("tables")) == [f"{H100.name}/transpose.{end}" for end in ("verified.json", "yaml")]
 
 
 @pytest.mark.parametrize("fault", ["full", "kill"])

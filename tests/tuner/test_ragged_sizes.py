@@ -1,6 +1,8 @@
 """These tests cover the verification of configs at sizes that were not tuned, and what lookup does with a failure."""
 
+import math
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -79,6 +81,55 @@ def test_a_winner_that_fails_nearby_serves_only_its_own_problem_and_the_rule_is_
         *((rng.randint(1, 3000), rng.randint(1, 3000)) for _ in range(5)),
     ]:
         assert served(kernel, m, n) is None
+
+
+@pytest.mark.parametrize(
+    ("rule", "tuned", "other"),
+    [
+        ("m == n", (64, 64), (63, 63)),
+        ("n == 2 * m", (64, 128), (63, 126)),
+        ("m + 2 == n", (64, 66), (61, 63)),
+        ("m * m == n", (16, 256), (15, 225)),
+    ],
+)
+def test_sizes_that_a_rule_ties_together_are_varied_together(rule, tuned, other):
+    kernel = small_transpose(top={"require": [rule]})
+    findings = tune(kernel, lambda m, n, tile: m % 2, f"m={tuned[0]}", f"n={tuned[1]}")
+    assert "m % 2 == 0" in findings.requirements["tiled"]
+    assert [served(kernel, *tuned), served(kernel, *other)] == [16, None]
+
+
+def test_a_winner_is_checked_with_all_its_sizes_large_at_once():
+    kernel = small_transpose()
+    tasks = [*resolve_tasks([str(kernel)], ["m=8", "n=400"]), *resolve_tasks([str(kernel)], ["m=400", "n=8"])]
+    tasks[1] = replace(tasks[1], manifest=tasks[0].manifest)
+    overflows = lambda case, build: tile_of(build) == 16 and math.prod(case.problem.values()) > 1 << 16  # noqa: E731
+    simulated.tune(tasks, simulated.SimulatedRunner(lambda *run: WRONG if overflows(*run) else tile_of(run[1])))
+    assert [served(kernel, 8, 400), served(kernel, 400, 400)] == [16, 32]
+
+
+def test_an_estimate_of_a_variant_that_failed_at_some_size_is_not_served():
+    kernel = small_transpose()
+    manifest, a100 = load_manifest(kernel), find_target("sm80").card
+    estimate = entry(
+        manifest, {"m": 64, "n": 64}, gpu=replace(a100, name="sm80"), evidence={"us": None}, TILE=16, PAD=1
+    )
+    write_table(manifest, [estimate])
+    assert served(kernel, 63, 63, a100) == 16
+    tune(kernel, lambda m, n, tile: m % 2, "m=64", "n=64")
+    assert str(estimate.candidate.config) not in str([row["config"] for row in rejected()])
+    assert served(kernel, 63, 63, a100) is None
+
+
+def test_stale_refutes_an_entry_that_a_corrected_reference_finds_wrong(cli):
+    kernel = small_transpose()
+    cli("tune", kernel, *sizes(m=64, n=64), "--fast", "--tables", "tables")
+    edit(kernel / "reference.py", "x.T", "-x.T")
+    done = cli("tune", kernel, "--stale", "--tables", "tables")
+    assert "even from the problems that they won" in done.stderr
+    assert "require" not in done.stderr
+    assert served(kernel, 64, 64) is None
+    cli("build", kernel, "--tables", "tables", "--check", status=1)
 
 
 def test_a_default_that_another_folder_rejects_is_rejected_in_this_one_too(monkeypatch):

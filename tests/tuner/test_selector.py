@@ -7,10 +7,11 @@ import shutil
 import statistics
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import H100, ROW_SUMS, copy_kernel, edit, entry, simulated, sizes, small_transpose, write_table
+from support import H100, ROW_SUMS, TRANSPOSE, copy_kernel, edit, entry, simulated, sizes, small_transpose, write_table
 from support.fitting import REGION, fit_transpose, use_few_problems, waves_clock
 
 from kernelctl.errors import InputError
@@ -19,9 +20,12 @@ from kernelctl.runtime.loading import open_store
 from kernelctl.spec.fitted.features import contenders
 from kernelctl.spec.manifest.reader import load_manifest
 from kernelctl.spec.problem import Case
-from kernelctl.spec.space import candidate_plans
+from kernelctl.spec.space import candidate_plans, defaults
+from kernelctl.spec.tables.table import load_table
+from kernelctl.spec.tables.writer import TableWriter
 from kernelctl.spec.workload import benchmark_sizes, resolve_tasks
 from kernelctl.tuner.journal_file import read_kernel_rows
+from kernelctl.tuner.regions.recall import journaled_problems
 from kernelctl.tuner.regions.sampling import draw_case
 from kernelctl.tuner.search.budget import Budget
 
@@ -139,6 +143,72 @@ def test_a_fit_under_a_time_budget_goes_on_from_the_journal(cli):
     held_out = {tuple(each["sizes"].values()) for each in found["held_out"]}
     assert found["problems"] == len(earlier | new - held_out)
     assert not earlier & held_out
+
+
+def test_sizes_are_drawn_as_multiples_of_any_number_that_a_rule_names():
+    manifest = load_manifest(small_transpose(top={"require": ["m % 5 == 0 and n % 25 == 0", "n % 3 == 0"]}))
+    [task] = resolve_tasks([str(manifest.folder)], ["m=3..101", "n=100..1000"])
+    last, rng = Case.nominal(manifest, task.problem, H100), random.Random(0)
+    drawn = {tuple(draw_case(last, task.region, rng).problem.values()) for _ in range(100)}
+    assert len(drawn) > 40
+    assert all(m % 5 == 0 and n % 75 == 0 and 3 <= m <= 101 and 100 <= n <= 1000 for m, n in drawn)
+
+
+def regions_after(fitted, *added):
+    """Store copies of a selector with these ends of `m`, and return those that the file then has, in order."""
+    manifest = load_manifest("kernel")
+    writer = TableWriter(manifest, FILE.with_name("transpose.yaml"), H100)
+    [model] = writer.read().models
+    for last, is_partial in added:
+        region = (replace(model.region[0], last=last), model.region[1])
+        writer.add_model(replace(model, problem={**model.problem, "m": last}, region=region, partial=is_partial))
+    return [each.region[0].last for each in writer.read().models]
+
+
+@pytest.mark.parametrize(
+    ("added", "wanted"),
+    [
+        ([(9000, False)], [9000]),
+        ([(9000, True)], [8192, 9000]),
+        ([(100, True)], [8192]),
+        ([(100, False), (8192, False)], [100, 8192]),
+    ],
+    ids=["wider", "wider but partial", "narrower and partial", "fitted again"],
+)
+def test_a_selector_replaces_only_those_that_it_improves_on(fitted, added, wanted):
+    assert regions_after(fitted, *added) == wanted
+
+
+def test_a_file_that_has_lost_its_table_or_belongs_to_another_is_refused(fitted, cli):
+    check = ["build", "kernel", "--target", "sm90", "--check", "--tables"]
+    assert "name the folder above it" in cli(*check, FILE.parent, status=2).stderr
+    edit(FILE, H100.name, "h200-132sm")
+    assert "are for transpose on h200-132sm" in cli(*check, "tables", status=2).stderr
+    FILE.unlink()
+    FILE.symlink_to("gone")
+    assert "No such file" in cli(*check, "tables", status=2).stderr
+    FILE.with_name("transpose.yaml").unlink()
+    assert "transpose.yaml, is missing" in cli(*check, "tables", status=2).stderr
+
+
+def test_one_with_no_reference_does_not_count_as_measured(fitted, cli):
+    Path("w.yaml").write_text("- {kernel: ./kernel, m: 8..64, n: 8..64}")
+    check = ["build", "--tables", "tables", "--workload", "w.yaml", "--require-measured"]
+    cli(*check)
+    edit(FILE, '"checked": "reference"', '"checked": "unverified"')
+    assert "m=8..64 n=8..64: unverified" in cli(*check, status=1).stderr
+
+
+def test_a_new_size_makes_it_outdated_and_a_new_rule_keeps_old_problems_out_of_the_next_fit(fitted):
+    edit("kernel/kernel.yaml", "  n: int\n", "  n: int\n  depth: {type: int, default: 1}\n")
+    with pytest.raises(InputError, match="tune --stale"):
+        explain(64, 64)
+    assert load_table(load_manifest("kernel"), FILE.with_name("transpose.yaml"), keep_outdated=True).models[0].unusable
+    [task] = resolve_tasks([str(copy_kernel(TRANSPOSE, top={"require": ["m <= 1000"]}))], REGION)
+    configs = defaults(task.manifest, "sm90")
+    rows = [SimpleNamespace(problem={"m": m, "n": 64}, **configs[0].to_json()) for m in (500, 2000)]
+    found = journaled_problems(rows, Case.nominal(task.manifest, task.problem, H100), task.region, configs)
+    assert [case.problem["m"] for case, _ in found] == [500]
 
 
 def test_a_wrong_config_is_never_among_its_choices():

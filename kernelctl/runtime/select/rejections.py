@@ -1,7 +1,7 @@
 """This module decides what the tables' rejections rule out."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from kernelctl.spec.entry import Entry
 from kernelctl.spec.manifest.model import Candidate, Manifest, Problem, Variant
@@ -29,6 +29,7 @@ class Rejections:
         for table in tables if self._variants else ():
             for entry in (entry for entry in table.all_entries if not entry.estimated):
                 self._measured[build_key(manifest, entry.problem, table.gpu.target)][entry.candidate] = None
+        self._failed_by_size = {each.candidate.variant.name for table in tables for each in _where_none_won(table)}
 
     def __bool__(self) -> bool:
         return bool(self._variants)
@@ -52,6 +53,16 @@ class Rejections:
         own = (rejection for key, rejection in self._of_config.get(entry.candidate, ()) if key[0] == entry.gpu.target)
         return next((rejection for rejection in own if rejection.refutes(self._manifest, entry)), None)
 
+    def withholds(self, entry: Entry) -> bool:
+        """Return whether lookup must pass over an entry.
+
+        An estimate was never run, so a variant that failed where none of its configs is known to pass provides none.
+        """
+        is_suspect = entry.estimated and entry.candidate.variant.name in self._failed_by_size
+        if is_suspect and entry.candidate not in self.measured(entry.problem, entry.gpu.target):
+            return True
+        return self.refuting(entry) is not None
+
     def has_any(self, variant: Variant) -> bool:
         """Return whether any config of the variant has failed. Its untested configs are then not trusted."""
         return variant.name in self._variants
@@ -59,3 +70,9 @@ class Rejections:
     def measured(self, problem: Problem, target: str) -> list[Candidate]:
         """Return the configs that have measured entries for the problem's compile-time choices."""
         return list(self._measured.get(build_key(self._manifest, problem, target), ()))
+
+
+def _where_none_won(table: Table) -> Iterator[Rejection]:
+    """Yield the rejections at the problems that have no entry. The variant's other configs may be as wrong there."""
+    won = {tuple(entry.problem.values()) for entry in table.entries if table.rejected and not entry.estimated}
+    return (each for each in table.rejected if each.padding or tuple(each.problem.values()) not in won)

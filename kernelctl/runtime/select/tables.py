@@ -91,7 +91,7 @@ class TableSelector:
         self._targets = {table.gpu.target for table in tables if table.entries or table.models}
         for table in tables:
             for entry in sorted(table.entries, key=lambda entry: entry.size_range is not None):
-                if not (rejections and rejections.refuting(entry)):
+                if not (rejections and rejections.withholds(entry)):
                     self._group(table, entry.problem, entry.estimated).entries.append(entry)
             for model in table.models:
                 self._group(table, model.problem, estimated=False).models.append(model)
@@ -115,6 +115,10 @@ class TableSelector:
 
     def configs(self, problem: Problem, gpu: GpuModel) -> list[Candidate]:
         return [entry.candidate for group in self.groups_for(problem, gpu) for entry in group.all_entries]
+
+    def gpus(self) -> set[GpuModel]:
+        """Return the GPU models that have an entry or a selector to serve."""
+        return {group.gpu for groups in self.groups.values() for group in groups.values()}
 
     def has_any(self, problem: Problem, gpu: GpuModel) -> bool:
         """Return whether any table of the GPU's target has the problem's compile-time choices."""

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
+from kernelctl import files
 from kernelctl.spec.dtypes import DTYPES
 
 Value = int | float | str
@@ -102,6 +103,12 @@ class Node:
     @cached_property
     def depth(self) -> int:
         return 1 + max((arg.depth for arg in self.args), default=0)
+
+    @cached_property
+    def digest(self) -> str:
+        """Return a hash of what the expression computes, whatever its `let`s are called. Stored files have these."""
+        args = [arg.digest for arg in self.args]
+        return args[0] if self.op == "let" else files.digest(repr([self.op, self.value, args]))[:16]
 
     @cached_property
     def evaluate(self) -> Evaluator:

@@ -91,7 +91,7 @@ def feature_nodes(manifest: Manifest, variant: Variant) -> list[Node]:
     sizes, params = set(manifest.sizes), {*variant.params, "occupancy"}
     parts = [node for node in _breadth_first([prior, *grids]) if node.variables & sizes and node.variables & params]
     fills = (_fill(*node.args) for node in parts if node.op in ("cdiv", "round_up"))
-    features += islice({_digest(node, {}): node for node in fills}.values(), MAX_FILLS)
+    features += islice({node.digest: node for node in fills}.values(), MAX_FILLS)
     for size in map(_var, manifest.lookup_sizes):
         features.append(_op("min", _op("bitand", size, _op("sub", constant(0), size)), constant(ROUNDEST)))
     # A real number is taken to be a part of the cost, so it is given as a share of that.
@@ -103,9 +103,8 @@ def feature_nodes(manifest: Manifest, variant: Variant) -> list[Node]:
 
 def features_hash(manifest: Manifest, variants: Iterable[Variant]) -> str:
     """Return a hash of the variants' features. A selector is of no use once it has changed."""
-    known: dict[int, str] = {}
     nodes = [node for variant in variants for node in feature_nodes(manifest, variant)]
-    return digest(" ".join(_digest(node, known) for node in nodes))[:16]
+    return digest(" ".join(node.digest for node in nodes))[:16]
 
 
 def _bytes(manifest: Manifest) -> Node:
@@ -136,14 +135,6 @@ def _breadth_first(roots: Sequence[Node]) -> Iterator[Node]:
             if id(arg) not in seen:
                 seen.add(id(arg))
                 pending.append(arg)
-
-
-def _digest(node: Node, known: dict[int, str]) -> str:
-    """Return a hash of what an expression computes, whatever its `let`s are called."""
-    if id(node) not in known:
-        args = [_digest(arg, known) for arg in node.args]
-        known[id(node)] = args[0] if node.op == "let" else digest(repr([node.op, node.value, args]))[:16]
-    return known[id(node)]
 
 
 def _fill(count: Node, unit: Node) -> Node:

@@ -43,11 +43,15 @@ def selectors_path(table: Path) -> Path:
     return table.with_name(table.stem + SUFFIX)
 
 
-def read_document(path: Path) -> DocValue:
-    """Return the list of models in a file, still unread."""
+def read_document(path: Path, owner: tuple[str, str] | None = None) -> DocValue:
+    """Return the list of models in a file, still unread. `owner` is the kernel and GPU model that it must be for."""
     document = parse_json(read_input(path, 1 << 20), path)
     document.check_format(FORMAT)
-    return document.fields(["format", "kernel", "gpu", "selectors"])["selectors"]
+    fields = document.fields(["format", "kernel", "gpu", "selectors"])
+    kernel, gpu = fields["kernel"].text(), fields["gpu"].text()
+    if owner and (kernel.casefold(), gpu.lower()) != (owner[0].casefold(), owner[1]):
+        raise document.error(f"these selectors are for {kernel} on {gpu}, not {owner[0]} on {owner[1]}")
+    return fields["selectors"]
 
 
 def selectors_text(kernel: str, gpu: GpuModel, models: Sequence[FittedModel]) -> str:
@@ -122,7 +126,12 @@ def read_model(manifest: Manifest, gpu: GpuModel, row: DocValue) -> FittedModel:
         fields["measurements"].integer(),
         "partial" in fields and fields["partial"].flag(),
     )
-    if outdated := next((entry.outdated for entry in model.entries if entry.outdated), None):
+    reasons = [entry.outdated for entry in model.entries if entry.outdated]
+    if any(len(config.least) != len(manifest.lookup_sizes) for variant in variants for config in variant.configs):
+        reasons.append(
+            str(row.error("it was fitted for other sizes than the manifest has; run `kernelctl tune --stale`"))
+        )
+    if outdated := next(iter(reasons), None):
         return replace(model, variants=(), outdated=outdated, row=row.value)
     return model
 
@@ -146,9 +155,8 @@ def _read_variant(
         row, at = dict(each.pairs()), problem
         for axis, size in each.child("problem", row.get("problem")).fields(optional=manifest.lookup_sizes).items():
             at = resized(manifest, at, axis, size.integer(1))
-        least, most = (
-            _integers(each.child(key, row.pop(key, None)), len(manifest.lookup_sizes)) for key in ("least", "most")
-        )
+        count = len(row["least"]) if isinstance(row.get("least"), list | tuple) else len(manifest.lookup_sizes)
+        least, most = (_integers(each.child(key, row.pop(key, None)), count) for key in ("least", "most"))
         occupancy = each.child("occupancy", row.pop("occupancy", None)).integer(1)
         entry = read_entry(manifest, gpu, each.holding({**row, **shared, "problem": dict(at)}))
         configs.append(FittedConfig(entry, occupancy, least, most))

@@ -32,7 +32,7 @@ class HookDependencies:
     own_modules: dict[str, Path] = field(default_factory=dict)  # those in its folders, by name
     other_modules: dict[str, Path] = field(default_factory=dict)  # on PYTHONPATH, or of an editable install
     libraries: dict[str, str] = field(default_factory=dict)  # the installed ones, and their versions
-    named_files: dict[str, Path] = field(default_factory=dict)  # those beside a module that a string in it names
+    named_files: dict[str, Path] = field(default_factory=dict)  # those near a module that its strings name
     is_complete: bool = True  # False if some import is computed when it runs
 
 
@@ -90,8 +90,8 @@ class _Scan:
                     self.found.is_complete = False
                 case ast.Name(name) | ast.Attribute(_, name) | ast.alias(name) if name in _LOADS_ANY_CODE:
                     self.found.is_complete = False
-                case ast.Constant(str(text)) if not text.startswith("/") and os.path.isfile(file.parent / text):  # noqa: PTH113
-                    self.found.named_files[f"{module} {text}"] = file.parent / text
+        texts = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+        self.found.named_files |= {f"{module} {name}": file.parent / name for name in _named_files(file.parent, texts)}
 
     def _import_from(self, name: str, package: str, members: list[str]) -> None:
         """Follow `from name import members`, where each member may be a submodule."""
@@ -141,10 +141,23 @@ def _parse(file: Path) -> ast.AST:
     return ast.parse("")
 
 
+def _named_files(folder: Path, texts: set[str]) -> list[str]:
+    """Return the files that a module's strings name, alone or joined as in `folder / "data" / "table.npy"`."""
+    parts = [text for text in texts if text.strip("./") and not text.startswith("/")]
+    places, seen = [""], {folder}
+    for place in places:
+        for inner in (os.path.join(place, part) for part in sorted(parts)):  # noqa: PTH118
+            if os.path.isdir(folder / inner) and (folder / inner).resolve() not in seen:  # noqa: PTH112
+                seen.add((folder / inner).resolve())
+                places.append(inner)
+    names = (os.path.join(place, part) for place in places for part in parts)  # noqa: PTH118
+    return [name for name in names if os.path.isfile(folder / name)]  # noqa: PTH113
+
+
 def _changes_path(node: ast.AST) -> bool:
     """Return whether a node mentions something that changes where modules are found."""
     match node:
-        case ast.Attribute(ast.Name(owner), "path"):
+        case ast.Attribute(ast.Name(owner) | ast.Attribute(_, owner), "path"):
             return owner.strip("_") == "sys"
         case ast.ImportFrom("sys", names):
             return any(alias.name == "path" for alias in names)

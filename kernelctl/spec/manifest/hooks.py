@@ -6,7 +6,6 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,6 +14,8 @@ from kernelctl.errors import InputError, unknown
 from kernelctl.files import digest
 from kernelctl.spec.manifest.import_scope import ImportScope, SourceLoader, import_scope
 from kernelctl.spec.manifest.model import Hook
+
+_modules: dict[Path, ModuleType] = {}  # the files of hooks that have been run
 
 
 def call_hook(hook: Hook, available: Mapping[str, Callable[[], Any]]) -> Any:
@@ -46,8 +47,16 @@ def scope_of(hook: Hook) -> ImportScope:
 
 def load_hook(hook: Hook) -> Callable[..., Any]:
     """Return a hook's function. Its file is run the first time."""
-    with _running(hook):
-        module = _module(hook.file.absolute())
+    path, scope = hook.file.absolute(), scope_of(hook)
+    if path not in _modules:
+        with _running(hook):
+            module, is_shadowed = _modules.get(path) or _run_file(path), scope.is_shadowed()
+        if is_shadowed:  # it may have got the application's modules, which can be hidden now that its folders are known
+            scope.modules = {}
+            with _running(hook):
+                module = _run_file(path)
+        _modules.setdefault(path, module)
+    module = _modules[path]
     function: object = getattr(module, hook.function, None)
     if not callable(function):
         raise InputError(f"{hook.file}: {unknown('function', hook.function, [n for n in vars(module) if n[0] != '_'])}")
@@ -68,8 +77,7 @@ def _running(hook: Hook) -> Iterator[None]:
             raise InputError(f"{hook.file}:{hook.function} raised {type(error).__name__}: {error} ({place})") from None
 
 
-@cache
-def _module(path: Path) -> ModuleType:
+def _run_file(path: Path) -> ModuleType:
     loader = SourceLoader(f"kernelctl_hook_{digest(str(path))[:12]}", str(path))
     spec = importlib.util.spec_from_file_location(loader.name, path, loader=loader)
     assert spec is not None

@@ -69,6 +69,11 @@ class ImportScope:
                 self.modules = _remove_modules(self._names)
                 sys.modules.update(hidden)
 
+    def is_shadowed(self) -> bool:
+        """Return whether a folder that was added since entering has a module whose name another had already taken."""
+        self._split_path()
+        return bool(self._names_taken_by_others() - self._names)
+
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         """Return the spec of one of the scope's own modules, or None for any other. The import system calls this."""
         if path is None:

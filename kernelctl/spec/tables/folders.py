@@ -8,6 +8,7 @@ from pathlib import Path
 from kernelctl.errors import InputError, unknown
 from kernelctl.files import PROFILES, expand_home, folders_in
 from kernelctl.spec.document import DocValue
+from kernelctl.spec.fitted.storage import SUFFIX as SELECTORS_SUFFIX
 from kernelctl.spec.manifest.model import Candidate, Manifest
 from kernelctl.spec.manifest.reader import load_manifest
 from kernelctl.spec.problem import read_problem
@@ -17,6 +18,7 @@ from kernelctl.spec.target import GpuModel, Target, all_targets
 SHIPPED = PROFILES / "tables"
 PROJECT = Path("profiles/tables")  # in the working directory
 VARIABLE = "KERNELCTL_TABLES"
+_GPU_NAME = re.compile(r"[a-z0-9-]+-([1-9][0-9]{0,3})sm")
 
 
 def folder_to_write(named: Path | None = None) -> Path:
@@ -35,6 +37,9 @@ def table_folders(
     for folder in folders if must_exist else ():
         if not _is_folder(folder) and not (to_create and to_create.resolve() == folder.resolve()):
             raise InputError(f"{folder}: no such folder of tables" + ("" if named else f", which {VARIABLE} names"))
+        is_of_a_gpu = _GPU_NAME.fullmatch(folder.resolve().name) or folder.resolve().name in all_targets()
+        if is_of_a_gpu and any(path.suffix == ".yaml" for path in _listing(folder)):
+            raise InputError(f"{folder} holds one GPU model's tables; name the folder above it")
     if named:
         return folders
     is_own = _is_folder(PROJECT) and PROJECT.resolve() not in {folder.resolve() for folder in (*folders, SHIPPED)}
@@ -56,8 +61,12 @@ def table_files(folders: Iterable[Path], kernel: str | None = None) -> list[Path
         for path in _listing(folder)
         if not path.name.startswith(".") and path.name != "lost+found" and _is_folder(path)
     ]
-    files = (path for model in models for path in _listing(model) if path.suffix == ".yaml")
-    return [path for path in files if kernel in (None, path.stem)]
+    files = [path for model in models for path in _listing(model)]
+    for path in files:
+        name = path.name.removesuffix(SELECTORS_SUFFIX)
+        if name != path.name and kernel in (None, name) and not path.with_name(f"{name}.yaml").exists():
+            raise InputError(f"{path}: its table, {name}.yaml, is missing; restore that, or delete this file")
+    return [path for path in files if path.suffix == ".yaml" and kernel in (None, path.stem)]
 
 
 def find_tables(manifest: Manifest, folders: Sequence[Path], of_plain: Iterable[Table] | None = None) -> list[Table]:
@@ -106,7 +115,7 @@ def find_gpu(name: str, target: Target | None, folders: Iterable[Path]) -> GpuMo
         if target and target.name not in known[name].targets and known[name].target != target.also_runs:
             raise InputError(f"{name} is {known[name].target}, not {target.name}")
         return known[name]
-    count = re.fullmatch(r"[a-z0-9-]+-([1-9][0-9]{0,3})sm", name)
+    count = _GPU_NAME.fullmatch(name)
     if not count or not target:
         raise InputError(f"{unknown('GPU', name, known)} (a new one is named like MODEL-132sm, and needs --target)")
     sms = int(count[1])

@@ -1,5 +1,6 @@
 """This module reads a table, which holds the winners of one kernel on one GPU model."""
 
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -66,10 +67,9 @@ def load_table(manifest: Manifest, path: Path, keep_outdated: bool = False) -> T
     table = read_table(manifest, DocValue.read(path), keep_outdated)
     if table.gpu.name != path.parent.name:
         raise InputError(f"{path}: this table is for {table.gpu.name} ({table.gpu.target}), not {path.parent.name}")
-    if selectors_path(path).exists():
-        return replace(
-            table, models=_read_models(manifest, table.gpu, read_document(selectors_path(path)), keep_outdated)
-        )
+    if os.path.lexists(selectors_path(path)):
+        rows = read_document(selectors_path(path), (table.kernel, table.gpu.name))
+        return replace(table, models=_read_models(manifest, table.gpu, rows, keep_outdated))
     return table
 
 

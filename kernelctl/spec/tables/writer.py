@@ -83,7 +83,8 @@ class TableWriter:
     def add_model(self, model: FittedModel, batch_invariant: bool = False) -> bool:
         """Store a fitted selector ahead of the others, in place of any that it covers. Return whether it was stored.
 
-        One that was fitted on a part of the space is not stored where a full one covers it.
+        One for the very region of another only takes its place. One that was fitted on a part of the space comes after
+        the full ones, replaces none of them, and is not stored where one of them covers it.
         """
         with locked(self.path.resolve().parent):
             self._data = None  # the selectors' file may have changed, though the table's has not
@@ -91,7 +92,7 @@ class TableWriter:
             covering = (old for old in table.models if old.covers(model.problem, model.region, model.sms))
             if model.partial and any(not old.partial and not old.unusable for old in covering):
                 return False
-            models = (model, *(old for old in table.models if not model.covers(old.problem, old.region, old.sms)))
+            models = _with_model(table.models, model)
             path, data = selectors_path(self.path), selectors_text(table.kernel, table.gpu, models).encode()
             if len(data) > MAX_SELECTOR_BYTES:
                 raise InputError(f"{path}: {NO_ROOM}")
@@ -181,6 +182,22 @@ def merged_entries(
     ranges = (pair for line in sorted(lines, key=_line_place) for pair in sorted(lines[line], key=lambda p: p[0]))
     cut = (entry if sizes == entry.size_range else replace(entry, size_range=sizes) for sizes, entry in ranges)
     return (*(singles[key] for key in sorted(singles)), *cut)
+
+
+def _with_model(old: Sequence[FittedModel], new: FittedModel) -> list[FittedModel]:
+    """Return the selectors in the order that lookup tries them, once a new one has replaced those that yield to it."""
+
+    def is_same(model: FittedModel) -> bool:
+        return (model.problem, model.region, model.sms) == (new.problem, new.region, new.sms)
+
+    def yields(model: FittedModel) -> bool:
+        return new.covers(model.problem, model.region, model.sms) and (model.partial or not new.partial)
+
+    if any(map(is_same, old)):
+        models = [new if is_same(model) else model for model in old]
+    else:
+        models = [new, *(model for model in old if not yields(model))]
+    return sorted(models, key=lambda model: model.partial)
 
 
 def _place(manifest: Manifest, entry: Entry) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ from kernelctl.spec.manifest.model import Candidate
 from kernelctl.spec.problem import Case
 from kernelctl.spec.size_range import SizeRegion
 from kernelctl.tuner.journal_file import JournalRow
+from kernelctl.tuner.ranges.size_grid import is_work
 from kernelctl.tuner.verify.ragged_sizes import with_size
 
 
@@ -29,5 +30,5 @@ def journaled_problems(
                 case = with_size(
                     case, each.axis, size if isinstance(size, int) and each.first <= size <= each.last else each.last
                 )
-            if case.problem == problem:
+            if case.problem == problem and is_work(case):
                 yield case, list(own)

@@ -3,9 +3,11 @@
 import math
 import random
 from contextlib import suppress
-from functools import reduce
+from functools import lru_cache, reduce
 
 from kernelctl.errors import InputError
+from kernelctl.spec.expr.tree import cdiv
+from kernelctl.spec.manifest.model import Manifest
 from kernelctl.spec.problem import Case
 from kernelctl.spec.size_range import SizeRange, SizeRegion
 from kernelctl.tuner.ranges.size_grid import is_work
@@ -21,11 +23,16 @@ _OF_A_BATCH = {1: 12, 8: 1, 64: 2, 256: 1}
 def draw_case(last: Case, region: SizeRegion, rng: random.Random) -> Case:
     """Return a case that the manifest allows, with each range's size uniform on a log scale, and then rounded."""
     batch_sizes = last.manifest.batch_sizes
+    odd_steps = {each.axis: _odd_steps(last.manifest, each.axis) for each in region}
 
     def with_drawn(case: Case, sizes: SizeRange) -> Case:
         is_batch = sizes.axis in batch_sizes if batch_sizes else rng.random() < 0.5
         multiples = _OF_A_BATCH if is_batch or sizes.last <= MAX_COUNT else _OF_A_LAYER
-        return with_size(case, sizes.axis, _draw_size(sizes, multiples, rng))
+        size = _draw_size(sizes, multiples, rng)
+        if steps := odd_steps[sizes.axis]:
+            step = math.lcm(*rng.sample(steps, rng.randint(1, len(steps))))
+            size = min(max(round(size / step), cdiv(sizes.first, step)), sizes.last // step) * step
+        return with_size(case, sizes.axis, max(size, sizes.first))
 
     # The narrowest range keeps its size for many draws. Otherwise a rule that another be its multiple would favour 1.
     narrowest, *others = sorted(region, key=lambda each: each.last / each.first)
@@ -37,6 +44,19 @@ def draw_case(last: Case, region: SizeRegion, rng: random.Random) -> Case:
                 return case
     last.check_contract()
     raise InputError(f"{last}: the manifest's `require` allows too few of the sizes in these ranges")
+
+
+@lru_cache(maxsize=256)
+def _odd_steps(manifest: Manifest, axis: str) -> list[int]:
+    """Return what callers' sizes must be multiples of, if any of that is no power of two, which rounding would miss."""
+    nodes = [rule.condition.node for rule in manifest.require]
+    for node in nodes:
+        nodes += node.args
+    remainders = (node.args for node in nodes if node.op == "mod")
+    steps = {
+        int(step.value) for size, step in remainders if axis in size.variables and step.op == "const" and step.value > 0
+    }
+    return sorted(steps) if any(step & (step - 1) for step in steps) else []
 
 
 def _draw_size(sizes: SizeRange, multiples: dict[int, int], rng: random.Random) -> int:

@@ -12,9 +12,11 @@ from kernelctl.measure.results import Fault
 from kernelctl.measure.runner_pool import RunnerPool
 from kernelctl.measure.worker.gpu_worker import CompiledConfig
 from kernelctl.measure.worker.rotating_buffers import ProblemTooLarge
+from kernelctl.runtime.verified_check import describe_config
 from kernelctl.spec.manifest.model import Candidate
 from kernelctl.spec.plan import make_plan
 from kernelctl.spec.problem import Case
+from kernelctl.spec.tables.verified import VerifiedConfig
 from kernelctl.tuner.candidates import compiled
 from kernelctl.tuner.journal import CaseJournal, Journal, build_key
 from kernelctl.tuner.journal_key import verification_inputs
@@ -67,6 +69,10 @@ class Checker:
             return None
         return digest(json.dumps([build_key(built), verification_inputs(case, self._pool)]))[:16]
 
+    def record(self, case: Case, config: Candidate, is_fallback: bool) -> VerifiedConfig | None:
+        """Return what is stored of a config that has passed its checks, or None if it does not compile."""
+        return describe_config(case.manifest, config, case.problem, case.gpu.target, is_fallback, self._pool.build)
+
     def compiled(self, case: Case, config: Candidate) -> CompiledConfig | None:
         built = compiled(self._pool, case, make_plan(case, config))
         return None if isinstance(built, Fault) else built
@@ -91,7 +97,7 @@ class Checker:
 
 
 def case_key(case: Case) -> tuple[Any, ...]:
-    return (case.gpu.sms, *case.problem.values())
+    return (case.gpu.sms, *case.problem.values(), *case.padding.items())
 
 
 def _conclusive(case: Case, fault: Fault | None) -> Fault | None:

@@ -14,11 +14,12 @@ from kernelctl.runtime.select.rejections import Rejections
 from kernelctl.spec.entry import Entry
 from kernelctl.spec.fitted.model import FittedModel
 from kernelctl.spec.manifest.model import Candidate, Problem, describe
+from kernelctl.spec.padding import paddable
 from kernelctl.spec.problem import Case
 from kernelctl.spec.size_range import resized
 from kernelctl.spec.workload import Task
 from kernelctl.tuner.verify import ragged_sizes
-from kernelctl.tuner.verify.checker import Checker, Trial
+from kernelctl.tuner.verify.checker import Checker, Trial, case_key
 from kernelctl.tuner.verify.ragged_sizes import Box, can_run
 from kernelctl.tuner.verify.rejection_log import RejectionLog, choices_key, is_wrong, wrong_results
 from kernelctl.tuner.verify.requirement import suggest_requirement
@@ -39,6 +40,7 @@ class _Group:
     served: dict[Candidate, Entry]  # one entry for each config that has any
     fallbacks: list[Candidate] = field(default_factory=list)
     settled_at: tuple[int, int] | None = None  # how many rejections and served configs the fallbacks were verified with
+    unrecorded: dict[Candidate, bool] = field(default_factory=dict)  # those just checked, and whether as fallbacks
     done: set[tuple[Any, ...]] = field(default_factory=set)
 
     def is_new(self, *what: object) -> bool:
@@ -63,10 +65,11 @@ class GpuVerifier(Verifier):
         names = [name for name in self._manifest.lookup_sizes if name != axis]
         with self._lock:
             self._group(case)
-            here = (
-                each for each in self._log.of(case.problem) if all(each.problem[n] == case.problem[n] for n in names)
-            )
-            return {rejection.candidate: fault_of(rejection) for rejection in here}
+            return {
+                each.candidate: fault_of(each)
+                for each in self._log.of(case.problem)
+                if each.padding or all(each.problem[name] == case.problem[name] for name in names)
+            }
 
     def rejected_configs(self, case: Case) -> Mapping[Candidate, Fault]:
         with self._lock:
@@ -89,6 +92,8 @@ class GpuVerifier(Verifier):
             for entry in entries:
                 if entry.size_range and self._log.has(entry.problem, config := entry.candidate):
                     axis, case = entry.size_range.axis, entry.case(self._manifest)
+                    if known := self.known_faults(case, axis).get(config):
+                        faults[config] = known
                     first, last = entry.bounds(axis)
                     sizes = (first + 1, (first + last) // 2, last)
                     trials = [
@@ -162,13 +167,18 @@ class GpuVerifier(Verifier):
     def _verify_entries(self, entries: Iterable[Entry], edges_only: bool = False) -> None:
         """Verify each config near the problems that it has won, and at the edges of what it may serve."""
         trials: list[Trial] = []
-        passed: dict[Candidate, Case] = {}
+        won: list[Trial] = []
         for entry in entries:
             config, own = entry.candidate, entry.case(self._manifest)
             group = self._group(own)
             group.served.setdefault(config, entry)
-            if self._log.has(entry.problem, config) or not can_run(own, config):
+            if not can_run(own, config):
                 continue
+            won.append((own, config))
+            if self._log.has(entry.problem, config):
+                continue
+            if not edges_only:
+                group.unrecorded.setdefault(config, False)
             cases: list[Case] = []
             for problem in () if edges_only else (entry.problem, *self._ends(entry)):
                 magnitudes = [int(problem[name]).bit_length() for name in group.box]
@@ -178,8 +188,7 @@ class GpuVerifier(Verifier):
             if group.is_new(config, "edges"):
                 cases += ragged_sizes.at_edges(own, config, group.box, cases)
             trials += [(case, config) for case in cases]
-            passed.setdefault(config, own)
-        self._run(trials, passed)
+        self._run(trials, won)
 
     def _settle(self, group: _Group) -> None:
         """Verify the group's fallbacks, and the configs that its rejections put in doubt, until no more fail."""
@@ -195,7 +204,16 @@ class GpuVerifier(Verifier):
             trials = [t for c in group.fallbacks if group.is_new(c, "fallback") for t in self._far_trials(group, c)]
             for config in dict.fromkeys([*group.fallbacks, *group.served]) if self._log.additions else ():
                 trials += islice(self._where_others_failed(group, config), MAX_KNOWN_FAILURES)
-            self._run(trials, {config: entry.case(self._manifest) for config, entry in group.served.items()})
+            won = [
+                (group.served[c].case(self._manifest), c)
+                for c in dict.fromkeys(c for _, c in trials)
+                if c in group.served
+            ]
+            self._run(trials, [trial for trial in won if can_run(*trial)])
+        for config, is_fallback in group.unrecorded.items():
+            record = self._checker.record(group.start, config, is_fallback)
+            self._log.findings.verified += [record] if record and not self._log.has(record.choices, config) else []
+        group.unrecorded.clear()
 
     def _fallbacks(self, group: _Group) -> Iterator[Candidate]:
         """Yield the configs that lookup may give to the sizes that have no neighbour."""
@@ -222,6 +240,7 @@ class GpuVerifier(Verifier):
         return start is None or self._checker.compiled(start, config) is not None
 
     def _far_trials(self, group: _Group, config: Candidate) -> list[Trial]:
+        group.unrecorded[config] = True
         own = [group.served[config].case(self._manifest)] if config in group.served else []
         start = ragged_sizes.legal_case([*own, group.start], config, group.box)
         return [(case, config) for case in ragged_sizes.for_fallback(start, config, group.box)] if start else []
@@ -229,7 +248,8 @@ class GpuVerifier(Verifier):
     def _where_others_failed(self, group: _Group, config: Candidate) -> Iterator[Trial]:
         """Yield the problems that the config may serve, and at which another config of its variant was wrong."""
         failed = [] if self._log.has(group.start.problem, config) else self._log.of(group.start.problem)
-        problems = {describe(each.problem): each.problem for each in failed if each.candidate.variant is config.variant}
+        alike = (each for each in failed if each.candidate.variant is config.variant and not each.padding)
+        problems = {describe(each.problem): each.problem for each in alike}
         for problem in problems.values():
             case = Case.nominal(self._manifest, problem, self._tables.gpu)
             if (config in group.fallbacks or ragged_sizes.is_inside(problem, group.box)) and can_run(case, config):
@@ -240,19 +260,42 @@ class GpuVerifier(Verifier):
         right = [config for config in (entry.candidate, *alike) if not self._log.has(entry.problem, config)]
         self._row_bits.check(entry.case(self._manifest), right, group.box)
 
-    def _run(self, trials: list[Trial], passed: Mapping[Candidate, Case]) -> None:
-        """Run the trials and reject what fails. `passed` has a case at which each config was right."""
+    def _run(self, trials: list[Trial], won: list[Trial]) -> None:
+        """Run the trials, and reject what fails. `won` has the cases at which configs have entries."""
+        wrong = wrong_results(self._checker, trials)
         failures: dict[Candidate, list[Failure]] = defaultdict(list)
-        for failure in wrong_results(self._checker, trials):
+        for failure in wrong:
             failures[failure.config].append(failure)
-        for config, own in failures.items():
+        for own in failures.values():
             self._log.add(own[0])
+        # A rejected config still serves the problems that it won, though the reference may have been corrected since.
+        doubted = [(case, config) for case, config in won if self._log.has(case.problem, config)]
+        refuted = [each for each in wrong_results(self._checker, doubted) if each.fault.cause != "no_reference"]
+        for failure in refuted:
+            self._log.add(failure, always=True)
+        self._log.findings.refuted += refuted
+        for config, own in failures.items():
             self._log.findings.untuned.append(own[0])
-            good, variant = passed.get(config), config.variant.name
-            if variant not in self._advised and good and can_run(good, config):
+            good, variant = next((case for case, its in won if its == config), None), config.variant.name
+            if variant not in self._advised and good and all(each.config != config for each in refuted):
                 self._advised.add(variant)
                 rule = suggest_requirement(self._checker, config, good, [failure.case for failure in own])
                 self._log.findings.requirements[variant] = rule
+        has_failed = {(*case_key(each.case), each.config) for each in (*wrong, *refuted)}
+        self._run_padded([(case, c) for case, c in (*won, *trials) if (*case_key(case), c) not in has_failed])
+
+    def _run_padded(self, passed: list[Trial]) -> None:
+        """Verify each config once on padded tensors, at the first of these cases, where it is right without that."""
+        trials = [
+            (wider, config)
+            for case, config in passed
+            if not case.padding and paddable(case) and self._group(case).is_new(config, "padded")
+            if (wider := ragged_sizes.padded(case, config))
+        ]
+        for failure in wrong_results(self._checker, trials):
+            if failure.fault.cause != "no_reference":
+                self._log.add(failure)
+                self._log.findings.refuted.append(failure)
 
     def _ends(self, row: Entry | Task | FittedModel) -> list[Problem]:
         """Return the row's problem or, if it has ranges, the problems at their least and their greatest sizes."""

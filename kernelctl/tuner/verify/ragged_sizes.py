@@ -5,13 +5,16 @@ A size is ragged if it is a multiple of as little as the manifest allows. Missin
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, reduce
+from itertools import chain
 
 from kernelctl.errors import InputError
 from kernelctl.runtime.select.tables import RANGE_SLACK
-from kernelctl.spec.manifest.model import Candidate, Manifest, Problem
+from kernelctl.spec.expr.tree import Expr, Scope, Undefined
+from kernelctl.spec.manifest.model import Candidate, Manifest, Problem, Rule, Variant
+from kernelctl.spec.padding import paddable, with_padding
 from kernelctl.spec.plan import IllegalConfig, make_plan
-from kernelctl.spec.problem import Case
+from kernelctl.spec.problem import Case, broken_rule
 from kernelctl.spec.size_range import MAX_SIZE, resized
 
 Box = Mapping[str, tuple[int, int]]  # the least and the greatest value of each size
@@ -19,6 +22,8 @@ Box = Mapping[str, tuple[int, int]]  # the least and the greatest value of each 
 TINY, SMALL, MEDIUM = 7, 67, 261  # less than any tile, a little over one, and several
 FALLBACK_REACH = 4  # a fallback serves any size, and is verified up to this many times the largest tuned one
 MAX_MULTIPLE = 4096  # the largest number that a `require` is expected to ask for multiples of
+PADDINGS = (16, 256, 1)  # in elements, in the order tried; the first keeps rows aligned for any vector
+MAX_CORNER_BYTES = 64 << 20  # of the case whose sizes are all large, which may be far larger than any that was tuned
 _RETREATS = 4  # how often a size that is illegal moves halfway back to the legal one
 
 
@@ -50,7 +55,52 @@ def can_run(case: Case, config: Candidate) -> bool:
 
 
 def with_size(case: Case, axis: str, size: int) -> Case:
-    return Case.nominal(case.manifest, resized(case.manifest, case.problem, axis, size), case.gpu)
+    moved = Case.nominal(case.manifest, resized(case.manifest, case.problem, axis, size), case.gpu)
+    return with_padding(moved, case.padding) if case.padding else moved
+
+
+def with_tied_sizes(case: Case, config: Candidate, axis: str, size: int, box: Box) -> Case | None:
+    """Return a case with one size changed that the config can run, or None if none is found.
+
+    Other sizes of the box follow it where a `require` ties them to it, as `m == n` or `k == 2 * n` does.
+    """
+    old = int(case.problem[axis])
+
+    def repaired(moved: Case, fixed: set[str]) -> Case | None:
+        scope = {**moved.scope, **config.config}
+        broken = (rule for rule in (*case.manifest.require, *config.variant.require) if broken_rule((rule,), scope))
+        if (rule := next(broken, None)) is None:
+            return moved if can_run(moved, config) else None
+        for name in (name for name in box if name in rule.condition.node.variables and name not in fixed):
+            own, (least, most) = int(moved.problem[name]), box[name]
+            for new in dict.fromkeys([*_solved(rule, name, scope), own * size // max(old, 1), own + size - old]):
+                with suppress(InputError):
+                    if least <= new <= most:
+                        tied = with_size(moved, name, new)
+                        holds = not broken_rule((rule,), {**tied.scope, **config.config})
+                        if holds and (found := repaired(tied, fixed | {name})):
+                            return found
+        return None
+
+    with suppress(InputError):
+        return repaired(with_size(case, axis, size), {axis})
+    return None
+
+
+def padded(case: Case, config: Candidate) -> Case | None:
+    """Return the case with its tensors as slices of wider ones, or None if the config cannot be judged on any.
+
+    Each tensor gets another padding if it can, so that a mix-up of two strides shows. A CUDA reference need not
+    take strides, so it vouches for none.
+    """
+    if isinstance(case.manifest.reference, Variant) or not (names := paddable(case)):
+        return None
+    for step in PADDINGS:
+        apart = {name: step * (2 * index + 1) for index, name in enumerate(names)}
+        for padding in (apart, dict.fromkeys(names, step), *({name: step} for name in names)):
+            if can_run(wider := with_padding(case, padding), config):
+                return wider
+    return None
 
 
 def near_winner(case: Case, config: Candidate, box: Box) -> list[Case]:
@@ -64,19 +114,27 @@ def near_winner(case: Case, config: Candidate, box: Box) -> list[Case]:
 
 
 def at_edges(case: Case, config: Candidate, box: Box, already: Iterable[Case] = ()) -> list[Case]:
-    """Return the box's least case, and for each size one at its greatest, unless a case `already` comes as close."""
+    """Return the box's least case, one with each size at its greatest, and one with all of them large.
+
+    A case is left out if one that is `already` checked comes as close.
+    """
     least = {name: ends[0] for name, ends in box.items()}
     cases = [ragged(case, config, least, box)]
     for name, (_, most) in box.items():
         edge = ragged(case, config, {**least, name: most}, box)
         if all(int(other.problem[name]) < int(edge.problem[name]) for other in (*already, cases[0])):
             cases.append(edge)
+    corner = ragged(case, config, _large_corner(case, box), box)
+    if not any(all(int(other.problem[n]) >= int(corner.problem[n]) for n in box) for other in (*already, *cases)):
+        cases.append(corner)
     return cases
 
 
-def legal_case(starts: Iterable[Case], config: Candidate, box: Box) -> Case | None:
-    """Return one of the cases, or a rounder one, that the config can run, or None if none is found."""
-    return next((case for start in starts for case in _rounded_up(start, box) if can_run(case, config)), None)
+def legal_case(starts: Sequence[Case], config: Candidate, box: Box) -> Case | None:
+    """Return one of the cases, or a rounder or a padded one, that the config can run, or None if none is found."""
+    plain = (case for start in starts for case in _rounded_up(start, box) if can_run(case, config))
+    wider = (padded(case, config) for start in starts for case in _rounded_up(start, box))
+    return next(chain(plain, filter(None, wider)), None)
 
 
 def for_fallback(start: Case, config: Candidate, box: Box) -> list[Case]:
@@ -95,7 +153,8 @@ def ragged(case: Case, config: Candidate, targets: Mapping[str, int], box: Box) 
         while target in taken and target > 2:  # equal sizes would hide a mix-up of two axes
             target -= 2
         taken.add(target)
-        case = _moved(case, config, axis, target, box[axis])
+        moved = _moved(case, config, axis, target, {axis: box[axis]})
+        case = _moved(case, config, axis, target, box) if moved is case else moved
     return case
 
 
@@ -110,8 +169,9 @@ def odd_multiples(step: int, target: int) -> tuple[int, int]:
     return below, below + 2 * step
 
 
-def _moved(case: Case, config: Candidate, axis: str, target: int, limits: tuple[int, int]) -> Case:
-    size, (least, most) = int(case.problem[axis]), limits
+def _moved(case: Case, config: Candidate, axis: str, target: int, box: Box) -> Case:
+    """Return the case with one size moved towards a target. Only the box's sizes may follow it."""
+    size, (least, most) = int(case.problem[axis]), box[axis]
     target = min(max(target, least), most)
     tried = set()
     for _ in range(_RETREATS):
@@ -119,11 +179,33 @@ def _moved(case: Case, config: Candidate, axis: str, target: int, limits: tuple[
             for new in odd_multiples(step, target):
                 if least <= new <= most and new not in tried:
                     tried.add(new)
-                    with suppress(InputError):
-                        if new == size or can_run(moved := with_size(case, axis, new), config):
-                            return case if new == size else moved
+                    if moved := case if new == size else with_tied_sizes(case, config, axis, new, box):
+                        return moved
         target = (target + size) // 2
     return case
+
+
+def _solved(rule: Rule, name: str, scope: Scope) -> Iterator[int]:
+    """Yield what a rule says that a size equals, in any of its comparisons."""
+    nodes = [rule.condition.node]
+    for node in nodes:
+        nodes += node.args if node.op in ("let", "and", "or") else ()
+        for side, other in (node.args, node.args[::-1]) if node.op == "eq" else ():
+            if (side.op, side.value) == ("var", name):
+                with suppress(Undefined):
+                    yield int(Expr("", other)(dict(scope)))
+
+
+def _large_corner(case: Case, box: Box) -> dict[str, int]:
+    """Return the box's greatest sizes, all lowered alike until their tensors take at most MAX_CORNER_BYTES."""
+    sizes = {name: most for name, (_, most) in box.items()}
+    while any(sizes[name] > least for name, (least, _) in box.items()):
+        with suppress(InputError):
+            corner = reduce(lambda moved, name: with_size(moved, name, sizes[name]), sizes, case)
+            if sum(layout.nbytes for layout in corner.layouts.values()) <= MAX_CORNER_BYTES:
+                break
+        sizes = {name: max(least, sizes[name] * 3 // 4) for name, (least, _) in box.items()}
+    return sizes
 
 
 def _rounded_up(case: Case, box: Box) -> Iterator[Case]:

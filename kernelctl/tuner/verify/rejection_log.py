@@ -7,6 +7,7 @@ from typing import Any
 from kernelctl.errors import InputError
 from kernelctl.spec.entry import Entry
 from kernelctl.spec.manifest.model import Candidate, Manifest, Problem
+from kernelctl.spec.padding import with_padding
 from kernelctl.spec.problem import Case
 from kernelctl.spec.tables.rejection import Rejection
 from kernelctl.tuner.verify.checker import Checker, Trial
@@ -63,10 +64,10 @@ class RejectionLog:
     def add(self, failure: Failure, always: bool = False) -> None:
         """Record a failure if it is the config's first, or if it shows that a stored entry is wrong."""
         case, config, fault = failure
-        rejection = Rejection(case.problem, config, fault.cause, self._gpu.cap(case.gpu.sms))
+        rejection = Rejection(case.problem, config, fault.cause, self._gpu.cap(case.gpu.sms), padding=case.padding)
         known = self._alike(case.problem).setdefault(config, [])
         refutes = any(rejection.refutes(self._manifest, entry) for entry in self.stored_entries.get(config, ()))
-        if (always or refutes or not known) and all(each.key != rejection.key for each in known):
+        if (always or refutes or case.padding or not known) and all(each.key != rejection.key for each in known):
             known.append(replace(rejection, evidence=self._checker.evidence(case, config)))
             self.findings.rejected.append(known[-1])
             self.additions += 1
@@ -79,6 +80,7 @@ class RejectionLog:
         config, failures = rejection.candidate, []
         try:
             case = Case.nominal(self._manifest, rejection.problem, self._gpu.capped(rejection.sms))
+            case = with_padding(case, rejection.padding)
         except InputError:
             case = None
         if case and can_run(case, config):

@@ -1,13 +1,12 @@
 """This module works out which `require` would describe the sizes that a config can run."""
 
 from collections.abc import Callable
-from contextlib import suppress
 
-from kernelctl.errors import InputError
 from kernelctl.spec.manifest.model import Candidate
 from kernelctl.spec.problem import Case
+from kernelctl.spec.size_range import MAX_SIZE
 from kernelctl.tuner.verify.checker import Checker
-from kernelctl.tuner.verify.ragged_sizes import can_run, free_sizes, multiples_of_interest, odd_multiples, with_size
+from kernelctl.tuner.verify.ragged_sizes import free_sizes, multiples_of_interest, odd_multiples, with_tied_sizes
 
 
 def suggest_requirement(checker: Checker, config: Candidate, passed: Case, failed: list[Case]) -> str:
@@ -20,10 +19,8 @@ def suggest_requirement(checker: Checker, config: Candidate, passed: Case, faile
 
         def passes(size: int, axis: str = axis) -> bool | None:
             """Return None for a size that the manifest already forbids."""
-            with suppress(InputError):
-                if can_run(case := with_size(passed, axis, size), config):
-                    return checker.check([(case, config)]) == [None]
-            return None
+            case = with_tied_sizes(passed, config, axis, size, dict.fromkeys(sizes, (1, MAX_SIZE)))
+            return checker.check([(case, config)]) == [None] if case else None
 
         good = int(passed.problem[axis])
         if bad := [size for size in {int(case.problem[axis]) for case in failed} if size != good and not passes(size)]:

@@ -11,6 +11,7 @@ from kernelctl.spec.manifest.model import Candidate, Manifest
 from kernelctl.spec.problem import Case
 from kernelctl.spec.tables.rejection import Rejection
 from kernelctl.spec.tables.table import Table
+from kernelctl.spec.tables.verified import VerifiedConfig
 from kernelctl.spec.target import GpuModel
 from kernelctl.spec.workload import Task
 
@@ -36,18 +37,22 @@ class Failure(NamedTuple):
 
 @dataclass
 class Findings:
-    """`Findings` holds the changes to a table's rejections that are yet to be written, and what to tell the user."""
+    """`Findings` holds what verification has yet to write to a table or beside it, and what to tell the user."""
 
     rejected: list[Rejection] = field(default_factory=list)
     cleared: list[Rejection] = field(default_factory=list)
     untuned: list[Failure] = field(default_factory=list)  # each config's first, of those at sizes that were not tuned
+    refuted: list[Failure] = field(default_factory=list)  # those that keep a config from the problems that it won too
     requirements: dict[str, str] = field(default_factory=dict)  # by variant, a `require` that would describe those
+    verified: list[VerifiedConfig] = field(default_factory=list)  # the configs that have passed all their checks
 
     def extend(self, other: "Findings") -> None:
         self.rejected += other.rejected
         self.cleared += other.cleared
         self.untuned += other.untuned
+        self.refuted += other.refuted
         self.requirements |= other.requirements
+        self.verified += other.verified
 
     def to_json(self) -> list[dict[str, Any]]:
         """Return a row for each config that failed at a size that was not tuned."""
