@@ -20,6 +20,7 @@ from kernelctl.spec.space import defaults, legal_for_some_size
 from kernelctl.spec.target import find_target
 from kernelctl.spec.workload import resolve_tasks
 from kernelctl.tuner.verify import ragged_sizes
+from kernelctl.tuner.verify.legal_cases import can_run
 
 TABLE = Path("tables", H100.name, "transpose.yaml")
 WRONG = Fault("wrong_value", "y[0]")
@@ -89,6 +90,7 @@ def test_a_winner_that_fails_nearby_serves_only_its_own_problem_and_the_rule_is_
         ("m == n", (64, 64), (63, 63)),
         ("n == 2 * m", (64, 128), (63, 126)),
         ("m + 2 == n", (64, 66), (61, 63)),
+        ("n % m == 0 and m % n == 0", (64, 64), (63, 63)),
         ("m * m == n", (16, 256), (15, 225)),
     ],
 )
@@ -257,10 +259,10 @@ GEMM = load_manifest("gemm")
 @given(st.integers(1, 9000), st.integers(1, 2000), st.integers(1, 2000), st.sampled_from([0, -1]))
 def test_the_sizes_are_legal_inside_the_box_and_as_ragged_as_the_rules_allow(m, n, k, index):
     case = Case.nominal(GEMM, entry(GEMM, {"m": m, "n": 16 * n, "k": 64 * k}).problem, H100)
-    config = [each for each in defaults(GEMM, "sm90") if ragged_sizes.can_run(case, each)][index]
+    config = [each for each in defaults(GEMM, "sm90") if can_run(case, each)][index]
     box = ragged_sizes.served_box(GEMM, [case.problem])
     for each in (*ragged_sizes.near_winner(case, config, box), *ragged_sizes.at_edges(case, config, box)):
-        assert ragged_sizes.can_run(each, config)
+        assert can_run(each, config)
         assert ragged_sizes.is_inside(each.problem, box)
         assert each.problem["k"] % 16
         assert each.problem["m"] % 2 or m < 4

@@ -26,7 +26,7 @@ from kernelctl.tuner.regions.training import Network, Rows
 from kernelctl.tuner.regions.validation import Validation
 from kernelctl.tuner.result import TuneResult
 from kernelctl.tuner.table_update import TableUpdate
-from kernelctl.tuner.verify.ragged_sizes import can_run
+from kernelctl.tuner.verify.legal_cases import can_run
 
 CONFIGS_OF_A_PROBLEM = 28  # unless the budget is a count
 PROBLEMS_OF_A_RANGE, MOST_PROBLEMS = 80, 3000  # without a time budget; with one

@@ -10,7 +10,7 @@ from kernelctl.spec.problem import Case
 from kernelctl.spec.size_range import SizeRegion
 from kernelctl.tuner.journal_file import JournalRow
 from kernelctl.tuner.ranges.size_grid import is_work
-from kernelctl.tuner.verify.ragged_sizes import with_size
+from kernelctl.tuner.verify.legal_cases import with_size
 
 
 def journaled_problems(

@@ -11,7 +11,7 @@ from kernelctl.spec.manifest.model import Manifest
 from kernelctl.spec.problem import Case
 from kernelctl.spec.size_range import SizeRange, SizeRegion
 from kernelctl.tuner.ranges.size_grid import is_work
-from kernelctl.tuner.verify.ragged_sizes import with_size
+from kernelctl.tuner.verify.legal_cases import with_size
 
 MAX_DRAWS, REDRAWS = 3000, 30  # for one problem that the manifest's rules allow; with one size kept
 MAX_COUNT = 256  # a range that ends by this counts things such as heads, which are no rounder than a batch

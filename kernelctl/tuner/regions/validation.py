@@ -16,7 +16,7 @@ from kernelctl.spec.space import Space
 from kernelctl.tuner.context import TuneContext
 from kernelctl.tuner.evaluators.base import SHORT_COMPARISON
 from kernelctl.tuner.regions.measurements import Measurements
-from kernelctl.tuner.verify.ragged_sizes import can_run, with_size
+from kernelctl.tuner.verify.legal_cases import can_run, with_size
 
 MAX_TRIED = 600  # configs at a held-out problem; a larger space is sampled
 RIVALS = 3  # the fastest configs, which are timed again in turn with the selector's

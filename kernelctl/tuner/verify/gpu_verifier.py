@@ -20,7 +20,7 @@ from kernelctl.spec.size_range import resized
 from kernelctl.spec.workload import Task
 from kernelctl.tuner.verify import ragged_sizes
 from kernelctl.tuner.verify.checker import Checker, Trial, case_key
-from kernelctl.tuner.verify.ragged_sizes import Box, can_run
+from kernelctl.tuner.verify.legal_cases import Box, can_run, padded
 from kernelctl.tuner.verify.rejection_log import RejectionLog, choices_key, is_wrong, wrong_results
 from kernelctl.tuner.verify.requirement import suggest_requirement
 from kernelctl.tuner.verify.row_bits import RowBits
@@ -290,7 +290,7 @@ class GpuVerifier(Verifier):
             (wider, config)
             for case, config in passed
             if not case.padding and paddable(case) and self._group(case).is_new(config, "padded")
-            if (wider := ragged_sizes.padded(case, config))
+            if (wider := padded(case, config))
         ]
         for failure in wrong_results(self._checker, trials):
             if failure.fault.cause != "no_reference":

@@ -5,24 +5,23 @@ A size is ragged if it is a multiple of as little as the manifest allows. Missin
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache, reduce
+from functools import lru_cache
 from itertools import chain
+from typing import TypeVar
 
 from kernelctl.errors import InputError
 from kernelctl.runtime.select.tables import RANGE_SLACK
-from kernelctl.spec.expr.tree import Expr, Scope, Undefined
-from kernelctl.spec.manifest.model import Candidate, Manifest, Problem, Rule, Variant
-from kernelctl.spec.padding import paddable, with_padding
-from kernelctl.spec.plan import IllegalConfig, make_plan
-from kernelctl.spec.problem import Case, broken_rule
+from kernelctl.spec.manifest.model import Candidate, Manifest, Problem
+from kernelctl.spec.problem import Case, nominal_layouts
 from kernelctl.spec.size_range import MAX_SIZE, resized
+from kernelctl.tuner.verify.legal_cases import Box, can_run, has_ties, padded, with_size, with_tied_sizes
 
-Box = Mapping[str, tuple[int, int]]  # the least and the greatest value of each size
+T = TypeVar("T")
+Items = tuple[tuple[str, T], ...]  # of a mapping, in a form that can be hashed
 
 TINY, SMALL, MEDIUM = 7, 67, 261  # less than any tile, a little over one, and several
 FALLBACK_REACH = 4  # a fallback serves any size, and is verified up to this many times the largest tuned one
 MAX_MULTIPLE = 4096  # the largest number that a `require` is expected to ask for multiples of
-PADDINGS = (16, 256, 1)  # in elements, in the order tried; the first keeps rows aligned for any vector
 MAX_CORNER_BYTES = 64 << 20  # of the case whose sizes are all large, which may be far larger than any that was tuned
 _RETREATS = 4  # how often a size that is illegal moves halfway back to the legal one
 
@@ -40,67 +39,6 @@ def served_box(manifest: Manifest, problems: Sequence[Problem]) -> Box:
 
 def is_inside(problem: Problem, box: Box) -> bool:
     return all(least <= max(int(problem[name]), 1) <= most for name, (least, most) in box.items())
-
-
-def can_run(case: Case, config: Candidate) -> bool:
-    """Return whether the case has work to do, which both the config and a trusted reference config may do."""
-    reference = case.manifest.reference
-    try:
-        case.check_contract()
-        for each in (config, reference) if isinstance(reference, Candidate) else (config,):
-            make_plan(case, each)
-    except (IllegalConfig, InputError):
-        return False
-    return not case.is_empty
-
-
-def with_size(case: Case, axis: str, size: int) -> Case:
-    moved = Case.nominal(case.manifest, resized(case.manifest, case.problem, axis, size), case.gpu)
-    return with_padding(moved, case.padding) if case.padding else moved
-
-
-def with_tied_sizes(case: Case, config: Candidate, axis: str, size: int, box: Box) -> Case | None:
-    """Return a case with one size changed that the config can run, or None if none is found.
-
-    Other sizes of the box follow it where a `require` ties them to it, as `m == n` or `k == 2 * n` does.
-    """
-    old = int(case.problem[axis])
-
-    def repaired(moved: Case, fixed: set[str]) -> Case | None:
-        scope = {**moved.scope, **config.config}
-        broken = (rule for rule in (*case.manifest.require, *config.variant.require) if broken_rule((rule,), scope))
-        if (rule := next(broken, None)) is None:
-            return moved if can_run(moved, config) else None
-        for name in (name for name in box if name in rule.condition.node.variables and name not in fixed):
-            own, (least, most) = int(moved.problem[name]), box[name]
-            for new in dict.fromkeys([*_solved(rule, name, scope), own * size // max(old, 1), own + size - old]):
-                with suppress(InputError):
-                    if least <= new <= most:
-                        tied = with_size(moved, name, new)
-                        holds = not broken_rule((rule,), {**tied.scope, **config.config})
-                        if holds and (found := repaired(tied, fixed | {name})):
-                            return found
-        return None
-
-    with suppress(InputError):
-        return repaired(with_size(case, axis, size), {axis})
-    return None
-
-
-def padded(case: Case, config: Candidate) -> Case | None:
-    """Return the case with its tensors as slices of wider ones, or None if the config cannot be judged on any.
-
-    Each tensor gets another padding if it can, so that a mix-up of two strides shows. A CUDA reference need not
-    take strides, so it vouches for none.
-    """
-    if isinstance(case.manifest.reference, Variant) or not (names := paddable(case)):
-        return None
-    for step in PADDINGS:
-        apart = {name: step * (2 * index + 1) for index, name in enumerate(names)}
-        for padding in (apart, dict.fromkeys(names, step), *({name: step} for name in names)):
-            if can_run(wider := with_padding(case, padding), config):
-                return wider
-    return None
 
 
 def near_winner(case: Case, config: Candidate, box: Box) -> list[Case]:
@@ -124,7 +62,8 @@ def at_edges(case: Case, config: Candidate, box: Box, already: Iterable[Case] = 
         edge = ragged(case, config, {**least, name: most}, box)
         if all(int(other.problem[name]) < int(edge.problem[name]) for other in (*already, cases[0])):
             cases.append(edge)
-    corner = ragged(case, config, _large_corner(case, box), box)
+    large = _large_corner(case.manifest, tuple(cases[0].problem.items()), tuple(box.items()))
+    corner = ragged(case, config, large, box)
     if not any(all(int(other.problem[n]) >= int(corner.problem[n]) for n in box) for other in (*already, *cases)):
         cases.append(corner)
     return cases
@@ -154,7 +93,8 @@ def ragged(case: Case, config: Candidate, targets: Mapping[str, int], box: Box) 
             target -= 2
         taken.add(target)
         moved = _moved(case, config, axis, target, {axis: box[axis]})
-        case = _moved(case, config, axis, target, box) if moved is case else moved
+        is_stuck = moved is case and has_ties(case.manifest, config.variant, axis)
+        case = _moved(case, config, axis, target, box) if is_stuck else moved
     return case
 
 
@@ -185,26 +125,18 @@ def _moved(case: Case, config: Candidate, axis: str, target: int, box: Box) -> C
     return case
 
 
-def _solved(rule: Rule, name: str, scope: Scope) -> Iterator[int]:
-    """Yield what a rule says that a size equals, in any of its comparisons."""
-    nodes = [rule.condition.node]
-    for node in nodes:
-        nodes += node.args if node.op in ("let", "and", "or") else ()
-        for side, other in (node.args, node.args[::-1]) if node.op == "eq" else ():
-            if (side.op, side.value) == ("var", name):
-                with suppress(Undefined):
-                    yield int(Expr("", other)(dict(scope)))
-
-
-def _large_corner(case: Case, box: Box) -> dict[str, int]:
+@lru_cache(maxsize=256)
+def _large_corner(manifest: Manifest, problem: Items[int | str], box: Items[tuple[int, int]]) -> dict[str, int]:
     """Return the box's greatest sizes, all lowered alike until their tensors take at most MAX_CORNER_BYTES."""
-    sizes = {name: most for name, (_, most) in box.items()}
-    while any(sizes[name] > least for name, (least, _) in box.items()):
+    sizes = {name: most for name, (_, most) in box}
+    while any(sizes[name] > least for name, (least, _) in box):
+        corner: Problem = dict(problem)
         with suppress(InputError):
-            corner = reduce(lambda moved, name: with_size(moved, name, sizes[name]), sizes, case)
-            if sum(layout.nbytes for layout in corner.layouts.values()) <= MAX_CORNER_BYTES:
+            for name, size in sizes.items():
+                corner = resized(manifest, corner, name, size)
+            if sum(layout.nbytes for layout in nominal_layouts(manifest, corner).values()) <= MAX_CORNER_BYTES:
                 break
-        sizes = {name: max(least, sizes[name] * 3 // 4) for name, (least, _) in box.items()}
+        sizes = {name: max(least, sizes[name] * 3 // 4) for name, (least, _) in box}
     return sizes
 
 

@@ -11,7 +11,7 @@ from kernelctl.spec.padding import with_padding
 from kernelctl.spec.problem import Case
 from kernelctl.spec.tables.rejection import Rejection
 from kernelctl.tuner.verify.checker import Checker, Trial
-from kernelctl.tuner.verify.ragged_sizes import can_run
+from kernelctl.tuner.verify.legal_cases import can_run
 from kernelctl.tuner.verify.verifier import Failure, Findings, KernelTables
 
 # These causes say that a config cannot be run or timed here, and not that it is wrong.

@@ -6,7 +6,8 @@ from kernelctl.spec.manifest.model import Candidate
 from kernelctl.spec.problem import Case
 from kernelctl.spec.size_range import MAX_SIZE
 from kernelctl.tuner.verify.checker import Checker
-from kernelctl.tuner.verify.ragged_sizes import free_sizes, multiples_of_interest, odd_multiples, with_tied_sizes
+from kernelctl.tuner.verify.legal_cases import with_tied_sizes
+from kernelctl.tuner.verify.ragged_sizes import free_sizes, multiples_of_interest, odd_multiples
 
 
 def suggest_requirement(checker: Checker, config: Candidate, passed: Case, failed: list[Case]) -> str:

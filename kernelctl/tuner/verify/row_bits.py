@@ -8,7 +8,8 @@ from kernelctl.spec.manifest.model import Candidate
 from kernelctl.spec.problem import Case
 from kernelctl.spec.size_range import MAX_SIZE
 from kernelctl.tuner.verify.checker import Checker, Trial, case_key
-from kernelctl.tuner.verify.ragged_sizes import FALLBACK_REACH, Box, can_run, ragged
+from kernelctl.tuner.verify.legal_cases import Box, can_run
+from kernelctl.tuner.verify.ragged_sizes import FALLBACK_REACH, ragged
 
 BASE_BATCH = 19  # enough rows for a change of order to show, and fewer than most tiles have
 
