@@ -56,6 +56,8 @@ def define(source: str | os.PathLike[str], entry: str | None = None, **keys: Any
     keys = {key: _plain(key, value) for key, value in {"entry": entry, **keys}.items() if value is not None}
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"define: the source must be a path or CUDA code, not {type(source).__name__}")
+    if "data" in keys:
+        raise InputError("define: `data` is for kernels' folders; give `tune` a function that opens the files")
     if isinstance(source, str) and _CODE.search(source):
         stem = kernel_name(keys) or "kernel"
         keys["source"] = str(_cached(f"{stem}.cu", source) / f"{stem}.cu")

@@ -108,6 +108,11 @@ def describe_findings(run: TuneRun, table: TableUpdate) -> list[str]:
         is_padded = any(each.case.padding for each in found.refuted)
         advice = ", or allow only the strides that it handles" * is_padded
         lines.append(f"  Mend the kernel{advice}. Then tune again, which also tries its other configs.")
+    for config in dict.fromkeys(found.unchecked):
+        lines.append(
+            f"{table.manifest.name}: the fallback {config} was not verified, as no problem was found that it can run "
+            "here. If calls can reach it, tune such a problem."
+        )
     if cleared := {each.candidate for each in found.cleared} - {each.candidate for each in found.rejected}:
         lines.append(f"{table.manifest.name}: {len(cleared)} config(s) that failed in an earlier run are served again")
     return lines

@@ -5,7 +5,7 @@ On the host, bf16 and FP8 have the types of ml_dtypes.
 
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,10 @@ def to_host(name: str, tensor: Any) -> Array:
     if is_cupy(tensor):
         return np.asarray(tensor.get())
     if isinstance(tensor, np.ndarray | np.generic | int | float | complex | list):
-        return np.array(tensor)
+        with suppress(ValueError):
+            if (values := np.array(tensor)).dtype.kind not in "OSU":
+                return values
+        raise InputError(f"{name} is not an array of numbers")
     address, info, _ = read(name, tensor, None)
     if info[3] == -1:
         return np.from_dlpack(tensor).copy()

@@ -5,10 +5,10 @@ import os
 import re
 import tempfile
 import warnings
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from kernelctl.api.manifest_files import PathKind, map_paths
 from kernelctl.compiler.request import RequestBuilder, compiler_for
@@ -45,31 +45,34 @@ def save_kernel(store: KernelStore, folder: Path, tables: Path | None, name: str
     name = name or re.sub(r"[ .-]", "_", folder.resolve().name)
     if not IDENTIFIER.fullmatch(name):
         raise InputError(f"{folder}: the folder names the kernel, so it needs letters, digits and underscores")
-    files = _files(store.manifest, list(store.tables), name)
+    earlier = _earlier_save(folder)
     with tempfile.TemporaryDirectory() as trial:
-        _write(Path(trial), files)
+        _write(Path(trial), _files(store.manifest, list(store.tables), name))
         manifest = load_manifest(trial)
         renamed = [read_table(manifest, DocValue(t.to_json() | {"kernel": name}, t.file)) for t in store.tables]
         _check_current(manifest, renamed)
-    earlier = _earlier_save(folder)
-    own = list({table.gpu.name: table for table in reversed(renamed)}.values())
-    writers = [TableWriter(manifest, table_path(folder_to_write(tables), t.gpu.name, name), t.gpu) for t in own]
-    tuned_into = {Path(table.file).resolve() for table in store.tables}
-    for writer in writers:
-        if os.path.lexists(writer.path) and not earlier and writer.path.resolve() not in tuned_into:
-            raise InputError(f"{writer.path} is the table of another kernel named {name}; nothing was written")
-        writer.read()
+        own = list({table.gpu.name: table for table in reversed(renamed)}.values())
+        writers = [TableWriter(manifest, table_path(folder_to_write(tables), t.gpu.name, name), t.gpu) for t in own]
+        tuned_into = {Path(table.file).resolve() for table in store.tables}
+        for writer in writers:
+            if os.path.lexists(writer.path) and not earlier and writer.path.resolve() not in tuned_into:
+                raise InputError(f"{writer.path} is the table of another kernel named {name}; nothing was written")
+        saved = [
+            _still_true(writer.read(), table, folder, manifest) for writer, table in zip(writers, own, strict=True)
+        ]
+    files = _files(store.manifest, [*store.tables, *saved], name)
     for relative, data in files.items():
         if os.path.lexists(path := folder / relative) and _hash(path) not in (digest(data), earlier.get(relative)):
             raise InputError(f"{path} already exists, and is not as `save` wrote it; nothing was written")
 
-    builds = [_rejected_builds(folder, writer.path) if earlier else {} for writer in writers]
     changed = {relative: data for relative, data in files.items() if _hash(folder / relative) != digest(data)}
     written = earlier | {relative: digest(data) for relative, data in changed.items()}
     _write(folder, changed | {RECORD: json.dumps({"format": RECORD_FORMAT, "files": written}, indent=1).encode()})
-    for writer, table, before in zip(writers, own, builds, strict=True):
-        after = _rejected_builds(folder, writer.path)
-        _merge(writer, table, edited={key for key, build in after.items() if before.get(key, build) != build})
+    for writer, table, kept in zip(writers, own, saved, strict=True):
+        cleared = [each for each in writer.read().rejected if each not in kept.rejected]
+        writer.merge(table.entries, table.batch_invariant, table.rejected, cleared)
+        for model in reversed(table.models):
+            writer.add_model(model, table.batch_invariant)
         merge_verified(manifest, writer.read(), read_verified(manifest, Path(table.file)).values())
         _warn_if_stale(folder, writer.path)
     records = filter(Path.exists, (verified_path(writer.path) for writer in writers))
@@ -181,32 +184,27 @@ def _write(folder: Path, files: Mapping[str, bytes]) -> None:
         write_atomically(folder / relative, data)
 
 
-def _rejected_builds(folder: Path, path: Path) -> dict[tuple[Any, ...], VerifiedConfig | None]:
-    """Return, by each of a saved table's rejections, what its config is like in the saved folder as that is now."""
-    with suppress(InputError):  # a save may have been cut short, or the folder edited
-        manifest, requests = load_manifest(folder / FILE_NAME), RequestBuilder()
-        table = load_table(manifest, path, keep_outdated=True)
-        return {
-            each.key: describe_config(manifest, each.candidate, each.problem, table.gpu.target, False, requests.build)
-            for each in table.rejected
-        }
-    return {}
+def _still_true(old: Table, new: Table, folder: Path, manifest: Manifest) -> Table:
+    """Return those entries and rejections of a saved table that hold for the manifest which is about to be saved.
 
-
-def _merge(writer: TableWriter, table: Table, edited: Container[tuple[Any, ...]]) -> None:
-    """Merge a table into its file.
-
-    An old rejection goes if its config was `edited` or has now passed there, unless an old entry has that config.
+    A rejection goes if its config has changed or has now passed there, unless an old entry still has that config.
     """
-    old, keys = writer.read(), {entry.key for entry in table.entries}
-    left = {entry.candidate for entry in old.entries if entry.key not in keys}
-    passed = [(entry.candidate, entry.problem) for entry in table.entries]
+    requests, keys = RequestBuilder(), {entry.key for entry in new.entries}
+    left = [entry for entry in old.entries if entry.key not in keys]
+    passed = [(entry.candidate, entry.problem) for entry in new.entries]
 
-    def is_outdated(each: Rejection) -> bool:
-        has_passed = not each.padding and (each.candidate, each.problem) in passed
-        return each.key in edited or has_passed or each.cause == "no_reference"
+    def build_of(rejection: Rejection, of: Manifest) -> VerifiedConfig | None:
+        config = Candidate(of.variants[rejection.candidate.variant.name], rejection.candidate.config)
+        return describe_config(of, config, rejection.problem, old.gpu.target, False, requests.build)
 
-    cleared = [each for each in old.rejected if is_outdated(each) and each.candidate not in left]
-    writer.merge(table.entries, table.batch_invariant, table.rejected, cleared)
-    for model in reversed(table.models):
-        writer.add_model(model, table.batch_invariant)
+    def holds(each: Rejection) -> bool:
+        if any(entry.candidate == each.candidate for entry in left):
+            return True
+        if each.cause == "no_reference" or (not each.padding and (each.candidate, each.problem) in passed):
+            return False
+        with suppress(InputError, KeyError):  # the saved folder may be gone, or be of another variant or other params
+            return build_of(each, load_manifest(folder / FILE_NAME)) == build_of(each, manifest)
+        return True
+
+    fresh = tuple(each for each in left if not check_entry(manifest, each, requests.build, compiler_for).fault)
+    return replace(old, entries=fresh, rejected=tuple(filter(holds, old.rejected)), models=())

@@ -95,9 +95,9 @@ def command(
     store = store_for(task.manifest, [] if params or variant else table_folders(tables))
     gpu = gpu if target else store.as_run(gpu)
     case = Case.nominal(task.manifest, task.problem, gpu.capped(sms))
-    case = with_padding(case, read_padding(case.manifest, read_pairs("--pad", pads)))
-    if fixed := case.padding.keys() - paddable(case):
-        raise InputError(f"--pad: {min(fixed)} has no stride of `any` that leaves room for padding")
+    plain, case = case, with_padding(case, read_padding(case.manifest, read_pairs("--pad", pads)))
+    if fixed := [n for n in case.padding if n not in paddable(plain) or case.layouts[n] == plain.layouts[n]]:
+        raise InputError(f"--pad: {fixed[0]} has no stride of `any` that leaves room for padding")
     case.check_contract()
     if case.is_empty:
         raise InputError(f"{case}: its outputs are empty, so nothing is ever launched")

@@ -46,4 +46,5 @@ def _reason(log: str, entry: str) -> str:
     # An error in the source also loses the entry, which NVRTC reports first.
     first = min(errors, key=lambda line: ENTRY_FILE in line, default=log)
     first = " ".join(first.split())[:300]
-    return f"no kernel named {entry}: {first.partition('error: ')[2]}" if ENTRY_FILE in first else first
+    advice = "; if CUDA has a function of that name too, rename the kernel" * ("overloaded function" in first)
+    return f"no kernel named {entry}: {first.partition('error: ')[2]}{advice}" if ENTRY_FILE in first else first

@@ -12,14 +12,28 @@ MAX_PADDING = 1 << 20
 
 
 def paddable(case: Case) -> list[str]:
-    """Return the tensors whose strides padding changes. Those that share a buffer with another are left out."""
+    """Return the tensors that may be padded, which are those that share no buffer with another."""
     tensors = case.manifest.tensors
     shared = {name for own, tensor in tensors.items() if tensor.inside for name in (own, tensor.inside[0])}
-    return [n for n, layout in case.layouts.items() if n not in shared and _padded(tensors[n], layout, 1) != layout]
+    return [name for name in case.layouts if name not in shared]
+
+
+def padded_axes(case: Case, elements: int) -> set[tuple[str, int]]:
+    """Return each tensor and axis along which this much padding moves some element."""
+    found = set()
+    for name in paddable(case):
+        plain = case.layouts[name]
+        strides = _padded(case.manifest.tensors[name], plain, elements).strides
+        found |= {(name, axis) for axis, n in enumerate(plain.shape) if n > 1 and strides[axis] != plain.strides[axis]}
+    return found
 
 
 def with_padding(case: Case, padding: Mapping[str, int]) -> Case:
-    """Return the case with that many unused elements after each row of each of these tensors."""
+    """Return the case with that many unused elements after each row of each of these tensors.
+
+    An odd number also leaves a gap after each element, if every stride is free. With 1, rules see the least alignment
+    that callers may give, though the worker's buffers stay aligned.
+    """
     layouts = nominal_layouts(case.manifest, case.problem)
     for name in padding.keys() & layouts.keys():
         layouts[name] = _padded(case.manifest.tensors[name], layouts[name], padding[name])
@@ -40,10 +54,13 @@ def read_padding(manifest: Manifest, item: DocValue) -> dict[str, int]:
 
 
 def _padded(tensor: Tensor, layout: Layout, elements: int) -> Layout:
-    """Return the layout with larger strides for the axes outside the densest one, and outside every fixed one."""
+    """Return the layout with larger strides for the axes that lie outside every fixed one."""
     strides = list(layout.strides)
     outwards = sorted((axis for axis in reversed(range(len(strides))) if strides[axis]), key=strides.__getitem__)
-    last_kept = max((place for place, axis in enumerate(outwards) if not tensor.strides[axis].is_free), default=0)
-    for inner, axis in pairwise(outwards[last_kept:]):
+    fixed = [place for place, axis in enumerate(outwards) if not tensor.strides[axis].is_free]
+    if outwards and not fixed:
+        strides[outwards[0]] += elements % 2
+    for inner, axis in pairwise(outwards[max(fixed, default=0) :]):
         strides[axis] = max(strides[axis], strides[inner] * max(layout.shape[inner], 1)) + elements
-    return replace(layout, strides=tuple(strides))
+    align = max(tensor.align, layout.dtype.size) if elements == 1 else layout.align
+    return replace(layout, strides=tuple(strides), align=align)

@@ -81,7 +81,7 @@ def resized(manifest: Manifest, problem: Problem, axis: str, size: int) -> Probl
     new = {**problem, axis: size}
     for name, key in manifest.problem.items():
         try:
-            if key.default and not key.selects and key.default(dict(problem)) == problem[name]:
+            if name != axis and key.default and not key.selects and key.default(dict(problem)) == problem[name]:
                 value = key.default(dict(new))
                 new[name] = int(value) if isinstance(value, bool) else value
         except Undefined as error:

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from support.defined import define_times
 
-from kernelctl import InputError
+import kernelctl
+from kernelctl import InputError, KernelctlError
 from kernelctl.api.caller_reference import call_reference
 
 A, B = np.array([1.0, 2.0]), np.array([10.0, 30.0])
@@ -67,3 +68,26 @@ def test_several_outputs_come_as_a_tuple_in_order():
 def test_a_reference_that_does_not_fit_is_refused(function, message):
     with pytest.raises(InputError, match=message):
         call(function)
+
+
+@pytest.mark.parametrize("result", [[[1], [1, 2]], np.array([1, None])])
+def test_what_is_no_array_of_numbers_is_refused(result):
+    with pytest.raises(InputError, match="is not an array of numbers"):
+        call(lambda x: result)
+
+
+@pytest.mark.parametrize("mask", [-1e9, -65504, np.finfo("f4").min / 2])
+def test_masked_values_do_not_widen_the_tolerance_of_the_others(fake, mask):
+    def inputs(n):
+        return {"x": np.where(np.arange(n) % 2, mask / 2, np.linspace(0, 1, n)).astype("f4")}
+
+    options = {"inputs": inputs, "reference": lambda x, alpha: alpha * x, "fast": True}
+    kernel = define_times(scalars={"alpha": {"type": "float", "test": 2}})
+    assert kernelctl.tune(kernel, {"n": 256}, **options).best
+    with pytest.raises(KernelctlError, match="wrong_value"):
+        kernelctl.tune(kernel, {"n": 256}, **options | {"reference": lambda x, alpha: alpha * x + 0.5})
+
+
+def test_define_says_what_to_do_in_place_of_data():
+    with pytest.raises(InputError, match="a function that opens the files"):
+        define_times(data=["golden.npy"])

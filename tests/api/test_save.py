@@ -98,3 +98,10 @@ def test_a_later_save_drops_a_rejection_only_if_its_config_has_changed(fake, cha
     with warnings.catch_warnings(action="ignore"):
         tuned(define_times(change, grid=grid), 32).save("kernels/twice")
     assert ("{n: 1024}, variant: main, config: {MODE: 0, BLOCK: 64}, cause" in table.read_text()) == is_kept
+
+
+def test_a_config_that_an_earlier_save_rejected_never_becomes_the_reference(fake):
+    grid = "min(cdiv(n, BLOCK), 8) if BLOCK == 64 else cdiv(n, BLOCK)"
+    tuned(define_times(grid=grid)).save("kernels/twice")
+    tuned(define_times(grid=grid), 32, fast=True).save("kernels/twice")
+    assert load_manifest("kernels/twice").reference.config["BLOCK"] == 128

@@ -73,6 +73,8 @@ def test_a_launch_that_the_tuned_problem_leaves_out_is_covered(cli):
 def test_tuning_again_leaves_the_record_as_it_is_and_a_table_without_one_is_still_checked(tuned, cli):
     before = RECORD.read_bytes()
     assert "Wrote" not in cli("tune", "kernel", *sizes(m=64, n=64), "--variant", "even", "--tables", "tables").stdout
+    RECORD.write_bytes(b"<<<<<<< HEAD\n" + before)
+    assert "delete the file" in cli(*CHECK, status=2).stderr
     RECORD.unlink()
     cli(*CHECK)
     cli("tune", "kernel", "--stale", "--tables", "tables")

@@ -78,6 +78,8 @@ def test_errors_keep_their_line_numbers_and_a_wrong_entry_is_named():
     unit = project(source="\n\noops", defines=("A=1", "B=2"))
     assert RequestBuilder().build(unit).reason.startswith("k.cu(3): error")
     assert RequestBuilder().build(replace(project(), entry="missing")).reason.startswith("no kernel named missing")
+    clash = replace(project(source="__global__ void norm(float* x) {}"), entry="norm")
+    assert "rename the kernel" in RequestBuilder().build(clash).reason
 
 
 def test_concurrent_cold_builds_leave_one_whole_entry(cold_cache):

@@ -16,6 +16,7 @@ from support import (
     entry,
     simulated,
     sizes,
+    small_transpose,
     to_device,
     to_host,
     write_table,
@@ -157,6 +158,16 @@ def test_marks_that_are_false_are_found_by_comparing_bits(any_cli):
     done = any_cli("tune", kernel, *sizes(m="8,500"), "--batch-invariant", "--tables", "tables", status=1)
     assert "are marked as adding alike, but" in done.stderr
     assert not list(Path().glob("tables/*/*.yaml"))
+
+
+def test_a_later_run_compares_its_winner_with_an_earlier_ones():
+    manifest, compared = load_manifest(small_transpose(top={"batch_sizes": "m"}, summation={"params": "PAD"})), []
+    write_table(manifest, [entry(manifest, {"m": 8, "n": 64}, TILE=32, PAD=0)], batch_invariant=True)
+    runner = simulated.SimulatedRunner(lambda case, build: build.plan.steps[0].block[0], noise=0)
+    runner.compare_rows = lambda _, one, __, other: compared.append({c.plan.steps[0].block[0] for c in (one, other)})
+    [result] = simulated.tune(resolve_tasks([str(manifest.folder)], ["m=64", "n=64"]), runner)
+    assert result.entry.candidate.config == {"TILE": 16, "ROWS": 8, "PAD": 0}
+    assert {16, 32} in compared
 
 
 def test_an_epilogue_keeps_the_plain_kernels_guarantee_from_tables_and_from_a_bundle(cli, monkeypatch):

@@ -16,7 +16,7 @@ from kernelctl.runtime.loading import open_store
 from kernelctl.runtime.overlap import overlaps_itself
 from kernelctl.spec.document import DocValue
 from kernelctl.spec.manifest.reader import load_manifest, read_manifest
-from kernelctl.spec.padding import paddable, with_padding
+from kernelctl.spec.padding import with_padding
 from kernelctl.spec.problem import Case
 from kernelctl.spec.workload import resolve_tasks
 
@@ -73,14 +73,52 @@ def test_another_config_takes_over_from_one_that_fails_on_padded_rows(problems):
     assert {entry.candidate.config["TILE"] for entry in result.entries} == {32}
 
 
-def test_a_variant_that_only_padded_tensors_get_is_verified_too():
-    kernel = small_transpose(top={"tensors": TENSORS | {"y": "out f32[n, m]"}}, require=["stride(x, 0) == n"])
+def test_a_problem_of_one_row_does_not_stand_for_the_others():
+    kernel = small_transpose(top={"tensors": TENSORS | {"y": "out f32[n, m]"}})
+    tune(kernel, lambda case, tile: case.padding and case.problem["m"] > 1, "m=1", "n=64")
+    with pytest.raises(InputError, match="padded rows of x"):
+        served(kernel, {"x": 4})
+
+
+def test_an_innermost_stride_that_is_free_is_tried_too():
+    kernel = small_transpose(top={"tensors": TENSORS | {"x": {"type": "in f32[m, n]", "strides": ["any", "any"]}}})
+    assert tune(kernel, lambda case, tile: case.layouts["x"].strides[1] != 1).status == "failed"
+
+
+def test_a_rule_that_fixes_one_tensors_stride_leaves_the_others_padded():
+    tensors = {"a": TENSORS["x"], "b": TENSORS["x"], **TENSORS}
+    kernel = small_transpose(top={"tensors": tensors, "require": ["stride(a, 0) == n"]})
+    assert tune(kernel, lambda case, tile: "y" in case.padding).status == "failed"
+
+
+@pytest.mark.parametrize(
+    ("rule", "padding", "m"),
+    [
+        ("stride(x, 0) != n", {"x": 64}, 64),
+        ("align(x) < 16", {"x": 1}, 64),
+        ("m > 5000", {}, 6000),
+        ("m * n > 2**22", {}, 70000),
+    ],
+)
+def test_a_variant_that_no_tuned_problem_gets_is_verified_too(rule, padding, m):
+    kernel = small_transpose(top={"tensors": TENSORS | {"y": "out f32[n, m]"}}, require=[f"not ({rule})"])
     document = yaml.safe_load(Path(kernel, "kernel.yaml").read_text())
-    document["variants"]["sliced"] = {"extends": "tiled", "require": ["stride(x, 0) != n"]}
+    document["variants"]["other"] = {"extends": "tiled", "require": [rule], "block": "8, ROWS"}
     Path(kernel, "kernel.yaml").write_text(yaml.safe_dump(document, sort_keys=False))
-    assert tune(kernel, lambda case, tile: case.padding).status == "measured"
-    with pytest.raises(InputError, match=r"sliced .* failed verification"):
-        served(kernel, {"x": 64})
+    assert tune(kernel, lambda case, threads: threads == 8).status == "measured"
+    with pytest.raises(InputError, match=r"other .* failed verification"):
+        served(kernel, padding, m)
+
+
+def test_a_variant_that_can_run_nothing_here_is_named(cli):
+    kernel = small_transpose()
+    (kernel / "kernel.yaml").write_text(
+        (kernel / "kernel.yaml").read_text() + "  other: {extends: tiled, require: [sms > 999]}\n"
+    )
+    edit(kernel / "kernel.yaml", "ROWS <= TILE", "m % 2 == 0")
+    done = cli("tune", kernel, *sizes(m=8, n=8), "--fast", "--tables", "tables")
+    assert "the fallback other TILE=32 ROWS=8 PAD=1 was not verified" in done.stderr
+    cli("build", kernel, "--tables", "tables", "--check")
 
 
 def test_pad_is_refused_for_a_contiguous_tensor(cli):
@@ -99,8 +137,8 @@ def test_padding_keeps_fixed_strides_and_never_makes_elements_overlap(axes, elem
     layout = with_padding(case, {"x": elements}).layouts["x"]
     assert not overlaps_itself(layout)
     assert all(rule in ("any", stride) for rule, stride in zip(strides, layout.strides, strict=True))
-    assert (layout.strides != dense) == ("x" in paddable(case))
-    assert (layout.strides != dense) == (len(axes) > 1 and axes[0][1])
+    is_spread = elements % 2 == 1 and all(is_free for _, is_free in axes)
+    assert (layout.strides != dense) == (is_spread or (len(axes) > 1 and axes[0][1]))
 
 
 def _with_x(document, x):

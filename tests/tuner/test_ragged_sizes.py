@@ -101,6 +101,23 @@ def test_sizes_that_a_rule_ties_together_are_varied_together(rule, tuned, other)
     assert [served(kernel, *tuned), served(kernel, *other)] == [16, None]
 
 
+@pytest.mark.parametrize("default", [{}, {"default": 256}])
+@pytest.mark.parametrize(("is_wrong", "n"), [(lambda m, n, tile: n % tile, 250), (lambda m, n, tile: n > 4096, 8192)])
+def test_a_size_that_lookup_ignores_is_varied_widely(default, is_wrong, n):
+    kernel = small_transpose(top={"problem": {"m": "int", "n": {"type": "int", "selects": False} | default}})
+    tune(kernel, is_wrong, "m=16", "n=256")
+    assert [served(kernel, 16, 256), served(kernel, 16, n)] == [16, None]
+
+
+def test_a_size_that_the_reference_could_not_judge_is_tried_again_by_the_next_run():
+    kernel = small_transpose()
+    absent = simulated.SimulatedRunner(lambda case, build: Fault("no_reference", "") if case.problem["m"] % 2 else 1)
+    simulated.tune(resolve_tasks([str(kernel)], ["m=64", "n=64"]), absent, fresh=False)
+    assert rejected()
+    tune(kernel, lambda *_: False, "m=64", "n=64", fresh=False)
+    assert not rejected()
+
+
 def test_a_winner_is_checked_with_all_its_sizes_large_at_once():
     kernel = small_transpose()
     tasks = [*resolve_tasks([str(kernel)], ["m=8", "n=400"]), *resolve_tasks([str(kernel)], ["m=400", "n=8"])]

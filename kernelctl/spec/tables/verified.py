@@ -65,7 +65,10 @@ def read_verified(manifest: Manifest, table: Path) -> dict[ConfigKey, VerifiedCo
     """Return the records beside a table, of the configs that the manifest still has. There may be no such file."""
     if not os.path.lexists(path := verified_path(table)):
         return {}
-    document = read_json(path)
+    try:
+        document = read_json(path)
+    except InputError as error:  # as after a conflict in a merge
+        raise InputError(f"{error}; delete the file, and `kernelctl tune --stale` writes it again") from None
     document.check_format(FORMAT)
     records = (_read_record(manifest, row) for row in document.fields(["format", "configs"])["configs"].elements())
     return {record.key: record for record in records if record}

@@ -14,13 +14,13 @@ from kernelctl.runtime.select.rejections import Rejections
 from kernelctl.spec.entry import Entry
 from kernelctl.spec.fitted.model import FittedModel
 from kernelctl.spec.manifest.model import Candidate, Problem, describe
-from kernelctl.spec.padding import paddable
+from kernelctl.spec.padding import padded_axes
 from kernelctl.spec.problem import Case
 from kernelctl.spec.size_range import resized
 from kernelctl.spec.workload import Task
 from kernelctl.tuner.verify import ragged_sizes
 from kernelctl.tuner.verify.checker import Checker, Trial, case_key
-from kernelctl.tuner.verify.legal_cases import Box, can_run, padded
+from kernelctl.tuner.verify.legal_cases import ODD_PADDING, Box, can_judge_padding, can_run, padded_cases
 from kernelctl.tuner.verify.rejection_log import RejectionLog, choices_key, is_wrong, wrong_results
 from kernelctl.tuner.verify.requirement import suggest_requirement
 from kernelctl.tuner.verify.row_bits import RowBits
@@ -41,6 +41,7 @@ class _Group:
     fallbacks: list[Candidate] = field(default_factory=list)
     settled_at: tuple[int, int] | None = None  # how many rejections and served configs the fallbacks were verified with
     unrecorded: dict[Candidate, bool] = field(default_factory=dict)  # those just checked, and whether as fallbacks
+    never_run: set[Candidate] = field(default_factory=set)  # the fallbacks for which no legal case was found
     done: set[tuple[Any, ...]] = field(default_factory=set)
 
     def is_new(self, *what: object) -> bool:
@@ -213,6 +214,10 @@ class GpuVerifier(Verifier):
         for config, is_fallback in group.unrecorded.items():
             record = self._checker.record(group.start, config, is_fallback)
             self._log.findings.verified += [record] if record and not self._log.has(record.choices, config) else []
+        have_run = {config.variant for config in (*group.fallbacks, *group.served) if config not in group.never_run}
+        self._log.findings.unchecked += [
+            c for c in group.unrecorded if c in group.never_run and c.variant not in have_run
+        ]
         group.unrecorded.clear()
 
     def _fallbacks(self, group: _Group) -> Iterator[Candidate]:
@@ -243,7 +248,10 @@ class GpuVerifier(Verifier):
         group.unrecorded[config] = True
         own = [group.served[config].case(self._manifest)] if config in group.served else []
         start = ragged_sizes.legal_case([*own, group.start], config, group.box)
-        return [(case, config) for case in ragged_sizes.for_fallback(start, config, group.box)] if start else []
+        if start is None:
+            group.never_run.add(config)
+            return []
+        return [(case, config) for case in ragged_sizes.for_fallback(start, config, group.box)]
 
     def _where_others_failed(self, group: _Group, config: Candidate) -> Iterator[Trial]:
         """Yield the problems that the config may serve, and at which another config of its variant was wrong."""
@@ -256,9 +264,15 @@ class GpuVerifier(Verifier):
                 yield case, config
 
     def _compare_bits(self, group: _Group, entry: Entry) -> None:
-        alike = [config for config in group.fallbacks if config.order == entry.candidate.order]
-        right = [config for config in (entry.candidate, *alike) if not self._log.has(entry.problem, config)]
-        self._row_bits.check(entry.case(self._manifest), right, group.box)
+        """Compare a winner with the fallbacks of its order, and with one winner that the table had before this run."""
+        case = entry.case(self._manifest)
+
+        def alike(configs: Iterable[Candidate]) -> list[Candidate]:
+            right = (config for config in configs if not self._log.has(entry.problem, config))
+            return [config for config in right if config.order == entry.candidate.order and can_run(case, config)]
+
+        earlier = alike(config for config in group.served if config in self._log.stored_entries)[:1]
+        self._row_bits.check(case, [*alike([entry.candidate, *group.fallbacks]), *earlier], group.box)
 
     def _run(self, trials: list[Trial], won: list[Trial]) -> None:
         """Run the trials, and reject what fails. `won` has the cases at which configs have entries."""
@@ -285,13 +299,12 @@ class GpuVerifier(Verifier):
         self._run_padded([(case, c) for case, c in (*won, *trials) if (*case_key(case), c) not in has_failed])
 
     def _run_padded(self, passed: list[Trial]) -> None:
-        """Verify each config once on padded tensors, at the first of these cases, where it is right without that."""
-        trials = [
-            (wider, config)
-            for case, config in passed
-            if not case.padding and paddable(case) and self._group(case).is_new(config, "padded")
-            if (wider := padded(case, config))
-        ]
+        """Verify configs on padded tensors, at the first of these cases that puts each free stride to use."""
+        trials: list[Trial] = []
+        for case, config in passed if can_judge_padding(self._manifest) else ():
+            axes = () if case.padding else padded_axes(case, ODD_PADDING)
+            if [axis for axis in axes if self._group(case).is_new(config, "padded", *axis)]:
+                trials += [(wider, config) for wider in padded_cases(case, config)]
         for failure in wrong_results(self._checker, trials):
             if failure.fault.cause != "no_reference":
                 self._log.add(failure)

@@ -1,20 +1,21 @@
 """This module changes one size of a case, or its strides, and keeps it a case that a config can run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 
 from kernelctl.errors import InputError
 from kernelctl.spec.expr.tree import Expr, Scope, Undefined
 from kernelctl.spec.manifest.model import Candidate, Manifest, Variant
-from kernelctl.spec.padding import paddable, with_padding
+from kernelctl.spec.padding import paddable, padded_axes, with_padding
 from kernelctl.spec.plan import IllegalConfig, make_plan
 from kernelctl.spec.problem import Case
 from kernelctl.spec.size_range import resized
 
 Box = Mapping[str, tuple[int, int]]  # the least and the greatest value of each size
 
-PADDINGS = (16, 256, 1)  # in elements, in the order tried; the first keeps rows aligned for any vector
+ALIGNED_PADDINGS = (16, 256)  # in elements, in the order tried; they keep rows aligned for any vector
+ODD_PADDING = 3
 
 
 def can_run(case: Case, config: Candidate) -> bool:
@@ -67,20 +68,43 @@ def has_ties(manifest: Manifest, variant: Variant, axis: str) -> bool:
     return any(axis in tie.node.variables for tie in _ties(manifest, variant))
 
 
-def padded(case: Case, config: Candidate) -> Case | None:
-    """Return the case with its tensors as slices of wider ones, or None if the config cannot be judged on any.
+def padded_cases(case: Case, config: Candidate) -> list[Case]:
+    """Return the case with its tensors as slices of wider ones, and with gaps between elements where those may be.
 
-    Each tensor gets another padding if it can, so that a mix-up of two strides shows. A CUDA reference need not
-    take strides, so it vouches for none.
+    There are none for strides that the rules fix. Each tensor gets another padding if it can, so that a mix-up of two
+    strides shows.
     """
-    if isinstance(case.manifest.reference, Variant) or not (names := paddable(case)):
-        return None
-    for step in PADDINGS:
-        apart = {name: step * (2 * index + 1) for index, name in enumerate(names)}
-        for padding in (apart, dict.fromkeys(names, step), *({name: step} for name in names)):
-            if can_run(wider := with_padding(case, padding), config):
-                return wider
-    return None
+    in_rows = padded_axes(case, ALIGNED_PADDINGS[0])
+    spread = padded_axes(case, ODD_PADDING) - in_rows
+    found = [_first_legal(case, config, in_rows, ALIGNED_PADDINGS), _first_legal(case, config, spread, [ODD_PADDING])]
+    return list(filter(None, found))
+
+
+def irregular(case: Case, config: Candidate) -> Case | None:
+    """Return the case with strides or alignments that the config can run, or None if none are found."""
+    names = paddable(case) if can_judge_padding(case.manifest) else []
+    paddings = (dict.fromkeys(own, step) for step in (*ALIGNED_PADDINGS, 1) for own in (names, *zip(names)) if own)
+    return next((each for padding in paddings if can_run(each := with_padding(case, padding), config)), None)
+
+
+def can_judge_padding(manifest: Manifest) -> bool:
+    """Return whether the reference holds for any strides. A CUDA reference need not take them."""
+    return not isinstance(manifest.reference, Variant)
+
+
+def _first_legal(case: Case, config: Candidate, axes: set[tuple[str, int]], steps: Iterable[int]) -> Case | None:
+    """Return the case with as many of these axes' tensors padded as the config allows, or None if it allows none."""
+    names, best = sorted({name for name, _ in axes}), dict[str, int]()
+    for step in steps:
+        apart, each_alone = {name: step * (2 * index + 1) for index, name in enumerate(names)}, dict[str, int]()
+        for name in names:
+            if can_run(with_padding(case, each_alone | {name: apart[name]}), config):
+                each_alone[name] = apart[name]
+        alike = dict.fromkeys(names, step)
+        best = max(best, each_alone, alike if can_run(with_padding(case, alike), config) else {}, key=len)
+        if len(best) == len(names):
+            break
+    return with_padding(case, best) if best else None
 
 
 @lru_cache(maxsize=256)

@@ -11,10 +11,10 @@ from typing import TypeVar
 
 from kernelctl.errors import InputError
 from kernelctl.runtime.select.tables import RANGE_SLACK
-from kernelctl.spec.manifest.model import Candidate, Manifest, Problem
+from kernelctl.spec.manifest.model import Candidate, Manifest, Problem, ProblemKey
 from kernelctl.spec.problem import Case, nominal_layouts
 from kernelctl.spec.size_range import MAX_SIZE, resized
-from kernelctl.tuner.verify.legal_cases import Box, can_run, has_ties, padded, with_size, with_tied_sizes
+from kernelctl.tuner.verify.legal_cases import Box, can_run, has_ties, irregular, with_size, with_tied_sizes
 
 T = TypeVar("T")
 Items = tuple[tuple[str, T], ...]  # of a mapping, in a form that can be hashed
@@ -23,18 +23,38 @@ TINY, SMALL, MEDIUM = 7, 67, 261  # less than any tile, a little over one, and s
 FALLBACK_REACH = 4  # a fallback serves any size, and is verified up to this many times the largest tuned one
 MAX_MULTIPLE = 4096  # the largest number that a `require` is expected to ask for multiples of
 MAX_CORNER_BYTES = 64 << 20  # of the case whose sizes are all large, which may be far larger than any that was tuned
+MAX_SOUGHT_BYTES = 1 << 30  # of a case that is sought for a config which no tuned problem suits
+LEAST_IGNORED_REACH = 5000  # of a size that lookup ignores; past the threads of a block, and its usual buffers
 _RETREATS = 4  # how often a size that is illegal moves halfway back to the legal one
 
 
 def free_sizes(manifest: Manifest) -> list[str]:
-    """Return the sizes that are varied. The others follow them through their defaults."""
-    return [name for name in manifest.sizes if manifest.problem[name].selects or not manifest.problem[name].default]
+    """Return the sizes that are varied. The others follow them, are flags, or describe what an `inputs` hook makes."""
+    extents = {
+        each.node.value for tensor in manifest.tensors.values() for each in tensor.shape if each.node.op == "var"
+    }
+
+    def is_free(name: str, key: ProblemKey) -> bool:
+        if key.selects or not key.default:
+            return True
+        return name in extents and not key.default.node.variables and not manifest.inputs
+
+    return [name for name in manifest.sizes if is_free(name, manifest.problem[name])]
 
 
 def served_box(manifest: Manifest, problems: Sequence[Problem]) -> Box:
-    """Return the sizes that lookup gives a neighbour's config to, once these problems have entries."""
-    sizes = {name: [max(int(problem[name]), 1) for problem in problems] for name in free_sizes(manifest)}
-    return {name: (int(-(-min(own) // RANGE_SLACK)), int(max(own) * RANGE_SLACK)) for name, own in sizes.items()}
+    """Return the sizes that lookup gives a neighbour's config to, once these problems have entries.
+
+    A size that lookup ignores has no limit, so it gets a reach like a fallback's.
+    """
+    box = {}
+    for name in free_sizes(manifest):
+        own = [max(int(problem[name]), 1) for problem in problems]
+        if manifest.problem[name].selects:
+            box[name] = int(-(-min(own) // RANGE_SLACK)), int(max(own) * RANGE_SLACK)
+        else:
+            box[name] = 1, max(max(own) * FALLBACK_REACH, LEAST_IGNORED_REACH)
+    return box
 
 
 def is_inside(problem: Problem, box: Box) -> bool:
@@ -70,10 +90,10 @@ def at_edges(case: Case, config: Candidate, box: Box, already: Iterable[Case] = 
 
 
 def legal_case(starts: Sequence[Case], config: Candidate, box: Box) -> Case | None:
-    """Return one of the cases, or a rounder or a padded one, that the config can run, or None if none is found."""
-    plain = (case for start in starts for case in _rounded_up(start, box) if can_run(case, config))
-    wider = (padded(case, config) for start in starts for case in _rounded_up(start, box))
-    return next(chain(plain, filter(None, wider)), None)
+    """Return one of the cases, or one of other sizes or layouts, that the config can run, or None if none is found."""
+    plain = (case for start in starts for case in _other_sizes(start, config, box) if can_run(case, config))
+    others = (irregular(case, config) for start in starts for case in _other_sizes(start, config, box))
+    return next(chain(plain, filter(None, others if _asks_about_layouts(config) else ())), None)
 
 
 def for_fallback(start: Case, config: Candidate, box: Box) -> list[Case]:
@@ -140,18 +160,31 @@ def _large_corner(manifest: Manifest, problem: Items[int | str], box: Items[tupl
     return sizes
 
 
-def _rounded_up(case: Case, box: Box) -> Iterator[Case]:
-    """Yield the case, and then others whose sizes are rounder or smaller, which a strict `require` may allow."""
+def _asks_about_layouts(config: Candidate) -> bool:
+    variables = (name for rule in config.variant.require for name in rule.condition.node.variables)
+    return any(name.startswith(("stride(", "align(")) for name in variables)
+
+
+def _other_sizes(case: Case, config: Candidate, box: Box) -> Iterator[Case]:
+    """Yield the case, and then others that a strict `require` may allow: rounder, smaller, at its bounds, or larger."""
     yield case
     steps = [1 << bits for bits in range(MAX_MULTIPLE.bit_length())]
     rows = [{name: -(-int(case.problem[name]) // step) * step for name in box} for step in steps]
     rows += [{name: step} for step in reversed(steps) for name in box] + [dict.fromkeys(box, step) for step in steps]
-    for sizes in rows:
+    of_steps, nodes = len(rows), [rule.condition.node for rule in config.variant.require]
+    for node in nodes:
+        nodes += node.args
+    constants = sorted({int(node.value) for node in nodes if node.op == "const" and node.kind == "int"})
+    bounds = [size for constant in constants for size in (constant + 1, constant, constant - 1) if size > 0]
+    for size in (*bounds, *(MAX_MULTIPLE << bits for bits in range(1, 17))):
+        rows += [*({name: size} for name in box), dict.fromkeys(box, size)]
+    for index, sizes in enumerate(rows):
         with suppress(InputError):
             moved = case
             for name, size in sizes.items():
                 moved = with_size(moved, name, size)
-            yield moved
+            if index < of_steps or sum(layout.nbytes for layout in moved.layouts.values()) <= MAX_SOUGHT_BYTES:
+                yield moved
 
 
 @lru_cache(maxsize=1024)

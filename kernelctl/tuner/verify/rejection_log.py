@@ -76,6 +76,7 @@ class RejectionLog:
         """Remove a stored rejection if it no longer holds, and return whether it was removed.
 
         Unless the run is `fresh`, it is checked again only if its evidence has changed, since a race may pass by luck.
+        A reference that failed may have lacked only a file or a package, so that is always tried again.
         """
         config, failures = rejection.candidate, []
         try:
@@ -85,7 +86,8 @@ class RejectionLog:
             case = None
         if case and can_run(case, config):
             evidence = self._checker.evidence(case, config)
-            if evidence is None or (evidence == rejection.evidence and not fresh):
+            is_settled = evidence == rejection.evidence and rejection.cause != "no_reference"
+            if evidence is None or (is_settled and not fresh):
                 return False
             failures = wrong_results(self._checker, [(case, config)])
         self._alike(rejection.problem)[config].remove(rejection)

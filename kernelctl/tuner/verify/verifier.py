@@ -44,6 +44,7 @@ class Findings:
     untuned: list[Failure] = field(default_factory=list)  # each config's first, of those at sizes that were not tuned
     refuted: list[Failure] = field(default_factory=list)  # those that keep a config from the problems that it won too
     requirements: dict[str, str] = field(default_factory=dict)  # by variant, a `require` that would describe those
+    unchecked: list[Candidate] = field(default_factory=list)  # fallbacks whose variant could run no case that was tried
     verified: list[VerifiedConfig] = field(default_factory=list)  # the configs that have passed all their checks
 
     def extend(self, other: "Findings") -> None:
@@ -52,6 +53,7 @@ class Findings:
         self.untuned += other.untuned
         self.refuted += other.refuted
         self.requirements |= other.requirements
+        self.unchecked += other.unchecked
         self.verified += other.verified
 
     def to_json(self) -> list[dict[str, Any]]:
