@@ -26,7 +26,7 @@ from kernelctl.spec.plan import units_of
 from kernelctl.spec.tables.folders import folder_to_write, table_path
 from kernelctl.spec.tables.rejection import Rejection
 from kernelctl.spec.tables.table import Table, load_table, read_table
-from kernelctl.spec.tables.verified import VerifiedConfig, merge_verified, read_verified, verified_path
+from kernelctl.spec.tables.verified import VerifiedConfig, read_verified, verified_path
 from kernelctl.spec.tables.writer import TableWriter
 
 RECORD = ".saved.json"  # the hash of each file that `save` wrote, so that it never replaces another
@@ -73,7 +73,7 @@ def save_kernel(store: KernelStore, folder: Path, tables: Path | None, name: str
         writer.merge(table.entries, table.batch_invariant, table.rejected, cleared)
         for model in reversed(table.models):
             writer.add_model(model, table.batch_invariant)
-        merge_verified(manifest, writer.read(), read_verified(manifest, Path(table.file)).values())
+        writer.add_verified(read_verified(manifest, Path(table.file)).values())
         _warn_if_stale(folder, writer.path)
     records = filter(Path.exists, (verified_path(writer.path) for writer in writers))
     return [*(folder / relative for relative in files), *records, *(writer.path for writer in writers)]

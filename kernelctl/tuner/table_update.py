@@ -10,7 +10,6 @@ from kernelctl.spec.manifest.model import Manifest, Problem
 from kernelctl.spec.manifest.reader import load_manifest
 from kernelctl.spec.size_range import SizeRange, SizeRegion
 from kernelctl.spec.tables.folders import inherited, table_path
-from kernelctl.spec.tables.verified import merge_verified
 from kernelctl.spec.tables.writer import TableWriter
 from kernelctl.spec.workload import Task
 from kernelctl.tuner.context import TuneContext
@@ -88,5 +87,5 @@ class TableUpdate:
                 result.changed = self._writer.add_model(result.selector, self.batch_invariant)
                 result.reason = None if result.changed else "the selector that comes from a fuller tune is kept"
         has_news = found.verified or any(result.entries or result.selector for result in results)
-        if has_news and self.findings.verified and (table := self._writer.read()).all_entries:
-            self.has_new_records |= merge_verified(self.manifest, table, self.findings.verified)
+        if has_news and self.findings.verified:
+            self.has_new_records |= self._writer.add_verified(self.findings.verified)

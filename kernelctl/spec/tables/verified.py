@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelctl.errors import InputError
-from kernelctl.files import locked, write_atomically
+from kernelctl.files import write_atomically
 from kernelctl.spec.document import DocValue
 from kernelctl.spec.entry import read_candidate
 from kernelctl.spec.json_text import read_json
@@ -75,21 +75,23 @@ def read_verified(manifest: Manifest, table: Path) -> dict[ConfigKey, VerifiedCo
 
 
 def merge_verified(manifest: Manifest, table: Table, new: Iterable[VerifiedConfig]) -> bool:
-    """Add records beside a table, and drop those of winners that it no longer has. Return whether any changed."""
+    """Add records beside a table, and drop those of winners that it no longer has. Return whether any changed.
+
+    The caller holds the lock on the table's folder.
+    """
     path = Path(table.file)
-    with locked(path.resolve().parent):
-        old = read_verified(manifest, path)
-        records = dict(old)
-        for record in new:
-            as_fallback = replace(record, is_fallback=True)
-            earlier = records.get(record.key)
-            records[record.key] = earlier if earlier == as_fallback else record
-        winners = {config_key(manifest, entry.candidate, entry.problem) for entry in table.all_entries}
-        kept = {key: record for key, record in records.items() if record.is_fallback or key in winners}
-        if kept != old:
-            rows = ",\n".join(sorted(json.dumps(record.to_json()) for record in kept.values()))
-            write_atomically(verified_path(path), f'{{"format": {FORMAT}, "configs": [\n{rows}\n]}}\n'.encode())
-        return kept != old
+    old = read_verified(manifest, path)
+    records = dict(old)
+    for record in new:
+        as_fallback = replace(record, is_fallback=True)
+        earlier = records.get(record.key)
+        records[record.key] = earlier if earlier == as_fallback else record
+    winners = {config_key(manifest, entry.candidate, entry.problem) for entry in table.all_entries}
+    kept = {key: record for key, record in records.items() if record.is_fallback or key in winners}
+    if kept != old:
+        rows = ",\n".join(sorted(json.dumps(record.to_json()) for record in kept.values()))
+        write_atomically(verified_path(path), f'{{"format": {FORMAT}, "configs": [\n{rows}\n]}}\n'.encode())
+    return kept != old
 
 
 def _read_record(manifest: Manifest, row: DocValue) -> VerifiedConfig | None:

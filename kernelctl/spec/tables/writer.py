@@ -18,6 +18,7 @@ from kernelctl.spec.size_range import SizeRange
 from kernelctl.spec.tables.comments import END, Comments, Owner, find_comments
 from kernelctl.spec.tables.rejection import Rejection
 from kernelctl.spec.tables.table import Table, load_table
+from kernelctl.spec.tables.verified import VerifiedConfig, merge_verified
 from kernelctl.spec.target import GpuModel
 
 
@@ -102,6 +103,14 @@ class TableWriter:
             write_atomically(path, data)
             self._data = None
             return True
+
+    def add_verified(self, records: Iterable[VerifiedConfig]) -> bool:
+        """Record verified configs beside the table, unless it is empty. Return whether the record changed."""
+        if not self.path.exists():
+            return False
+        with locked(self.path.resolve().parent):
+            table = self.read()
+            return bool(table.all_entries) and merge_verified(self._manifest, table, records)
 
     def _lines(self, old: Table, new: Table) -> Iterator[str]:
         """Yield the new table's text, with the comments of the old one."""
