@@ -86,10 +86,10 @@ def describe_findings(run: TuneRun, table: TableUpdate) -> list[str]:
             f"{table.manifest.name}: {len(own)} config(s) of the variant {variant} failed at sizes that were not "
             "tuned, so they will serve only the problems that they won:"
         )
-        for case, config, fault in own[:MAX_EXAMPLES]:
-            lines.append(f"  {config} at {describe_padded(case.problem, case.padding)}: {fault.cause}: {fault.detail}")
-            if not (has_data and fault.cause == "no_reference"):
-                lines.append(f"    {run_command(run, Failure(case, config, fault))}")
+        for failure in own[:MAX_EXAMPLES]:
+            lines.append(f"  {_describe_failure(failure)}")
+            if not (has_data and failure.fault.cause == "no_reference"):
+                lines.append(f"    {run_command(run, failure)}")
         if (rule := found.requirements.get(variant)) and has_data:
             lines.append(
                 f"  Mend the kernel or the reference, or add `require={rule!r}`, and tune again. If inputs derived "
@@ -102,9 +102,7 @@ def describe_findings(run: TuneRun, table: TableUpdate) -> list[str]:
     if found.refuted:
         lines.append(f"{table.manifest.name}: these failures keep configs even from the problems that they won:")
         for failure in found.refuted[:MAX_EXAMPLES]:
-            case, config, fault = failure
-            lines.append(f"  {config} at {describe_padded(case.problem, case.padding)}: {fault.cause}: {fault.detail}")
-            lines.append(f"    {run_command(run, failure)}")
+            lines += [f"  {_describe_failure(failure)}", f"    {run_command(run, failure)}"]
         is_padded = any(each.case.padding for each in found.refuted)
         advice = ", or allow only the strides that it handles" * is_padded
         lines.append(f"  Mend the kernel{advice}. Then tune again, which also tries its other configs.")
@@ -146,6 +144,11 @@ def raise_unless_tuned(runs: Sequence[TuneRun], details: Sequence[str] = ()) -> 
         raise KernelctlError("\n".join([message, *details]))
     if late := sum(result.reason == OUT_OF_TIME for result in results):
         raise KernelctlError(f"--budget {budget} ran out with {late} of {len(results)} problem(s) left untuned")
+
+
+def _describe_failure(failure: Failure) -> str:
+    case, config, fault = failure
+    return f"{config} at {describe_padded(case.problem, case.padding)}: {fault.cause}: {fault.detail}"
 
 
 def _kernel_argument(manifest: Manifest) -> str:

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from kernelctl.api.manifest_files import PathKind, map_paths
@@ -193,6 +194,10 @@ def _still_true(old: Table, new: Table, folder: Path, manifest: Manifest) -> Tab
     left = [entry for entry in old.entries if entry.key not in keys]
     passed = [(entry.candidate, entry.problem) for entry in new.entries]
 
+    @cache
+    def saved_manifest() -> Manifest:
+        return load_manifest(folder / FILE_NAME)
+
     def build_of(rejection: Rejection, of: Manifest) -> VerifiedConfig | None:
         config = Candidate(of.variants[rejection.candidate.variant.name], rejection.candidate.config)
         return describe_config(of, config, rejection.problem, old.gpu.target, False, requests.build)
@@ -203,7 +208,7 @@ def _still_true(old: Table, new: Table, folder: Path, manifest: Manifest) -> Tab
         if each.cause == "no_reference" or (not each.padding and (each.candidate, each.problem) in passed):
             return False
         with suppress(InputError, KeyError):  # the saved folder may be gone, or be of another variant or other params
-            return build_of(each, load_manifest(folder / FILE_NAME)) == build_of(each, manifest)
+            return build_of(each, saved_manifest()) == build_of(each, manifest)
         return True
 
     fresh = tuple(each for each in left if not check_entry(manifest, each, requests.build, compiler_for).fault)

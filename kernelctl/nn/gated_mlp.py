@@ -99,12 +99,12 @@ def find_gated_parts(module: torch.nn.Module, layers: Collection[str]) -> GatedP
     except Exception:  # a forward that is no plain MLP may raise anything when it is given a symbol
         return None
     read = tuple((name, vars(module)[name]) for name in type(module).forward.__code__.co_names if name in vars(module))
-    are_fixed = all(inspect.isroutine(value) or isinstance(value, str | int) for _, value in read)
-    return (
-        parts._replace(attributes=read)
-        if parts and are_fixed and not any(inspect.ismethod(v) for _, v in read)
-        else None
-    )
+    return parts._replace(attributes=read) if parts and all(_is_constant(value) for _, value in read) else None
+
+
+def _is_constant(value: object) -> bool:
+    """Return whether a value can change only by being replaced. A bound method can change with its object."""
+    return isinstance(value, str | int) or (inspect.isroutine(value) and not inspect.ismethod(value))
 
 
 @cache

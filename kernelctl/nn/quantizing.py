@@ -33,14 +33,14 @@ def check_quantizable(model: torch.nn.Module, name: str) -> None:
     check_class(layer := model.get_submodule(name))
     if not any(own == "weight" for own, _ in layer.named_parameters(recurse=False)):
         raise CannotSwap("its weight is made from other parameters")
-    path, owners = name.split("."), _owners(model, name)
+    path, owners = name.split("."), owners_of(model, name)
     for depth, owner in enumerate(owners):
         is_in_container = all(isinstance(each, _CONTAINERS) for each in owners[depth + 1 :])
         if may_read_weight(type(owner), path[depth:], is_in_container):
             raise CannotSwap(f"{type(owner).__name__} reads its weight directly")
 
 
-def _owners(model: torch.nn.Module, name: str) -> list[torch.nn.Module]:
+def owners_of(model: torch.nn.Module, name: str) -> list[torch.nn.Module]:
     """Return the modules that hold the named one, from the outermost in."""
     path = name.split(".")
     return [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
@@ -96,7 +96,7 @@ def _can_pack_together(mlp: Any, parts: GatedParts, children: list[str]) -> bool
 
 def _is_named_above(model: torch.nn.Module, mlp: str, parts: GatedParts) -> bool:
     """Return whether a module around an MLP uses its gate or up layer, which packing them together would remove."""
-    return any(names_layer_of(type(each), mlp.rpartition(".")[2], parts.inputs) for each in _owners(model, mlp))
+    return any(names_layer_of(type(each), mlp.rpartition(".")[2], parts.inputs) for each in owners_of(model, mlp))
 
 
 def _install(model: torch.nn.Module, group: _Group, weight: Any) -> None:

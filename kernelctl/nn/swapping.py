@@ -14,7 +14,7 @@ from kernelctl.nn.eligibility import DTYPES, CannotSwap, check_plain
 from kernelctl.nn.fusing import fuse_children, shared_parameters
 from kernelctl.nn.linear import is_linear, swap_linear
 from kernelctl.nn.quantized import QuantizedExperts, QuantizedLinear, QuantizedModule
-from kernelctl.nn.quantizing import check_quantizable, quantize_layers, rounded
+from kernelctl.nn.quantizing import check_quantizable, owners_of, quantize_layers, rounded
 from kernelctl.nn.report import SwapReport
 
 
@@ -141,9 +141,7 @@ class _Swap:
     def _transformers_above(self, name: str) -> list[Any]:
         """Return the transformers models that hold a module, from the outermost in."""
         base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-        path = name.split(".")
-        owners = [self._model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
-        return [owner for owner in owners if isinstance(owner, base)]
+        return [owner for owner in owners_of(self._model, name) if isinstance(owner, base)]
 
 
 def _matching(model: torch.nn.Module, patterns: list[str]) -> list[str]:

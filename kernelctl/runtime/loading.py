@@ -69,19 +69,27 @@ def open_store(kernel: Folder, tables: Sequence[Folder], bundle: Folder | None, 
     if not plain or not special:
         return store_for(load_manifest(kernel), folders)
     bundled = [table for each in bundles if plain.name in each.kernels for table in each.store(plain.name).tables]
-    return store_for(special, folders, bundled=bundled)
+    return _specialized_store(special, plain, folders, bundled=bundled)
 
 
-def store_for(
-    manifest: Manifest, folders: Sequence[Path], compile_deadline: float | None = None, bundled: Sequence[Table] = ()
+def store_for(manifest: Manifest, folders: Sequence[Path], compile_deadline: float | None = None) -> JitStore:
+    """Return a store that compiles what the folders' tables name."""
+    if manifest.specializes:
+        return _specialized_store(manifest, load_manifest(manifest.folder), folders, compile_deadline)
+    return JitStore(manifest, find_tables(manifest, folders), compile_deadline)
+
+
+def _specialized_store(
+    special: Manifest,
+    plain: Manifest,
+    folders: Sequence[Path],
+    compile_deadline: float | None = None,
+    bundled: Sequence[Table] = (),
 ) -> JitStore:
-    """Return a store that compiles what the folders' tables name. A specialised kernel borrows from the plain one's.
+    """Return the store of a specialised kernel, which borrows from the plain one's tables.
 
     `bundled` has a bundle's tables of the plain kernel, whose marks and rejections hold too.
     """
-    if not manifest.specializes:
-        return JitStore(manifest, find_tables(manifest, folders), compile_deadline)
-    plain = load_manifest(manifest.folder)
     of_plain = find_tables(plain, folders)
-    tables = find_tables(manifest, folders, [*of_plain, *bundled])
-    return JitStore(manifest, tables, compile_deadline, Lookup(plain, of_plain))
+    tables = find_tables(special, folders, [*of_plain, *bundled])
+    return JitStore(special, tables, compile_deadline, Lookup(plain, of_plain))

@@ -36,7 +36,8 @@ def unverified_configs(manifest: Manifest, table: Table, pool: CompilerPool) -> 
 
     Winners and choices that have no record are passed over, since a table need not come with one.
     """
-    records = read_verified(manifest, Path(table.file))
+    if not (records := read_verified(manifest, Path(table.file))):
+        return
     recorded = {choices for _, choices in records}
     winners = {config_key(manifest, each.candidate, each.problem): each.problem for each in table.all_entries}
     problems = {choices: problem for (_, choices), problem in winners.items() if choices in recorded}

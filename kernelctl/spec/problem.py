@@ -74,6 +74,11 @@ class Case:
         return [name for name in self.layouts if self.manifest.tensors[name].role != "in"]
 
     @property
+    def nbytes(self) -> int:
+        """Return the memory that all the tensors take together."""
+        return sum(layout.nbytes for layout in self.layouts.values())
+
+    @property
     def is_empty(self) -> bool:
         """Return whether every output is empty, in which case nothing is launched."""
         return not any(self.layouts[name].count for name in self.outputs)

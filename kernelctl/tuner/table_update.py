@@ -61,11 +61,8 @@ class TableUpdate:
 
     def check_room_for_selector(self, problem: Problem, region: SizeRegion, sms: int | None) -> None:
         """Raise InputError now if a selector for the region is unlikely to fit the kernel's file once it is fitted."""
-        path, same = (
-            selectors_path(self.path),
-            (m for m in self._models if (m.problem, m.region, m.sms) == (problem, region, sms)),
-        )
-        if self._models and not any(same) and path.stat().st_size * (1 + 1 / len(self._models)) > MAX_SELECTOR_BYTES:
+        path, is_refit = selectors_path(self.path), any(model.is_for(problem, region, sms) for model in self._models)
+        if self._models and not is_refit and path.stat().st_size * (1 + 1 / len(self._models)) > MAX_SELECTOR_BYTES:
             raise InputError(f"{path}: {NO_ROOM}")
 
     def write(self, results: Sequence[TuneResult]) -> None:

@@ -94,9 +94,11 @@ def test_paths_never_go_to_the_hub(fetched):
     save(LAYERS, folder="models/one")
     Path("models/one/._model.safetensors").write_text("what macOS adds to an archive")
     assert ops.Checkpoint("models/one").names == ["a.weight", "b.weight"]
-    for source in ("models/two", Path("owner/model"), "models/one/model.safetensors"):
-        with pytest.raises(InputError, match=r"no such folder|name its folder"):
+    for source in ("models/two", Path("owner/model")):
+        with pytest.raises(InputError, match="no such folder"):
             ops.Checkpoint(source)
+    with pytest.raises(InputError, match="name its folder"):
+        ops.Checkpoint("models/one/model.safetensors")
     assert fetched == []
 
 

@@ -12,7 +12,7 @@ BuildKey = tuple[int | str, ...]  # a target and compile-time choices; with thes
 
 
 def build_key(manifest: Manifest, problem: Problem, target: str) -> BuildKey:
-    return (target, *manifest.choices_of(problem).values())
+    return (target, *manifest.choices_key(problem))
 
 
 class Rejections:

@@ -6,7 +6,7 @@ the generated C++ alike.
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -182,6 +182,16 @@ class Expr:
             raise Undefined(f"{self.text} {error}") from None
         except ValueError:
             raise Undefined(f"{self.text} is outside its function's domain") from None
+
+
+def nodes_of(exprs: Iterable[Expr]) -> Iterator[Node]:
+    """Yield each node of the expressions once."""
+    seen, pending = set(), [expr.node for expr in exprs]
+    while pending:
+        if id(node := pending.pop()) not in seen:
+            seen.add(id(node))
+            pending += node.args
+            yield node
 
 
 def integers(exprs: Sequence[Expr], scope: Scope) -> tuple[int, ...]:

@@ -107,7 +107,7 @@ def _probes(manifest: Manifest, choices: Problem, gpu: GpuModel) -> Iterator[Cas
         with suppress(InputError):
             case = Case.nominal(manifest, read_problem(manifest, DocValue({**choices, **sizes}, manifest.name)), gpu)
             case.check_contract()
-            if not case.is_empty and sum(layout.nbytes for layout in case.layouts.values()) <= LARGEST_BYTES:
+            if not case.is_empty and case.nbytes <= LARGEST_BYTES:
                 yield case
                 if (count := count + 1) == PROBES:
                     return

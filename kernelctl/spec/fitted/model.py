@@ -101,6 +101,10 @@ class FittedModel:
         ranges = ((each.first, each.last) for each in self.region if each.axis == name)
         return next(ranges, (int(self.problem[name]), int(self.problem[name])))
 
+    def is_for(self, problem: Problem, region: SizeRegion, sms: int | None) -> bool:
+        """Return whether this model was fitted for exactly that region."""
+        return (self.problem, self.region, self.sms) == (problem, region, sms)
+
     def covers(self, problem: Problem, region: SizeRegion, sms: int | None) -> bool:
         """Return whether all of another region, with that problem's other values, lies within this model's."""
         ends = {name: (int(problem[name]),) * 2 for name in self.manifest.lookup_sizes}

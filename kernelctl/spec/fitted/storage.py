@@ -131,8 +131,8 @@ def read_model(manifest: Manifest, gpu: GpuModel, row: DocValue) -> FittedModel:
         reasons.append(
             str(row.error("it was fitted for other sizes than the manifest has; run `kernelctl tune --stale`"))
         )
-    if outdated := next(iter(reasons), None):
-        return replace(model, variants=(), outdated=outdated, row=row.value)
+    if reasons:
+        return replace(model, variants=(), outdated=reasons[0], row=row.value)
     return model
 
 

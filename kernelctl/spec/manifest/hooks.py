@@ -15,7 +15,7 @@ from kernelctl.files import digest
 from kernelctl.spec.manifest.import_scope import ImportScope, SourceLoader, import_scope
 from kernelctl.spec.manifest.model import Hook
 
-_modules: dict[Path, ModuleType] = {}  # the files of hooks that have been run
+_modules: dict[Path, ModuleType] = {}  # the module of each hook file that has been run
 
 
 def call_hook(hook: Hook, available: Mapping[str, Callable[[], Any]]) -> Any:
@@ -47,8 +47,9 @@ def scope_of(hook: Hook) -> ImportScope:
 
 def load_hook(hook: Hook) -> Callable[..., Any]:
     """Return a hook's function. Its file is run the first time."""
-    path, scope = hook.file.absolute(), scope_of(hook)
+    path = hook.file.absolute()
     if path not in _modules:
+        scope = scope_of(hook)
         with _running(hook):
             module, is_shadowed = _modules.get(path) or _run_file(path), scope.is_shadowed()
         if is_shadowed:  # it may have got the application's modules, which can be hidden now that its folders are known

@@ -310,6 +310,10 @@ class Manifest:
     def choices_of(self, problem: Problem) -> dict[str, int | str]:
         return {name: problem[name] for name in self.choices}
 
+    def choices_key(self, problem: Problem) -> tuple[int | str, ...]:
+        """Return the problem's compile-time choices in a form that can be hashed."""
+        return tuple(self.choices_of(problem).values())
+
     def usable_targets(self, gpu: GpuModel) -> tuple[str, ...]:
         """Return the targets that a GPU may run this kernel as.
 

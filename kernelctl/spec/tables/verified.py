@@ -58,7 +58,7 @@ def verified_path(table: Path) -> Path:
 
 
 def config_key(manifest: Manifest, candidate: Candidate, problem: Problem) -> ConfigKey:
-    return candidate, tuple(manifest.choices_of(problem).values())
+    return candidate, manifest.choices_key(problem)
 
 
 def read_verified(manifest: Manifest, table: Path) -> dict[ConfigKey, VerifiedConfig]:

@@ -197,7 +197,7 @@ def _with_model(old: Sequence[FittedModel], new: FittedModel) -> list[FittedMode
     """Return the selectors in the order that lookup tries them, once a new one has replaced those that yield to it."""
 
     def is_same(model: FittedModel) -> bool:
-        return (model.problem, model.region, model.sms) == (new.problem, new.region, new.sms)
+        return model.is_for(new.problem, new.region, new.sms)
 
     def yields(model: FittedModel) -> bool:
         return new.covers(model.problem, model.region, model.sms) and (model.partial or not new.partial)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelctl.errors import InputError
-from kernelctl.spec.expr.tree import Expr, Node, Scope, cdiv, round_up
+from kernelctl.spec.expr.tree import Expr, Scope, cdiv, nodes_of, round_up
 from kernelctl.spec.expr.vector_eval import evaluate
 from kernelctl.spec.manifest.model import Candidate, Manifest, Problem, Rule, Variant, describe
 from kernelctl.spec.plan import MAX_GRID
@@ -135,7 +135,7 @@ def is_work(case: Case) -> bool:
 
 @cache
 def _tiles(variant: Variant, axis: str) -> list[Expr]:
-    nodes = _nodes(extent for launch in variant.launches for extent in launch.grid)
+    nodes = nodes_of(extent for launch in variant.launches for extent in launch.grid)
     divisions = (node.args for node in nodes if node.op in ("cdiv", "round_up"))
     return [Expr("", tile) for size, tile in divisions if (size.op, size.value) == ("var", axis)]
 
@@ -152,20 +152,10 @@ def _common_step(manifest: Manifest, size_range: SizeRange) -> int:
     """Return the number that some configs ask for multiples of. Only those are tuned; lookup serves the others."""
     step = 1
     for rules, params in [(manifest.require, {}), *((v.require, v.params) for v in manifest.variants.values())]:
-        for node in _nodes(rule.condition for rule in rules):
+        for node in nodes_of(rule.condition for rule in rules):
             if node.op == "mod" and (node.args[0].op, node.args[0].value) == ("var", size_range.axis):
                 by = node.args[1]
                 values = [by.value] if by.op == "const" else params[by.value].values if by.value in params else []
                 for wider in (math.lcm(step, value) for value in values if isinstance(value, int) and value):
                     step = wider if cdiv(size_range.first, wider) <= size_range.last // wider else step
     return step
-
-
-def _nodes(exprs: Iterable[Expr]) -> Iterator[Node]:
-    """Yield each node of the expressions once."""
-    seen, pending = set(), [expr.node for expr in exprs]
-    while pending:
-        if id(node := pending.pop()) not in seen:
-            seen.add(id(node))
-            pending += node.args
-            yield node

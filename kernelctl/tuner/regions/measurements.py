@@ -223,4 +223,4 @@ class Measurements:
 
 
 def _bytes(case: Case) -> int:
-    return max(sum(layout.nbytes for layout in case.layouts.values()), 1)
+    return max(case.nbytes, 1)

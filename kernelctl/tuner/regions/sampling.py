@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import lru_cache, reduce
 
 from kernelctl.errors import InputError
-from kernelctl.spec.expr.tree import cdiv
+from kernelctl.spec.expr.tree import cdiv, nodes_of
 from kernelctl.spec.manifest.model import Manifest
 from kernelctl.spec.problem import Case
 from kernelctl.spec.size_range import SizeRange, SizeRegion
@@ -49,9 +49,7 @@ def draw_case(last: Case, region: SizeRegion, rng: random.Random) -> Case:
 @lru_cache(maxsize=256)
 def _odd_steps(manifest: Manifest, axis: str) -> list[int]:
     """Return what callers' sizes must be multiples of, if any of that is no power of two, which rounding would miss."""
-    nodes = [rule.condition.node for rule in manifest.require]
-    for node in nodes:
-        nodes += node.args
+    nodes = nodes_of(rule.condition for rule in manifest.require)
     remainders = (node.args for node in nodes if node.op == "mod")
     steps = {
         int(step.value) for size, step in remainders if axis in size.variables and step.op == "const" and step.value > 0

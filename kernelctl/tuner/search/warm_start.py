@@ -40,7 +40,7 @@ class WarmStart:
 
     def add(self, manifest: Manifest, entry: Entry) -> None:
         if not entry.estimated and not entry.outdated:
-            alike = self._of(manifest)[entry.candidate, entry.gpu.name, *manifest.choices_of(entry.problem).values()]
+            alike = self._of(manifest)[entry.candidate, entry.gpu.name, *manifest.choices_key(entry.problem)]
             alike[:] = [entry, *alike[: MAX_ENTRIES_OF_A_CONFIG - 1]]
 
     def near(self, case: Case, space: Space) -> list[Candidate]:

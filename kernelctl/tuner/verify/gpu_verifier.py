@@ -21,7 +21,7 @@ from kernelctl.spec.workload import Task
 from kernelctl.tuner.verify import ragged_sizes
 from kernelctl.tuner.verify.checker import Checker, Trial, case_key
 from kernelctl.tuner.verify.legal_cases import ODD_PADDING, Box, can_judge_padding, can_run, padded_cases
-from kernelctl.tuner.verify.rejection_log import RejectionLog, choices_key, is_wrong, wrong_results
+from kernelctl.tuner.verify.rejection_log import RejectionLog, is_wrong, wrong_results
 from kernelctl.tuner.verify.requirement import suggest_requirement
 from kernelctl.tuner.verify.row_bits import RowBits
 from kernelctl.tuner.verify.verifier import Failure, Findings, KernelTables, Verifier, fault_of
@@ -134,7 +134,7 @@ class GpuVerifier(Verifier):
 
     def _group(self, case: Case) -> _Group:
         """Return the case's group. The first time, drop its old rejections that no longer hold."""
-        key = choices_key(self._manifest, case.problem)
+        key = self._manifest.choices_key(case.problem)
         if key not in self._groups:
             group = self._groups[key] = self._new_group(case)
             if cleared := {
@@ -145,10 +145,10 @@ class GpuVerifier(Verifier):
         return self._groups[key]
 
     def _new_group(self, case: Case) -> _Group:
-        tables, key = self._tables, choices_key(self._manifest, case.problem)
+        tables, key = self._tables, self._manifest.choices_key(case.problem)
 
         def alike(rows: Iterable[Any]) -> list[Any]:
-            return [row for row in rows if choices_key(self._manifest, row.problem) == key]
+            return [row for row in rows if self._manifest.choices_key(row.problem) == key]
 
         stored = alike(entry for entries in self._log.stored_entries.values() for entry in entries)
         own = [entry for entry in alike(tables.own.all_entries) if not entry.estimated and not entry.outdated]
@@ -211,9 +211,14 @@ class GpuVerifier(Verifier):
                 if c in group.served
             ]
             self._run(trials, [trial for trial in won if can_run(*trial)])
+        self._record(group)
+
+    def _record(self, group: _Group) -> None:
+        """Add to the findings the configs that have just passed, and the fallbacks of variants that never ran."""
         for config, is_fallback in group.unrecorded.items():
             record = self._checker.record(group.start, config, is_fallback)
-            self._log.findings.verified += [record] if record and not self._log.has(record.choices, config) else []
+            if record and not self._log.has(record.choices, config):
+                self._log.findings.verified.append(record)
         have_run = {config.variant for config in (*group.fallbacks, *group.served) if config not in group.never_run}
         self._log.findings.unchecked += [
             c for c in group.unrecorded if c in group.never_run and c.variant not in have_run
@@ -303,7 +308,8 @@ class GpuVerifier(Verifier):
         trials: list[Trial] = []
         for case, config in passed if can_judge_padding(self._manifest) else ():
             axes = () if case.padding else padded_axes(case, ODD_PADDING)
-            if [axis for axis in axes if self._group(case).is_new(config, "padded", *axis)]:
+            new_axes = [axis for axis in axes if self._group(case).is_new(config, "padded", *axis)]  # marks them all
+            if new_axes:
                 trials += [(wider, config) for wider in padded_cases(case, config)]
         for failure in wrong_results(self._checker, trials):
             if failure.fault.cause != "no_reference":

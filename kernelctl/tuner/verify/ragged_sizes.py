@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from kernelctl.errors import InputError
 from kernelctl.runtime.select.tables import RANGE_SLACK
+from kernelctl.spec.expr.tree import nodes_of
 from kernelctl.spec.manifest.model import Candidate, Manifest, Problem, ProblemKey
 from kernelctl.spec.problem import Case, nominal_layouts
 from kernelctl.spec.size_range import MAX_SIZE, resized
@@ -171,9 +172,7 @@ def _other_sizes(case: Case, config: Candidate, box: Box) -> Iterator[Case]:
     steps = [1 << bits for bits in range(MAX_MULTIPLE.bit_length())]
     rows = [{name: -(-int(case.problem[name]) // step) * step for name in box} for step in steps]
     rows += [{name: step} for step in reversed(steps) for name in box] + [dict.fromkeys(box, step) for step in steps]
-    of_steps, nodes = len(rows), [rule.condition.node for rule in config.variant.require]
-    for node in nodes:
-        nodes += node.args
+    of_steps, nodes = len(rows), nodes_of(rule.condition for rule in config.variant.require)
     constants = sorted({int(node.value) for node in nodes if node.op == "const" and node.kind == "int"})
     bounds = [size for constant in constants for size in (constant + 1, constant, constant - 1) if size > 0]
     for size in (*bounds, *(MAX_MULTIPLE << bits for bits in range(1, 17))):
@@ -183,7 +182,7 @@ def _other_sizes(case: Case, config: Candidate, box: Box) -> Iterator[Case]:
             moved = case
             for name, size in sizes.items():
                 moved = with_size(moved, name, size)
-            if index < of_steps or sum(layout.nbytes for layout in moved.layouts.values()) <= MAX_SOUGHT_BYTES:
+            if index < of_steps or moved.nbytes <= MAX_SOUGHT_BYTES:
                 yield moved
 
 

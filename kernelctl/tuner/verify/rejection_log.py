@@ -6,7 +6,7 @@ from typing import Any
 
 from kernelctl.errors import InputError
 from kernelctl.spec.entry import Entry
-from kernelctl.spec.manifest.model import Candidate, Manifest, Problem
+from kernelctl.spec.manifest.model import Candidate, Problem
 from kernelctl.spec.padding import with_padding
 from kernelctl.spec.problem import Case
 from kernelctl.spec.tables.rejection import Rejection
@@ -19,14 +19,10 @@ NOT_WRONG = {"compile_error", "resources", "launch_error", "impossible_time", "e
 QUICK_BYTES = 4 << 20  # on tensors this small, a config that passes the deadline hangs; on larger, it may be slow
 
 
-def choices_key(manifest: Manifest, problem: Problem) -> tuple[int | str, ...]:
-    return tuple(manifest.choices_of(problem).values())
-
-
 def is_wrong(failure: Failure) -> bool:
     """Return whether a failure shows a defect of the config."""
     if failure.fault.cause == "timeout":
-        return sum(layout.nbytes for layout in failure.case.layouts.values()) <= QUICK_BYTES
+        return failure.case.nbytes <= QUICK_BYTES
     return failure.fault.cause not in NOT_WRONG
 
 
@@ -97,4 +93,4 @@ class RejectionLog:
         return not failures
 
     def _alike(self, problem: Problem) -> dict[Candidate, list[Rejection]]:
-        return self._rows[choices_key(self._manifest, problem)]
+        return self._rows[self._manifest.choices_key(problem)]

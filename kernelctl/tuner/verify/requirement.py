@@ -13,7 +13,7 @@ from kernelctl.tuner.verify.ragged_sizes import free_sizes, multiples_of_interes
 def suggest_requirement(checker: Checker, config: Candidate, passed: Case, failed: list[Case]) -> str:
     """Return a condition that holds for the case that passed, and for none of those that failed.
 
-    Each size is varied alone, first to find what it must be a multiple of, and then how far it may go.
+    Each size is varied with those tied to it, first to find what it must be a multiple of, and then how far it may go.
     """
     conditions, sizes = [], free_sizes(passed.manifest)
     for axis in sizes:

@@ -27,7 +27,7 @@ class RowBits:
         batch_sizes = case.manifest.batch_sizes
         anywhere = dict.fromkeys(batch_sizes, (1, MAX_SIZE))
         for config in (config for config in configs if can_run(case, config)):
-            bases = self._bases.setdefault((*case.manifest.choices_of(case.problem).values(), config.order), [])
+            bases = self._bases.setdefault((*case.manifest.choices_key(case.problem), config.order), [])
             bases += [config] * (config not in bases)
             base_config = next(each for each in bases if can_run(case, each))
             base = ragged(case, base_config, dict.fromkeys(batch_sizes, BASE_BATCH), anywhere)
