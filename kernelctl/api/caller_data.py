@@ -27,7 +27,6 @@ from kernelctl.spec.problem import Layout, nominal_layouts
 from kernelctl.spec.tensor_info import dtype_name
 
 MAX_KEPT_BYTES = 2 << 30  # of the arrays of recent problems; the others are made again if they are needed
-LEAST_MASK, MASK_GAP = 2.0**13, 64  # a masked value is at least this large, and this many times any ordinary one
 
 
 @dataclass(frozen=True)
@@ -147,9 +146,6 @@ class CallerData:
             expected[key] = result.reshape(shape)
         if all(np.isnan(expected[name]).all() for name in outputs):
             raise InputError("the reference gives only NaN, so it can vouch for nothing; are the inputs initialised?")
-        for name in (name for name in outputs if manifest.tolerance[name] and layouts[name].dtype.is_float):
-            if f"scale({name})" not in expected and (scale := _scale_without_masks(expected[name])):
-                expected[f"scale({name})"] = np.full(expected[name].shape, scale, np.float32)
         return CaseArrays(inputs, expected)
 
     def _example(self, problem: Problem) -> Example:
@@ -169,18 +165,6 @@ class CallerData:
         given = {name: each for name, each in nearest.inputs.items() if not manifest.tensors[name].fill}
         inputs = {} if has_own_inputs else resize_inputs(manifest, given, nearest.problem, problem)
         return Example(problem, inputs, nearest.makers, nearest.unbatched)
-
-
-def _scale_without_masks(values: Array) -> float | None:
-    """Return the root mean square of an output's ordinary values, if it also has masked ones, such as -1e9.
-
-    Those would otherwise raise the tolerance until any ordinary value passed.
-    """
-    sizes = np.abs(host_tensors.widened(values))
-    is_large = np.isfinite(sizes) & (sizes >= LEAST_MASK)
-    if not is_large.any() or not (ordinary := sizes[sizes < LEAST_MASK].astype(np.float64)).any():
-        return None
-    return float(np.sqrt(np.mean(ordinary**2))) if sizes[is_large].min() >= MASK_GAP * ordinary.max() else None
 
 
 def _call_inputs(function: Callable[..., Any], manifest: Manifest, problem: Problem) -> Mapping[str, Any]:

@@ -75,11 +75,14 @@ def poison(launch, data, count, code, expected, expected_code):
         target[bits(expected, count, code) == target] = 0
 
 
-@kernel("^sum_squares$", "Q Q i Q Q")
-def sum_squares(launch, data, count, code, marks, totals):
+@kernel("^sum_squares$", "Q Q i Q d Q")
+def sum_squares(launch, data, count, code, marks, large, totals):
     found = values(data, count, code)
     found = found[np.isfinite(found) & (at(marks, count, "u1") == 0 if marks else True)]
-    at(totals, 2, "<f8")[:] = (abs(found) ** 2).sum(), found.size
+    sizes = abs(found).astype(float)
+    below, above = sizes[sizes < large], sizes[sizes >= large]
+    of_below = (below**2).sum(), below.size, below.max(initial=0)
+    at(totals, 6, "<f8")[:] = *of_below, (above**2).sum(), above.size, (1 / above).max(initial=0)
 
 
 @kernel("^compare$", "Q Q Q i ? Q i Q Q d d Q")

@@ -1,12 +1,16 @@
 """These tests cover what a runner verifies without timing: outputs, and the bits of rows across batch sizes."""
 
+import numpy as np
 import pytest
-from support import PLANTED, ROOT, ROW_SUMS, copy_kernel
+from support import PLANTED, ROOT, ROW_SUMS, copy_kernel, entry
 from support.runners import compile_on
 
 from kernelctl.measure.local_runner import LocalRunner
 from kernelctl.measure.runner_pool import RunnerPool
+from kernelctl.measure.worker.harness import Harness
+from kernelctl.measure.worker.reference import ReferenceOutputs
 from kernelctl.spec.manifest.reader import load_manifest
+from kernelctl.spec.problem import Case
 
 
 @pytest.fixture
@@ -53,3 +57,20 @@ def test_split_k_shows_in_a_bf16_gemm_though_rounding_hides_it_in_most_elements(
         alike, unlike = (compile_on(runner, manifest, problem | {"m": 8}, variant="mma", SPLIT_K=n) for n in (1, 2))
         assert runner.compare_rows(*larger, *alike) is None
         assert runner.compare_rows(*larger, *unlike).cause == "not_batch_invariant"
+
+
+@pytest.mark.parametrize(("values", "scale"), [
+    ([3, -1e9, -3, -65504], 3),
+    ([0, -1e9, 0, -1e9], 1e9 / 2**0.5),  # there is nothing else to go by
+    ([1000, 9000, -9000, 1000], 41e6**0.5),  # these are only large
+    ([3, np.inf, np.nan, -3], 3),
+])  # fmt: skip
+def test_the_scale_of_any_references_output_leaves_out_masked_values(any_driver, values, scale):
+    manifest, harness = (
+        load_manifest(copy_kernel(ROW_SUMS, top={"tolerance": {"relative": 0, "of_scale": 1}})),
+        Harness(),
+    )
+    case = Case.nominal(manifest, entry(manifest, {"m": 4000}).problem, harness.card.gpu)
+    reference = ReferenceOutputs(harness, case)
+    reference.compute({}, {"sums": np.tile(values, 1000)})
+    assert reference.outputs["sums"].of_scale == pytest.approx(scale)

@@ -87,16 +87,33 @@ extern "C" __global__ void poison(void* data, u64 count, int type, const void* e
     FOR_EACH(i, count) store_bits(data, i, size, type == expected_type && load_bits(expected, i, size) == ones ? 0 : ones);
 }
 
-// Adds the sum of squares of the finite, checked elements to totals[0], and their number to totals[1].
-extern "C" __global__ void sum_squares(const void* data, u64 count, int type, const u8* marks, double* totals) {
-    double sum = 0, terms = 0;
+// A Magnitudes describes some values. All zeros mean that there are none.
+struct Magnitudes {
+    double squares, terms, extreme;
+
+    __device__ void note(double size, double share, double rank) { squares += size * size, terms += share, extreme = max(extreme, rank); }
+    __device__ void add_to(Magnitudes& total) const {
+        if (!terms) return;
+        atomicAdd(&total.squares, squares), atomicAdd(&total.terms, terms);
+        atomicMax(reinterpret_cast<long long*>(&total.extreme), __double_as_longlong(extreme));
+    }
+};
+
+// Adds up the finite, checked elements. totals[0] gets those under `large`, with their greatest size as its extreme, and
+// totals[1] the others, with the reciprocal of their least.
+extern "C" __global__ void sum_squares(const void* data, u64 count, int type, const u8* marks, double large, Magnitudes* totals) {
+    Magnitudes below = {}, above = {};
     const int parts = parts_of(type);
     type = part_type(type);
     FOR_EACH(i, count * parts) {
-        const double value = decode(load_bits(data, i, size_of(type)), type);
-        if (isfinite(value) && (!marks || marks[i / parts] == CHECKED)) sum += value * value, terms += 1.0 / parts;
+        const double size = fabs(decode(load_bits(data, i, size_of(type)), type));
+        if (!isfinite(size) || (marks && marks[i / parts] != CHECKED)) continue;
+        if (size < large)
+            below.note(size, 1.0 / parts, size);
+        else
+            above.note(size, 1.0 / parts, 1 / size);
     }
-    if (terms) atomicAdd(totals, sum), atomicAdd(totals + 1, terms);
+    below.add_to(totals[0]), above.add_to(totals[1]);
 }
 
 // A Finding counts the elements that a check found at fault. It holds the complement of the first one's index, so that

@@ -17,7 +17,7 @@ BLOCK = 256
 _PARAMETERS = {
     "fill": "u64 u64 i32 bool f64 f64 u64",
     "poison": "u64 u64 i32 u64 i32",
-    "sum_squares": "u64 u64 i32 u64 u64",
+    "sum_squares": "u64 u64 i32 u64 f64 u64",
     "compare": "u64 u64 u64 i32 bool u64 i32 u64 u64 f64 f64 u64",
     "differ": "u64 u64 u64 i32 u64",
     "sweep": "u64 u64 u64",

@@ -24,6 +24,7 @@ from kernelctl.spec.plan import IllegalConfig, Pointer, make_plan
 from kernelctl.spec.problem import Case, Layout
 
 CHECKED, UNSPECIFIED, UNCHANGED = range(3)  # the marks of elements, as in harness.cu
+LEAST_MASK, MASK_GAP = 2.0**13, 64  # a masked value is at least this large, and this many times any ordinary one
 
 
 @dataclass
@@ -206,10 +207,14 @@ class ReferenceOutputs:
         self._run(executable, addresses)
 
     def _rms(self, expected: ReferenceOutput) -> float:
-        """Return the root mean square of an output's finite, checked elements."""
-        totals, layout = self._allocate(16, 0), expected.layout
-        self._harness.run(
-            "sum_squares", expected.values, layout.span, layout.dtype, expected.marks, totals, threads=layout.span
-        )
-        squares, count = memory.download(totals, 2, "<f8")
+        """Return the root mean square of an output's finite, checked elements.
+
+        Masked values, such as -1e9, are left out, or they would raise the tolerance until any ordinary value passed.
+        """
+        totals, layout = self._allocate(48, 0), expected.layout
+        values = (expected.values, layout.span, layout.dtype, expected.marks)
+        self._harness.run("sum_squares", *values, LEAST_MASK, totals, threads=layout.span)
+        squares, count, greatest, large_squares, large_count, inverse_least = memory.download(totals, 6, "<f8")
+        if not 0 < MASK_GAP * greatest * inverse_least <= 1:
+            squares, count = squares + large_squares, count + large_count
         return math.sqrt(squares / count) if count else 0.0
