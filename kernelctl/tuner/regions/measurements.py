@@ -152,8 +152,11 @@ class Measurements:
             self.counts.update(evaluator.times().keys())
         return True
 
-    def time(self, case: Case, configs: Iterable[Candidate], is_brief: bool = False) -> Evaluator | None:
-        """Verify and time those of the configs that are legal. Return None if the case is too large for the card."""
+    def time(self, case: Case, configs: Iterable[Candidate]) -> Evaluator | None:
+        """Verify and time those of the configs that are legal. Return None if the case is too large for the card.
+
+        Each gets only a brief look, since a network gains more from further problems than from surer times.
+        """
         context, plans = self._context, {}
         for config in configs:
             with suppress(IllegalConfig):
@@ -163,7 +166,7 @@ class Measurements:
         self.evaluators.append(evaluator)
 
         def trial(config: Candidate) -> None:
-            evaluator.screen(config, plans[config], is_brief)
+            evaluator.screen(config, plans[config], is_brief=True)
             context.progress.advance(case, evaluator.best_us)
 
         try:

@@ -81,7 +81,7 @@ class Validation:
 
     def _compare(self, case: Case, first: list[Candidate], others: list[Candidate]) -> dict[Candidate, float]:
         """Screen all the configs, and return the times of the first ones and the fastest, taken in turn."""
-        if not (evaluator := self._measurements.time(case, dict.fromkeys([*first, *others]), is_brief=True)):
+        if not (evaluator := self._measurements.time(case, dict.fromkeys([*first, *others]))):
             return {}
         ranking = evaluator.ranking()
         with self._context.backend.reserving(case):
