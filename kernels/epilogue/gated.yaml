@@ -74,3 +74,9 @@ gemm_quant:
   require:
     - gated == 1: the weight must be packed for a gated epilogue
   reference: {grid: "cdiv(m, 64) * cdiv(n // 2, 64)"}
+  variants:
+    wgmma_staged:
+      require:
+        - n % 16 == 0: rows of Y must be whole vectors
+      tensor_maps:
+        y_map: {box: "TILE_M, 8"}

@@ -76,6 +76,13 @@ let:
   gathers: permuted or align(x) < 16 or (stride(x, 0) | k) % 8 != 0
   memory_us: 1.36 * (2 * m * (k + n) + n * column_bits / 8) / bandwidth
   gathered_bytes: 2 * m * rows if gathers else 0
+rules:
+  whole_warpgroups: {TILE_N % (64 * SLABS) == 0 and consumers <= 4: a block has up to four warpgroups that multiply}
+  fits_registers:
+    accumulators + 24 + 40 * SLABS <= registers and TILE_M // 2 + 30 <= launch_registers: the tile does not fit the registers
+  two_stages_fit: {2 * TEAMS * largest_stage <= room or depth >= 2: two stages do not fit shared memory}
+  suits_many_rows:
+    m > 64 and 3 * cdiv(m, TILE_M) * TILE_M <= 4 * round_up(m, 32): the tile does not suit this M
 structs:
   output: {y: y, bias: bias, stride: "i64(stride(y, 0))", m: i32(m), n: i32(n)}
   stages: {depth: u32(depth), bytes: u32(stage_bytes)}
@@ -95,7 +102,7 @@ variants:
     targets: sm90
     source: wgmma.cu
     entry: gemm_quant_wgmma
-    defines: {STREAM_K: 0}
+    defines: {STREAM_K: 0, STAGED: 0}
     params:
       TILE_M: [8, 16, 32, 48, 64, 96, 128, 192, 256]
       TILE_N: [64, 128, 192, 256]
@@ -127,11 +134,10 @@ variants:
       tensor_us: share * 4 * (TILE_M + 24 + 70 / (consumers * cdiv(grid_blocks, sms))) / tensor_rate
       feed_us: share * (column_bits / rows / 8 + 2 * TILE_M / TILE_N) / 77000
     require:
-      - TILE_N % (64 * SLABS) == 0 and consumers <= 4: a block has up to four warpgroups that multiply
+      - whole_warpgroups
       - RESIDENT == 1 or consumers <= 2: two such blocks do not fit an SM
-      - accumulators + 24 + 40 * SLABS <= registers and TILE_M // 2 + 30 <= launch_registers:
-          the tile does not fit the registers
-      - 2 * TEAMS * largest_stage <= room or depth >= 2: two stages do not fit shared memory
+      - fits_registers
+      - two_stages_fit
       - shares == 1 or (tiles <= resident_clusters(SPLIT_K) * RESIDENT and shares <= end2): sharing K is for one wave with K to share
     consider:
       - TILE_M >= min(m, 64) and 3 * cdiv(m, TILE_M) * TILE_M <= 4 * round_up(m, 16 if m <= 64 else 32) and TILE_M < max(2 * m, 9):
@@ -156,7 +162,8 @@ variants:
     shared: 1024 + TEAMS * depth * stage_bytes + inbox_bytes
     pdl: true
     launches:
-      - when: gathers
+      - &gather
+        when: gathers
         source: gather.cu
         entry: gemm_quant_gather
         grid: m
@@ -191,12 +198,11 @@ variants:
       clusters: sms
       share: TILE_N * 128 * stream_steps
     require:
-      - TILE_N % (64 * SLABS) == 0 and consumers <= 4: a block has up to four warpgroups that multiply
-      - accumulators + 24 + 40 * SLABS <= registers and TILE_M // 2 + 30 <= launch_registers:
-          the tile does not fit the registers
-      - 2 * largest_stage <= room or depth >= 2: two stages do not fit shared memory
+      - whole_warpgroups
+      - fits_registers
+      - two_stages_fit
     consider:
-      - m > 64 and 3 * cdiv(m, TILE_M) * TILE_M <= 4 * round_up(m, 32): the tile does not suit this M
+      - suits_many_rows
       - TILE_M * TILE_N >= 96 * 192 and depth >= 3: the tile is too small to feed the tensor cores, or too large for a ring
       - cutting_pays
     summation: {when: 0}
@@ -205,18 +211,35 @@ variants:
       piece_sums: {kind: scratch, bytes: sums_bytes}
       piece_arrivals: {kind: self_resetting, bytes: arrivals_bytes}
     launches:
-      - when: gathers
-        source: gather.cu
-        entry: gemm_quant_gather
-        grid: m
-        block: 256
-        cluster: 1
-        shared: 2 * k
-        args: x, i64(stride(x, 0)), order, gathered, u32(k), u32(rows)
+      - *gather
       - when: gathers
         args: gathered_map, weights(), packing(), output(), stages(), stream_k(), pdl_params()
       - when: not gathers
         args: x_map, weights(), packing(), output(), stages(), stream_k(), pdl_params()
+
+  wgmma_staged:
+    extends: wgmma_stream_k
+    defines: {STAGED: 1}
+    let:
+      inbox_bytes: 2 * TILE_M * TILE_N
+    require:
+      - whole_warpgroups
+      - fits_registers
+      - two_stages_fit
+      - align(y) >= 16 and (n | stride(y, 0)) % 8 == 0: rows of Y must be whole vectors, on 16-byte boundaries
+    consider:
+      - suits_many_rows
+      - TILE_M * TILE_N >= 96 * 192 and depth >= 2: the tile is too small to feed the tensor cores, or too large for a ring
+      - tiles > sms: the stores would have no next tile to hide behind
+    cost: sqrt(sqrt(tensor_us**4 + feed_us**4 + memory_us**4)) + 2 + (2.6 + 0.6 * (waves - 1)) * TILE_M * TILE_N / 37000
+    tensor_maps:
+      y_map: {tensor: y, box: "TILE_M, 16", swizzle: 0}
+    launches:
+      - *gather
+      - when: gathers
+        args: gathered_map, weights(), packing(), output(), stages(), stream_k(), pdl_params(), y_map
+      - when: not gathers
+        args: x_map, weights(), packing(), output(), stages(), stream_k(), pdl_params(), y_map
 
   mma:
     targets: sm80+
@@ -253,13 +276,7 @@ variants:
     shared: STAGES * stage_bytes
     pdl: true
     launches:
-      - when: gathers
-        source: gather.cu
-        entry: gemm_quant_gather
-        grid: m
-        block: 256
-        shared: 2 * k
-        args: x, i64(stride(x, 0)), order, gathered, u32(k), u32(rows)
+      - *gather
       - when: gathers
         args: gathered, i64(rows), i32(rows), weight, packing(), output(), u32(stage_bytes), parts, arrivals
       - when: not gathers
@@ -297,13 +314,7 @@ variants:
     shared: WARPS * warp_bytes
     pdl: true
     launches:
-      - when: gathers
-        source: gather.cu
-        entry: gemm_quant_gather
-        grid: m
-        block: 256
-        shared: 2 * k
-        args: x, i64(stride(x, 0)), order, gathered, u32(k), u32(rows)
+      - *gather
       - when: gathers
         args: weight, u32(panel_bytes), early_loads(), gathered, i64(rows), i32(rows), packing(), output(), ring()
       - when: not gathers

@@ -6,6 +6,7 @@
 #include "sm90/partial_sums.cuh"
 #include "sm90/pipeline.cuh"
 #include "sm90/quantized_loop.cuh"
+#include "staged_output.cuh"
 #include "stream_k_reduce.cuh"
 #include "weight_format.cuh"
 
@@ -24,7 +25,7 @@ constexpr bool MOVES_REGISTERS = CONSUMERS * RESIDENT > 1;
 // Steps of 16 in K that are decoded while the same number are multiplied.
 constexpr int BATCH = SLABS == 1 && COUNT + 88 <= CONSUMER_REGISTERS ? 4 : 2;
 
-// Shared memory has the barriers, each team's stages, then the inbox. A stage has X in two boxes, then the panels.
+// Shared memory has the barriers, each team's stages, then the inbox or the staged output. A stage has X in two boxes, then the panels.
 constexpr int MAX_STAGES = 12, BARRIER_BYTES = 1024;
 constexpr int BOX_K = 64, BOX_BYTES = TILE_M * 128, X_BYTES = 2 * BOX_BYTES;
 
@@ -139,7 +140,7 @@ static KC_DEVICE void produce(Work work, Ring ring, const TensorMap& x_map, cons
 // `work` is at its first tile.
 template <class Epilogue>
 static KC_DEVICE void consume(Work work, Ring ring, const Packing& packing, const Sums& sums, const Output<Element>& output,
-                              const Epilogue& epilogue, int team, int warp) {
+                              const StagedOutput<Element>* staged, const Epilogue& epilogue, int team, int warp) {
     wait_for_previous_kernel();
     do {
         const int row = work.tile.m * TILE_M, column = work.tile.n * TILE_N + warp / 4 * SLABS * PANEL_COLUMNS;
@@ -163,16 +164,27 @@ static KC_DEVICE void consume(Work work, Ring ring, const Packing& packing, cons
         if ((TEAMS > 1 || sums.blocks > 1) && !sums.reduce(acc, blockIdx.x, team, warp)) break;
 #endif
         rescale_sums<Element>(acc);
+        if constexpr (STAGED) staged->wait();
 #pragma unroll
-        for (int slab = 0; slab < SLABS; ++slab)
-            output.finish<COUNT>(acc[slab], row, column + slab * PANEL_COLUMNS + warp % 4 * STRIP_COLUMNS, epilogue);
+        for (int slab = 0; slab < SLABS; ++slab) {
+            const int first_column = column + slab * PANEL_COLUMNS + warp % 4 * STRIP_COLUMNS;
+            if constexpr (STAGED)
+                staged->finish<COUNT>(output, slab, acc[slab], row, first_column, epilogue);
+            else
+                output.finish<COUNT>(acc[slab], row, first_column, epilogue);
+        }
     } while (work.next());
+    if constexpr (STAGED) staged->wait();
 }
 
 // The grid's x is the cluster, whose blocks share K.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 gemm_quant_wgmma(const __grid_constant__ TensorMap x_map, Weights weights, Packing packing, Output<Element> output, Stages stages,
-                 Cuts cuts, PdlParams pdl KC_AND_EPILOGUE) {
+                 Cuts cuts, PdlParams pdl
+#if STAGED
+                 , const __grid_constant__ TensorMap y_map
+#endif
+                 KC_AND_EPILOGUE) {
     KC_ASSERT(shared_base() % 1024 == 0 && stages.bytes % 1024 == 0 && stages.depth <= MAX_STAGES);
     const int warp = warp_id(), producer = warp - 4 * CONSUMERS, team = producer < 0 ? warp / TEAM_WARPS : producer;
     const Sums sums{shared_base() + TEAMS * Ring::BYTES, shared_base() + BARRIER_BYTES + TEAMS * stages.depth * stages.bytes, gridDim.x};
@@ -196,6 +208,11 @@ gemm_quant_wgmma(const __grid_constant__ TensorMap x_map, Weights weights, Packi
         if (producer < TEAMS && elect_one()) produce(work, Ring(team, stages), x_map, weights, packing), allow_next_kernel();
     } else {
         if constexpr (MOVES_REGISTERS) grow_registers<CONSUMER_REGISTERS>();
-        consume(work, Ring(team, stages), packing, sums, output, KC_EPILOGUE, team, warp % TEAM_WARPS);
+#if STAGED
+        const StagedOutput<Element> buffers{y_map, sums.inbox + warp * SLABS * StagedOutput<Element>::STRIP_BYTES}, *staged = &buffers;
+#else
+        const StagedOutput<Element>* staged = nullptr;
+#endif
+        consume(work, Ring(team, stages), packing, sums, output, staged, KC_EPILOGUE, team, warp % TEAM_WARPS);
     }
 }

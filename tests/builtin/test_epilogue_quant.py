@@ -90,7 +90,7 @@ def test_any_layer_matches_numpy(dtype):
 @pytest.mark.parametrize("variant", GEMM_QUANT.variants)
 def test_random_configs_on_random_packings(variant, text):
     rng = random.Random(variant + text)
-    problems = [{"m": m, "biased": m % 2, **random_packing(rng)} for m in (13, 310)]
+    problems = [{"m": m, "biased": m % 2, **random_packing(rng, variant)} for m in (13, 310)]
     check_random_configs(for_text(GEMM_QUANT, text), variant, problems, rng, each=2)
 
 

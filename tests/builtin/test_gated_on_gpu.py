@@ -55,6 +55,7 @@ CONFIGS = [
     (FP8, "gated_silu", tile("wgmma_stream_k", 128, 256, 4, 2, STORE_BUFFERS=1), (384, 640), {"k": 4112}),
     (GEMM_QUANT, "gated_silu", {"variant": "few_rows"}, ANY, {"m": 13, "biased": 1}),
     (GEMM_QUANT, "gated_silu", {"variant": "wgmma_stream_k"}, ANY, {"k": 2064}),
+    (GEMM_QUANT, "gated_silu", {"variant": "wgmma_staged"}, EIGHTS, {"k": 2064}),
     (GEMM_QUANT, "gated_silu", {"TILE_M": 8, "TEAMS": 2, "SPLIT_K": 2}, ANY, {"m": 13, "biased": 1}),
     (GEMM_QUANT, GATED_EVERY_FORM, {"TILE_M": 48, "SLABS": 2}, ANY, {}),
     (GEMM_QUANT, "gated_silu", {"variant": "mma", "SPLIT_K": 2}, ANY, {"biased": 1, "permuted": 1, "zeros": 1}),

@@ -76,7 +76,7 @@ def test_it_compiles_cleanly_to_tensor_core_code(variant, target, dtype, config)
 
 @pytest.mark.parametrize("target", GEMM_QUANT.variants["mma"].targets)
 def test_the_default_takes_the_largest_blocks_and_is_the_only_fallback(target):
-    packing = {"n": 1, "k": 1001, "rows8": 1024, "group": 32, "zeros": 1, "permuted": 1}
+    packing = {"n": 8, "k": 1001, "rows8": 1024, "group": 32, "zeros": 1, "permuted": 1}
     for manifest, sizes in ((GEMM_QUANT, {"m": 100_000}), (DEQUANTIZE, {})):
         case = case_of(manifest, find_target(target).card, **sizes, **packing)
         steps = [len(make_plan(case, candidate).steps) for candidate in defaults(manifest, target)]
@@ -159,7 +159,7 @@ def test_random_configs_on_random_packings(variant, dtype):
     trials = []
     for sms in [None, None, None, None, 3, 13]:
         sizes = {"m": rng.choice([rng.randint(1, 40), rng.randint(41, 400)]), "biased": rng.randint(0, 1)}
-        case = case_of(GEMM_QUANT, gpu.capped(sms), dtype=dtype, **sizes, **random_packing(rng))
+        case = case_of(GEMM_QUANT, gpu.capped(sms), dtype=dtype, **sizes, **random_packing(rng, variant))
         candidates = [c for c in legal_for_some_size(GEMM_QUANT, case.problem, gpu) if c.variant.name == variant]
         plans = {}
         for candidate in rng.sample(candidates, len(candidates)):

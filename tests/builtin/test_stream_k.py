@@ -122,6 +122,18 @@ def test_every_kind_of_cut_adds_up(base, text, config, values):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("text", "config", "values"), [
+    (None, {}, PACKING),
+    (None, {"TILE_M": 96, "TILE_N": 256, "SLABS": 2}, {"dtype": "f16", "permuted": 1}),
+    ("silu_mul_add", {"TILE_M": 192, "TILE_N": 128}, {}),
+])  # fmt: skip
+def test_staged_stores_write_whole_and_cut_tiles_and_nothing_past_the_edges(text, config, values):
+    problems = [{"m": 649, "n": 1192, "k": k} | values for k in ([4112] if "rows" in values else [128, 4112])]
+    manifest = for_text(GEMM_QUANT, text) if text else GEMM_QUANT
+    check_config(manifest, config | {"variant": "wgmma_staged"}, problems, CAPS)
+
+
+@pytest.mark.gpu
 def test_the_bits_are_the_same_whichever_piece_arrives_last():
     """Calls on two streams hold up each other's blocks, which changes the order of arrival."""
     torch = pytest.importorskip("torch")

@@ -138,8 +138,9 @@ def operands(rng, m, dtype, **options):
     return x, ops.QuantizedWeight.from_layer(layer, dtype).cuda(), matrix, want
 
 
-def random_packing(rng):
+def random_packing(rng, variant=None):
     widths = {f"rows{bits}": 128 * rng.randint(1, 6) for bits in rng.sample([8, 6, 5, 4, 4, 3, 2], rng.randint(1, 4))}
     rows, permuted = sum(widths.values()), rng.randint(0, 1)
     values = {"n": rng.randint(1, 700), "k": rows - rng.choice([0, 8, 72, 101]), "rows": rows, "permuted": permuted}
+    values["n"] += -values["n"] % 8 if variant == "wgmma_staged" else 0  # which stores whole vectors
     return values | widths | {"group": rng.choice([32, 64, 128]), "zeros": rng.randint(0, 1)}
