@@ -79,6 +79,8 @@ rules:
     CLUSTER_M <= cdiv(m, TILE_M) and CLUSTER_N <= cdiv(n, TILE_N) and (multicast == 1 or m > 64): too little to share
   feeds_tensor_cores:
     m <= 512 or TILE_M * TILE_N >= min(128 * 96, batch * m * n // (2 * sms)): the tile is too small to feed the tensor cores
+  largest_tiles_pair_up:
+    accumulators <= 128 or (m > 128 and multicast == 2): the largest tiles are for many rows, in clusters of two
 
 variants:
   wgmma:
@@ -110,7 +112,7 @@ variants:
       latency_us: 1.27 * depth / (STAGES * 64)
       memory_us: 1.18 * bytes / bandwidth
     require:
-      - fits_registers
+      - accumulators <= (128 if PINGPONG else 160): the tile does not fit the consumers' registers
       - fits_shared
       - TILE_M // CLUSTER_N >= 8 and TILE_N // CLUSTER_M % 8 == 0: a multicast slice is whole groups of 8 rows
       - SPLIT_K == 1 or (multicast == 1 and not PINGPONG): split-K has the cluster and both consumers to itself
@@ -131,6 +133,7 @@ variants:
       - little_padding
       - enough_to_multicast
       - feeds_tensor_cores
+      - largest_tiles_pair_up
       - m <= 512 or shared_bytes > half_an_sm or waves == 1: a long kernel gains nothing by leaving room for the next
       - m > 64 or (m > 16 and TILE_M == 64) or TILE_N in (32, 64): swapped operands suit this M
       - grid_blocks * 10 >= min(sms, batch * cdiv(m, 64) * cdiv(n, 32)) * 7: too many SMs would be idle
@@ -176,13 +179,14 @@ variants:
       tile_columns: TILE_M
       across_m: 1
       covers: m <= TILE_M < max(2 * m, 9) and TILE_M <= 96 and multicast == 1
-      fits: 64 < m <= 2048 and multicast <= 2 and divides_m_evenly
+      fits: 64 < m <= (4096 if accumulators > 128 else 2048) and multicast <= 2 and divides_m_evenly
     consider:
       - covers or fits: the tile should just cover a small M, or divide M more evenly than tiles of 128 rows do
       - deeper_bytes > max_shared or STAGES == 12 or (covers and (shared_bytes <= half_an_sm < deeper_bytes or shared_bytes < 80000)):
           only the deepest ring that fits an SM or, for a small M, one that fits half
       - enough_to_multicast
       - feeds_tensor_cores
+      - largest_tiles_pair_up
       - grid_blocks * 10 >= min(sms, batch * cdiv(n, 64) * cdiv(m, 96)) * 7: too many SMs would be idle
       - room_for_next_kernel
     tensor_maps:
@@ -208,12 +212,12 @@ variants:
       grid_blocks: workers * multicast
     consider:
       - cutting_pays
-      - deeper_bytes > max_shared: only the deepest ring that fits
-      - multicast == (2 if m > TILE_M or CLUSTER_N == 2 else 1) and (TILE_M < 256 or CLUSTER_M == 1): pairs share the larger operand
+      - deepest_ring
+      - pairs_share_larger_operand
       - little_padding
       - enough_to_multicast
-      - m > 128: memory limits so few rows, however the tiles fall
-      - RASTER == 'm' or m > 2048: the order cannot matter
+      - rows_worth_cutting
+      - raster_matters_to_cuts
     summation: {when: 0}
     workspaces:
       piece_sums: {kind: scratch, bytes: sums_bytes}

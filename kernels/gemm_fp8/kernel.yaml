@@ -145,12 +145,12 @@ variants:
       grid_blocks: workers * multicast
     consider:
       - cutting_pays
-      - deeper_bytes > max_shared: only the deepest ring that fits
-      - multicast == (2 if m > TILE_M or CLUSTER_N == 2 else 1) and (TILE_M < 256 or CLUSTER_M == 1): pairs share the larger operand
+      - deepest_ring
+      - pairs_share_larger_operand
       - little_padding
       - enough_to_multicast
-      - m > 128: memory limits so few rows, however the tiles fall
-      - RASTER == 'm' or m > 2048: the order cannot matter
+      - rows_worth_cutting
+      - raster_matters_to_cuts
     summation: {when: 0}
     workspaces:
       piece_sums: {kind: scratch, bytes: sums_bytes}

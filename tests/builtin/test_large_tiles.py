@@ -36,6 +36,16 @@ def test_rows_that_wait_for_the_next_tile_are_all_stored(changes):
     check_config(GEMM, DENSE | changes, SIZES[splits:], [None] if splits else [None, 4])
 
 
+@pytest.mark.parametrize(("text", "changes"), [
+    (None, {"TILE_M": 256, "TILE_N": 160}),
+    ("silu_mul_add", {"TILE_M": 256, "TILE_N": 144}),
+    ("gated_silu", {"TILE_M": 256, "TILE_N": 160}),
+    ("bias_gelu", {"variant": "wgmma_swapped", "TILE_M": 160}),
+], ids=str)  # fmt: skip
+def test_tiles_of_more_than_128_sums_a_thread_are_stored_at_once(text, changes):
+    check_config(for_text(GEMM, text) if text else GEMM, DENSE | changes, SIZES, [None, 4])
+
+
 @pytest.mark.parametrize(("base", "text", "config"), [
     (GEMM, None, {"TILE_M": 160, "TILE_N": 128, "CLUSTER_M": 2}),
     (GEMM, None, {"TILE_M": 112, "TILE_N": 256, "CLUSTER_N": 2}),

@@ -59,6 +59,11 @@ rules:
       the partial sums do not fit the stages
   little_padding:
     TILE_M < 2 * max(m, 33) and TILE_N < 2 * max(n, 9): half of the tile would be padding
+  deepest_ring: {deeper_bytes > max_shared: only the deepest ring that fits}
+  pairs_share_larger_operand:
+    multicast == (2 if m > TILE_M or CLUSTER_N == 2 else 1) and (TILE_M < 256 or CLUSTER_M == 1): pairs share the larger operand
+  rows_worth_cutting: {m > 128: "memory limits so few rows, however the tiles fall"}
+  raster_matters_to_cuts: {RASTER == 'm' or m > 2048: the order cannot matter}
   raster_matters: {RASTER == 'm' or (waves > 1 and m > 2048): the order cannot matter}
   room_for_next_kernel: {LEAD == 2 or shared_bytes <= half_an_sm: the next kernel would find no room}
 structs:

@@ -9,8 +9,8 @@
 
 namespace kc::gemm {
 
-// The registers in which an epilogue may hold its inputs during the main loop. FP8 needs them for its sums.
-constexpr int HELD_WORDS = SWAP || ((SCALED || PROMOTED) && SLABS * COLUMNS > 128) ? 0 : PINGPONG ? 32 : 48;
+// The registers in which an epilogue may hold its inputs during the main loop. FP8 and the largest tiles need them for their sums.
+constexpr int HELD_WORDS = SWAP || SLABS * COLUMNS > (SCALED || PROMOTED ? 128 : 256) ? 0 : PINGPONG ? 32 : 48;
 
 template <class... Arguments>
 KC_DEVICE void main_loop(Arguments&&... arguments) {
@@ -46,7 +46,7 @@ template <class Schedule, class Epilogue>
 struct Consumer {
     // Whether deferring the store pays, and there are registers for it.
     static constexpr bool DEFERS = is_same<Epilogue, fused::NoEpilogue> && !SCALED && sizeof(Output) == 2 && !SWAP && !PINGPONG &&
-                                   !Schedule::TILES_OVERLAP && CONSUMERS == 2 && SLABS * COLUMNS > 128;
+                                   !Schedule::TILES_OVERLAP && CONSUMERS == 2 && SLABS * COLUMNS > 128 && SLABS * COLUMNS <= 256;
     static constexpr int DATA_REGISTERS =
         SLABS * COLUMNS / 2 + (SCALED ? COLUMNS / 2 : 0) + (DEFERS || PROMOTED ? SLABS * COLUMNS / 4 : 0) +
         (Epilogue::WORDS ? HELD_WORDS : 0);

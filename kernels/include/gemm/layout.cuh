@@ -36,7 +36,7 @@ constexpr int SLABS = ROWS / (16 * TEAM_WARPS);  // of 64 rows, per warpgroup
 constexpr int THREADS = (CONSUMERS + 1) * WARPGROUP;
 constexpr int BLOCKS = CLUSTER_M * CLUSTER_N;
 constexpr int TILE_K = 128 / sizeof(Input), STEPS = 128 / WGMMA_K_BYTES;
-KC_STATIC_ASSERT(SLABS * COLUMNS <= 256, "a thread would have more than 128 accumulators");
+KC_STATIC_ASSERT(SLABS * COLUMNS <= (SCALED || W8A8 ? 256 : 320), "a thread would have too many accumulators");
 
 // With SLICED, the tiles of a last wave that would leave most SMs idle are cut along N, and the slices are shared out.
 // It is for grouped GEMMs: where the host knows the sizes, a narrower tile does better.
