@@ -128,16 +128,30 @@ def green_context(stream: int) -> GreenContext | None:
     return GreenContext(int(handle), share.sm.smCount)
 
 
+class _ThreadState(threading.local):
+    null_handle: object = None
+
+
+_this_thread = _ThreadState()
+
+
 def current_id() -> int | None:
     """Return the id of the calling thread's context, if it has one. Unlike a handle, an id is never used again."""
     cu = api()
-    try:
-        status, handle = cu.cuCtxGetCurrent()
-    except RuntimeError:  # there is no driver
-        return None
-    # Asking for the id of no context would be an error, which compute-sanitizer reports.
-    identity: int | None = None if status or not int(handle) else cu.cuCtxGetId(handle)[1]
-    return identity
+    # A null handle stands for the current context, and saves a call. With no context that is an error, which
+    # compute-sanitizer reports, so it is tried only on a thread that had one last time.
+    if _this_thread.null_handle is None:
+        try:
+            status, handle = cu.cuCtxGetCurrent()
+        except RuntimeError:  # there is no driver
+            return None
+        if status or not int(handle):
+            return None
+        _this_thread.null_handle = cu.CUcontext(0)
+    status, identity = cu.cuCtxGetId(_this_thread.null_handle)
+    if status:
+        _this_thread.null_handle = None
+    return None if status else int(identity)
 
 
 def context_for(ordinal: int | None = None) -> Context:

@@ -35,10 +35,11 @@ def is_cupy(value: object) -> bool:
 def _read_torch(tensor: Any, stream: int | None) -> View:
     if tensor.is_neg():
         raise InputError("is lazily negated, so its memory holds the opposite values; pass tensor.resolve_neg()")
-    if tensor.is_conj():
+    dtype = tensor.dtype
+    if dtype.is_complex and tensor.is_conj():
         raise InputError("is lazily conjugated, so its memory holds other values; pass tensor.resolve_conj()")
     try:
-        return tensor.data_ptr(), (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device()), None
+        return tensor.data_ptr(), (tensor.shape, tensor.stride(), dtype, tensor.get_device()), None
     except RuntimeError:
         raise InputError("has no strided memory: it is sparse or nested, or inside a torch.func transform") from None
 

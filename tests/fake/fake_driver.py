@@ -173,7 +173,7 @@ class FakeDriver:
         return self.stack[-1] if self.stack else 0
 
     def cuCtxGetId(self, context):
-        return context or self._context()
+        return int(context) or self._context()
 
     def cuCtxGetDevice(self):
         return next((device for device, context in self.primaries.items() if context == self._context()), 0)

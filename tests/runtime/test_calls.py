@@ -17,7 +17,7 @@ from support.views import DLPack, Interface
 import kernelctl
 from kernelctl import ops
 from kernelctl.device import host_arrays
-from kernelctl.device.context import context_for
+from kernelctl.device.context import context_for, current_id
 from kernelctl.device.streams import Graph, new_stream
 from kernelctl.runtime.array import DeviceArray
 from kernelctl.spec.dtypes import DTYPES
@@ -132,6 +132,17 @@ def test_dependent_launch_can_be_turned_off(fake, monkeypatch):
     monkeypatch.setenv("KERNELCTL_PDL", "0")
     ops.gemm(*(to_device(np.ones((8, 8)), "bf16") for _ in range(2)))
     assert not fake.launches[-1].pdl
+
+
+def test_the_current_context_is_followed_and_a_thread_with_none_fails_to_read_its_id_at_most_once(fake):
+    for _ in range(2):
+        for device in (0, 1):
+            with context_for(device).entered():
+                assert current_id() == current_id() == context_for(device).id
+        fake.stack.clear()
+        fake.calls.clear()
+        assert [current_id() for _ in range(3)] == [None] * 3
+        assert fake.calls.count("cuCtxGetId") <= 1
 
 
 def test_the_launch_is_on_the_tensors_device_and_stream_and_the_context_is_put_back(fake):
