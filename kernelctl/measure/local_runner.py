@@ -242,7 +242,9 @@ class LocalRunner:
             return cast("int | Fault", self._call("enter", config_or_peer, sampling, deadline=SET_UP_DEADLINE))
         except (InputError, RuntimeError) as error:
             # A peer that is not installed, say. Results get committed, so they name no folder of this machine.
-            return Fault("environment", str(error).splitlines()[-1].replace(f"{config_or_peer.file.parent}/", ""))
+            # A hook's error begins with its cause, and the worker's traceback ends with it.
+            cause = str(error).splitlines()[0 if isinstance(error, InputError) else -1]
+            return Fault("environment", cause.replace(f"{config_or_peer.file.parent}/", ""))
 
     def _read_gpu_state(self) -> GpuState:
         try:

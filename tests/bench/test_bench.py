@@ -74,6 +74,12 @@ def test_packed_weights_have_the_floor_of_the_type_that_is_multiplied(weight_typ
     assert floor == pytest.approx(2886e9 / (flops_per_clock * 132 * 1980), rel=1e-3)
 
 
+def test_a_peer_whose_error_has_several_lines_is_left_out_with_the_first(cli, kernel):
+    edit(kernel / "peers.py", "import no_such_library", 'raise RuntimeError("no kernel image\\nCompile it again.\\n")')
+    [row] = cli("bench", kernel, *SMALL, "--json").json["rows"]
+    assert row["peer_errors"]["absent"] == "peers.py:absent raised RuntimeError: no kernel image"
+
+
 def test_a_peer_reference_checks_the_peers_and_nothing_else(cli, kernel):
     (kernel / "negated.py").write_text("def transpose(x):\n    return -x.T\n")
     edit(kernel / "kernel.yaml", "peers:", "peer_reference: negated.py:transpose\npeers:")
