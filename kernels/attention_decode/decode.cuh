@@ -31,6 +31,7 @@ KC_DEVICE void decode(const Arguments& args, const Merger& merger, const Loader&
     if constexpr (ragged_q) zero_unowned_queries(args, merger.out, merger.lse, warp, WARPS);
 
     SplitRequest continued{}, begun{};
+    Arrival arrival = Arrival::not_yet;  // for the continued request
     u32 stage = 0, parity = 0;
     for (u32 position = range.begin; position < range.end;) {
         const u32 start = position - work.step, steps = work.visible.steps(), stop = min(start + steps, range.end);
@@ -63,7 +64,8 @@ KC_DEVICE void decode(const Arguments& args, const Merger& merger, const Loader&
             break;
         }
         refill();
+        if (!began_here) arrival = merger.arrive_early(continued);
         work.advance(args, 1);
     }
-    merger.merge_splits(continued, begun);
+    merger.merge_splits(continued, begun, arrival);
 }

@@ -217,7 +217,8 @@ rules:
   enough_in_flight:
     (32768 if short else 65536) <= flight_bytes <= 262144: too little or too much would be in flight
   two_blocks_fit:
-    FILL <= 100 or (not short and 2 * shared_bytes < max_shared): two blocks for each SM must fit it and have work
+    FILL <= 100 or ((not short or batch * teams > sms // 2) and 2 * shared_bytes < max_shared):
+      two blocks for each SM must fit it and have work
   uses_every_sm:
     FILL >= 100 or (short and WARPS == 8 and not in_cluster): only a short launch can leave SMs idle
   pairs_only_short_rows:

@@ -41,6 +41,9 @@ KC_DEVICE Partial combine(Partial total, int count, Fetch fetch) {
     return total;
 }
 
+// What a thread knows of its block's arrival among the splits of a request. Only one thread learns that it was the last.
+enum class Arrival { not_yet, made, last };
+
 struct Merger {
     static constexpr int VECTORS = HEAD / 4;
     static constexpr int ROW_VECTORS = VECTORS + 1;  // a stored row ends with its statistics
@@ -98,19 +101,33 @@ struct Merger {
         }
     }
 
+    // Counts the block's part of a request that began before its range, if more work follows. Such a part is then seldom the
+    // last, so a block ends with one merge and not two. All warps call it, after merge_warps.
+    KC_DEVICE Arrival arrive_early(const SplitRequest& continued) const {
+#if MERGE_cluster
+        return Arrival::not_yet;
+#else
+        const bool is_last = threadIdx.x == THREADS - 1 && arrive(counter_of(continued), continued.splits) == continued.splits - 1;
+        return is_last ? Arrival::last : Arrival::made;
+#endif
+    }
+
     // Merges the requests that this block shares with other splits. All warps call it, after their last step.
-    KC_DEVICE void merge_splits(const SplitRequest& continued, const SplitRequest& begun) const {
+    KC_DEVICE void merge_splits(const SplitRequest& continued, const SplitRequest& begun, Arrival of_continued) const {
 #if MERGE_cluster
         cluster_sync();
         if (begun.splits) gather(begun);
         cluster_sync_relaxed();  // a block's shared memory must outlive its peers' reads
 #else
         const auto is_last = [&](const SplitRequest& shared_request) {
-            return shared_request.splits && arrives_last(arrivals + block_index(shared_request.first_split), shared_request.splits);
+            return shared_request.splits && arrives_last(counter_of(shared_request), shared_request.splits);
         };
 #pragma unroll 1
-        for (int i = 0; i < 2; ++i)
-            if (const SplitRequest shared_request = i ? continued : begun; is_last(shared_request)) gather(shared_request);
+        for (int i = 0; i < 2; ++i) {
+            const SplitRequest shared_request = i ? continued : begun;
+            const bool has_arrived = i && of_continued != Arrival::not_yet;
+            if (has_arrived ? __syncthreads_or(of_continued == Arrival::last) : is_last(shared_request)) gather(shared_request);
+        }
 #endif
     }
 
@@ -129,6 +146,8 @@ private:
     }
     static constexpr int BATCH = 7;
 #else
+    KC_DEVICE u32* counter_of(const SplitRequest& shared_request) const { return arrivals + block_index(shared_request.first_split); }
+
     KC_DEVICE float4* slot_of(u32 split, int slot) const {
         return parts + (2 * block_index(split) + slot) * SLOT_VECTORS;
     }

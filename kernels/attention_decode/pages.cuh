@@ -24,6 +24,18 @@ KC_DEVICE u32 page_number(const Arguments& args, int token) {
     return !paged ? 0 : token_pages ? token : __umul64hi(4 * u32(token), args.page_reciprocal);
 }
 
+// Prefetches the start of each request's row of the page table into L2, so that it arrives together with the lengths. One
+// warp of each block calls this, and each of its lanes takes 16 entries.
+KC_DEVICE void prefetch_page_table(const Arguments& args) {
+    const u32 index = (blockIdx.y * gridDim.x + blockIdx.x) * WARP + lane_id();
+    if constexpr (csr) {
+        if (index < ceil_div(u32(args.table_entries), 16)) prefetch_line(args.page_indices + 16 * index);
+    } else if constexpr (paged) {
+        const u32 request = index % args.batch, number = index / args.batch * 16;
+        if (number < page_number(args, args.capacity)) prefetch_line(args.page_table + request * args.table_stride + number);
+    }
+}
+
 // While the rings keep the memory system full, any other load takes several steps to return. So the lanes look up a
 // step each, and while one half of them is being used, the other half looks up the 16 steps after those.
 //

@@ -29,6 +29,9 @@ struct Assignment {
     WorkIterator work;
 };
 
+// Merging splits takes a block about as long as loading this many more steps does.
+constexpr u32 MERGE_STEPS = (128 << 10) / (WARPS * STAGE_BYTES);
+
 template <bool EARLY = false>
 KC_DEVICE Assignment find_assignment(const Arguments& args) {
     const int lane = lane_id();
@@ -36,10 +39,18 @@ KC_DEVICE Assignment find_assignment(const Arguments& args) {
     const auto steps_of = [&](int request, const KvRange& visible) { return request < args.batch ? visible.steps() : 0; };
 
     KvRange visible = range_of(lane);
-    u32 steps = steps_of(lane, visible), total = steps;
+    const KvRange own = range_of(blockIdx.y);
+    u32 steps = steps_of(lane, visible), total = steps, longest = steps;
 #pragma unroll 4
-    for (int request = WARP + lane; request < args.batch; request += WARP) total += steps_of(request, range_of(request));
+    for (int request = WARP + lane; request < args.batch; request += WARP) {
+        const u32 more = steps_of(request, range_of(request));
+        total += more, longest = max(longest, more);
+    }
     const SplitRange range(__reduce_add_sync(~0u, total), blockIdx.y, gridDim.y);
+
+    // If no request is much longer than a range, and each can have a split to itself, nothing needs merging.
+    if (args.batch <= gridDim.y && __reduce_max_sync(~0u, longest) <= range.size + MERGE_STEPS)
+        return {SplitRange(steps_of(blockIdx.y, own), 0, 1), {min(int(blockIdx.y), args.batch - 1), 0, own}};
 
     // Skip 32 requests at a time, then scan the 32 among which the range begins.
     int first = 0;

@@ -1,5 +1,5 @@
 // The requests' steps, laid end to end, are cut into equal ranges: one for each split. So a long request is spread over
-// many blocks, a block may have many short ones, and the balance does not depend on the lengths.
+// many blocks, a block may have many short ones, and the balance does not depend on the lengths. schedule.cuh has one exception.
 #pragma once
 #include "common.cuh"
 

@@ -75,6 +75,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
 attention_tma(const __grid_constant__ Arguments args, Element* out, float* lse, float4* parts, u32* arrivals,
               const __grid_constant__ TensorMap k_map, const __grid_constant__ TensorMap v_map, u32 prefetched_steps) {
     TmaLoader loader{args, k_map, v_map, warp_id()};
+    if (loader.warp == WARPS - 1) prefetch_page_table(args);
     loader.init();
     if (prefetched_steps) loader.prefetch(prefetched_steps);
     decode(args, Merger{args, out, lse, parts, arrivals}, loader, loader.warp);

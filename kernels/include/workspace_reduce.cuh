@@ -4,13 +4,20 @@
 
 namespace kc {
 
+// Counts one of `count` arrivals, and returns how many came before it. The last leaves the counter at zero. Barriers before
+// and after it extend its release and its acquire to the threads that they join.
+KC_DEVICE u32 arrive(u32* counter, u32 count) {
+    u32 earlier;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(counter), "r"(count - 1) : "memory");
+    return earlier;
+}
+
 // Returns whether this block is the last of `blocks` to arrive. If so, it sees all that the others wrote before they arrived,
 // and the counter is zero again. No block waits for another.
 KC_DEVICE bool arrives_last(u32* counter, u32 blocks) {
     __syncthreads();
     u32 earlier = 0;
-    if (threadIdx.x == 0)
-        asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(counter), "r"(blocks - 1) : "memory");
+    if (threadIdx.x == 0) earlier = arrive(counter, blocks);
     return __syncthreads_or(threadIdx.x == 0 && earlier == blocks - 1);
 }
 

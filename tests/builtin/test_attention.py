@@ -134,6 +134,22 @@ def test_one_request_either_side_of_a_split_boundary(variant, config, use):
         Step([length], kv_heads=1, lse=True).run_and_check(sms=sms, typical_length=64)
 
 
+@pytest.mark.parametrize(("variant", "config"), [*MERGES, ("wgmma", {})])
+def test_requests_of_like_lengths_get_a_split_each_and_then_no_bits_from_the_others(variant, config, use):
+    """The first request is as long as a split's share or longer, so an even cut would move with the others' lengths."""
+    batch = 7 if config.get("MERGE") == "cluster" else 40
+    step = Step([400] * batch, kv_heads=1, head_size=64, **rows_for(variant))
+    use(step, variant, **config)
+    tensors, rng, results = step.tensors(), np.random.default_rng(0), []
+    for others in ([400] * (batch - 1), [0] * (batch - 1), rng.integers(400, size=batch - 1).tolist()):
+        step.lengths = [400, *others]
+        memory.upload(tensors["lengths"]._address, np.array(step.lengths, "i4"))
+        step.call(tensors)
+        step.check(tensors)
+        results.append(to_host(tensors["out"])[0])
+    assert all(np.array_equal(result, results[0]) for result in results)
+
+
 @pytest.mark.parametrize("options", WITH_DRAFTS)
 def test_wgmma_with_drafts(options, use):
     step = Step(LENGTHS, **WITH_DRAFTS[options])

@@ -4,6 +4,7 @@
 // merge in a tree: of every FAN_IN parts, the last warp to arrive merges them, in their order, and carries the result up.
 #pragma once
 #include "attend.cuh"
+#include "workspace_reduce.cuh"
 
 struct RowMerger {
     static constexpr int FAN_IN = 4, CONSUMER_WARPS = ROWS / 16;
@@ -47,11 +48,9 @@ private:
     // counter is zero again.
     static KC_DEVICE bool arrives_last(u32* counter, u32 count) {
         __syncwarp();
-        u32 earlier = 0;
-        if (lane_id() == 0)
-            asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(counter), "r"(count - 1) : "memory");
+        const bool is_last = lane_id() == 0 && arrive(counter, count) == count - 1;
         __syncwarp();
-        return __shfl_sync(~0u, earlier, 0) == count - 1;
+        return __any_sync(~0u, is_last);
     }
 
     static KC_DEVICE void store(const RowAttention& own, float4* slot) {

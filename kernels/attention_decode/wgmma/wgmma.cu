@@ -14,6 +14,8 @@ constexpr int PRODUCER_REGISTERS = 72, CONSUMER_REGISTERS = RESIDENT == 2 ? 184 
 
 static KC_DEVICE void consume(const Arguments& args, const RowMerger& merger) {
     auto [range, work] = find_assignment(args);
+    // The shuffle tells ptxas that all lanes have the same range. Without it, some configs spill.
+    for (u32* value : {&range.size, &range.begin, &range.end}) *value = __shfl_sync(~0u, *value, 0);
     if constexpr (ragged_q) zero_unowned_queries(args, merger.out, merger.lse, own_row(0) / 16, 4 * CONSUMERS);
     Ring ring;
     for (u32 position = range.begin; position < range.end; work.advance(args, 0)) {
