@@ -190,6 +190,13 @@ variants:
       - grid_blocks * 10 >= min(sms, batch * cdiv(n, 64) * cdiv(m, 96)) * 7: too many SMs would be idle
       - room_for_next_kernel
     tensor_maps:
+      b_map:
+        tensor: b
+        shape: batch, k if b_transposed else n, n if b_transposed else k
+        strides: b_step, b_pitch, 1
+        box: 1, (64 if b_transposed else TILE_N) // CLUSTER_M, box_k
+        swizzle: 128
+        promotion: 128  # L2 could drop the next stage's marked bytes before they were read
       d_map: {tensor: d, shape: "batch, m, n", strides: "d_step, stride(d, 1), 1", box: "1, chunk, 16", swizzle: 16 * size}
 
   wgmma_stream_k:

@@ -123,6 +123,13 @@ variants:
       - grid_blocks * 10 >= min(sms, cdiv(n, 64) * cdiv(m, 96)) * 7: too many SMs would be idle
       - room_for_next_kernel
     tensor_maps:
+      b_map:
+        tensor: b
+        shape: 1, n, k
+        strides: n * stride(b, 0), stride(b, 0), 1
+        box: 1, TILE_N // CLUSTER_M, 128
+        swizzle: 128
+        promotion: 128  # as in gemm
       d_map: {tensor: d, shape: "1, m, n", strides: "m * stride(d, 0), stride(d, 0), 1", box: "1, chunk, 16", swizzle: 32}
 
   wgmma_stream_k:

@@ -162,8 +162,7 @@ variants:
     shared: 1024 + TEAMS * depth * stage_bytes + inbox_bytes
     pdl: true
     launches:
-      - &gather
-        when: gathers
+      - when: gathers
         source: gather.cu
         entry: gemm_quant_gather
         grid: m
@@ -211,7 +210,14 @@ variants:
       piece_sums: {kind: scratch, bytes: sums_bytes}
       piece_arrivals: {kind: self_resetting, bytes: arrivals_bytes}
     launches:
-      - *gather
+      - when: gathers
+        source: gather.cu
+        entry: gemm_quant_gather
+        grid: m
+        block: 256
+        cluster: 1
+        shared: 2 * k
+        args: x, i64(stride(x, 0)), order, gathered, u32(k), u32(rows)
       - when: gathers
         args: gathered_map, weights(), packing(), output(), stages(), stream_k(), pdl_params()
       - when: not gathers
@@ -235,7 +241,14 @@ variants:
     tensor_maps:
       y_map: {tensor: y, box: "TILE_M, 16", swizzle: 0}
     launches:
-      - *gather
+      - when: gathers
+        source: gather.cu
+        entry: gemm_quant_gather
+        grid: m
+        block: 256
+        cluster: 1
+        shared: 2 * k
+        args: x, i64(stride(x, 0)), order, gathered, u32(k), u32(rows)
       - when: gathers
         args: gathered_map, weights(), packing(), output(), stages(), stream_k(), pdl_params(), y_map
       - when: not gathers
@@ -276,7 +289,14 @@ variants:
     shared: STAGES * stage_bytes
     pdl: true
     launches:
-      - *gather
+      - when: gathers
+        source: gather.cu
+        entry: gemm_quant_gather
+        grid: m
+        block: 256
+        cluster: 1
+        shared: 2 * k
+        args: x, i64(stride(x, 0)), order, gathered, u32(k), u32(rows)
       - when: gathers
         args: gathered, i64(rows), i32(rows), weight, packing(), output(), u32(stage_bytes), parts, arrivals
       - when: not gathers
@@ -314,7 +334,14 @@ variants:
     shared: WARPS * warp_bytes
     pdl: true
     launches:
-      - *gather
+      - when: gathers
+        source: gather.cu
+        entry: gemm_quant_gather
+        grid: m
+        block: 256
+        cluster: 1
+        shared: 2 * k
+        args: x, i64(stride(x, 0)), order, gathered, u32(k), u32(rows)
       - when: gathers
         args: weight, u32(panel_bytes), early_loads(), gathered, i64(rows), i32(rows), packing(), output(), ring()
       - when: not gathers

@@ -1,5 +1,4 @@
 // D = A * B^T on Hopper, in int8 or e4m3 with a scale for each row of A and of B.
-#define QUICK_START 1
 #include "gemm/block.cuh"
 
 using namespace kc;

@@ -18,7 +18,7 @@ struct LaunchParams {
     KC_DEVICE int usable_splits() const { return BLOCKS == 1 && !PINGPONG && !STREAM_K ? splits : 1; }
 
     KC_DEVICE auto dense_schedule(int batch, int m, int n, bool across_m) const {
-        const DenseSchedule tiles(batch, m, n, across_m, usable_splits());
+        const DenseSchedule tiles(batch, m, n, across_m);
 #if STREAM_K
         return StreamSchedule(tiles, stream_k);
 #else
@@ -45,14 +45,19 @@ KC_DEVICE void prefetch_weights(Schedule schedule, Span k_tiles, const TensorMap
     if constexpr (STREAM_K) k_tiles = schedule.piece.steps;
     const TileB b{map, TileIterator::rank_m()};
     const int end = min(k_tiles.end, k_tiles.begin + STAGES * 2 / 5);
-    if constexpr (QUICK_START) {
+    if constexpr (Schedule::READS_MEMORY) {
+        for (int k_tile = k_tiles.begin; k_tile < end; ++k_tile) b.prefetch(tile.n, k_tile * TILE_K, tile.group);
+    } else {  // these are a dense GEMM's first instructions, so they are unrolled
 #pragma unroll
         for (int i = 0; i < STAGES * 2 / 5; ++i)
             if (k_tiles.begin + i < k_tiles.end) b.prefetch(tile.n, (k_tiles.begin + i) * TILE_K, tile.group);
-    } else {
-        for (int k_tile = k_tiles.begin; k_tile < end; ++k_tile) b.prefetch(tile.n, k_tile * TILE_K, tile.group);
     }
 }
+
+// Rows of B that only one tile reads are marked to leave L2 first. A taller tile takes so long over a stage that what L2 had
+// fetched beside it would be gone by the next. Other loads have no policy, since even the normal one slows shared reads.
+// W8A8's configs were tuned with a policy on every load of B.
+enum { MOST_MARKED_ROWS = 64 };
 
 // The producer thread's loop. It lets the next kernel start only near the end, so that its prefetches do not compete
 // with these loads.
@@ -65,15 +70,18 @@ KC_DEVICE void produce(Schedule schedule, Ring ring, Span k_tiles, const Tensors
     const auto load_with = [&](const auto& of_b) {
         if constexpr (STREAM_K) k_tiles = schedule.piece.steps;
         int trigger_k_tile = -1;
-        if constexpr (!Schedule::READS_MEMORY)
+        bool is_read_once = false;
+        if constexpr (!Schedule::READS_MEMORY) {
             if (schedule.is_over()) trigger_k_tile = max(k_tiles.begin, k_tiles.end - lead);
+            is_read_once = schedule.is_one_row();
+        }
         for (int k_tile = k_tiles.begin; k_tile < k_tiles.end; ++k_tile, ring.advance()) {
             const Mbarrier filled = ring.acquire(a.BYTES + of_b.BYTES);
             const u32 destination = shared_base() + ring.stage * STAGE_BYTES;
             const int k = k_tile * TILE_K;
             if (!Schedule::READS_MEMORY && k_tile == trigger_k_tile) allow_next_kernel();
-            if constexpr (QUICK_START)
-                of_b.load(destination + a.BYTES, tile.n, k, filled, tile.group, CachePolicy(schedule.raster.tiles_m == 1));
+            if (W8A8 || (TILE_M <= MOST_MARKED_ROWS && is_read_once))
+                of_b.load(destination + a.BYTES, tile.n, k, filled, tile.group, CachePolicy(is_read_once));
             else if (CLUSTER_M == 1 || tile.shares_b)
                 of_b.load(destination + a.BYTES, tile.n, k, filled, tile.group);
             else
@@ -102,9 +110,9 @@ KC_DEVICE void run(Schedule schedule, const Tensors& tensors, LaunchParams param
     KC_ASSERT(shared_base() % 1024 == 0 && SHARED_BYTES <= shared_bytes());
     const int warp = warp_id(), splits = params.usable_splits();
     const Ring ring{shared_base() + RING_OFFSET};
-    const Span k_tiles = QUICK_START ? own_steps(ceil_div(tensors.k, TILE_K), splits)
-                                     : split_range(ceil_div(tensors.k, TILE_K), blockIdx.x % splits, splits);
-    if (QUICK_START && warp == 3 && elect_one()) prefetch_weights(schedule, k_tiles, tensors.b);
+    const int steps = ceil_div(tensors.k, TILE_K);
+    const Span k_tiles = Schedule::READS_MEMORY ? Span{0, steps} : own_steps(steps, splits);
+    if (!Schedule::READS_MEMORY && warp == 3 && elect_one()) prefetch_weights(schedule, k_tiles, tensors.b);
     if (warp == 0 && elect_one()) ring.init(TEAM_WARPS, SCALED ? WARP : 0);
     if (warp == 1 && elect_one()) {
         tensors.b.prefetch_descriptor(), tensors.a.prefetch_descriptor();
@@ -113,7 +121,6 @@ KC_DEVICE void run(Schedule schedule, const Tensors& tensors, LaunchParams param
     if (warp == 2 && splits > 1 && lane_id() < TEAM_WARPS) reduction(splits).init(lane_id()), Mbarrier::publish_inits();
     if constexpr (W8A8)
         if (warp == 4 && elect_one()) TileScales().init();
-    if (!QUICK_START && !Schedule::READS_MEMORY && warp == 3 && elect_one()) prefetch_weights(schedule, k_tiles, tensors.b);
     __syncthreads();
     if (BLOCKS > 1) cluster_sync_relaxed();
     if constexpr (Schedule::READS_MEMORY) {

@@ -52,12 +52,6 @@ KC_STATIC_ASSERT(!SLICED || (!SWAP && !PINGPONG), "only a tile that the consumer
 #endif
 KC_STATIC_ASSERT(!STREAM_K || !PINGPONG, "the consumers must share each piece of a tile");
 
-// With QUICK_START, a block with one row of tiles divides no integers before its first load, and marks B as read once. It
-// needs a grid of whole clusters along x. Turning it on changes a kernel's cubins, and so needs its tables tuned again.
-#ifndef QUICK_START
-#define QUICK_START 0
-#endif
-
 // For a gated epilogue, a tile has runs of RUN adjacent rows of B, from its two halves in turn, and gives half as many
 // columns of D. FOLD is how many of the accumulators' columns make one of the results'.
 using fused::HALVES;

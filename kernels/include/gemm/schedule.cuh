@@ -19,14 +19,10 @@ struct Tile {
 
 using ClusterRaster = Raster<TILE_M * CLUSTER_M, TILE_N * CLUSTER_N>;
 
-// Walks through the tiles of one block. A cluster that splits K has one tile, and no multicast.
+// Walks through the tiles of one block.
 struct TileIterator {
-    u32 position, step;
+    u32 position = blockIdx.x / BLOCKS, step = gridDim.x / BLOCKS;
     u32 whole = ~0u;  // how many tiles are not sliced
-
-    KC_DEVICE explicit TileIterator(int splits = 1)
-        : position(QUICK_START ? cluster_index() : blockIdx.x / (BLOCKS * splits)),
-          step(QUICK_START ? cluster_count() : gridDim.x / (BLOCKS * splits)) {}
 
     static KC_DEVICE int rank_m() { return blockIdx.x % CLUSTER_M; }
     static KC_DEVICE int rank_n() { return blockIdx.x / CLUSTER_M % CLUSTER_N; }
@@ -40,8 +36,8 @@ struct TileIterator {
     KC_DEVICE u32 index() const { return is_slice() ? whole + (position - whole) / SLICES : position; }
 
     // Returns the block's part of the raster's tile `index() - skipped`, with only its position filled in, and moves on.
-    KC_DEVICE Tile take(const ClusterRaster& raster, u32 skipped = 0) {
-        const TileIndex at = QUICK_START && raster.tiles_m == 1 ? TileIndex{0, int(index() - skipped)} : raster[index() - skipped];
+    KC_DEVICE Tile take(const ClusterRaster& raster, u32 skipped = 0, bool is_one_row = false) {
+        const TileIndex at = is_one_row ? TileIndex{0, int(index() - skipped)} : raster[index() - skipped];
         const int within = is_slice() ? (position - whole) % SLICES * SLICE : 0;
         const Tile tile{(at.m * CLUSTER_M + rank_m()) * TILE_M, (at.n * CLUSTER_N + rank_n()) * TILE_N + within, is_slice()};
         position += step;
@@ -49,7 +45,8 @@ struct TileIterator {
     }
 };
 
-// The schedule of a plain GEMM: every tile of each matrix of a batch.
+// The schedule of a plain GEMM: every tile of each matrix of a batch. A cluster that splits K has one tile, and no multicast.
+// One row of tiles needs no integer division, which would delay a short kernel's first load.
 struct DenseSchedule {
     static constexpr bool READS_MEMORY = false;  // so it cannot start until the previous kernel is done
     static constexpr bool TILES_OVERLAP = false;  // rows past m_end belong to another tile
@@ -57,16 +54,17 @@ struct DenseSchedule {
     TileIterator iterator;
     int batch, m;
 
-    KC_DEVICE DenseSchedule(int batch, int m, int n, bool across_m, int splits)
-        : raster(m, n, across_m), iterator(splits), batch(batch), m(m) {}
+    KC_DEVICE DenseSchedule(int batch, int m, int n, bool across_m)
+        : raster(m, n, across_m), iterator{cluster_index(), cluster_count()}, batch(batch), m(m) {}
 
     KC_DEVICE bool is_over() const { return iterator.index() >= batch * raster.count(); }
+    KC_DEVICE bool is_one_row() const { return raster.tiles_m == 1; }
 
     template <bool EARLY = false>
     KC_DEVICE bool next(Tile& tile) {
         if (is_over()) return false;
         const int batch_index = batch > 1 ? iterator.index() / raster.count() : 0;
-        tile = iterator.take(raster, batch_index * raster.count());
+        tile = iterator.take(raster, batch_index * raster.count(), is_one_row());
         tile.m_end = m, tile.batch_index = tile.group = batch_index;
         return true;
     }

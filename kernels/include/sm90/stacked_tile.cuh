@@ -28,12 +28,13 @@ struct StackedTile {
     }
 
     // `row` counts the rows of both halves that earlier tiles hold.
-    KC_DEVICE void load(u32 destination, int row, int column, Mbarrier done, int batch_index) const {
+    template <class... Policy>
+    KC_DEVICE void load(u32 destination, int row, int column, Mbarrier done, int batch_index, Policy... policy) const {
         each_box(position, row / 2, column, batch_index, [&](int offset, TensorMap::Corner corner) {
             if constexpr (SHARERS == 1)
-                map.load(destination + offset, corner, done);
+                map.load(destination + offset, corner, done, policy...);
             else
-                map.multicast(destination + offset, corner, done, ranks);
+                map.multicast(destination + offset, corner, done, ranks, policy...);
         });
     }
 

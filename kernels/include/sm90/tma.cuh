@@ -91,6 +91,20 @@ struct alignas(64) TensorMap {
                      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;"
                      ::"r"(destination), "l"(this), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(at.v), "r"(done.address), "h"(ranks) : "memory");
     }
+
+    KC_DEVICE void load(u32 destination, Corner at, Mbarrier done, CachePolicy policy) const {
+        asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                     " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;"
+                     ::"r"(destination), "l"(this), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(at.v), "r"(done.address), "l"(policy.bits)
+                     : "memory");
+    }
+
+    KC_DEVICE void multicast(u32 destination, Corner at, Mbarrier done, u16 ranks, CachePolicy policy) const {
+        asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+                     " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8, %9;"
+                     ::"r"(destination), "l"(this), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(at.v), "r"(done.address), "h"(ranks),
+                       "l"(policy.bits) : "memory");
+    }
 };
 
 // Waits until all but this thread's newest PENDING stores have read their shared memory.
