@@ -1,161 +1,161 @@
-# Random problems that are in no table, from `python tests/benchmarks/draw_untuned.py 20261230`.
-- {kernel: gemm, m: 2696, n: 4096, k: 2304}
-- {kernel: gemm, m: 3, n: 3840, k: 14976}
-- {kernel: gemm, m: 1678, n: 1024, k: 6784}
-- {kernel: gemm, m: 23, n: 15744, k: 7936}
-- {kernel: gemm, m: 2579, n: 5504, k: 6400}
-- {kernel: gemm, m: 184, n: 9600, k: 1024}
-- {kernel: gemm, m: 3, n: 1664, k: 27392}
-- {kernel: gemm, m: 45, n: 4864, k: 2304}
-- {kernel: gemm, m: 3, n: 10880, k: 2432}
-- {kernel: gemm, m: 771, n: 3200, k: 27648}
-- {kernel: gemm, m: 58, n: 2048, k: 11264}
-- {kernel: gemm, m: 580, n: 1536, k: 18688}
-- {kernel: gemm, m: 7, n: 8192, k: 8320}
-- {kernel: gemm, m: 206, n: 24960, k: 31872}
-- {kernel: gemm, m: 83, n: 6784, k: 2432}
-- {kernel: gemm, m: 450, n: 13312, k: 6400}
-- {kernel: gemm, m: 1, n: 4992, k: 1408}
-- {kernel: gemm, m: 991, n: 3200, k: 1536}
-- {kernel: gemm, m: 3, n: 3968, k: 28544}
-- {kernel: gemm, m: 514, n: 3456, k: 32000}
-- {kernel: gemm, m: 1513, n: 2560, k: 29440}
-- {kernel: gemm, m: 646, n: 2176, k: 3328}
-- {kernel: gemm, m: 500, n: 19328, k: 30592}
-- {kernel: gemm, m: 4, n: 1024, k: 2304}
-- {kernel: gemm, m: 1, n: 2304, k: 1408}
-- {kernel: gemm, m: 7, n: 14336, k: 2432}
-- {kernel: gemm, m: 1424, n: 1408, k: 20096}
-- {kernel: gemm, m: 2677, n: 10240, k: 1664}
-- {kernel: gemm, m: 6664, n: 1920, k: 13568}
-- {kernel: gemm, m: 1, n: 1408, k: 12928}
-- {kernel: gemm, m: 673, n: 4096, k: 3712}
-- {kernel: gemm, m: 1, n: 22016, k: 2816}
-- {kernel: gemm, m: 4, n: 4992, k: 5248}
-- {kernel: gemm, m: 460, n: 7424, k: 32384}
-- {kernel: gemm, m: 2, n: 20864, k: 1536}
-- {kernel: gemm, m: 3969, n: 4096, k: 14208}
-- {kernel: gemm, m: 54, n: 5248, k: 15872}
-- {kernel: gemm, m: 4, n: 6784, k: 14208}
-- {kernel: gemm, m: 752, n: 8960, k: 1920}
-- {kernel: gemm, m: 14, n: 1664, k: 4480}
-- {kernel: gemm_fp8, m: 182, n: 28288, k: 1792}
-- {kernel: gemm_fp8, m: 3, n: 7424, k: 2176}
-- {kernel: gemm_fp8, m: 6, n: 2688, k: 1152}
-- {kernel: gemm_fp8, m: 8, n: 5888, k: 8448}
-- {kernel: gemm_fp8, m: 204, n: 1024, k: 24320}
-- {kernel: gemm_fp8, m: 4910, n: 1664, k: 2048}
-- {kernel: gemm_fp8, m: 245, n: 3456, k: 11392}
-- {kernel: gemm_fp8, m: 5267, n: 6784, k: 21120}
-- {kernel: gemm_fp8, m: 14, n: 3584, k: 4480}
-- {kernel: gemm_fp8, m: 6717, n: 1792, k: 11776}
-- {kernel: gemm_fp8, m: 7, n: 28672, k: 2688}
-- {kernel: gemm_fp8, m: 308, n: 1152, k: 17152}
-- {kernel: gemm_fp8, m: 1, n: 1152, k: 26368}
-- {kernel: gemm_fp8, m: 66, n: 3712, k: 10240}
-- {kernel: gemm_fp8, m: 5, n: 27904, k: 5376}
-- {kernel: gemm_fp8, m: 184, n: 22784, k: 4736}
-- {kernel: gemm_fp8, m: 12, n: 2176, k: 15872}
-- {kernel: gemm_fp8, m: 1895, n: 1664, k: 14976}
-- {kernel: gemm_fp8, m: 4, n: 24704, k: 21760}
-- {kernel: gemm_fp8, m: 1, n: 1408, k: 23552}
-- {kernel: gemm_fp8, m: 5340, n: 1920, k: 1664}
-- {kernel: gemm_fp8, m: 7, n: 2688, k: 12672}
-- {kernel: gemm_fp8, m: 179, n: 11904, k: 2944}
-- {kernel: gemm_fp8, m: 278, n: 2560, k: 5120}
-- {kernel: gemm_fp8, m: 18, n: 1152, k: 3456}
-- {kernel: gemm_fp8, m: 2758, n: 22656, k: 1792}
-- {kernel: gemm_fp8, m: 29, n: 14976, k: 1408}
-- {kernel: gemm_fp8, m: 6934, n: 11136, k: 18176}
-- {kernel: gemm_fp8, m: 4141, n: 13568, k: 15360}
-- {kernel: gemm_fp8, m: 3090, n: 10368, k: 2048}
-- {kernel: gemm_fp8, m: 1, n: 21376, k: 7168}
-- {kernel: gemm_fp8, m: 36, n: 6656, k: 1536}
-- {kernel: gemm_fp8, m: 12, n: 11904, k: 8960}
-- {kernel: gemm_fp8, m: 65, n: 29312, k: 17280}
-- {kernel: gemm_fp8, m: 3, n: 19584, k: 1536}
-- {kernel: gemm_fp8, m: 7, n: 5504, k: 1280}
-- {kernel: gemm_fp8, m: 5396, n: 7424, k: 5632}
-- {kernel: gemm_fp8, m: 2, n: 1408, k: 13568}
-- {kernel: gemm_fp8, m: 1636, n: 15872, k: 2176}
-- {kernel: gemm_fp8, m: 7, n: 24192, k: 24192}
-- {kernel: gemm_quant, m: 5765, n: 12928, k: 2048}
-- {kernel: gemm_quant, m: 95, n: 10112, k: 8832}
-- {kernel: gemm_quant, m: 141, n: 1920, k: 2816}
-- {kernel: gemm_quant, m: 14, n: 11904, k: 16640}
-- {kernel: gemm_quant, m: 651, n: 19200, k: 1024}
-- {kernel: gemm_quant, m: 2413, n: 16384, k: 4096}
-- {kernel: gemm_quant, m: 236, n: 17920, k: 17664}
-- {kernel: gemm_quant, m: 1, n: 3584, k: 30848}
-- {kernel: gemm_quant, m: 2, n: 6016, k: 3456}
-- {kernel: gemm_quant, m: 150, n: 1536, k: 1408}
-- {kernel: gemm_quant, m: 5, n: 12800, k: 32256}
-- {kernel: gemm_quant, m: 59, n: 1024, k: 1408}
-- {kernel: gemm_quant, m: 1, n: 2304, k: 1536}
-- {kernel: gemm_quant, m: 90, n: 1920, k: 3456}
-- {kernel: gemm_quant, m: 5170, n: 26496, k: 1536}
-- {kernel: gemm_quant, m: 213, n: 6400, k: 23168}
-- {kernel: gemm_quant, m: 1, n: 4480, k: 4736}
-- {kernel: gemm_quant, m: 28, n: 1664, k: 4224}
-- {kernel: gemm_quant, m: 10, n: 2304, k: 2176}
-- {kernel: gemm_quant, m: 1128, n: 8704, k: 2560}
-- {kernel: gemm_quant, m: 23, n: 25088, k: 1408}
-- {kernel: gemm_quant, m: 6, n: 1024, k: 11264}
-- {kernel: gemm_quant, m: 3, n: 1024, k: 1024}
-- {kernel: gemm_quant, m: 3606, n: 3456, k: 2176}
-- {kernel: gemm_quant, m: 5811, n: 3584, k: 1792}
-- {kernel: gemm_quant, m: 3, n: 5632, k: 8576}
-- {kernel: gemm_quant, m: 11, n: 14976, k: 4352}
-- {kernel: gemm_quant, m: 61, n: 1280, k: 11904}
-- {kernel: gemm_quant, m: 364, n: 4096, k: 11008}
-- {kernel: gemm_quant, m: 1518, n: 19456, k: 4224}
-- {kernel: gemm_quant, m: 29, n: 1664, k: 8320}
-- {kernel: gemm_quant, m: 194, n: 1920, k: 1664}
-- {kernel: gemm_quant, m: 32, n: 31104, k: 2816}
-- {kernel: gemm_quant, m: 6437, n: 2688, k: 1792}
-- {kernel: gemm_quant, m: 489, n: 4096, k: 1024}
-- {kernel: gemm_quant, m: 2, n: 1664, k: 9856}
-- {kernel: gemm_quant, m: 1, n: 16128, k: 10240}
-- {kernel: gemm_quant, m: 128, n: 7808, k: 7680}
-- {kernel: gemm_quant, m: 3566, n: 8704, k: 2304}
-- {kernel: gemm_quant, m: 2372, n: 1792, k: 9600}
-- {kernel: attention_decode, batch: 4, length: 1117, heads: 70, kv_heads: 14, max_pages: 72, pages: 73}
-- {kernel: attention_decode, batch: 2, length: 316, heads: 20, kv_heads: 4, max_pages: 20, pages: 11}
-- {kernel: attention_decode, batch: 9, length: 1003, heads: 77, kv_heads: 11, max_pages: 64, pages: 149}
-- {kernel: attention_decode, batch: 50, length: 12732, heads: 13, kv_heads: 13, max_pages: 796, pages: 9996}
-- {kernel: attention_decode, batch: 37, length: 1397, heads: 30, kv_heads: 15, max_pages: 88, pages: 844}
-- {kernel: attention_decode, batch: 1, length: 1311, heads: 36, kv_heads: 6, max_pages: 84, pages: 21}
-- {kernel: attention_decode, batch: 9, length: 4817, heads: 20, kv_heads: 5, max_pages: 304, pages: 686}
-- {kernel: attention_decode, batch: 27, length: 134, heads: 21, kv_heads: 7, max_pages: 12, pages: 83}
-- {kernel: attention_decode, batch: 15, length: 139, heads: 18, kv_heads: 3, max_pages: 12, pages: 47}
-- {kernel: attention_decode, batch: 1, length: 638, heads: 6, kv_heads: 3, max_pages: 40, pages: 10}
-- {kernel: attention_decode, batch: 5, length: 29276, heads: 15, kv_heads: 5, max_pages: 1832, pages: 2292}
-- {kernel: attention_decode, batch: 29, length: 5878, heads: 9, kv_heads: 3, max_pages: 368, pages: 2692}
-- {kernel: attention_decode, batch: 17, length: 4117, heads: 24, kv_heads: 3, max_pages: 260, pages: 1110}
-- {kernel: attention_decode, batch: 3, length: 8208, heads: 112, kv_heads: 16, max_pages: 516, pages: 387}
-- {kernel: attention_decode, batch: 18, length: 2330, heads: 18, kv_heads: 9, max_pages: 148, pages: 673}
-- {kernel: attention_decode, batch: 230, length: 354, heads: 42, kv_heads: 14, max_pages: 24, pages: 1498}
-- {kernel: attention_decode, batch: 3, length: 254, heads: 39, kv_heads: 13, max_pages: 16, pages: 14}
-- {kernel: attention_decode, batch: 23, length: 5209, heads: 8, kv_heads: 8, max_pages: 328, pages: 1894}
-- {kernel: attention_decode, batch: 125, length: 294, heads: 36, kv_heads: 12, max_pages: 20, pages: 697}
-- {kernel: attention_decode, batch: 23, length: 8744, heads: 66, kv_heads: 11, max_pages: 548, pages: 3165}
-- {kernel: attention_decode, batch: 52, length: 16092, heads: 11, kv_heads: 11, max_pages: 1008, pages: 13125}
-- {kernel: attention_decode, batch: 1, length: 1932, heads: 66, kv_heads: 11, max_pages: 124, pages: 31}
-- {kernel: attention_decode, batch: 1, length: 179, heads: 11, kv_heads: 11, max_pages: 12, pages: 3}
-- {kernel: attention_decode, batch: 26, length: 12007, heads: 4, kv_heads: 4, max_pages: 752, pages: 4903}
-- {kernel: attention_decode, batch: 156, length: 1862, heads: 30, kv_heads: 6, max_pages: 120, pages: 4692}
-- {kernel: attention_decode, batch: 9, length: 152, heads: 48, kv_heads: 12, max_pages: 12, pages: 30}
-- {kernel: attention_decode, batch: 100, length: 1838, heads: 40, kv_heads: 5, max_pages: 116, pages: 2970}
-- {kernel: attention_decode, batch: 84, length: 267, heads: 54, kv_heads: 9, max_pages: 20, pages: 433}
-- {kernel: attention_decode, batch: 7, length: 24003, heads: 8, kv_heads: 8, max_pages: 1504, pages: 2632}
-- {kernel: attention_decode, batch: 57, length: 375, heads: 16, kv_heads: 8, max_pages: 24, pages: 390}
-- {kernel: attention_decode, batch: 1, length: 16209, heads: 49, kv_heads: 7, max_pages: 1016, pages: 254}
-- {kernel: attention_decode, batch: 176, length: 19188, heads: 5, kv_heads: 1, max_pages: 1200, pages: 52940}
-- {kernel: attention_decode, batch: 51, length: 5747, heads: 6, kv_heads: 6, max_pages: 360, pages: 4629}
-- {kernel: attention_decode, batch: 1, length: 2550, heads: 96, kv_heads: 12, max_pages: 160, pages: 40}
-- {kernel: attention_decode, batch: 54, length: 575, heads: 24, kv_heads: 3, max_pages: 36, pages: 538}
-- {kernel: attention_decode, batch: 4, length: 163, heads: 8, kv_heads: 2, max_pages: 12, pages: 14}
-- {kernel: attention_decode, batch: 17, length: 9340, heads: 8, kv_heads: 8, max_pages: 584, pages: 2497}
-- {kernel: attention_decode, batch: 8, length: 727, heads: 120, kv_heads: 15, max_pages: 48, pages: 98}
-- {kernel: attention_decode, batch: 55, length: 289, heads: 12, kv_heads: 3, max_pages: 20, pages: 302}
-- {kernel: attention_decode, batch: 65, length: 662, heads: 10, kv_heads: 5, max_pages: 44, pages: 736}
+# Random problems that are in no table, from `python tests/benchmarks/draw_untuned.py 20261231`.
+- {kernel: gemm, m: 4, n: 3456, k: 27776}
+- {kernel: gemm, m: 24, n: 1152, k: 6784}
+- {kernel: gemm, m: 1425, n: 1920, k: 7680}
+- {kernel: gemm, m: 1424, n: 1920, k: 2176}
+- {kernel: gemm, m: 1, n: 6272, k: 30336}
+- {kernel: gemm, m: 7, n: 1920, k: 15488}
+- {kernel: gemm, m: 48, n: 3072, k: 1152}
+- {kernel: gemm, m: 65, n: 13312, k: 15744}
+- {kernel: gemm, m: 43, n: 29056, k: 24832}
+- {kernel: gemm, m: 18, n: 5888, k: 7808}
+- {kernel: gemm, m: 11, n: 6016, k: 10368}
+- {kernel: gemm, m: 40, n: 1024, k: 1280}
+- {kernel: gemm, m: 93, n: 17536, k: 1024}
+- {kernel: gemm, m: 8, n: 24960, k: 31744}
+- {kernel: gemm, m: 18, n: 2560, k: 1024}
+- {kernel: gemm, m: 1135, n: 18560, k: 23296}
+- {kernel: gemm, m: 918, n: 1792, k: 17792}
+- {kernel: gemm, m: 1, n: 19584, k: 1920}
+- {kernel: gemm, m: 3, n: 11136, k: 10368}
+- {kernel: gemm, m: 1, n: 5376, k: 4480}
+- {kernel: gemm, m: 33, n: 24576, k: 3840}
+- {kernel: gemm, m: 36, n: 9472, k: 2688}
+- {kernel: gemm, m: 19, n: 1024, k: 28672}
+- {kernel: gemm, m: 16, n: 3968, k: 1792}
+- {kernel: gemm, m: 144, n: 32512, k: 1792}
+- {kernel: gemm, m: 52, n: 13056, k: 3328}
+- {kernel: gemm, m: 7, n: 1920, k: 2304}
+- {kernel: gemm, m: 36, n: 1664, k: 1664}
+- {kernel: gemm, m: 3, n: 26368, k: 28032}
+- {kernel: gemm, m: 9, n: 25216, k: 2176}
+- {kernel: gemm, m: 90, n: 6400, k: 13184}
+- {kernel: gemm, m: 3, n: 18176, k: 8448}
+- {kernel: gemm, m: 3, n: 7424, k: 22272}
+- {kernel: gemm, m: 7348, n: 7552, k: 1536}
+- {kernel: gemm, m: 1, n: 1152, k: 3712}
+- {kernel: gemm, m: 183, n: 1408, k: 1152}
+- {kernel: gemm, m: 3070, n: 14464, k: 4224}
+- {kernel: gemm, m: 1791, n: 1408, k: 6528}
+- {kernel: gemm, m: 274, n: 9600, k: 2048}
+- {kernel: gemm, m: 18, n: 1408, k: 13824}
+- {kernel: gemm_fp8, m: 161, n: 30464, k: 1024}
+- {kernel: gemm_fp8, m: 2, n: 1792, k: 3200}
+- {kernel: gemm_fp8, m: 89, n: 3712, k: 9088}
+- {kernel: gemm_fp8, m: 2439, n: 2944, k: 4224}
+- {kernel: gemm_fp8, m: 8, n: 3456, k: 22784}
+- {kernel: gemm_fp8, m: 30, n: 1536, k: 32768}
+- {kernel: gemm_fp8, m: 32, n: 1152, k: 1024}
+- {kernel: gemm_fp8, m: 94, n: 11136, k: 4608}
+- {kernel: gemm_fp8, m: 448, n: 2048, k: 6784}
+- {kernel: gemm_fp8, m: 506, n: 6016, k: 14592}
+- {kernel: gemm_fp8, m: 1380, n: 1920, k: 28800}
+- {kernel: gemm_fp8, m: 1351, n: 9856, k: 11904}
+- {kernel: gemm_fp8, m: 8, n: 2688, k: 7808}
+- {kernel: gemm_fp8, m: 179, n: 4352, k: 9856}
+- {kernel: gemm_fp8, m: 5546, n: 20096, k: 1920}
+- {kernel: gemm_fp8, m: 1907, n: 7040, k: 3968}
+- {kernel: gemm_fp8, m: 819, n: 1024, k: 6528}
+- {kernel: gemm_fp8, m: 1573, n: 9984, k: 1408}
+- {kernel: gemm_fp8, m: 10, n: 3328, k: 1152}
+- {kernel: gemm_fp8, m: 27, n: 3328, k: 5376}
+- {kernel: gemm_fp8, m: 104, n: 11776, k: 4608}
+- {kernel: gemm_fp8, m: 14, n: 4352, k: 4864}
+- {kernel: gemm_fp8, m: 154, n: 1152, k: 5376}
+- {kernel: gemm_fp8, m: 9, n: 10752, k: 1280}
+- {kernel: gemm_fp8, m: 744, n: 7296, k: 20224}
+- {kernel: gemm_fp8, m: 1, n: 7168, k: 14464}
+- {kernel: gemm_fp8, m: 2272, n: 6400, k: 2048}
+- {kernel: gemm_fp8, m: 1269, n: 12800, k: 3968}
+- {kernel: gemm_fp8, m: 17, n: 25344, k: 10112}
+- {kernel: gemm_fp8, m: 2, n: 7296, k: 8448}
+- {kernel: gemm_fp8, m: 1039, n: 23040, k: 2176}
+- {kernel: gemm_fp8, m: 3879, n: 1920, k: 2304}
+- {kernel: gemm_fp8, m: 1103, n: 10368, k: 12160}
+- {kernel: gemm_fp8, m: 102, n: 32000, k: 4992}
+- {kernel: gemm_fp8, m: 2, n: 16000, k: 2432}
+- {kernel: gemm_fp8, m: 400, n: 29952, k: 8064}
+- {kernel: gemm_fp8, m: 1724, n: 3840, k: 1280}
+- {kernel: gemm_fp8, m: 14, n: 6656, k: 2944}
+- {kernel: gemm_fp8, m: 771, n: 5504, k: 17408}
+- {kernel: gemm_fp8, m: 40, n: 1280, k: 6656}
+- {kernel: gemm_quant, m: 32, n: 2816, k: 1024}
+- {kernel: gemm_quant, m: 376, n: 27008, k: 19200}
+- {kernel: gemm_quant, m: 3888, n: 20352, k: 8192}
+- {kernel: gemm_quant, m: 4, n: 4992, k: 4352}
+- {kernel: gemm_quant, m: 43, n: 6784, k: 6144}
+- {kernel: gemm_quant, m: 27, n: 6272, k: 11264}
+- {kernel: gemm_quant, m: 770, n: 16000, k: 2560}
+- {kernel: gemm_quant, m: 81, n: 7680, k: 3328}
+- {kernel: gemm_quant, m: 4650, n: 1280, k: 6656}
+- {kernel: gemm_quant, m: 27, n: 2304, k: 7168}
+- {kernel: gemm_quant, m: 3, n: 24448, k: 13696}
+- {kernel: gemm_quant, m: 3519, n: 2432, k: 25216}
+- {kernel: gemm_quant, m: 30, n: 1152, k: 25728}
+- {kernel: gemm_quant, m: 8, n: 8448, k: 1536}
+- {kernel: gemm_quant, m: 7884, n: 1152, k: 2176}
+- {kernel: gemm_quant, m: 153, n: 5120, k: 2944}
+- {kernel: gemm_quant, m: 136, n: 4096, k: 8064}
+- {kernel: gemm_quant, m: 1, n: 3456, k: 16512}
+- {kernel: gemm_quant, m: 358, n: 4864, k: 5248}
+- {kernel: gemm_quant, m: 308, n: 13568, k: 1152}
+- {kernel: gemm_quant, m: 12, n: 2304, k: 3456}
+- {kernel: gemm_quant, m: 7893, n: 3712, k: 4992}
+- {kernel: gemm_quant, m: 29, n: 1024, k: 30848}
+- {kernel: gemm_quant, m: 402, n: 2816, k: 1152}
+- {kernel: gemm_quant, m: 70, n: 6528, k: 23808}
+- {kernel: gemm_quant, m: 4, n: 5376, k: 2176}
+- {kernel: gemm_quant, m: 20, n: 13312, k: 18816}
+- {kernel: gemm_quant, m: 3, n: 30976, k: 27520}
+- {kernel: gemm_quant, m: 709, n: 10496, k: 27136}
+- {kernel: gemm_quant, m: 382, n: 2176, k: 2304}
+- {kernel: gemm_quant, m: 3, n: 3328, k: 25600}
+- {kernel: gemm_quant, m: 8, n: 19072, k: 6912}
+- {kernel: gemm_quant, m: 1, n: 8960, k: 31616}
+- {kernel: gemm_quant, m: 337, n: 25856, k: 1152}
+- {kernel: gemm_quant, m: 4840, n: 6144, k: 2432}
+- {kernel: gemm_quant, m: 468, n: 2048, k: 13696}
+- {kernel: gemm_quant, m: 101, n: 3456, k: 9344}
+- {kernel: gemm_quant, m: 3, n: 8192, k: 30336}
+- {kernel: gemm_quant, m: 92, n: 1280, k: 1024}
+- {kernel: gemm_quant, m: 13, n: 14208, k: 2688}
+- {kernel: attention_decode, batch: 8, length: 24876, heads: 5, kv_heads: 1, max_pages: 1556, pages: 3117}
+- {kernel: attention_decode, batch: 1, length: 162, heads: 105, kv_heads: 15, max_pages: 12, pages: 3}
+- {kernel: attention_decode, batch: 6, length: 4683, heads: 63, kv_heads: 9, max_pages: 296, pages: 444}
+- {kernel: attention_decode, batch: 3, length: 668, heads: 9, kv_heads: 3, max_pages: 44, pages: 34}
+- {kernel: attention_decode, batch: 167, length: 577, heads: 98, kv_heads: 14, max_pages: 40, pages: 1670}
+- {kernel: attention_decode, batch: 44, length: 488, heads: 40, kv_heads: 10, max_pages: 32, pages: 378}
+- {kernel: attention_decode, batch: 16, length: 28938, heads: 45, kv_heads: 9, max_pages: 1812, pages: 7250}
+- {kernel: attention_decode, batch: 8, length: 9819, heads: 1, kv_heads: 1, max_pages: 616, pages: 1235}
+- {kernel: attention_decode, batch: 1, length: 812, heads: 4, kv_heads: 2, max_pages: 52, pages: 13}
+- {kernel: attention_decode, batch: 217, length: 3965, heads: 56, kv_heads: 7, max_pages: 248, pages: 13657}
+- {kernel: attention_decode, batch: 52, length: 1099, heads: 36, kv_heads: 6, max_pages: 72, pages: 944}
+- {kernel: attention_decode, batch: 167, length: 241, heads: 24, kv_heads: 4, max_pages: 16, pages: 793}
+- {kernel: attention_decode, batch: 4, length: 536, heads: 10, kv_heads: 2, max_pages: 36, pages: 37}
+- {kernel: attention_decode, batch: 16, length: 2533, heads: 104, kv_heads: 13, max_pages: 160, pages: 649}
+- {kernel: attention_decode, batch: 3, length: 320, heads: 4, kv_heads: 2, max_pages: 20, pages: 17}
+- {kernel: attention_decode, batch: 1, length: 143, heads: 2, kv_heads: 2, max_pages: 12, pages: 3}
+- {kernel: attention_decode, batch: 16, length: 696, heads: 3, kv_heads: 1, max_pages: 44, pages: 189}
+- {kernel: attention_decode, batch: 29, length: 7374, heads: 7, kv_heads: 1, max_pages: 464, pages: 3369}
+- {kernel: attention_decode, batch: 48, length: 1145, heads: 20, kv_heads: 10, max_pages: 72, pages: 906}
+- {kernel: attention_decode, batch: 77, length: 7293, heads: 4, kv_heads: 4, max_pages: 456, pages: 8850}
+- {kernel: attention_decode, batch: 15, length: 2402, heads: 105, kv_heads: 15, max_pages: 152, pages: 577}
+- {kernel: attention_decode, batch: 10, length: 175, heads: 70, kv_heads: 10, max_pages: 12, pages: 37}
+- {kernel: attention_decode, batch: 20, length: 247, heads: 48, kv_heads: 12, max_pages: 16, pages: 96}
+- {kernel: attention_decode, batch: 1, length: 238, heads: 36, kv_heads: 6, max_pages: 16, pages: 4}
+- {kernel: attention_decode, batch: 203, length: 129, heads: 2, kv_heads: 1, max_pages: 12, pages: 609}
+- {kernel: attention_decode, batch: 31, length: 287, heads: 24, kv_heads: 4, max_pages: 20, pages: 169}
+- {kernel: attention_decode, batch: 11, length: 2680, heads: 56, kv_heads: 8, max_pages: 168, pages: 471}
+- {kernel: attention_decode, batch: 2, length: 14818, heads: 49, kv_heads: 7, max_pages: 928, pages: 465}
+- {kernel: attention_decode, batch: 162, length: 160, heads: 15, kv_heads: 15, max_pages: 12, pages: 564}
+- {kernel: attention_decode, batch: 36, length: 28126, heads: 77, kv_heads: 11, max_pages: 1760, pages: 15856}
+- {kernel: attention_decode, batch: 74, length: 2062, heads: 96, kv_heads: 12, max_pages: 132, pages: 2457}
+- {kernel: attention_decode, batch: 74, length: 4596, heads: 3, kv_heads: 1, max_pages: 288, pages: 5386}
+- {kernel: attention_decode, batch: 32, length: 1332, heads: 56, kv_heads: 8, max_pages: 84, pages: 697}
+- {kernel: attention_decode, batch: 1, length: 1656, heads: 36, kv_heads: 9, max_pages: 104, pages: 26}
+- {kernel: attention_decode, batch: 73, length: 179, heads: 30, kv_heads: 6, max_pages: 12, pages: 276}
+- {kernel: attention_decode, batch: 125, length: 341, heads: 14, kv_heads: 2, max_pages: 24, pages: 789}
+- {kernel: attention_decode, batch: 8, length: 31360, heads: 96, kv_heads: 16, max_pages: 1960, pages: 3927}
+- {kernel: attention_decode, batch: 3, length: 225, heads: 78, kv_heads: 13, max_pages: 16, pages: 13}
+- {kernel: attention_decode, batch: 6, length: 924, heads: 44, kv_heads: 11, max_pages: 60, pages: 92}
+- {kernel: attention_decode, batch: 7, length: 671, heads: 2, kv_heads: 1, max_pages: 44, pages: 80}

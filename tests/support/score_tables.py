@@ -60,11 +60,12 @@ def figures(rows):
         return peers
     rows = [row for row in rows if row.peers]
     worst_in_model = (row.best_peer_in_model_us / row.in_model_us for row in rows if row.in_model_us)
+    without_pdl = [(row.best_peer_us, row.no_pdl_us or row.us) for row in rows]
     scores = {
         "In-model": in_model_score(rows),
         "Worst in-model": min(worst_in_model, default=None),
         "Chained": mean_speed_up([(row.best_peer_us, row.us) for row in rows]),
-        "Without PDL": mean_speed_up([(row.best_peer_us, row.no_pdl_us or row.us) for row in rows]),
+        "Without PDL": any(row.no_pdl_us for row in rows) and mean_speed_up(without_pdl),
         "Worst chained": min(row.best_peer_us / row.us for row in rows),
     }
     return peers | {heading: f"{score:.2f}" for heading, score in scores.items() if score}
