@@ -157,7 +157,7 @@ variants:
       - little_padding
       - enough_to_multicast
       - rows_worth_cutting
-      - raster_matters_to_cuts
+      - raster_needs_many_rows
     summation: {when: 0}
     workspaces:
       piece_sums: {kind: scratch, bytes: sums_bytes}

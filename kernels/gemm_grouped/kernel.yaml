@@ -111,7 +111,7 @@ variants:
       - TILE_M * CLUSTER_M < 2 * max(m, 33): half of the tile would be padding
       - TILE_M * TILE_N >= min(m, 128) * (96 if m < 2048 else 128) and (TILE_M > 64 or m < 512): the tile is too small
       - not SLICED or TILE_M == 128: a small tile leaves little to gain by slicing
-      - RASTER == 'm' or m > 2048: the order cannot matter
+      - raster_needs_many_rows
     cost: limits_us + 3.2 + 0.4 * waves * TILE_M * TILE_N / 16384
     tensor_maps:
       a_map: {tensor: a, shape: "1, rows, k", strides: "rows * stride(a, 0), stride(a, 0), 1", box: "1, TILE_M, box_k", swizzle: 128}

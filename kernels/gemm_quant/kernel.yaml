@@ -294,7 +294,6 @@ variants:
         entry: gemm_quant_gather
         grid: m
         block: 256
-        cluster: 1
         shared: 2 * k
         args: x, i64(stride(x, 0)), order, gathered, u32(k), u32(rows)
       - when: gathers
@@ -339,7 +338,6 @@ variants:
         entry: gemm_quant_gather
         grid: m
         block: 256
-        cluster: 1
         shared: 2 * k
         args: x, i64(stride(x, 0)), order, gathered, u32(k), u32(rows)
       - when: gathers

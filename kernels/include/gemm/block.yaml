@@ -63,7 +63,7 @@ rules:
   pairs_share_larger_operand:
     multicast == (2 if m > TILE_M or CLUSTER_N == 2 else 1) and (TILE_M < 256 or CLUSTER_M == 1): pairs share the larger operand
   rows_worth_cutting: {m > 128: "memory limits so few rows, however the tiles fall"}
-  raster_matters_to_cuts: {RASTER == 'm' or m > 2048: the order cannot matter}
+  raster_needs_many_rows: {RASTER == 'm' or m > 2048: the order cannot matter}
   raster_matters: {RASTER == 'm' or (waves > 1 and m > 2048): the order cannot matter}
   room_for_next_kernel: {LEAD == 2 or shared_bytes <= half_an_sm: the next kernel would find no room}
 structs:
