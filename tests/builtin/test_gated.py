@@ -147,7 +147,7 @@ def test_an_awkward_weight_still_runs_on_wgmma(problem):
     store = open_store("gemm", [], None, "gated_silu_bias")
     for m in (1, 4096):
         found = next(store.lookup.selections(nominal(store.manifest, problem | {"m": m, "k": 4096}), H100, None))
-        assert (found.source, found.candidate.variant.launches[0].entry) == ("borrowed", "gemm_wgmma")
+        assert (found.source, found.candidate.variant.name.removesuffix("_stream_k")) == ("borrowed", "wgmma")
 
 
 @pytest.mark.parametrize("base", [GEMM, FP8], ids=lambda base: base.name)

@@ -76,10 +76,14 @@ def test_it_compiles_cleanly_to_tensor_core_code(variant, target, dtype, config)
 
 @pytest.mark.parametrize("target", GEMM_QUANT.variants["mma"].targets)
 def test_the_default_takes_the_largest_blocks_and_is_the_only_fallback(target):
-    packing = {"n": 8, "k": 1001, "rows8": 1024, "group": 32, "zeros": 1, "permuted": 1}
+    packing = {"n": 1, "k": 1001, "rows8": 1024, "group": 32, "zeros": 1, "permuted": 1}
     for manifest, sizes in ((GEMM_QUANT, {"m": 100_000}), (DEQUANTIZE, {})):
         case = case_of(manifest, find_target(target).card, **sizes, **packing)
-        steps = [len(make_plan(case, candidate).steps) for candidate in defaults(manifest, target)]
+        of_vectors = case_of(manifest, case.gpu, **sizes, **packing | {"n": 8})
+        plans = (
+            make_plan(of_vectors if c.variant.name == "wgmma_staged" else case, c) for c in defaults(manifest, target)
+        )
+        steps = [len(plan.steps) for plan in plans]
         assert set(steps) == {2 if sizes else 1}
         fallbacks = Fallbacks(manifest, Rejections(manifest, []), batch_invariant=False).needed(case.problem, case.gpu)
         assert list(fallbacks) == defaults(manifest, target)[:1]

@@ -66,10 +66,8 @@ def test_split_k_shows_in_a_bf16_gemm_though_rounding_hides_it_in_most_elements(
     ([3, np.inf, np.nan, -3], 3),
 ])  # fmt: skip
 def test_the_scale_of_any_references_output_leaves_out_masked_values(any_driver, values, scale):
-    manifest, harness = (
-        load_manifest(copy_kernel(ROW_SUMS, top={"tolerance": {"relative": 0, "of_scale": 1}})),
-        Harness(),
-    )
+    manifest = load_manifest(copy_kernel(ROW_SUMS, top={"tolerance": {"relative": 0, "of_scale": 1}}))
+    harness = Harness()
     case = Case.nominal(manifest, entry(manifest, {"m": 4000}).problem, harness.card.gpu)
     reference = ReferenceOutputs(harness, case)
     reference.compute({}, {"sums": np.tile(values, 1000)})
