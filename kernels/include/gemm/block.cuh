@@ -54,8 +54,8 @@ KC_DEVICE void prefetch_weights(Schedule schedule, Span k_tiles, const TensorMap
     }
 }
 
-// Rows of B that only one tile reads are marked to leave L2 first. A taller tile takes so long over a stage that what L2 had
-// fetched beside it would be gone by the next. Other loads have no policy, since even the normal one slows shared reads.
+// Rows of B that only one tile reads are marked to leave L2 first. A taller tile was slower with the mark, probably because
+// what L2 fetches beside one stage is gone by the next. Other loads have no policy, since even the normal one slows shared reads.
 // W8A8's configs were tuned with a policy on every load of B.
 enum { MOST_MARKED_ROWS = 64 };
 
