@@ -135,16 +135,16 @@ class Kernel:
         context_id = current_id()
         if stream is not None:
             stream = stream_handle(stream)
-        key: list[Any] = [context_id, sms]
+        key: list[Any] = [context_id, sms]  # and then each argument's name, type and view, unnested to hash sooner
         try:
             for name, value in arguments.items():
                 if value is None:
                     continue
                 if name in tensors:
                     kind = type(value)
-                    key.append((name, kind, READERS[kind](value, stream)))
+                    key += name, kind, READERS[kind](value, stream)
                 elif name not in manifest.scalars:
-                    key.append((name, None, value))
+                    key += name, None, value
         except InputError as error:
             raise InputError(f"{manifest.name}: {name} {error}") from None
         call, addresses, producers = self._buffers.get(tuple(key)) or self._check(tuple(key), arguments, sms)
@@ -176,7 +176,7 @@ class Kernel:
         """Check a call on new buffers, and remember it. Its shapes are checked only if they are new too."""
         views: dict[str, View] = {}
         shapes = list(key[:2])
-        for name, kind, value in key[2:]:
+        for name, kind, value in zip(key[2::3], key[3::3], key[4::3], strict=True):
             if kind:
                 address, info, _ = views[name] = value
                 shapes.append((name, kind, info, address % FULL_ALIGNMENT))
