@@ -249,7 +249,10 @@ def _holds(name: str, value: str) -> str | None:
     """Return an assertion that a constant's type did not cut a number short, or None if the value is no number."""
     if not re.match(r"-?[0-9]", value):
         return None
-    condition = f"{name} == {value}" if value.lstrip("-").isdecimal() else f"(decltype({name}))0.5 != 0"
+    is_integer = value.lstrip("-").isdecimal()
+    condition = f"{name} == {value}" if is_integer else f"(decltype({name}))0.5 != 0"
+    if is_integer and not 0 <= int(value) < 1 << 63:  # `==` may convert a side to unsigned, which hides a changed sign
+        condition += f" && ({name} > 0) == {str(int(value) > 0).lower()}"
     return f' static_assert({condition}, "the source gives {name} a type that cannot hold the tuned value");'
 
 

@@ -61,6 +61,30 @@ def test_it_wins_in_a_branch_and_in_an_include_folder_and_must_fit_the_type(comp
     assert "VALUE a type that cannot hold the tuned value" in reason
 
 
+@pytest.mark.parametrize(
+    ("declaration", "value"),
+    [
+        ("constexpr unsigned VALUE = 4;", -1),
+        ("const size_t VALUE = 4;", -(1 << 40)),
+        ("constexpr auto VALUE = 4u;", -1),
+        ("using index = unsigned long; constexpr index VALUE{4};", -2),
+        ("constexpr long long VALUE = 4;", 1 << 63),
+    ],
+)
+def test_a_value_whose_sign_the_type_would_change_is_rejected(declaration, value):
+    assert (
+        "a type that cannot hold the tuned value" in RequestBuilder().build(tuned(declaration + KERNEL, value)).reason
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"), [("int", -1), ("float", -3), ("unsigned", 0), ("unsigned", (1 << 32) - 1), ("size_t", 1 << 63)]
+)
+def test_the_check_of_a_value_that_fits_leaves_the_cubin_as_it_is(kind, value):
+    source = f"constexpr {kind} VALUE = %d;" + KERNEL
+    assert image(tuned(source % 4, value)) == image(project("by_hand", source % value))
+
+
 def test_a_constant_has_a_key_for_each_value():
     assert key(tuned("constexpr int VALUE = 1;", 2)) != key(tuned("constexpr int VALUE = 1;", 3))
 
