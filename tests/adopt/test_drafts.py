@@ -131,6 +131,96 @@ def test_shared_memory_may_be_a_struct_and_a_launch_may_go_through_a_variable():
     assert (variant["grid"], variant["shared"]) == (132, "sizeof(lib::Stages<half, {DEPTH}, 1>) + 16")
 
 
+STRUCTS = """
+    struct P { const float* x; int n; };
+    struct Outer { P inner; int steps[2]; float scale; };
+    struct Made { int pitch, n; Made(int n, int pitch) : pitch(pitch), n(n) {} };
+    template <class T> struct MadeOf { T pitch, n; MadeOf(T n, T pitch) : pitch(pitch), n(n) {} };
+    __global__ void other(float* y, P p);
+"""
+
+
+def draft_passing(kind, host, argument, size="n"):
+    """Return the draft of a kernel that takes a `kind`, and whose grid covers `size`."""
+    launch = f"f<<<({size} + 255) / 256, 256>>>(y, {argument});"
+    launcher = f"void run(float* y, const float* x, int n, int m, P given) {{ {host} {launch} }}"
+    return draft(f"{STRUCTS} __global__ void f(float* y, {kind} p) {BODY} {launcher}")
+
+
+@pytest.mark.parametrize(
+    ("host", "argument", "size"),
+    [
+        ("", "P{x, n}", "n"),
+        ("", "{x, n,}", "n"),
+        ("", "(P){x, (int)n}", "n"),
+        ("", "P{x, static_cast<int>(m)}", "m"),
+        ("", "P{.x = x, .n = m}", "m"),
+        ("", "{.n{n}}", "n"),
+        ("P p{x, n};", "p", "n"),
+        ("const P p = {x, n};", "p", "p.n"),
+        ("auto p = P{.x = x, .n = n};", "p", "n"),
+        ("P p; p.x = x; p.n = n;", "p", "n"),
+        ("P p{x, m}; p.n = n; other<<<1, 1>>>(y, p);", "p", "n"),
+        ("P p; memset(&p, 0, sizeof(p)); p.n = n; P copy = p;", "copy", "n"),
+        ("", "given", "given.n"),
+        ("int count = given.n;", "given", "count"),
+    ],
+)
+def test_a_size_that_is_passed_in_a_struct_is_the_grids_size(host, argument, size):
+    manifest, variant = draft_passing("P", host, argument, size)
+    assert (manifest["problem"], manifest["tensors"]["y"]) == ({"n": "int"}, "out f32[n]")
+    assert (variant["grid"], variant["args"]) == ("cdiv(n, 256)", "y, struct(x=x, n=i32(n))")
+
+
+@pytest.mark.parametrize(
+    ("host", "argument"),
+    [
+        ("", "Outer{{x, n}, {m, n}, 0.5f}"),
+        ("P p{x, n}; Outer o{p}; o.inner = p; o.steps[0] = m; o.steps[1] = n; o.scale = 0.5f;", "o"),
+        ("Outer o = {.steps = {m, n}, .scale = 0.5f}; o.inner.n = n;", "o"),
+    ],
+)
+def test_sizes_and_scalars_are_followed_into_nested_members(host, argument):
+    manifest, variant = draft_passing("Outer", host, argument)
+    assert (list(manifest["problem"]), variant["grid"]) == (["n", "steps_0"], "cdiv(n, 256)")
+    assert "steps=struct(i32(steps_0), i32(n))" in variant["args"]
+    assert manifest["scalars"]["scale"]["default"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("kind", "host", "argument", "size"),
+    [("int2", "", "make_int2(m, n)", "p_y"), ("dim3", "dim3 d(m, n, 1);", "d", "p_y"), ("int", "", "(int)n", "p")],
+)
+def test_a_size_is_followed_into_a_vector_and_through_a_cast(kind, host, argument, size):
+    assert draft_passing(kind, host, argument)[1]["grid"] == f"cdiv({size}, 256)"
+
+
+@pytest.mark.parametrize(
+    ("kind", "host", "argument", "twins"),
+    [
+        ("P", "", "make_params(x, n)", "n"),
+        ("P", "", "given", "n"),
+        ("P", "", "P{x, 2 * n}", "n"),
+        ("P", "P p{x, n}; fill(&p);", "p", "n"),
+        ("P", "P p{x, n}; adjust(p);", "p", "n"),
+        ("P", "P p{x, n}; p.n *= 2;", "p", "n"),
+        ("P", "P p{x, n}; n /= 4;", "p", "n"),
+        ("P", "P p; if (m) { p.n = n; }", "p", "n"),
+        ("Made", "", "Made{n, m}", "pitch or n"),
+        ("MadeOf<int>", "MadeOf<int> p{n, m};", "p", "pitch or n"),
+    ],
+)
+def test_a_link_that_the_source_does_not_show_gets_a_todo(kind, host, argument, twins):
+    assert draft_passing(kind, host, argument)[1]["grid"] == "cdiv(n_, 256)"
+    assert f"  n_: int  # TODO: the launch uses this, and may pass it as {twins};" in Path("k/kernel.yaml").read_text()
+
+
+def test_a_size_that_only_the_grid_has_needs_no_todo():
+    manifest, _ = draft_passing("P", "", "P{x, n}", "m")
+    assert list(manifest["problem"]) == ["n", "m"]
+    assert "may pass it" not in Path("k/kernel.yaml").read_text()
+
+
 def test_default_arguments_need_nothing_from_the_caller():
     manifest, variant = draft(f"""__global__ void f(
         float* y, int n = 8, float eps = 1e-5f, const float* bias = nullptr, long step = 0,

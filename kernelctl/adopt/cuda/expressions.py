@@ -44,6 +44,24 @@ def constant(tree: ast.expr) -> int | None:
     return tree.value if isinstance(tree, ast.Constant) and isinstance(tree.value, int) else None
 
 
+def without_casts(tokens: Tokens) -> Tokens:
+    """Return an expression without the brackets and the casts to integer types that are around all of it."""
+    while start := next((at + 1 for at, word in enumerate(tokens) if word in ("(", "{")), 0):
+        head, end = list(tokens[: start - 1]), closing(tokens, start - 1)
+        head = head[2:-1] if head[:2] == ["static_cast", "<"] else head
+        if end == len(tokens) - 1 and (not head or _is_integer_type(head)):
+            tokens = tokens[start:end]
+        elif not head and _is_integer_type(tokens[start:end]) and set(tokens[end + 2 :: 2]) <= {"."}:
+            tokens = tokens[end + 1 :]
+        else:
+            break
+    return tokens
+
+
+def _is_integer_type(tokens: Tokens) -> bool:
+    return text_of(tokens).removeprefix("std::") in _INTEGER_TYPES
+
+
 class _Parser:
     def __init__(self, tokens: Tokens, resolve: Callable[[str], ast.expr]) -> None:
         self._tokens, self._resolve, self.index = tokens, resolve, 0

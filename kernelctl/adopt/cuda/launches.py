@@ -9,9 +9,9 @@ from itertools import pairwise
 
 from kernelctl.adopt.cuda.signature import CudaSignature
 from kernelctl.adopt.cuda.source import CudaSource
-from kernelctl.adopt.cuda.tokens import Tokens, closing, split
+from kernelctl.adopt.cuda.tokens import Tokens, closing, expression_at, split
 
-_CHANGES = ("+=", "-=", "*=", "/=", "<<=", ">>=", "++", "--")
+CHANGES = ("+=", "-=", "*=", "/=", "<<=", ">>=", "++", "--")
 _ASSERTIONS = ("assert", "static_assert")
 
 
@@ -30,13 +30,10 @@ class Use:
         for start in reversed(range(1, len(code) - len(words))):
             if code[start : (after := start + len(words))] != words or code[start - 1] in (".", "->"):
                 continue
-            if code[after] in _CHANGES:
+            if code[after] in CHANGES:
                 return None
             if code[after] == "=":
-                end = after
-                while end < len(code) and code[end] not in (";", ",", ")"):
-                    end = (closing(code, end) if code[end] in ("(", "[", "{") else end) + 1
-                return code[after + 1 : end]
+                return expression_at(code, after + 1)
             statement = code[max((i for i in range(start) if code[i] in (";", "{")), default=0) : start]
             if "dim3" in statement[:3] and code[start - 1] in ("dim3", ",") and code[after] in ("(", "{", ";"):
                 return ["dim3", "(", *code[after + 1 : closing(code, after)], ")"]

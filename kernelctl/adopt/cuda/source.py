@@ -18,6 +18,7 @@ from kernelctl.files import read_input
 
 _FUNCTIONS = (CursorKind.FUNCTION_DECL, CursorKind.FUNCTION_TEMPLATE)
 _TYPE_PARAMETERS = (CursorKind.TEMPLATE_TYPE_PARAMETER, CursorKind.TEMPLATE_TEMPLATE_PARAMETER)
+_RECORDS = (CursorKind.STRUCT_DECL, CursorKind.CLASS_DECL, CursorKind.CLASS_TEMPLATE)
 _ARRAYS = (TypeKind.CONSTANTARRAY, TypeKind.INCOMPLETEARRAY, TypeKind.DEPENDENTSIZEDARRAY)
 _QUALIFIER = re.compile(r"\b(?:const|volatile|struct|enum|__restrict__|__restrict|__grid_constant__)\b")
 _MAX_ARRAY_MEMBER = 16  # elements
@@ -99,6 +100,14 @@ class CudaSource:
     def type_named(self, name: str) -> Declaration | None:
         """Return what a struct's name or a global alias stands for, or None if the name is neither."""
         return self._declaration(self._unit.types[name]) if name in self._unit.types else None
+
+    def has_constructor(self, type_name: str) -> bool:
+        """Return whether one of the source's own structs has a constructor that takes arguments."""
+        name = type_name.partition("<")[0].rpartition("::")[2]
+        records = (each for each in self._unit.declarations if each.kind in _RECORDS and each.spelling == name)
+        members = (member for each in records for member in children(each, CursorKind.CONSTRUCTOR, *_FUNCTIONS))
+        constructors = (each for each in members if each.spelling.partition("<")[0] == name)
+        return any(children(each, CursorKind.PARM_DECL) for each in constructors)
 
     def declares_beside(self, kernel: CudaSignature, type_name: str) -> bool:
         """Return whether a kernel's own namespace declares a type."""

@@ -39,6 +39,14 @@ def closing(tokens: Tokens, start: int) -> int:
     return len(tokens)
 
 
+def expression_at(tokens: Tokens, start: int) -> list[str]:
+    """Return the expression that begins at an index, up to the end of its statement or of its item in a list."""
+    end = start
+    while end < len(tokens) and tokens[end] not in (";", ",", ")"):
+        end = (closing(tokens, end) if tokens[end] in ("(", "[", "{") else end) + 1
+    return list(tokens[start:end])
+
+
 def split(tokens: Tokens, angles: bool = False) -> list[list[str]]:
     """Return the items of a list, split at its own commas. With `angles`, <...> nests like other brackets."""
     items: list[list[str]] = [[]]

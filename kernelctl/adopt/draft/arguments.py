@@ -6,9 +6,11 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from kernelctl.adopt.cuda.expressions import without_casts
 from kernelctl.adopt.cuda.pointers import KernelBody
 from kernelctl.adopt.cuda.signature import CudaSignature, Declaration
 from kernelctl.adopt.cuda.source import CudaSource
+from kernelctl.adopt.cuda.structs import Values, is_variable, member_values, selectors
 from kernelctl.adopt.cuda.tokens import Tokens, integer, split, text_of
 from kernelctl.adopt.draft.tunables import Tunables, evaluate
 from kernelctl.errors import InputError
@@ -48,6 +50,7 @@ class Arguments:
         self.tensor_maps: dict[str, str] = {}  # to the tensor of each
         self.size_of_parameter: dict[str, str] = {}
         self.size_passed_as: dict[tuple[str, ...], str] = {}  # by the tokens that the launch passes for it
+        self.untraced: list[str] = []  # the sizes that the launch passes as neither a number nor a plain variable
         passed = self._launch.arguments if self._launch else []
         passed = passed if len(passed) <= len(kernel.parameters) else []
         self.args = [
@@ -73,8 +76,11 @@ class Arguments:
         self.sizes[name := self.unique_name(name)] = value
         return name
 
-    def _argument(self, parameter: Declaration, passed: Tokens | None) -> str:
-        """Return what `args` passes for a parameter. `passed` is what the source's own launch passes."""
+    def _argument(self, parameter: Declaration, passed: Tokens | None, inner: Values | None = None) -> str:
+        """Return what `args` passes for a parameter or a member. `passed` is what the source's own launch passes.
+
+        For a struct within a struct, `inner` has what the launch passes for its members.
+        """
         if (chosen := self._tunables.types.get(parameter.type)) and (known := self._source.type_named(chosen)):
             parameter = replace(parameter, type=known.type, members=known.members)
         elif chosen:
@@ -94,7 +100,9 @@ class Arguments:
         if parameter.stars == 1:
             return self._tensor(parameter)
         if not parameter.stars and parameter.members:
-            return self._struct(parameter, value if passed is None else None)
+            if inner is None and passed and self._launch:
+                inner = member_values(self._source, parameter, passed, self._launch.before)
+            return self._struct(parameter, value if passed is None else None, inner or {}, passed)
         if parameter.stars or parameter.dtype not in SCALAR_TYPES:
             raise InputError(
                 f"{self._kernel.name}: cannot draft the parameter `{parameter.type}{'*' * parameter.stars} "
@@ -120,7 +128,7 @@ class Arguments:
         others = [member for each in self._kernel.parameters for member in (each, *(each.members or ()))]
         return any(each.stars and not each.is_const and self._body.role(each.name) != "in" for each in others)
 
-    def _struct(self, parameter: Declaration, default: Tokens | None) -> str:
+    def _struct(self, parameter: Declaration, default: Tokens | None, values: Values, passed: Tokens | None) -> str:
         """Return a struct or a vector by value. A default such as `make_uint3(0, 0, 0)` gives each member's default."""
         members = list(parameter.members or ())
         start = next((index for index, word in enumerate(default or ()) if word in ("(", "{")), None)
@@ -130,12 +138,17 @@ class Arguments:
             spelled if (spelled := parameter.type.removeprefix("__").removeprefix("nv_")) in VECTOR_TYPES else "struct"
         )
         texts = []
-        for index, member in enumerate(members):
+        for index, (selector, member) in enumerate(selectors(parameter)):
             name = f"{parameter.name}_{member.name or index}" if is_vector else member.name
             value = text_of(given[index]) if len(given) == len(members) else None
             label = f"{member.name}{'_' * keyword.iskeyword(member.name)}=" if member.name and kind == "struct" else ""
-            text = self._argument(replace(member, name=name, default=value), None)
-            texts.append(label + text if kind == "struct" else text.partition("(")[2][:-1])
+            inner = {path[len(selector) :]: each for path, each in values.items() if path[: len(selector)] == selector}
+            spelled_as = (*passed, *selector) if passed and is_variable(passed) else None
+            text = self._argument(replace(member, name=name, default=value), inner.get((), spelled_as), inner)
+            bare = text.partition("(")[2][:-1]
+            if spelled_as and not member.members and bare in self.sizes:
+                self.size_passed_as.setdefault(spelled_as, bare)  # the grid may read the member back
+            texts.append(label + text if kind == "struct" else bare)
         return f"{kind}({', '.join(texts)})"
 
     def _scalar(self, parameter: Declaration, value: Tokens | None) -> str:
@@ -157,7 +170,7 @@ class Arguments:
         default = evaluate(self._source.lex(parameter.default or ""), self._source, None) if passed is None else None
         if default is not None and default <= 0:
             return str(default)
-        key = tuple(passed or ())
+        key = tuple(without_casts(passed or ()))
         if len(key) == 1 and (param := self._tunables.aliases.get(key[0], key[0])) in self._tunables.params:
             return param
         if not (name := self.size_passed_as.get(key)):
@@ -166,6 +179,8 @@ class Arguments:
             name = self.add_size(parameter.name or "unnamed", 1 if is_small and value is None else value)
             self.defaults |= {name: default} if default else {}
             self.size_passed_as |= {key: name} if key and integer(text_of(key)) is None else {}
+            is_plain = len(key) == 1 and not (self._launch and self._launch.definition(key[0]))
+            self.untraced += [name] * (value is None and not is_plain)
         self.size_of_parameter[parameter.name] = name
         return name
 

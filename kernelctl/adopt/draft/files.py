@@ -89,13 +89,19 @@ class Draft:
 
         return [
             "problem:",
-            *(declare(name, "int") for name in arguments.sizes),
+            *(declare(name, "int") + self._link_todo(name) for name in arguments.sizes),
             "tensors:  # TODO: check the roles and the shapes, which are guessed from the kernel's code",
             *(f"  {key}: {t.role} {t.dtype}[{', '.join(self._shapes[key])}]" for key, t in arguments.tensors.items()),
             *_section("scalars:", [declare(name, kind) for name, kind in arguments.scalars.items()]),
             "reference: reference.py:reference  # TODO: write it",
             f"tolerance: {{relative: {bound}, of_scale: {bound}}}" if bound else "tolerance: exact",
         ]
+
+    def _link_todo(self, size: str) -> str:
+        """Return a comment for a size that the draft may have split from another, and "" for any other."""
+        if not (twins := " or ".join(self._launch.possible_twins(size))):
+            return ""
+        return f"  # TODO: the launch uses this, and may pass it as {twins}; if so, write one in terms of the other"
 
     def _variant(self, source: Path, folder: Path) -> list[str]:
         settings, launch, arguments, params = self._settings, self._launch, self._arguments, self.tunables.params

@@ -4,11 +4,12 @@ import ast
 from collections.abc import Iterator
 from contextlib import suppress
 
-from kernelctl.adopt.cuda.expressions import Untranslatable, constant, translate
+from kernelctl.adopt.cuda.expressions import Untranslatable, constant, translate, without_casts
 from kernelctl.adopt.cuda.launches import Use
 from kernelctl.adopt.cuda.pointers import KernelBody
 from kernelctl.adopt.cuda.signature import DTYPES, CudaSignature
 from kernelctl.adopt.cuda.source import CudaSource
+from kernelctl.adopt.cuda.structs import is_variable
 from kernelctl.adopt.cuda.tokens import Tokens, split, text_of
 from kernelctl.adopt.draft.arguments import Arguments
 from kernelctl.adopt.draft.tunables import BLOCK_EXTENT, Tunable, Tunables, evaluate
@@ -30,7 +31,8 @@ class Launch:
         self._kernel = kernel
         self._use = next((use for use in tunables.uses if use.configuration), Use([], [], [], []))
         self._names = {name: name for name in tunables.params} | tunables.aliases
-        self._names |= {key[0]: size for key, size in arguments.size_passed_as.items() if len(key) == 1}
+        self._names |= {"".join(key): size for key, size in arguments.size_passed_as.items() if is_variable(key)}
+        self._own_sizes: list[str] = []  # of the launcher, that no argument is known to be
         self._block_names: list[str] = []  # of the launcher, that have become params
         self._part = ""  # being translated, which decides what an unknown name becomes
         bounds = split(source.lex(kernel.launch_bounds or ""))
@@ -52,6 +54,10 @@ class Launch:
         self.require = [
             ast.unparse(each) for each in conditions if any(isinstance(n, ast.Name) for n in ast.walk(each))
         ]
+
+    def possible_twins(self, size: str) -> list[str]:
+        """Return the arguments' sizes that a size of the launch's own may equal, though the source does not show it."""
+        return self._arguments.untraced if size in self._own_sizes else []
 
     def _extents(self, part: str, tokens: Tokens | None) -> list[str]:
         """Return a `dim3` or an integer of the source's launch as extents, or none if it cannot be translated."""
@@ -77,7 +83,7 @@ class Launch:
         return None
 
     def _translate(self, tokens: Tokens) -> ast.expr:
-        if size := self._arguments.size_passed_as.get(tuple(tokens)):
+        if size := self._arguments.size_passed_as.get(tuple(without_casts(tokens))):
             return ast.Name(size)
         return translate(self._source.expanded(tokens, self._names), self._resolve)
 
@@ -105,6 +111,7 @@ class Launch:
             self._block_names.append(name)
         elif self._part == "grid" or (self._part and not definition):
             self._names[name] = self._arguments.add_size(name)
+            self._own_sizes.append(self._names[name])
         else:
             raise Untranslatable
         return ast.Name(self._names[name])
