@@ -361,7 +361,7 @@ def test_the_cmake_example_rebuilds_only_when_a_source_or_table_changed():
         "-DCMAKE_EXE_LINKER_FLAGS=-Wl,--unresolved-symbols=ignore-all",
     ]
     configure_example(
-        f"-DKERNEL={kernel}", f"-DKERNEL_HEADERS={KERNELS / 'include'}", f"-DTABLES={table.parents[1]}", *unresolved
+        f"-DKERNEL={kernel}", f"-DKERNEL_SHARED={KERNELS / 'include'}", f"-DTABLES={table.parents[1]}", *unresolved
     )
     assert "Building the kernel bundle" in build_example()
     assert "Building" not in build_example()
@@ -370,6 +370,32 @@ def test_the_cmake_example_rebuilds_only_when_a_source_or_table_changed():
     assert "Building" not in build_example(only_bundle=True)
     os.utime(kernel / "simt.cu")
     assert "Building the kernel bundle" in build_example(only_bundle=True)
+
+
+@pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
+def test_the_cmake_example_follows_every_kind_of_file_that_a_build_reads():
+    names = ["own/kernel.yaml", "own/tile.h", "include/gemm/rules.yaml", "include/math.hpp", "epilogue/specialize.py"]
+    names += ["tables/gpu/own.selectors.json", "tables/gpu/own.verified.json", "tables/gpu/own.yaml"]
+    for name in names:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).touch()
+    configure_example(f"-DKERNEL={Path.cwd()}/own", f"-DTABLES={Path.cwd()}/tables", "-DCUDA_DRIVER=unused")
+    Path("kernelctl").write_text("#!/bin/sh\nmkdir -p bundle && touch bundle/kernelctl.h\n")
+
+    def is_built_again():
+        subprocess.run(["make", "-C", "build", "cmake_check_build_system"], check=True, capture_output=True)
+        return "Building the kernel bundle" in build_example(only_bundle=True)
+
+    assert is_built_again()
+    for name in [*names, "kernelctl"]:
+        assert not is_built_again()
+        os.utime(name)
+        assert is_built_again(), name
+    Path("tables/gpu/own.selectors.json").unlink()
+    assert is_built_again()
+    Path("epilogue/__pycache__").mkdir()
+    Path("epilogue/__pycache__/specialize.pyc").touch()
+    assert not is_built_again()
 
 
 @pytest.mark.gpu
