@@ -32,7 +32,7 @@ class CustomOp:
     """
 
     def __init__(self, name: str, manifest: Manifest, target: Callable[[str | None], Target]) -> None:
-        self.name, self.target = name, target
+        self.name, self.kernel_name, self.target = name, manifest.name, target
         self.types = {each: "Tensor" for each, tensor in manifest.tensors.items() if tensor.role == "in"}
         self.types |= {
             each: "float" if scalar.kind == "float" else "SymInt" for each, scalar in manifest.scalars.items()
@@ -116,24 +116,25 @@ def call(
     name: str, text: str | None, arguments: Mapping[str, Any], stream: Any, workspace: Any, sms: int | None
 ) -> Any:
     """Call a kernel's op, and return its output or a tuple of them. torch.compile traces this."""
+    kernel = _kernel_name(name)
     if stream is not None:
         raise InputError(
-            f"{name}: a call that is compiled, or whose arguments require a gradient, takes no stream=; "
+            f"{kernel}: a call that is compiled, or whose arguments require a gradient, takes no stream=; "
             "use torch.cuda.stream()"
         )
     given = {key: value for key, value in arguments.items() if value is not None}
     own, added, outputs, takes_text = _parameters(name, text, " ".join(given))
-    values = [_converted(name, key, kind, given[key]) if key in given else None for key, kind in own] + [sms]
+    values = [_converted(kernel, key, kind, given[key]) if key in given else None for key, kind in own] + [sms]
     if takes_text:
-        extras = [_converted(name, key, kind, given[key]) for key, kind in added]
+        extras = [_converted(kernel, key, kind, given[key]) for key, kind in added]
         tensors = [each for each in extras if isinstance(each, torch.Tensor)]
         values += [text, " ".join([key for key, _ in added]), tensors, extras[len(tensors) :]]
-    written = {key: _converted(name, key, "Tensor", given[key]) for key in outputs if key in given}
+    written = {key: _converted(kernel, key, "Tensor", given[key]) for key in outputs if key in given}
     if workspace is not None:
-        written[_WORKSPACE] = _converted(name, "workspace", "Tensor", workspace)
+        written[_WORKSPACE] = _converted(kernel, "workspace", "Tensor", workspace)
     if written:
         if torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in given.values()):
-            raise InputError(f"{name}: an argument requires a gradient, and {NO_GRADIENT}")
+            raise InputError(f"{kernel}: an argument requires a gradient, and {NO_GRADIENT}")
         fresh = list(getattr(torch.ops.kernelctl, f"{name}_out")(list(written.values()), " ".join(written), *values))
         results = [written[key] if key in written else fresh.pop(0) for key in outputs]
         results = [each for each in results if each.dtype != torch.bool or each.dim() != _ABSENT_RANK]
@@ -143,6 +144,12 @@ def call(
 
 
 _Typed = tuple[tuple[str, str], ...]  # names, each with its type in a schema
+
+
+@constant_when_traced
+def _kernel_name(name: str) -> str:
+    """Return the name that the user knows an op's kernel by."""
+    return _ops[name].kernel_name
 
 
 @constant_when_traced
@@ -159,24 +166,24 @@ def _parameters(name: str, text: str | None, given: str) -> tuple[_Typed, _Typed
     return tuple(op.types.items()), added, outputs, op.takes_text
 
 
-def _converted(op: str, name: str, kind: str, value: Any) -> Any:
+def _converted(kernel: str, name: str, kind: str, value: Any) -> Any:
     """Return an argument as the type that the schema gives it."""
     if kind == "Tensor":
         tensor = value if isinstance(value, torch.Tensor) else getattr(value, "torch_tensor", None)
         if tensor is None:
             raise InputError(
-                f"{op}: {name} must be a torch tensor when the call is traced or an argument requires a gradient; "
+                f"{kernel}: {name} must be a torch tensor when the call is traced or an argument requires a gradient; "
                 "for a QuantizedWeight, import torch before calling cuda()"
             )
         return tensor
     if kind == "float":
         if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
-            raise InputError(f"{op}: {name} requires a gradient, and {NO_GRADIENT}")
+            raise InputError(f"{kernel}: {name} requires a gradient, and {NO_GRADIENT}")
         return float(value)
     if kind == "str":
         return str(value)
     if isinstance(value, float) and value != int(value):
-        raise InputError(f"{op}: {name} must be a whole number, not {value}")
+        raise InputError(f"{kernel}: {name} must be a whole number, not {value}")
     return value if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool) else int(value)
 
 

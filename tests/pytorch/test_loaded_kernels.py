@@ -55,6 +55,18 @@ def test_a_gradient_through_it_is_an_error_and_not_a_zero(device):
         kernelctl.load(ROW_SUMS)(x=y.detach(), weights=y.detach()[0], alpha=x[0, 0])
 
 
+def test_an_error_names_the_kernel_and_not_its_op(device):
+    transpose, x = kernelctl.load(TRANSPOSE), torch.rand(4, 4, device=device, requires_grad=True)
+    with pytest.raises(kernelctl.InputError, match=r"^transpose: .* takes no stream="):
+        transpose(x=x, stream=0)
+    with pytest.raises(kernelctl.InputError, match=r"^transpose: an argument requires a gradient"):
+        transpose(x=x, y=torch.empty_like(x))
+    with pytest.raises(kernelctl.InputError, match=r"^transpose: y must be a torch tensor"):
+        transpose(x=x, y=[1.0])
+    with pytest.raises(kernelctl.InputError, match=r"^row_sums: alpha requires a gradient"):
+        kernelctl.load(ROW_SUMS)(x=x.detach(), weights=x.detach()[0], alpha=x[0, 0])
+
+
 def test_an_autograd_function_gives_it_a_gradient(device):
     transpose = kernelctl.load(TRANSPOSE)
 
