@@ -13,6 +13,7 @@ from kernelctl.device.host_arrays import Array
 from kernelctl.errors import InputError, unknown
 from kernelctl.measure.worker.rotating_buffers import ProblemTooLarge
 from kernelctl.spec.manifest.model import Manifest
+from kernelctl.wording import counted
 
 
 def call_reference(
@@ -39,7 +40,7 @@ def call_reference(
     elif len(outputs) == 1 and not isinstance(results, Mapping | tuple | None):
         results = {outputs[0]: results}
     if not isinstance(results, Mapping) or not results.keys() >= set(outputs):
-        found = f"{len(results)} values" if isinstance(results, tuple) else type(results).__name__
+        found = counted(len(results), "value") if isinstance(results, tuple) else type(results).__name__
         raise InputError(f"the reference must return {', '.join(outputs)}, alone or in a tuple or a dict, not {found}")
     wanted = [key for name in outputs for key in (name, f"marks({name})", f"scale({name})") if key in results]
     return {key: np.asarray(to_host(f"the reference's {key}", results[key])) for key in wanted}

@@ -18,6 +18,7 @@ from kernelctl.tuner.job import OUT_OF_TIME
 from kernelctl.tuner.result import TuneResult
 from kernelctl.tuner.table_update import TableUpdate
 from kernelctl.tuner.verify.verifier import Failure
+from kernelctl.wording import agreeing, counted
 
 MAX_EXAMPLES = 3  # of each cause of failure
 
@@ -68,11 +69,11 @@ def describe_failures(runs: Sequence[TuneRun]) -> list[str]:
             notes.setdefault(f"{name} {config}", "; ".join(texts))
     lines = []
     for cause, examples in groups.items():
-        lines.append(f"{cause}: {len(examples)} config(s)")
+        lines.append(f"{cause}: {counted(len(examples), 'config')}")
         for label, (run, failure) in list(examples.items())[:MAX_EXAMPLES]:
             lines += [f"  {label}: {failure.fault.detail}", f"    {run_command(run, failure)}"]
     if notes:
-        lines.append(f"compiler note: {len(notes)} config(s)")
+        lines.append(f"compiler note: {counted(len(notes), 'config')}")
         lines += [f"  {label}: {text}" for label, text in list(notes.items())[:MAX_EXAMPLES]]
     return lines
 
@@ -82,9 +83,10 @@ def describe_findings(run: TuneRun, table: TableUpdate) -> list[str]:
     found, lines, has_data = table.findings, [], bool(case_data_of(table.manifest))
     for variant in dict.fromkeys(failure.config.variant.name for failure in found.untuned):
         own = [failure for failure in found.untuned if failure.config.variant.name == variant]
+        they = agreeing(len(own), "it", "they")
         lines.append(
-            f"{table.manifest.name}: {len(own)} config(s) of the variant {variant} failed at sizes that were not "
-            "tuned, so they will serve only the problems that they won:"
+            f"{table.manifest.name}: {counted(len(own), 'config')} of the variant {variant} failed at sizes that were "
+            f"not tuned, so {they} will serve only the problems that {they} won:"
         )
         for failure in own[:MAX_EXAMPLES]:
             lines.append(f"  {_describe_failure(failure)}")
@@ -112,7 +114,8 @@ def describe_findings(run: TuneRun, table: TableUpdate) -> list[str]:
             "here. If calls can reach it, tune such a problem."
         )
     if cleared := {each.candidate for each in found.cleared} - {each.candidate for each in found.rejected}:
-        lines.append(f"{table.manifest.name}: {len(cleared)} config(s) that failed in an earlier run are served again")
+        configs, are = counted(len(cleared), "config"), agreeing(len(cleared), "is", "are")
+        lines.append(f"{table.manifest.name}: {configs} that failed in an earlier run {are} served again")
     return lines
 
 
@@ -143,7 +146,9 @@ def raise_unless_tuned(runs: Sequence[TuneRun], details: Sequence[str] = ()) -> 
         message = f"no config works for {', '.join(failed)}" + " within the budget" * bool(budget)
         raise KernelctlError("\n".join([message, *details]))
     if late := sum(result.reason == OUT_OF_TIME for result in results):
-        raise KernelctlError(f"--budget {budget} ran out with {late} of {len(results)} problem(s) left untuned")
+        raise KernelctlError(
+            f"--budget {budget} ran out with {late} of {counted(len(results), 'problem')} left untuned"
+        )
 
 
 def _describe_failure(failure: Failure) -> str:

@@ -15,6 +15,7 @@ from kernelctl.report.figures import microseconds
 from kernelctl.spec.problem import Case
 from kernelctl.tuner.progress import Progress
 from kernelctl.tuner.result import TuneResult
+from kernelctl.wording import counted
 
 REDRAW_SECONDS = 0.2  # in a notebook
 
@@ -48,7 +49,7 @@ class ProgressBar(Progress):
         self._totals.append(total)  # one for each model of GPU
         self._bar.update(self._task, total=sum(self._totals), description="compiling")
         if not self._console.is_terminal:
-            self.message(f"{total} configs to try")
+            self.message(f"{counted(total, 'config')} to try")
 
     def advance(self, case: Case, best_us: float | None, configs: int = 1) -> None:
         best = f": best so far {microseconds(best_us)} µs" if best_us else ""
@@ -58,9 +59,10 @@ class ProgressBar(Progress):
         entry = result.entry
         text = f"{microseconds(entry.us)} µs" if entry and entry.us else result.status
         if result.segments:
-            text = f"{len(result.segments)} {'estimated ' * (result.status == 'estimated')}entries"
+            kind = "estimated " * (result.status == "estimated")
+            text = counted(len(result.segments), f"{kind}entry", f"{kind}entries")
         if result.selector:
-            text = f"a selector among {len(result.selector.entries)} configs"
+            text = f"a selector among {counted(len(result.selector.entries), 'config')}"
         self.message(f"{result}: {text}" + (f" ({result.reason})" if result.reason else ""))
 
 

@@ -15,6 +15,7 @@ from kernelctl.spec.manifest.model import Candidate, describe
 from kernelctl.spec.size_range import as_written
 from kernelctl.tuner.result import TuneResult
 from kernelctl.tuner.verify.verifier import Failure
+from kernelctl.wording import counted
 
 MAX_SHOWN = 10  # of one problem's configs
 _TEXT_COLUMNS = ("problem", "config", "winner", "result")
@@ -111,7 +112,9 @@ class TuneResults:
             if checked != "reference":
                 notes.append(f"{name} has no reference, so its configs were checked as: {checked}")
             if wrong := update.findings.untuned:
-                notes.append(f"{len(wrong)} config(s) of {name} failed at other sizes, and will not serve them")
+                notes.append(
+                    f"{counted(len(wrong), 'config')} of {name} failed at other sizes, and will not serve them"
+                )
         return title, table, notes
 
 

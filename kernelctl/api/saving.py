@@ -29,6 +29,7 @@ from kernelctl.spec.tables.rejection import Rejection
 from kernelctl.spec.tables.table import Table, load_table, read_table
 from kernelctl.spec.tables.verified import VerifiedConfig, read_verified, verified_path
 from kernelctl.spec.tables.writer import TableWriter
+from kernelctl.wording import agreeing, counted
 
 RECORD = ".saved.json"  # the hash of each file that `save` wrote, so that it never replaces another
 RECORD_FORMAT = 1
@@ -161,7 +162,9 @@ def _warn_if_stale(folder: Path, path: Path) -> None:
     manifest, requests = load_manifest(folder / FILE_NAME), RequestBuilder()
     entries = load_table(manifest, path, keep_outdated=True).entries
     if stale := [entry for entry in entries if check_entry(manifest, entry, requests.build, compiler_for).fault]:
-        message = f"{path}: {len(stale)} earlier entries are stale, such as {stale[0]}; tune them again, or delete them"
+        which = counted(len(stale), "earlier entry is stale:", "earlier entries are stale, such as")
+        them = agreeing(len(stale), "it", "them")
+        message = f"{path}: {which} {stale[0]}; tune {them} again, or delete {them}"
         warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 

@@ -32,6 +32,7 @@ from kernelctl.tuner.search.budget import Budget
 from kernelctl.tuner.stale import stale_tasks
 from kernelctl.tuner.table_update import TableUpdate
 from kernelctl.tuner.tuner import Tuner
+from kernelctl.wording import counted
 
 _MEASURES_ALL = "--max-kernels measures every problem, so --stale, estimates and a time budget do not apply"
 
@@ -118,7 +119,7 @@ def tune(
                 tuner, to_refresh = Tuner(context), [manifest for manifest in manifests if manifest in kernels]
                 its_tasks = stale_tasks(context, to_refresh) or [task for task in tasks if task.manifest in kernels]
                 if options.stale:
-                    progress.message(f"{len(its_tasks)} stale entries for {model.name}")
+                    progress.message(f"{counted(len(its_tasks), 'stale entry', 'stale entries')} for {model.name}")
                 results = tuner.run(its_tasks)
                 tuner.verify_tables(to_refresh)
                 runs.append(TuneRun(model, options, bool(runners), results, list(tuner.tables.values())))

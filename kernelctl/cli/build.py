@@ -16,6 +16,7 @@ from kernelctl.errors import InputError, KernelctlError
 from kernelctl.spec.tables.folders import SHIPPED, find_gpu, find_tables, table_folders
 from kernelctl.spec.target import find_target
 from kernelctl.spec.workload import resolve_kernels, resolve_tasks
+from kernelctl.wording import counted
 
 
 @click.command("build")
@@ -120,12 +121,13 @@ def command(
         print_json({"ok": not failed, **written, **built, **asdict(findings)})
     else:
         if not fast:
-            fitted = f", and {findings.selectors} fitted selector(s)" * bool(findings.selectors)
-            counts = f"{findings.measured} measured and {findings.estimated} estimated entries{fitted}"
+            fitted = f", and {counted(findings.selectors, 'fitted selector')}" * bool(findings.selectors)
+            estimated = counted(findings.estimated, "estimated entry", "estimated entries")
+            counts = f"{findings.measured:,} measured and {estimated}{fitted}"
             say(f"{counts}; {len(findings.stale)} stale")
         if out and not failed:
             say(
-                f"Wrote {len(cubins)} cubins for {', '.join(built_for)} to {out}"
+                f"Wrote {counted(len(cubins), 'cubin')} for {', '.join(built_for)} to {out}"
                 + (" (a --fast build)" if fast else "")
             )
     if failed:

@@ -17,6 +17,7 @@ from kernelctl.spec.problem import Case
 from kernelctl.spec.tables.folders import table_folders
 from kernelctl.tuner.candidates import SpaceFilter, describe_candidates
 from kernelctl.tuner.driver_occupancy import use_driver_occupancy
+from kernelctl.wording import counted, share
 
 MAX_LISTED = 100  # a space with more combinations has its rejections summed up by reason
 MAX_LOGS = 10  # different logs of the compiler that are shown without --all
@@ -85,7 +86,7 @@ def _show_logs(rows: list[dict[str, Any]], limit: int | None) -> None:
         say(f"\nThe compiler's log for {first['variant']} {describe(first['config'])}{more}:", "bold")
         say(log.rstrip())
     if limit and len(sharing) > limit:
-        say(f"\n--all shows {len(sharing) - limit} more logs.")
+        say(f"\n--all shows {counted(len(sharing) - limit, 'more log')}.")
 
 
 def _show(case: Case, rows: list[dict[str, Any]], with_usage: bool, with_rejected: bool) -> None:
@@ -106,4 +107,5 @@ def _show(case: Case, rows: list[dict[str, Any]], with_usage: bool, with_rejecte
         say("\nRejected (--all lists each):")
         for reason, count in rejections.most_common():
             say(f"{count:7}  {reason}")
-    say(f"\n{case} on {case.gpu.name}: {len(rows) - rejections.total()} of {len(rows)} configs remain")
+    left = len(rows) - rejections.total()
+    say(f"\n{case} on {case.gpu.name}: {share(left, len(rows), 'config', 'remains', 'remain')}")

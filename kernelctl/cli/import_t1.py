@@ -12,6 +12,7 @@ from kernelctl.cli.output import note, print_json, say
 from kernelctl.errors import InputError
 from kernelctl.spec.document import DocValue
 from kernelctl.spec.target import find_target
+from kernelctl.wording import counted
 
 _NO_REFERENCE = """
 The file gives no reference, so nothing can be measured yet. Write one in reference.py, or set one in kernel.yaml:
@@ -52,7 +53,8 @@ def command(file: Path, out: Path, trust: str | None, unverified: bool, target: 
         about = {"kernel": made.kernel, "files": list(map(str, made.files)), "configs": made.configs}
         print_json({**about, "checked": made.checked, "budget": made.budget, "warnings": made.notes})
         return
-    say(f"Wrote {', '.join(path.name for path in made.files)} in {out}: {made.configs:,} configs of {made.kernel}.")
+    files = ", ".join(path.name for path in made.files)
+    say(f"Wrote {files} in {out}: {counted(made.configs, 'config')} of {made.kernel}.")
     say("\nNext:" if made.checked else f"{_NO_REFERENCE}\n\nAnd then:")
     budget = f" --budget {made.budget}" if made.budget else ""
     say(f"  kernelctl tune {shlex.quote(str(out / WORKLOAD))}{budget}", "bold")

@@ -12,6 +12,7 @@ from kernelctl.report.journal_summary import Trial, failures, param_sensitivitie
 from kernelctl.report.labels import ProblemLabels, by_kernel
 from kernelctl.report.page import Chart, Section, Table, one_line
 from kernelctl.spec.manifest.model import describe
+from kernelctl.wording import counted
 
 METHODS = {
     "cold-1": "Each time is the median per call over replays of a CUDA graph, with L2 cold, and with the configs and "
@@ -159,8 +160,8 @@ def _tunables(trials: Sequence[Trial], with_charts: bool) -> list[Section]:
         for each in found
     ]
     notes = [
-        f"From {len(trials):,} results in this machine's journal: how much slower the best config with each value is "
-        "than its variant's best, as a geometric mean over the problems where it was tried."
+        f"From {counted(len(trials), 'result')} in this machine's journal: how much slower the best config with each "
+        "value is than its variant's best, as a geometric mean over the problems where it was tried."
     ]
     if with_charts:
         from kernelctl.report import charts

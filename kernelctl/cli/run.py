@@ -38,6 +38,7 @@ from kernelctl.spec.problem import Case
 from kernelctl.spec.tables.folders import table_folders
 from kernelctl.spec.target import all_targets
 from kernelctl.tuner.candidates import resource_usage
+from kernelctl.wording import agreeing, share
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -214,10 +215,13 @@ def _show_output(output: dict[str, Any]) -> None:
         "" if error is None or output["differ"] == output["unwritten"] > 0 else f"; the largest error is {error:.3g}"
     )
     if not output["differ"]:
-        say(f"{name}: all {output['elements']} elements pass{largest}")
+        passing = agreeing(output["elements"], "its 1 element passes", f"all {output['elements']} elements pass")
+        say(f"{name}: {passing}{largest}")
         return
-    unwritten = f", of which {output['unwritten']} were not written" * bool(output["unwritten"])
-    say(f"{name}: {output['differ']} of {output['elements']} elements differ{unwritten}{largest}", "bold")
+    were = agreeing(output["unwritten"], "was", "were")
+    unwritten = f", of which {output['unwritten']} {were} not written" * bool(output["unwritten"])
+    differing = share(output["differ"], output["elements"], "element", "differs", "differ")
+    say(f"{name}: {differing}{unwritten}{largest}", "bold")
     for axis, (extent, runs) in enumerate(zip(output["shape"], output["axes"], strict=True)):
         say(f"  along axis {axis}, of {extent}: {runs}")
     rows = [[f"{name}{each['index']}", each["got"] or "not written", each["expected"]] for each in output["first"]]

@@ -5,6 +5,7 @@ from kernelctl.cli.output import print_table, say
 from kernelctl.report.figures import microseconds, rate, speed_up
 from kernelctl.spec.tables.verified import verified_path
 from kernelctl.tuner.result import TuneResult, restriction_costs
+from kernelctl.wording import agreeing, counted
 
 
 def summarise(run: TuneRun) -> None:
@@ -25,7 +26,7 @@ def summarise(run: TuneRun) -> None:
             say("\n".join(result.selector.summary()))
     for kernel, cost in restriction_costs(results).items():
         mean, worst = cost["slowdown"] - 1, cost["worst"] - 1
-        kept = [f"{cost['configs']} config(s)"] * is_capped
+        kept = [counted(cost["configs"], "config")] * is_capped
         kept += ["one order of summation"] * any(e.batch_invariant and e.case.manifest.name == kernel for e in results)
         say(f"{kernel}: keeping to {' and '.join(kept)} costs {mean:.1%} on average and {worst:.1%} at worst")
     for manifest in dict.fromkeys(result.case.manifest for result in results if result.status == "measured"):
@@ -47,10 +48,12 @@ def _summarise_range(result: TuneResult) -> None:
     rows = [[e.size_range, e.candidate, microseconds(e.us) or "estimated", e.problem[axis]] for e in result.segments]
     say(str(result), "bold")
     print_table([axis, "winner", "µs", f"at {axis}"], rows, 2)
-    say(f"{len(rows)} entries, from {usage['tried']} configs and {len(usage['sizes'])} sizes")
+    entries = counted(len(rows), "entry", "entries")
+    say(f"{entries}, from {counted(usage['tried'], 'config')} and {counted(len(usage['sizes']), 'size')}")
     if result.loss and result.worst:
         sizes = ", ".join(str(check.size) for check in result.checks)
         mean, worst = result.loss - 1, result.worst - 1
-        say(f"At the untuned {axis}={sizes} they lose {mean:.1%} on average and {worst:.1%} at worst")
+        they_lose = agreeing(len(rows), "it loses", "they lose")
+        say(f"At the untuned {axis}={sizes} {they_lose} {mean:.1%} on average and {worst:.1%} at worst")
     elif result.status == "measured":
         say("No untuned size was checked")

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from kernelctl.spec.abi import offsets, size_align
 from kernelctl.spec.manifest.model import Arg, PointerArg, ScalarArg, StructArg
+from kernelctl.wording import counted
 
 # Any short name may be one of the source's macros. NVRTC has no offsetof.
 _TRAITS = """
@@ -52,7 +53,7 @@ def _checks(alias: str, struct: StructArg, place: str) -> Iterator[str]:
         size, kind, value = size_align(member).size, _kind(member), f"(({alias}*)0)->{name}"
         claims = {
             f"KC_OFFSET({alias}, {name}) == {offset}": f"the offset {offset}",
-            f"sizeof({value}) == {size}": f"{size} bytes",
+            f"sizeof({value}) == {size}": counted(size, "byte"),
             f"decltype(kc_kind_of(&{value}))::kc_kind == '{kind}'": f"as {_KINDS[kind]}",
         }
         for condition, claim in claims.items():

@@ -8,6 +8,7 @@ import numpy as np
 
 from kernelctl.device.host_arrays import Array
 from kernelctl.measure.worker.reference import CHECKED, UNCHANGED
+from kernelctl.wording import counted
 
 MAX_ELEMENTS, MAX_RUNS = 8, 6  # that are listed for one output, and for one of its axes
 
@@ -82,4 +83,4 @@ def _runs(flags: Any) -> str:
         return "all"
     edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
     runs = [str(start) if end == start + 1 else f"{start}..{end - 1}" for start, end in edges[:MAX_RUNS]]
-    return ", ".join(runs) + (f" and {len(edges) - MAX_RUNS} more runs" if len(edges) > MAX_RUNS else "")
+    return ", ".join(runs) + (f" and {counted(len(edges) - MAX_RUNS, 'more run')}" if len(edges) > MAX_RUNS else "")

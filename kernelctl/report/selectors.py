@@ -8,6 +8,7 @@ from kernelctl.report.page import Section, Table
 from kernelctl.spec.fitted.model import HeldOutProblem, mean_and_worst_loss
 from kernelctl.spec.fitted.storage import SUFFIX, read_document, read_held_out
 from kernelctl.spec.manifest.model import describe
+from kernelctl.wording import counted
 
 
 class SelectorSummary(NamedTuple):
@@ -34,8 +35,8 @@ def selector_section(summary: SelectorSummary, with_charts: bool) -> Section:
         return Section(summary.title, ["No problem was left to score this selector on."])
     mean, worst = (each - 1 for each in mean_and_worst_loss(summary.held_out))
     note = (
-        f"At {len(summary.held_out)} problems that played no part in the fit, its config loses {mean:.1%} on average "
-        f"and {worst:.1%} at worst to the best of all that compete there."
+        f"At {counted(len(summary.held_out), 'problem')} that played no part in the fit, its config loses {mean:.1%} "
+        f"on average and {worst:.1%} at worst to the best of all that compete there."
     )
     rows = [
         [

@@ -10,6 +10,7 @@ from kernelctl.device.context import Context
 from kernelctl.device.module import Function, launch_config
 from kernelctl.errors import InputError
 from kernelctl.spec.plan import Plan
+from kernelctl.wording import counted
 
 
 class Executable:
@@ -49,7 +50,9 @@ class Executable:
             for symbol, tensor, size in step.constants:
                 address, room = function.symbol(symbol)
                 if size > room:
-                    raise InputError(f"{tensor} has {size} bytes, and the __constant__ {symbol} holds {room}")
+                    raise InputError(
+                        f"{tensor} has {counted(size, 'byte')}, and the __constant__ {symbol} holds {room}"
+                    )
                 commands.append(copy_bytes(address, addresses[tensor], size, stream))
             commands.append(arguments.launch(function.handle, config, buffers, scalars))
         return commands

@@ -14,6 +14,7 @@ from kernelctl.spec.manifest.model import Candidate
 from kernelctl.spec.plan import IllegalConfig, Plan, make_plan
 from kernelctl.tuner.evaluators.base import FULL_COMPARISON, Evaluator
 from kernelctl.tuner.job import WeightedProblem
+from kernelctl.wording import agreeing
 
 SHORTLIST = 48  # configs that are timed on every problem
 UNSERVED = 1e6  # the loss on a problem that a config cannot run, whatever the problem's weight
@@ -36,8 +37,9 @@ def choose_shared_configs(
         kept = pick(np.where(np.isinf(times), UNSERVED, losses * shares[:, None]), count)
         for evaluator, row in zip(evaluators, times[:, kept], strict=True):
             if np.isinf(row).all():
+                configs_that_run = agreeing(count, "one config that runs", f"{count} configs that run")
                 raise KernelctlError(
-                    f"--max-kernels {count}: found no {count} config(s) that run every problem, as {evaluator.case} "
+                    f"--max-kernels {count}: found no {configs_that_run} every problem, as {evaluator.case} "
                     "needs another; no entry is written"
                 )
         chosen = [configs[kept[column]] for column in times[:, kept].argmin(axis=1)]

@@ -17,6 +17,7 @@ from kernelctl.tuner.job import OUT_OF_TIME, TuneJob, WeightedProblem
 from kernelctl.tuner.result import TuneResult
 from kernelctl.tuner.search.loop import SAMPLE
 from kernelctl.tuner.table_update import TableUpdate
+from kernelctl.wording import agreeing
 
 
 class ProblemJob(TuneJob):
@@ -95,8 +96,9 @@ class ProblemJob(TuneJob):
         result.measured = evaluator.measured
         is_cut_short = not plans.keys() <= tried or bool(self.context.budget and len(tried) < space.size > SAMPLE)
         if winner is None:
-            reason = f"none of the {len(tried)} configs within the budget works" if is_cut_short else "no config works"
-            return replace(result, reason=reason)
+            several = f"none of the {len(tried)} configs within the budget works"
+            reason = agreeing(len(tried), "the 1 config within the budget does not work", several)
+            return replace(result, reason=reason if is_cut_short else "no config works")
         entry = self._entry(evaluator, winner, len(tried), self._baselines()[1])
         if is_cut_short and not _supersedes(entry, self._incumbent, tried):
             entry = replace(entry, partial=True)

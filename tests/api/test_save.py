@@ -57,7 +57,7 @@ def test_saving_again_replaces_only_what_save_wrote(fake):
     tuned(define_times()).save("kernels/twice")
     Path("kernels/twice/notes.txt").write_text("mine")
     other = tuned(define_times(TIMES.replace("alpha * x[i]", "alpha * __ldcs(x + i)")), 64)
-    with pytest.warns(RuntimeWarning, match="1 earlier entries are stale, such as n=1024"):
+    with pytest.warns(RuntimeWarning, match="1 earlier entry is stale: n=1024"):
         other.save("kernels/twice")
     assert "__ldcs" in Path("kernels/twice/times.cu").read_text()
     assert Path("kernels/twice/notes.txt").read_text() == "mine"

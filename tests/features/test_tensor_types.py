@@ -38,6 +38,6 @@ def test_verification_finds_one_wrong_part_and_one_unwritten_element(any_driver)
             built = [compile_on(runners, manifest, {"n": 1001, "dtype": dtype}, FAULT=fault) for fault in range(4)]
             right, conjugated, no_bool, no_number = runners.check(built[0][0], [config for _, config in built])
             assert right is None
-            assert conjugated.detail.startswith("1 of 1001 elements are wrong: y[1000]")
-            assert no_bool.detail == "1 of 1001 elements were not written, the first at positive[1000]"
-            assert no_number.detail == "1 of 1001 elements were not written, the first at y[1000]"
+            assert conjugated.detail.startswith("1 of 1001 elements is wrong: y[1000]")
+            assert no_bool.detail == "1 of 1001 elements was not written, the first at positive[1000]"
+            assert no_number.detail == "1 of 1001 elements was not written, the first at y[1000]"

@@ -1,5 +1,7 @@
 """These tests cover what a runner verifies without timing: outputs, and the bits of rows across batch sizes."""
 
+import re
+
 import numpy as np
 import pytest
 from support import PLANTED, ROOT, ROW_SUMS, copy_kernel, entry
@@ -39,7 +41,7 @@ def test_rows_are_compared_bit_for_bit_even_if_the_manifests_inputs_are_whole_nu
     assert runners.compare_rows(*larger, *alike) is None
     fault = runners.compare_rows(*larger, *unlike)
     assert fault.cause == "not_batch_invariant"
-    assert "of 7 elements have other bits than for row_sums m=7" in fault.detail
+    assert re.match(r"(1 of 7 elements has|[2-7] of 7 elements have) other bits than for row_sums m=7", fault.detail)
 
 
 def test_a_bf16_gemm_that_adds_in_one_order_passes(runners):

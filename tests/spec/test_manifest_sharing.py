@@ -235,7 +235,7 @@ COPIES = "".join(f"  v{i}: {{extends: big}}\n" for i in range(500)) + f"  big: {
             "let.padded: used outside a variant, it cannot have an unknown name 'TILE'",
         ),
         ({"job(x, m + 1)": "jobs(x, m)"}, "variants.narrow.args: unknown argument type 'jobs'; did you mean 'job'?"),
-        ({"job(x, m + 1)": "job(x)"}, "variants.narrow.args: job(t, rows) takes 2 argument(s), and is given 1"),
+        ({"job(x, m + 1)": "job(x)"}, "variants.narrow.args: job(t, rows) takes 2 arguments, and is given 1"),
         ({"stride=i64(n)": "strides=i64(n)"}, "args: unknown member of view 'strides'; did you mean 'stride'?"),
         ({"stride=i64(n)": "stride=n"}, "variants.narrow.args: a scalar argument needs its C type"),
         ({"i64(stride(t, 0))": "i64(pitch)"}, "common.yaml: structs.view(t).stride: in `i64(pitch)`: unknown name"),

@@ -97,7 +97,7 @@ def test_when_the_time_is_up_the_best_so_far_is_written(cli):
 def test_problems_that_the_time_does_not_reach_are_named(cli):
     result = cli(*TUNE, small_transpose(), *SMALL, "--budget", "0.001s", status=1)
     assert [row["status"] for row in result.json["rows"]] == ["skipped"]
-    assert "1 of 1 problem(s) left untuned" in result.stderr
+    assert "1 of 1 problem left untuned" in result.stderr
     assert not Path("tables").exists()
 
 

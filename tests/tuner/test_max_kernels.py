@@ -63,14 +63,14 @@ def test_the_heavier_problem_gets_its_own_winner(cli):
     for heavy in won_by:
         TABLE.unlink()
         problems = [{"m": m, "weight": 1000 if tile == heavy else 1} for tile, m in won_by.items()]
-        assert "keeping to 1 config(s) costs" in cli(*TUNE, workload(*problems), "--max-kernels", 1).stdout
+        assert "keeping to 1 config costs" in cli(*TUNE, workload(*problems), "--max-kernels", 1).stdout
         assert tiles() == [heavy, heavy]
 
 
 def test_a_cap_that_cannot_be_met_writes_nothing(cli):
     kernel = small_transpose(require=["TILE == (16 if m < 80 else 32)", "PAD == 1"])
     result = cli(*TUNE, kernel, *sizes(m="70,90", n=50), "--max-kernels", 1, status=1)
-    assert "found no 1 config(s) that run every problem" in result.stderr
+    assert "found no one config that runs every problem" in result.stderr
     assert not TABLE.exists()
     assert (
         "do not apply" in cli(*TUNE, kernel, *sizes(m=70, n=50), "--max-kernels", 1, "--budget", "5s", status=2).stderr

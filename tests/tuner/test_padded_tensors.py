@@ -50,7 +50,7 @@ def test_a_kernel_that_ignores_a_stride_gets_no_entry_and_the_command_repeats_th
     assert "along axis 0" in any_cli(*shlex.split(command)[1:], status=1).stdout
     assert "padded rows" in any_cli("lookup", kernel, *sizes(m=64, n=48), "--tables", "tables", status=2).stderr
     edit(kernel / "kernel.yaml", "    - ROWS <= TILE", "    - stride(x, 0) == n and stride(y, 0) == m")
-    assert "are served again" in any_cli(*tune_it).stderr
+    assert "is served again" in any_cli(*tune_it).stderr
 
 
 def test_a_mix_up_of_two_tensors_strides_shows():

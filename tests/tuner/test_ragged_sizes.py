@@ -247,7 +247,7 @@ def test_the_command_names_the_rule_and_a_bundle_refuses_what_lookup_does(any_cl
         assert any_cli("lookup", kernel, *sizes(m=256, n=64), *place, "--json").json["source"] == "exact"
         assert "failed verification" in any_cli("lookup", kernel, *sizes(m=250, n=64), *place, status=2).stderr
     edit(kernel / "kernel.yaml", "max(m // TILE, 1)", "cdiv(m, TILE)")
-    assert "are served again" in any_cli("tune", kernel, "--stale", "--tables", "tables").stderr
+    assert "is served again" in any_cli("tune", kernel, "--stale", "--tables", "tables").stderr
     assert any_cli("lookup", kernel, *sizes(m=250, n=64), "--tables", "tables", "--json").json["source"] == "neighbour"
 
 

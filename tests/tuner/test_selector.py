@@ -236,7 +236,7 @@ def test_under_batch_invariance_it_keeps_to_one_order():
 def test_build_checks_it_and_a_bundle_holds_all_its_choices(fitted, cli):
     Path("w.yaml").write_text("- {kernel: kernel, m: 8..100, n: 64..8192}")
     check = ["build", "kernel", "--tables", "tables", "--workload", "w.yaml", "--require-measured"]
-    assert "1 fitted selector(s); 0 stale" in cli(*check, "--out", "bundle").stdout
+    assert "1 fitted selector; 0 stale" in cli(*check, "--out", "bundle").stdout
     bundled, rng = open_store("transpose", [], "bundle"), random.Random(0)
     for m, n in ((rng.randint(8, 9000), rng.randint(8, 999)) for _ in range(10)):
         assert bundled.explain({"m": m, "n": n}, H100, None) == explain(m, n)

@@ -82,7 +82,7 @@ def test_when_no_config_works_the_entries_are_kept_but_not_served(cli):
     before = entries()
     edit(kernel / "reference.py", "x.T", "x.T + 1")
     result = cli("tune", kernel, *SMALL, "--tables", "tables", status=1)
-    assert "wrong_value: 4 config(s)" in result.stderr
+    assert "wrong_value: 4 configs" in result.stderr
     assert "no config works" in result.stderr
     assert entries() == before
     assert "failed verification" in cli("lookup", kernel, *SMALL, "--tables", "tables", status=2).stderr

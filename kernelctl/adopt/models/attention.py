@@ -3,6 +3,7 @@
 from kernelctl.adopt.models import traits
 from kernelctl.adopt.models.config import HuggingFaceConfig
 from kernelctl.adopt.models.layers import UNREAD, Attention, Layer, Linear, Uncovered, per_rank, per_rank_or_copied
+from kernelctl.wording import counted
 
 
 def attention_layers(config: HuggingFaceConfig, kind: str, tp: int) -> list[Layer]:
@@ -29,7 +30,7 @@ def _grouped_attention(config: HuggingFaceConfig, kind: str, heads: int, tp: int
     hidden, model_type = config.size("hidden_size"), config.model_type
     all_kv = _kv_heads(config, kind, heads * tp)
     if heads * tp % all_kv:
-        raise config["num_key_value_heads"].error(f"{all_kv} does not divide the {heads * tp} query heads")
+        raise config["num_key_value_heads"].error(f"{all_kv} does not divide the {counted(heads * tp, 'query head')}")
     kv_heads = per_rank_or_copied(config, "num_key_value_heads", tp, all_kv)
     size = config.size("head_dim", 0) or hidden // (heads * tp)
     if not size:

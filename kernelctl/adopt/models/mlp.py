@@ -7,6 +7,7 @@ from kernelctl.adopt.models.attention import shares_kv
 from kernelctl.adopt.models.config import HuggingFaceConfig
 from kernelctl.adopt.models.experts import expert_layer, routing
 from kernelctl.adopt.models.layers import UNREAD, Layer, Linear, Uncovered, per_rank
+from kernelctl.wording import counted
 
 _UNGATED_ACTIVATIONS = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "relu", "relu2", "xielu")
 
@@ -46,7 +47,7 @@ def expert_layers(config: HuggingFaceConfig, tp: int, expert_parallel: bool) -> 
     hidden, experts, top_k = config.size("hidden_size"), config.size("num_experts"), config.size("num_experts_per_tok")
     choices = experts + config.size("zero_expert_num", 0)  # a zero expert passes its token through
     if top_k > choices:
-        raise config["num_experts_per_tok"].error(f"{top_k} is more than the {choices} experts")
+        raise config["num_experts_per_tok"].error(f"{top_k} is more than the {counted(choices, 'expert')}")
     key = "moe_intermediate_size" if "moe_intermediate_size" in config else "intermediate_size"
     layers = _shared_experts(config, key, tp)
     if config.model_type in traits.OTHER_ROUTER:

@@ -15,6 +15,7 @@ from kernelctl.measure.worker.inputs import fill_inputs
 from kernelctl.measure.worker.rotating_buffers import RotatingBuffers
 from kernelctl.spec.expr.tree import cdiv
 from kernelctl.spec.problem import Case, Layout
+from kernelctl.wording import share
 
 # Another order of summation changes most fp32 results, but rounding to 16 bits hides that in all but about one in
 # several thousand. So inputs are drawn again until this many output elements have been compared.
@@ -70,10 +71,10 @@ class RowComparison:
             alone = _bits(self._smaller_buffers.addresses(0)[name], layout)
             among = _bits(self._buffers.addresses(0)[name], replace(self._case.layouts[name], shape=layout.shape))
             if len(different := np.argwhere(alone != among)):
+                elements = share(len(different), layout.count, "element", "has", "have")
                 return Fault(
                     "not_batch_invariant",
-                    f"{len(different)} of {layout.count} elements have other bits than for {self._smaller}, "
-                    f"the first at {name}{different[0].tolist()}",
+                    f"{elements} other bits than for {self._smaller}, the first at {name}{different[0].tolist()}",
                 )
         return None
 

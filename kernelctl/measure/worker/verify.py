@@ -18,6 +18,7 @@ from kernelctl.measure.worker.reference import ReferenceOutputs, add_partial_sum
 from kernelctl.measure.worker.rotating_buffers import GUARD_BYTES, RotatingBuffers
 from kernelctl.spec.plan import COUNTER_BYTES, Plan
 from kernelctl.spec.problem import Case, Layout
+from kernelctl.wording import counted, share
 
 _FINDING_BYTES = 16
 _MAX_FINDINGS = 1024
@@ -186,9 +187,8 @@ class OutputChecker:
 
     def _unwritten(self, name: str, count: int, first: int) -> Fault:
         total = self._case.layouts[name].count
-        return Fault(
-            "unwritten", f"{count} of {total} elements were not written, the first at {self._element(name, first)}"
-        )
+        elements = share(count, total, "element", "was", "were")
+        return Fault("unwritten", f"{elements} not written, the first at {self._element(name, first)}")
 
     def _wrong(self, name: str, count: int, first: int) -> Fault:
         expected, (start, layout) = self._expected[name], self.compared(name)
@@ -196,11 +196,9 @@ class OutputChecker:
             host_arrays.download(address + first * of.dtype.size, replace(of, shape=(1,), strides=(1,)))[0]
             for address, of in ((start, layout), (expected.values, expected.layout))
         )
-        return Fault(
-            "wrong_value",
-            f"{count} of {layout.count} elements are wrong: {self._element(name, first)} is {got}, not {want}",
-        )
+        elements = share(count, layout.count, "element", "is", "are")
+        return Fault("wrong_value", f"{elements} wrong: {self._element(name, first)} is {got}, not {want}")
 
 
 def _stray(cause: Any, place: str, count: int, first: int) -> Fault:
-    return Fault(cause, f"changed {count} byte(s) {place}")
+    return Fault(cause, f"changed {counted(count, 'byte')} {place}")

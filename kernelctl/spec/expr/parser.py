@@ -11,6 +11,7 @@ from kernelctl.errors import unknown
 from kernelctl.spec.document import DocValue
 from kernelctl.spec.dtypes import DTYPES
 from kernelctl.spec.expr.tree import CLUSTERS, Expr, Kind, Node, Value, constant, kind_of
+from kernelctl.wording import counted
 
 MAX_CHARACTERS = 2000
 MAX_DEPTH = 100  # this limit and the next count `let`s as written out
@@ -161,7 +162,8 @@ class SymbolTable:
         if function in ("min", "max") and len(nodes) >= 2:
             return _chain(function, nodes)
         if len(nodes) != _ARITY.get(function):
-            raise _InvalidExpression(f"{function} takes {_ARITY.get(function, 'at least 2')} argument(s)")
+            wanted = counted(_ARITY[function], "argument") if function in _ARITY else "at least 2 arguments"
+            raise _InvalidExpression(f"{function} takes {wanted}")
         if function == "sizeof":
             if nodes[0].value not in (DTYPES if nodes[0].op == "const" else self._types):
                 raise _InvalidExpression("sizeof takes an element type, or a value that is always one")

@@ -16,6 +16,7 @@ from kernelctl.spec.fitted.network import ONE, InputLayer, OutputLayers
 from kernelctl.spec.manifest.model import Manifest, Problem, describe
 from kernelctl.spec.size_range import SizeRegion, as_written
 from kernelctl.spec.target import GpuModel
+from kernelctl.wording import counted
 
 
 class FittedConfig(NamedTuple):
@@ -74,15 +75,15 @@ class FittedModel:
     def summary(self) -> list[str]:
         """Return sentences that say what the selector chooses from, what it was fitted on, and what it loses."""
         cubins = {cubin for entry in self.entries for cubin in entry.cubins}
-        lines = [f"The selector chooses among {len(self.entries)} configs in {len(cubins)} cubins"]
-        lines.append(f"It was fitted on {self.measurements:,} times at {self.problems:,} problems")
+        lines = [
+            f"The selector chooses among {counted(len(self.entries), 'config')} in {counted(len(cubins), 'cubin')}"
+        ]
+        lines.append(f"It was fitted on {counted(self.measurements, 'time')} at {counted(self.problems, 'problem')}")
         if not self.held_out:
             return [*lines, "No other problem was left to score it on"]
         mean, worst = (each - 1 for each in mean_and_worst_loss(self.held_out))
-        return [
-            *lines,
-            f"At {len(self.held_out)} other problems it loses {mean:.1%} on average and {worst:.1%} at worst",
-        ]
+        others = counted(len(self.held_out), "other problem")
+        return [*lines, f"At {others} it loses {mean:.1%} on average and {worst:.1%} at worst"]
 
     @property
     def entries(self) -> list[Entry]:

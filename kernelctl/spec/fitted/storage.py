@@ -30,6 +30,7 @@ from kernelctl.spec.json_text import parse_json
 from kernelctl.spec.manifest.model import Manifest, Problem
 from kernelctl.spec.size_range import as_written, read_problem_and_ranges, resized
 from kernelctl.spec.target import GpuModel
+from kernelctl.wording import counted
 
 FORMAT = 1
 SUFFIX = ".selectors.json"
@@ -174,7 +175,7 @@ def _read_variant(
 def _integers(item: DocValue, count: int, least: int = 0, most: int = 1 << 53) -> tuple[int, ...]:
     values = item.value if isinstance(item.value, list | tuple) else []
     if len(values) != count or not all(type(value) is int and least <= value <= most for value in values):
-        raise item.expected(f"{count} whole numbers from {least} to {most}")
+        raise item.expected(f"{counted(count, 'whole number')} from {least} to {most}")
     return tuple(values)
 
 

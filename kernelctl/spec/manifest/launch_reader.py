@@ -22,6 +22,7 @@ from kernelctl.spec.manifest.model import (
 )
 from kernelctl.spec.manifest.shared_memory import read_shared
 from kernelctl.spec.scalar_types import FLOAT_TYPES, SCALAR_TYPES, VECTOR_TYPES
+from kernelctl.wording import counted
 
 LAUNCH_KEYS = ["source", "entry", "grid", "block", "cluster", "shared", "args", "constants", "pdl", "cooperative"]
 
@@ -162,7 +163,7 @@ class LaunchReader:
         if c_type == "dim3":
             values = [*values, *[ast.Constant(1)] * (lanes - len(values))]
         if len(values) != lanes:
-            raise item.error(f"{c_type} has {lanes} component(s), and is given {len(values)}")
+            raise item.error(f"{c_type} has {counted(lanes, 'component')}, and is given {len(values)}")
         return StructArg(tuple(self._scalar(item, element, value) for value in values), alignment=alignment)
 
     def _named_members(self, item: DocValue, named: list[ast.keyword]) -> StructArg:

@@ -10,6 +10,7 @@ from kernelctl.spec.expr.parser import MAX_CHARACTERS, replace_names, syntax, sy
 from kernelctl.spec.manifest.assembled import AssembledValue, assemble_list
 from kernelctl.spec.manifest.definitions import ARGUMENT_CALLS, NamedStruct
 from kernelctl.spec.scalar_types import SCALAR_TYPES, VECTOR_TYPES
+from kernelctl.wording import counted
 
 MAX_DEPTH = 16  # of structs within structs
 
@@ -55,7 +56,7 @@ class StructExpander:
             raise item.error(f"the struct {name} contains itself")
         if len(call.args) != len(parameters):
             heading = f"{name}({', '.join(parameters)})"
-            raise item.error(f"{heading} takes {len(parameters)} argument(s), and is given {len(call.args)}")
+            raise item.error(f"{heading} takes {counted(len(parameters), 'argument')}, and is given {len(call.args)}")
         # An expression cannot hold `in=`, so a member whose name is a Python keyword is spelled `in_`.
         members = {f"{member}_" if keyword.iskeyword(member) else member: each for member, each in members.items()}
         replaced = _by_member(item, call.keywords)

@@ -32,6 +32,7 @@ from kernelctl.spec.manifest.model import (
 from kernelctl.spec.manifest.partial_sums import VariantParams, params_in, read_rows
 from kernelctl.spec.manifest.scalar_reader import read_scalar, with_allowed_values
 from kernelctl.spec.manifest.variant_reader import read_params, read_reference, read_variant
+from kernelctl.wording import counted
 
 FILE_NAME = "kernel.yaml"
 _ROLES: tuple[Role, ...] = ("in", "out", "inout")
@@ -221,7 +222,7 @@ def _tensor(
     if "strides" in fields:
         strides = tuple(_stride(at, tree, names) for at, tree in syntax_list(fields["strides"]))
         if len(strides) != len(shape):
-            raise fields["strides"].error(f"expected {len(shape)} strides, found {len(strides)}")
+            raise fields["strides"].error(f"expected {counted(len(shape), 'stride')}, found {len(strides)}")
     align = fields["align"].choice([1 << n for n in range(9)], "alignment") if "align" in fields else 0
     batched = "batched" in fields and fields["batched"].flag()
     if batched and not (shape and strides[0].is_free):
@@ -263,7 +264,8 @@ def _with_may_alias(tensor: Tensor, item: DocValue, tensors: dict[str, Tensor]) 
         names.append(name := element.choice(inputs, "input"))
         if (axes := len(tensors[name].shape)) != len(tensor.shape):
             raise element.error(
-                f"{name} has {axes} axes and this output {len(tensor.shape)}, so they cannot be one view"
+                f"{name} has {counted(axes, 'axis', 'axes')} and this output {len(tensor.shape)}, "
+                "so they cannot be one view"
             )
     return replace(tensor, may_alias=tuple(names))
 

@@ -20,6 +20,7 @@ from kernelctl.spec.document import DocValue, match
 from kernelctl.spec.expr.tree import Value
 from kernelctl.spec.json_text import parse_json
 from kernelctl.tuner.search.gaussian_process import Column
+from kernelctl.wording import counted
 
 TIME = "time_ms"
 MAX_ROWS = 200_000
@@ -108,7 +109,7 @@ def _csv_rows(text: str, path: Path) -> Iterator[_Row]:
     for cells in lines:
         where = f"{path}: line {reader.line_num}"
         if len(cells) != len(header):
-            raise InputError(f"{where}: expected {len(header)} values, found {len(cells)}")
+            raise InputError(f"{where}: expected {counted(len(header), 'value')}, found {len(cells)}")
         config = {str(column): _value(cell) for column, cell in enumerate(cells) if header[column] not in ("", TIME)}
         yield _Row(config, _time(cells[header.index(TIME)], where))
 
