@@ -8,6 +8,7 @@ import click
 from kernelctl.cli.numbers import Count
 from kernelctl.errors import InputError
 from kernelctl.spec.manifest.model import Manifest
+from kernelctl.spec.target import all_targets
 from kernelctl.spec.workload import Task, expand, parse_options
 
 
@@ -18,9 +19,7 @@ def _note_json(ctx: click.Context, _: click.Parameter, value: bool) -> bool:
 
 as_json = click.option("--json", "as_json", is_flag=True, callback=_note_json, help="Print one JSON value on stdout.")
 problem = click.option("-p", "--problem", "values", multiple=True, metavar="NAME=VALUE[,...]", help="A problem value.")
-target = click.option(
-    "--target", metavar="SM", help="sm80, sm89, sm90, sm100, sm120, gfx90a or gfx942; no GPU is needed then."
-)
+target = click.option("--target", metavar="SM", help=f"One of {', '.join(all_targets())}; no GPU is needed then.")
 gpu = click.option("--gpu", "gpu_name", metavar="NAME", help="A GPU model, named as its folder of tables is.")
 sms = click.option("--sms", type=Count(), help="Use at most this many SMs.")
 jobs = click.option(

@@ -12,6 +12,7 @@ from kernelctl.cli.output import print_json, print_table, say
 from kernelctl.tuner.search.bayesian import BATCH
 from kernelctl.tuner.search.recorded_space import read_recorded_space
 from kernelctl.tuner.search.replay import replay
+from kernelctl.wording import counted
 
 
 @click.command("replay")
@@ -24,8 +25,9 @@ from kernelctl.tuner.search.replay import replay
 def command(space: Path, budget: int, count: int, seed: int, batch: int, as_json: bool) -> None:
     """Run the search of `tune --budget` on a recorded space, and score it. Needs no GPU.
 
-    SPACE is T4 results, a Kernel Tuner cache file, or CSV with a column for each tunable and time_ms, which is empty
-    for a config that fails. It may be gzipped. A run's score is the optimum's time over the best time that it found.
+    SPACE is T4 results, KTT's results in JSON or XML, a Kernel Tuner cache file, or CSV with a column for each tunable
+    and time_ms, which is empty for a config that fails. It may be gzipped. A run's score is the optimum's time over the
+    best time that it found.
     """
     recorded = read_recorded_space(space)
     started = time.perf_counter()
@@ -43,4 +45,5 @@ def command(space: Path, budget: int, count: int, seed: int, batch: int, as_json
         scores = [optimum / recorded.best(rows[:stop]) for rows in runs]
         lines.append([stop, f"{statistics.fmean(scores):.3f}", f"{min(scores):.3f}", f"{scores.count(1)} of {count}"])
     print_table(["evaluations", "mean score", "worst", "found the optimum"], lines, 0)
-    say(f"\n{len(recorded.legal):,} configs, the best at {optimum:g} ms; searching took {cost_ms:.2f} ms an evaluation")
+    configs = counted(len(recorded.legal), "config")
+    say(f"\n{configs}, the best at {optimum:g} ms; searching took {cost_ms:.2f} ms an evaluation")
