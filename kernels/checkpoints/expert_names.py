@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from kernelctl.errors import InputError, unknown
 from kernelctl.kernels.checkpoints.files import CheckpointFiles
 from kernelctl.kernels.checkpoints.layer_tensors import ExpertSlice, LayerTensors
+from kernelctl.wording import counted
 
 # The layers of an expert that is a module of its own: what W1 is stacked from, and last W2.
 _NAMINGS = (
@@ -43,7 +44,8 @@ def find_experts(files: CheckpointFiles, module: str) -> ExpertNames:
     stated = [(each[key], key) for each in files.sections for key in _COUNTS if type(each.get(key)) is int]
     count, key = min(((count, key) for count, key in stated if count > 1), default=(0, ""))
     if count > names.count:
-        raise InputError(f"{files.source}: {module} has {names.count} experts, but the config's {key} is {count}")
+        experts = counted(names.count, "expert")
+        raise InputError(f"{files.source}: {module} has {experts}, but the config's {key} is {count}")
     return names
 
 

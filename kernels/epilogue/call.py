@@ -16,6 +16,7 @@ from kernelctl.runtime.built_in_call import call_built_in
 from kernelctl.runtime.interop import first_row, tensor_info
 from kernelctl.spec.manifest.reader import load_manifest
 from kernelctl.spec.tensor_info import dtype_name
+from kernelctl.wording import counted
 
 _Described = tuple[tuple[str, str, str | None], ...]  # each input's name, form and type
 _Resolved = tuple[str, tuple[str, ...], tuple[str, ...]]
@@ -56,7 +57,8 @@ def run_product(
     key, input_names, output_names = _resolve(kernel, text, tuple([each[:3] for each in described]))
     outs = [None] * len(output_names) if out is None else list(out) if isinstance(out, (tuple, list)) else [out]
     if len(outs) != len(output_names):
-        raise InputError(f"{kernel}: the epilogue has {len(output_names)} output(s), and `out` has {len(outs)}")
+        outputs = counted(len(output_names), "output")
+        raise InputError(f"{kernel}: the epilogue has {outputs}, and `out` has {len(outs)}")
     values = [each[3] for each in described] + outs
     arguments = {**operands, **dict(zip(input_names + output_names, values, strict=True))}
     return call_built_in(kernel, key, arguments, *options)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from kernelctl.errors import InputError, unknown
 from kernelctl.spec.document import IDENTIFIER
+from kernelctl.wording import counted
 
 MAX_CHARACTERS, MAX_OPERATIONS, MAX_DEPTH, MAX_INPUTS, MAX_OUTPUTS = 8000, 400, 40, 16, 8
 FORMS = ("matrix", "row", "column", "scalar", "stacked")
@@ -201,7 +202,7 @@ class _Parser:
                 if function not in FUNCTIONS:
                     raise self.error_at(tree.func, unknown("function", function, FUNCTIONS))
                 if len(args) != FUNCTIONS[function]:
-                    raise self.error_at(tree, f"{function} takes {FUNCTIONS[function]} argument(s)")
+                    raise self.error_at(tree, f"{function} takes {counted(FUNCTIONS[function], 'argument')}")
                 return self.operation(tree, function, *args)
         raise self.error_at(tree, "this is not allowed")
 

@@ -91,7 +91,7 @@ variants:
     defines: {SWAP: 0, STORE_BUFFERS: 2}
     params:
       TILE_M: [64, 128, 256]
-      TILE_N: [16, 32, 64, 96, 112, 128, 144, 160, 192, 224, 256]
+      TILE_N: [16, 32, 48, 64, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256]
       PINGPONG: [0, 1]
       STAGES: [3, 4, 5, 6, 8, 12]
       CLUSTER_M: [1, 2]
@@ -106,9 +106,8 @@ variants:
       tiles: batch * tiles_m * tiles_n
       # The cost model.
       depth: cdiv(tiles, resident_clusters * (min(occupancy, 2) if SPLIT_K > 1 else 1)) * k * size / (2 * SPLIT_K)
-      padding: (tiles_m * TILE_M * CLUSTER_M - m) / CLUSTER_M / (tiles_m if waves > 1 else 1)
       tensor_us: depth * 2 * tile_rows * (1.21 * tile_columns + (34 if consumers == 1 else 0)) / tensor_rate
-      feed_us: depth * (TILE_M / CLUSTER_N + TILE_N / CLUSTER_M + 1.44 * padding) / 47000
+      feed_us: depth * (TILE_M / CLUSTER_N + TILE_N / CLUSTER_M) / 47000
       latency_us: 1.27 * depth / (STAGES * 64)
       memory_us: 1.18 * bytes / bandwidth
     require:
@@ -154,12 +153,26 @@ variants:
         box: 1, (64 if b_transposed else TILE_N) // CLUSTER_M, box_k
         swizzle: 128
       d_map: {tensor: d, shape: "batch, m, n", strides: "d_step, stride(d, 1), 1", box: "1, 16, chunk", swizzle: chunk * size}
+      # For an operand's last rows. A transposed one is loaded without it.
+      a_tail_map:
+        tensor: a
+        shape: batch, k if a_transposed else m, m if a_transposed else k
+        strides: a_step, a_pitch, 1
+        box: 1, (m - 1) % (TILE_M // CLUSTER_N) + 1, box_k
+        swizzle: 128
+      b_tail_map:
+        tensor: b
+        shape: batch, k if b_transposed else n, n if b_transposed else k
+        strides: b_step, b_pitch, 1
+        box: 1, (n - 1) % (TILE_N // CLUSTER_M) + 1, box_k
+        swizzle: 128
+        promotion: 128
     grid: grid_blocks
     block: threads
     cluster: multicast * SPLIT_K
     shared: shared_bytes
     pdl: true
-    args: a_map, b_map, d_map, i32(batch), i32(m), i32(n), i32(k), launch_params(), bool(across_m)
+    args: a_map, b_map, d_map, a_tail_map, b_tail_map, i32(batch), i32(m), i32(n), i32(k), launch_params(), bool(across_m)
 
   wgmma_swapped:
     extends: wgmma
@@ -215,7 +228,6 @@ variants:
       SPLIT_K: 1
       k_steps: cdiv(k, box_k)
       depth: 64 * stream_steps
-      padding: (tiles_m * TILE_M * CLUSTER_M - m) / CLUSTER_M / tiles_m
       grid_blocks: workers * multicast
     consider:
       - cutting_pays
@@ -229,7 +241,7 @@ variants:
     workspaces:
       piece_sums: {kind: scratch, bytes: sums_bytes}
       piece_arrivals: {kind: self_resetting, bytes: arrivals_bytes}
-    args: a_map, b_map, d_map, i32(batch), i32(m), i32(n), i32(k), stream_params(), bool(across_m)
+    args: a_map, b_map, d_map, a_tail_map, b_tail_map, i32(batch), i32(m), i32(n), i32(k), stream_params(), bool(across_m)
 
   mma:
     targets: sm80+
@@ -284,30 +296,32 @@ variants:
     entry: gemm_ffma
     defines: {EXACT: 1}
     params:
-      TILE_M: [16, 32, 64, 128]
-      TILE_N: [64, 128]
-      K_BYTES: [64, 128]
+      TILE_M: [16, 32, 64, 128, 256]
+      TILE_N: [64, 128, 256]
+      K_BYTES: [32, 64, 128]
       WARP_M: [16, 32, 64]
       WARP_N: [16, 32, 64]
       STAGES: [3, 4]
       SPLIT_K: {values: [1, 2, 3, 4, 6], scope: runtime}
     default: {TILE_M: 64, TILE_N: 128, K_BYTES: 64, WARP_M: 64, WARP_N: 32, STAGES: 4, SPLIT_K: 1}
+    fast: {TILE_M: 64, TILE_N: 128, K_BYTES: 64, WARP_M: 64, WARP_N: 32}
     let:
+      shared_bytes: STAGES * (TILE_M + TILE_N + 12) * K_BYTES  # a line of A, and of each half of B, has 4 words of padding
       # The CUDA cores have a 16th of the tensor cores' rate, and lose issue slots to reading their operands.
       tensor_us: depth * 16 * TILE_M * TILE_N * (1.2 + 2 / WARP_M + 2 / WARP_N) / tensor_rate
     require:
       - dtype == 'f32': the tensor cores are faster for this type
       - WARP_M <= TILE_M and 4 <= warps <= 8: a block has 4 or 8 warps
-      - WARP_M * WARP_N <= 2048: the sums and two steps of operands do not fit the registers
       - fits_shared
       - split_has_work
-      - whole_vectors
       - dense_axes
-      - aligned_rows
+      - max(a_pitch, b_pitch) < 2**24: offsets within a tile must fit 32 bits
+      - n % 2 == 0: N must be even
       - aligned_pairs
     consider:
-      - WARP_M >= min(TILE_M, 32) and (warps == 4 or WARP_M * WARP_N == 2048): small warp tiles waste shared-memory bandwidth
-      - STAGES == (4 if K_BYTES == 64 else 3): the ring is too shallow, or leaves room for few blocks
+      - WARP_M >= min(TILE_M, 32) and (warps == 4 or WARP_M * WARP_N >= 2048): small warp tiles waste shared-memory bandwidth
+      - (K_BYTES == 32) == (WARP_M * WARP_N == 4096): the loop would be mostly overhead, or too long for the instruction cache
+      - STAGES == (3 if K_BYTES == 128 else 4): the ring is too shallow, or leaves room for few blocks
       - TILE_M < 2 * max(m, 9) and 4 * TILE_M >= min(m, 256): the tile does not suit this M
       - SPLIT_K == 1 or sms // 2 < tiles * SPLIT_K <= 3 * sms: split-K should fill the GPU up to three times
 

@@ -84,6 +84,8 @@ rules:
   suits_many_rows:
     m > 64 and 3 * cdiv(m, TILE_M) * TILE_M <= 4 * round_up(m, 32): the tile does not suit this M
 structs:
+  maps(whole, tail): {x: whole, x_tail: tail}
+  staged_maps(whole, tail): {x: whole, x_tail: tail, y: y_map}
   output: {y: y, bias: bias, stride: "i64(stride(y, 0))", m: i32(m), n: i32(n)}
   stages: {depth: u32(depth), bytes: u32(stage_bytes)}
   weights:
@@ -104,7 +106,7 @@ variants:
     entry: gemm_quant_wgmma
     defines: {STREAM_K: 0, STAGED: 0}
     params:
-      TILE_M: [8, 16, 32, 48, 64, 96, 128, 192, 256]
+      TILE_M: [8, 16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 256]
       TILE_N: [64, 128, 192, 256]
       SLABS: [1, 2]
       TEAMS: [1, 2, 3]
@@ -156,6 +158,9 @@ variants:
     tensor_maps:
       x_map: {tensor: x, box: "TILE_M, 64", swizzle: 128}
       gathered_map: {tensor: gathered, type: dtype, shape: "m, rows", strides: "rows, 1", box: "TILE_M, 64", swizzle: 128}
+      # For the last rows.
+      x_tail_map: {tensor: x, box: "(m - 1) % TILE_M + 1, 64", swizzle: 128}
+      gathered_tail_map: {tensor: gathered, type: dtype, shape: "m, rows", strides: "rows, 1", box: "(m - 1) % TILE_M + 1, 64", swizzle: 128}
     grid: SPLIT_K, clusters
     block: 128 * (consumers + 1)
     cluster: SPLIT_K
@@ -171,15 +176,15 @@ variants:
         shared: 2 * k
         args: x, i64(stride(x, 0)), order, gathered, u32(k), u32(rows)
       - when: gathers
-        args: gathered_map, weights(), packing(), output(), stages(), cuts(), pdl_params()
+        args: maps(gathered_map, gathered_tail_map), weights(), packing(), output(), stages(), cuts(), pdl_params()
       - when: not gathers
-        args: x_map, weights(), packing(), output(), stages(), cuts(), pdl_params()
+        args: maps(x_map, x_tail_map), weights(), packing(), output(), stages(), cuts(), pdl_params()
 
   wgmma_stream_k:
     extends: wgmma
     defines: {STREAM_K: 1, TEAMS: 1, RESIDENT: 1}
     params:
-      TILE_M: [96, 128, 192, 256]
+      TILE_M: [80, 96, 112, 128, 160, 192, 256]
       TILE_N: [128, 192, 256]
       SLABS: [1, 2]
     default: {TILE_M: 128, TILE_N: 192, SLABS: 1}
@@ -202,7 +207,7 @@ variants:
       - two_stages_fit
     consider:
       - suits_many_rows
-      - TILE_M * TILE_N >= 96 * 192 and depth >= 3: the tile is too small to feed the tensor cores, or too large for a ring
+      - TILE_M * TILE_N >= 80 * 192 and depth >= 3: the tile is too small to feed the tensor cores, or too large for a ring
       - cutting_pays
     summation: {when: 0}
     workspaces:
@@ -219,9 +224,9 @@ variants:
         shared: 2 * k
         args: x, i64(stride(x, 0)), order, gathered, u32(k), u32(rows)
       - when: gathers
-        args: gathered_map, weights(), packing(), output(), stages(), stream_k(), pdl_params()
+        args: maps(gathered_map, gathered_tail_map), weights(), packing(), output(), stages(), stream_k(), pdl_params()
       - when: not gathers
-        args: x_map, weights(), packing(), output(), stages(), stream_k(), pdl_params()
+        args: maps(x_map, x_tail_map), weights(), packing(), output(), stages(), stream_k(), pdl_params()
 
   wgmma_staged:
     extends: wgmma_stream_k
@@ -250,9 +255,9 @@ variants:
         shared: 2 * k
         args: x, i64(stride(x, 0)), order, gathered, u32(k), u32(rows)
       - when: gathers
-        args: gathered_map, weights(), packing(), output(), stages(), stream_k(), pdl_params(), y_map
+        args: staged_maps(gathered_map, gathered_tail_map), weights(), packing(), output(), stages(), stream_k(), pdl_params()
       - when: not gathers
-        args: x_map, weights(), packing(), output(), stages(), stream_k(), pdl_params(), y_map
+        args: staged_maps(x_map, x_tail_map), weights(), packing(), output(), stages(), stream_k(), pdl_params()
 
   mma:
     targets: sm80+

@@ -4,6 +4,17 @@
 #include "output.cuh"
 #include "sm90/tma.cuh"
 
+// What takes the place of a StagedOutput in a kernel that stores straight from its registers.
+template <class T>
+struct DirectOutput {
+    KC_DEVICE void wait() const {}
+
+    template <int COUNT, class Epilogue>
+    KC_DEVICE void finish(const Output<T>& output, int, const float* acc, int first_row, int first_column, const Epilogue& epilogue) const {
+        output.template finish<COUNT>(acc, first_row, first_column, epilogue);
+    }
+};
+
 // A warp has a buffer for each of its strips, which is one box of the tensor map.
 template <class T>
 struct StagedOutput {

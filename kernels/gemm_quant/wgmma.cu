@@ -3,8 +3,8 @@
 #include "output.cuh"
 #include "pdl.cuh"
 #include "prefetch.cuh"
+#include "sm90/clipped_tile.cuh"
 #include "sm90/partial_sums.cuh"
-#include "sm90/pipeline.cuh"
 #include "sm90/quantized_loop.cuh"
 #include "staged_output.cuh"
 #include "stream_k_reduce.cuh"
@@ -88,6 +88,20 @@ struct Work {
     }
 };
 
+// The tensor maps, and the way in which a consumer warp stores Y.
+struct Maps {
+    TensorMap x, x_tail;
+#if STAGED
+    TensorMap y;
+
+    KC_DEVICE StagedOutput<Element> writer(u32 buffers, int warp) const { return {y, buffers + warp * SLABS * StagedOutput<Element>::STRIP_BYTES}; }
+#else
+    KC_DEVICE DirectOutput<Element> writer(u32, int) const { return {}; }
+#endif
+
+    KC_DEVICE auto x_tile(const Work& work, int m) const { return clipped(SharedTile<TILE_M, 1>{x}, x_tail, m - work.tile.m * TILE_M); }
+};
+
 // How a launch overlaps with the kernels before and after it.
 struct PdlParams {
     EarlyRows x;
@@ -115,10 +129,11 @@ static KC_DEVICE void prefetch_weights(const Work& work, const Weights& weights,
 }
 
 // `work` is at its first tile.
-static KC_DEVICE void produce(Work work, Ring ring, const TensorMap& x_map, const Weights& weights, const Packing& packing) {
+static KC_DEVICE void produce(Work work, Ring ring, const Maps& maps, int m, const Weights& weights, const Packing& packing) {
     const CachePolicy policy(work.raster.tiles_m == 1);
     do {
         const Span steps = work.piece.steps;
+        const auto x = maps.x_tile(work, m);
         u32 offset = weights.offset(steps.begin, packing);
         wait_for_previous_kernel();
         for (int block = steps.begin; block < steps.end;) {
@@ -126,21 +141,21 @@ static KC_DEVICE void produce(Work work, Ring ring, const TensorMap& x_map, cons
             const u32 bytes = packing.block_bytes(segment.bits);
 #pragma unroll 1
             for (; block < segment.end; ++block, offset += bytes, ring.advance()) {
-                const Mbarrier filled = ring.acquire(X_BYTES + PANELS * bytes);
+                const Mbarrier filled = ring.acquire(2 * loaded_bytes(x) + PANELS * bytes);
                 const u32 stage = shared_base() + ring.offset();
 #pragma unroll
                 for (int i = 0; i < PANELS; ++i) load_bytes(stage + X_BYTES + i * bytes, weights.panel(work, i) + offset, bytes, filled, policy);
-                x_map.load(stage, work.tile.m * TILE_M, block * BLOCK_ROWS, filled);
-                x_map.load(stage + BOX_BYTES, work.tile.m * TILE_M, block * BLOCK_ROWS + BOX_K, filled);
+                x.load(stage, work.tile.m * TILE_M, block * BLOCK_ROWS, filled);
+                x.load(stage + BOX_BYTES, work.tile.m * TILE_M, block * BLOCK_ROWS + BOX_K, filled);
             }
         }
     } while (work.next());
 }
 
 // `work` is at its first tile.
-template <class Epilogue>
+template <class Writer, class Epilogue>
 static KC_DEVICE void consume(Work work, Ring ring, const Packing& packing, const Sums& sums, const Output<Element>& output,
-                              const StagedOutput<Element>* staged, const Epilogue& epilogue, int team, int warp) {
+                              const Writer& writer, const Epilogue& epilogue, int team, int warp) {
     wait_for_previous_kernel();
     do {
         const int row = work.tile.m * TILE_M, column = work.tile.n * TILE_N + warp / 4 * SLABS * PANEL_COLUMNS;
@@ -164,33 +179,27 @@ static KC_DEVICE void consume(Work work, Ring ring, const Packing& packing, cons
         if ((TEAMS > 1 || sums.blocks > 1) && !sums.reduce(acc, blockIdx.x, team, warp)) break;
 #endif
         rescale_sums<Element>(acc);
-        if constexpr (STAGED) staged->wait();
+        writer.wait();
 #pragma unroll
         for (int slab = 0; slab < SLABS; ++slab) {
             const int first_column = column + slab * PANEL_COLUMNS + warp % 4 * STRIP_COLUMNS;
-            if constexpr (STAGED)
-                staged->finish<COUNT>(output, slab, acc[slab], row, first_column, epilogue);
-            else
-                output.finish<COUNT>(acc[slab], row, first_column, epilogue);
+            writer.template finish<COUNT>(output, slab, acc[slab], row, first_column, epilogue);
         }
     } while (work.next());
-    if constexpr (STAGED) staged->wait();
+    writer.wait();
 }
 
 // The grid's x is the cluster, whose blocks share K.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-gemm_quant_wgmma(const __grid_constant__ TensorMap x_map, Weights weights, Packing packing, Output<Element> output, Stages stages,
-                 Cuts cuts, PdlParams pdl
-#if STAGED
-                 , const __grid_constant__ TensorMap y_map
-#endif
-                 KC_AND_EPILOGUE) {
+gemm_quant_wgmma(const __grid_constant__ Maps maps, Weights weights, Packing packing, Output<Element> output, Stages stages,
+                 Cuts cuts, PdlParams pdl KC_AND_EPILOGUE) {
     KC_ASSERT(shared_base() % 1024 == 0 && stages.bytes % 1024 == 0 && stages.depth <= MAX_STAGES);
     const int warp = warp_id(), producer = warp - 4 * CONSUMERS, team = producer < 0 ? warp / TEAM_WARPS : producer;
     const Sums sums{shared_base() + TEAMS * Ring::BYTES, shared_base() + BARRIER_BYTES + TEAMS * stages.depth * stages.bytes, gridDim.x};
-    if (warp == 1 && elect_one()) pdl.x.prefetch(), x_map.prefetch_descriptor();
+    if (warp == 1 && elect_one()) pdl.x.prefetch();
     Work work(output.m, output.n, cuts, team);
     const bool has_work = work.next();
+    if (has_work && warp == 1 && elect_one()) map_of(maps.x_tile(work, output.m)).prefetch_descriptor();
     if (has_work && 0 <= producer && producer < TEAMS && elect_one()) prefetch_weights(work, weights, packing, pdl.prefetch);
     if (warp == 0 && (TEAMS > 1 || sums.blocks > 1) && elect_one()) {
 #pragma unroll
@@ -205,14 +214,9 @@ gemm_quant_wgmma(const __grid_constant__ TensorMap x_map, Weights weights, Packi
 
     if (producer >= 0) {
         if constexpr (MOVES_REGISTERS) shrink_registers<PRODUCER_REGISTERS>();
-        if (producer < TEAMS && elect_one()) produce(work, Ring(team, stages), x_map, weights, packing), allow_next_kernel();
+        if (producer < TEAMS && elect_one()) produce(work, Ring(team, stages), maps, output.m, weights, packing), allow_next_kernel();
     } else {
         if constexpr (MOVES_REGISTERS) grow_registers<CONSUMER_REGISTERS>();
-#if STAGED
-        const StagedOutput<Element> buffers{y_map, sums.inbox + warp * SLABS * StagedOutput<Element>::STRIP_BYTES}, *staged = &buffers;
-#else
-        const StagedOutput<Element>* staged = nullptr;
-#endif
-        consume(work, Ring(team, stages), packing, sums, output, staged, KC_EPILOGUE, team, warp % TEAM_WARPS);
+        consume(work, Ring(team, stages), packing, sums, output, maps.writer(sums.inbox, warp), KC_EPILOGUE, team, warp % TEAM_WARPS);
     }
 }

@@ -119,7 +119,7 @@ def test_the_canonical_text_is_a_fixed_point_with_the_same_value(text):
             {"x": (4,)},
             "»x« has shape [4], which does not broadcast; expected [4, 1] for a column, [8] for a row",
         ),
-        ("min(acc)", {}, "min takes 2 argument(s): »min(acc)«"),
+        ("min(acc)", {}, "min takes 2 arguments: »min(acc)«"),
         ("acc + 'é\"); evil('", {}, "this is not allowed: acc + »'é"),
         ("import os", {}, "»import os«"),
         ("acc +* 2", {}, "acc +»* 2«"),
@@ -148,7 +148,8 @@ def test_none_of_the_users_names_reach_the_device_code():
 
 def cubin_of(base, text, variant, target="sm90", **config):
     manifest = for_text(base, text)
-    chosen = entry(manifest, dict.fromkeys("mnk", 128), variant, **config)
+    problem = dict.fromkeys("mnk", 128) | ({"dtype": "f32"} if variant == "ffma" else {})
+    chosen = entry(manifest, problem, variant, **config)
     return build(manifest, chosen.candidate, chosen.problem, target)
 
 
@@ -177,6 +178,11 @@ def test_the_largest_tile_loads_wide_and_does_not_spill(stages, load):
     loads = [line for line in disassemble(cubin).splitlines() if load in line]
     assert len(loads) == 32
     assert all(".128" in line for line in loads)
+
+
+@pytest.mark.parametrize("text", ["bias_gelu", "s: row[f32]; t: row; acc * s + t", "u: column; acc * u"])
+def test_the_largest_tile_does_not_spill_with_vectors_for_inputs(text):
+    assert cubin_of(GEMM, text, "wgmma", TILE_M=128, TILE_N=256, STAGES=4, CLUSTER_N=1).resources.spill_bytes == 0
 
 
 @needs_hiprtc

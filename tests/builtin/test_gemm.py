@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import copy_kernel, edit, entry, rounded, to_device, to_host, write_table
 from support.disassembly import build
-from support.gpu_checks import check_random_configs, ragged_sizes, reference_on_device, verdict_on
+from support.gpu_checks import check_config, check_random_configs, ragged_sizes, reference_on_device, verdict_on
 
 import kernelctl
 from kernelctl import ops
@@ -107,11 +107,12 @@ def test_the_reference_matches_float64(values):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("variant", GEMM.variants)
 def test_random_configs_on_random_ragged_shapes(variant, layout):
-    rng, step = random.Random(variant + layout), 1 if variant == "simt" else 8
+    rng, step = random.Random(variant + layout), 1 if variant in ("simt", "ffma") else 8
     wide = "f32" if variant == "simt" else "tf32" if variant == "mma" or layout == "nt" else "bf16"
     problems = []
     for dtype in (("f32",) * 2 if variant == "ffma" else ("bf16", "f16", wide)) * (2 if layout == "nt" else 1):
-        problem = ragged_sizes(rng, step, step) | {"batch": rng.choice([1, 1, 2, 5]), "dtype": dtype, "layout": layout}
+        problem = ragged_sizes(rng, 2 if variant == "ffma" else step, step)
+        problem |= {"batch": rng.choice([1, 1, 2, 5]), "dtype": dtype, "layout": layout}
         problems.append(problem | {"m": round_up(problem["m"], step if layout[0] == "t" else 1)})
     check_random_configs(GEMM, variant, problems, rng, each=3)
 
@@ -126,6 +127,16 @@ def test_any_shape_matches_float64(dtype):
     for m, n, k in shapes:
         a, b = operands(rng, m, n, k, dtype)
         assert_close(to_host(ops.gemm(to_device(a, dtype), to_device(b, dtype))), a @ b.T, k, dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tile", "warp_tile", "k_bytes"), [
+    ((128, 256), (64, 64), 32), ((128, 128), (64, 64), 32), ((16, 128), (16, 16), 32), ((32, 64), (32, 16), 128),
+], ids=str)  # fmt: skip
+def test_ffma_puts_each_row_in_its_place_whatever_the_tile(tile, warp_tile, k_bytes):
+    config = dict(zip(("TILE_M", "TILE_N", "WARP_M", "WARP_N", "K_BYTES"), (*tile, *warp_tile, k_bytes), strict=True))
+    problems = [{"batch": 2, "m": 301, "n": 270, "k": 77, "dtype": "f32", "layout": each} for each in ("nt", "tn")]
+    check_config(GEMM, config | {"variant": "ffma"}, problems, [None])
 
 
 def test_padded_rows_are_read_and_written_in_place(any_driver):

@@ -193,7 +193,7 @@ def test_missing_and_doubtful_tensors_are_refused_by_name():
     ]:
         with pytest.raises(InputError, match=message):
             ops.read_experts(save(modules), MODULE)
-    with pytest.raises(InputError, match="has 1 experts, but the config's num_experts is 2"):
+    with pytest.raises(InputError, match="has 1 expert, but the config's num_experts is 2"):
         ops.read_experts(save({f"{MODULE}.0.{name}": layer for name in QWEN}, num_experts=2), MODULE)
     with pytest.raises(InputError, match="has 2 experts, but the config's num_local_experts is 4"):
         stacked = {MODULE: {"gate_up_proj": w1, "down_proj": w2}}

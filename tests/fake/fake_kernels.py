@@ -160,8 +160,8 @@ def product(a, b, d, out=DTYPES["bf16"]):
     d[:] = encode(decode(a, DTYPES["bf16"]).astype("f8") @ decode(b, DTYPES["bf16"]).swapaxes(1, 2), out)
 
 
-@kernel("^gemm_wgmma$", f"{TENSOR_MAP} {TENSOR_MAP} {TENSOR_MAP} i i i i")
-def gemm_wgmma(launch, a, b, d, batch, m, n, k):
+@kernel("^gemm_wgmma$", f"{TENSOR_MAP} " * 5 + "i i i i")
+def gemm_wgmma(launch, a, b, d, a_tail, b_tail, batch, m, n, k):
     """Run a GEMM on tensor maps. An operand is transposed if its map's extents are, and a square one is not."""
 
     def operand(tensor_map, rows, columns):

@@ -2,6 +2,7 @@
 // define these macros: dtype, TILE_M, TILE_N, STAGES, SWAP, PINGPONG, CLUSTER_M, CLUSTER_N and STORE_BUFFERS.
 #pragma once
 #include "../fused/halves.cuh"
+#include "../sm90/clipped_tile.cuh"
 #include "../sm90/narrow_store.cuh"
 #include "../sm90/partial_sums.cuh"
 #include "../sm90/pipeline.cuh"
@@ -51,6 +52,11 @@ KC_STATIC_ASSERT(!SLICED || (!SWAP && !PINGPONG), "only a tile that the consumer
 #define STREAM_K 0
 #endif
 KC_STATIC_ASSERT(!STREAM_K || !PINGPONG, "the consumers must share each piece of a tile");
+
+// With CLIPPED, rows past the end of A and B are not loaded. See clipped_tile.cuh.
+#ifndef CLIPPED
+#define CLIPPED 0
+#endif
 
 // For a gated epilogue, a tile has runs of RUN adjacent rows of B, from its two halves in turn, and gives half as many
 // columns of D. FOLD is how many of the accumulators' columns make one of the results'.
@@ -131,6 +137,7 @@ struct Tensors {
     Output* d_data = nullptr;  // these two are for schedules whose tiles overlap
     i64 d_stride = 0;
     const RowScales<Output>* row_scales = nullptr;  // W8A8's
+    const TensorMap *a_tail = nullptr, *b_tail = nullptr;  // for CLIPPED
 };
 
 }  // namespace kc::gemm

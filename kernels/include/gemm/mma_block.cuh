@@ -1,7 +1,9 @@
 // One block of a GEMM for sm80 and later: a cp.async ring, ldmatrix and mma.sync. It computes one tile, or a part of its K.
 // The source defines `Element` and `Sum`, and the macros TILE_M, TILE_N, K_BYTES, WARP_M, WARP_N and STAGES.
 #pragma once
+#include "../fused/halves.cuh"
 #include "../scheduler.cuh"
+#include "ffma_operand.cuh"
 #include "mma_operand.cuh"
 
 using namespace kc;
@@ -12,32 +14,36 @@ using namespace kc;
 #endif
 
 constexpr int WARPS_N = TILE_N / WARP_N, THREADS = TILE_M / WARP_M * WARPS_N * WARP;
-constexpr int FRAGMENTS_M = WARP_M / 16, FRAGMENTS_N = WARP_N / 8, STEPS = K_BYTES / (EXACT ? 16 : 32), TILE_K = K_BYTES / sizeof(Element);
-using A = gemm::MmaOperand<Element, TILE_M, TILE_K, gemm::A_TRANSPOSED, THREADS>;
-#ifdef FUSED_GATED
-using B = gemm::StackedMmaOperand<Element, TILE_N, TILE_K, gemm::B_TRANSPOSED, THREADS>;
+constexpr int FRAGMENTS_M = WARP_M / 16, FRAGMENTS_N = WARP_N / 8, STEPS = K_BYTES / (EXACT ? 4 : 32), TILE_K = K_BYTES / sizeof(Element);
+#if EXACT
+using A = gemm::FfmaOperand<TILE_M, TILE_K, gemm::A_TRANSPOSED, THREADS, 1, (WARP_M < 32 ? 16 : 32)>;
+using HalfB = gemm::FfmaOperand<TILE_N / fused::HALVES, TILE_K, gemm::B_TRANSPOSED, THREADS, 2, (WARP_N / fused::HALVES < 16 ? 8 : 16)>;
 #else
-using B = gemm::MmaOperand<Element, TILE_N, TILE_K, gemm::B_TRANSPOSED, THREADS>;
+using A = gemm::MmaOperand<Element, TILE_M, TILE_K, gemm::A_TRANSPOSED, THREADS>;
+using HalfB = gemm::MmaOperand<Element, TILE_N / fused::HALVES, TILE_K, gemm::B_TRANSPOSED, THREADS>;
 #endif
+using B = conditional_t<fused::HALVES == 2, gemm::StackedOperand<Element, HalfB>, HalfB>;
 constexpr int STAGE_BYTES = A::BYTES + B::BYTES;
 
 #if EXACT
-// A lane's operands for one step of 16 bytes in K.
+// A lane's operands for one K.
 struct Fragments {
-    float4 a[2 * FRAGMENTS_M], b[2 * FRAGMENTS_N];
+    float a[2 * FRAGMENTS_M], b[2 * FRAGMENTS_N];
 
     KC_DEVICE void load(u32 stage, int row, int column, int step) {
-        A::read_floats<1>(a, stage, row + lane_id() / 4, step);
-        B::read_floats<2>(b, stage + A::BYTES, column + lane_id() % 4 * 2, step);
+        A::read_floats(a, stage, row, lane_id() / 4, step);
+        B::read_floats(b, stage + A::BYTES, column, lane_id() % 4, step);
     }
 
+    // The columns go back and forth, so that every FMA finds one operand in the cache of registers that the last one read.
     KC_DEVICE void multiply(float (&acc)[FRAGMENTS_M * FRAGMENTS_N][4]) const {
 #pragma unroll
-        for (int k = 0; k < 4; ++k)
+        for (int i = 0; i < 2 * FRAGMENTS_M; ++i)
 #pragma unroll
-            for (int i = 0; i < 2 * FRAGMENTS_M; ++i)
-#pragma unroll
-                for (int j = 0; j < 2 * FRAGMENTS_N; ++j) acc[i / 2 * FRAGMENTS_N + j / 2][i % 2 * 2 + j % 2] += (&a[i].x)[k] * (&b[j].x)[k];
+            for (int across = 0; across < 2 * FRAGMENTS_N; ++across) {
+                const int j = i % 2 ? 2 * FRAGMENTS_N - 1 - across : across;
+                acc[i / 2 * FRAGMENTS_N + j / 2][i % 2 * 2 + j % 2] += a[i] * b[j];
+            }
     }
 };
 #else

@@ -59,31 +59,19 @@ struct MmaOperand {
         }
     }
 
-    // Reads 4 floats of K from each of a lane's rows, for the CUDA cores. Its rows are runs of RUN, 8 apart.
-    template <int RUN, int COUNT>
-    static KC_DEVICE void read_floats(float4 (&values)[COUNT], u32 tile, int first_row, int step) {
-#pragma unroll
-        for (int i = 0; i < COUNT; ++i) {
-            const int row = first_row + i % RUN, down = i / RUN * 8;
-            const auto of_k = [&](int k) { return load_shared_float(tile + offset(4 * step + k, row + down)); };
-            values[i] = TRANSPOSED ? float4{of_k(0), of_k(1), of_k(2), of_k(3)} : load_shared_float4(tile + offset(row, 4 * step) + down * WIDTH);
-        }
-    }
-
     static KC_DEVICE u32 offset(u32 line, u32 along) {
         return along * SIZE / WIDTH * (LINES * WIDTH) + swizzle<WIDTH>(line * WIDTH + along * SIZE % WIDTH);
     }
 };
 
-// The same for a weight with two halves. A stage has a tile of each, and the first half of a warp's fragments are the gate's.
+// This or an FfmaOperand, for a weight with two halves. A stage has a tile of each, and the first half of a warp's fragments are the gate's.
 // Positions count the rows of both.
-template <class T, int ROWS, int TILE_K, bool TRANSPOSED, int THREADS>
-struct StackedMmaOperand {
-    using Half = MmaOperand<T, ROWS / 2, TILE_K, TRANSPOSED, THREADS>;
+template <class T, class Half>
+struct StackedOperand {
     static constexpr int BYTES = 2 * Half::BYTES;
     Half gate, up;
 
-    KC_DEVICE StackedMmaOperand(const BatchedMatrix<const T>& matrix, int batch_index, int first_row, int rows)
+    KC_DEVICE StackedOperand(const BatchedMatrix<const T>& matrix, int batch_index, int first_row, int rows)
         : gate(matrix, batch_index, first_row / 2, rows / 2), up(matrix, batch_index, rows / 2 + first_row / 2, rows) {}
 
     KC_DEVICE void copy(u32 tile, int k_begin, int k_end, int part, int parts) const {
@@ -97,12 +85,11 @@ struct StackedMmaOperand {
         for (int half = 0; half < 2; ++half) Half::template read<IS_A>(halves[half], tile + half * Half::BYTES, first_row / 2, step);
     }
 
-    template <int RUN, int COUNT>
-    static KC_DEVICE void read_floats(float4 (&values)[COUNT], u32 tile, int first_row, int step) {
-        auto& halves = reinterpret_cast<float4 (&)[2][COUNT / 2]>(values);
-        const int row = first_row / 16 * 8 + first_row % 8;
+    template <int COUNT>
+    static KC_DEVICE void read_floats(float (&values)[COUNT], u32 tile, int first_row, int lane, int k) {
+        auto& halves = reinterpret_cast<float (&)[2][COUNT / 2]>(values);
 #pragma unroll
-        for (int half = 0; half < 2; ++half) Half::template read_floats<RUN>(halves[half], tile + half * Half::BYTES, row, step);
+        for (int half = 0; half < 2; ++half) Half::read_floats(halves[half], tile + half * Half::BYTES, first_row / 2, lane, k);
     }
 };
 
