@@ -134,13 +134,16 @@ struct VariantValues {
 // Appends the scores of the configs that are considered, and of the other legal ones whose prior is under `rival_limit`.
 inline void score_configs(const FittedModel& model, const FittedVariant& variant, VariantValues& own, double rival_limit, std::vector<ScoredConfig>& scored) {
     std::int16_t inputs[feature_count] = {};
-    double logs[feature_count];
+    double raws[feature_count], logs[feature_count];
     bool is_first = true;
     for (std::size_t i = 0; i < own.configs.size(); ++i) {
         const double standing = own.program.at(variant, variant.standing, i);
         if (standing != considered && !(standing == legal && own.feature(variant, 0, i) < rival_limit)) continue;
-        for (int f = 0; f < feature_count; ++f)
-            if (is_first || variant.program[variant.features[f]].per_config) logs[f] = std::log2(own.feature(variant, f, i) + least_feature);
+        for (int f = 0; f < feature_count; ++f) {
+            if (!is_first && !variant.program[variant.features[f]].per_config) continue;
+            const double raw = own.feature(variant, f, i);  // often that of the config before, which saves a logarithm
+            if (is_first || raw != raws[f]) raws[f] = raw, logs[f] = std::log2(raw + least_feature);
+        }
         is_first = false;
         for (int f = 0; f < feature_count; f += 2) {
             const auto row = [&](int r) { return Pair{double(variant.scaling[r * feature_count + f]), double(variant.scaling[r * feature_count + f + 1])}; };
