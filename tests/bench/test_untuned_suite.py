@@ -14,9 +14,9 @@ SCRIPT = runpy.run_path(str(ROOT / "tests/benchmarks/draw_untuned.py"))
 TEXT = (ROOT / "profiles/workloads/untuned.yaml").read_text()
 
 
-def test_the_suite_is_what_the_script_draws_from_its_seed():
-    seed = int(re.search(r"draw_untuned.py (\d+)", TEXT)[1])
-    assert list(SCRIPT["draw"](seed)) == TEXT.splitlines()
+def test_the_suite_is_what_the_script_draws_from_its_seeds():
+    commands = re.findall(r"`draw_untuned.py (.+)`", TEXT)
+    assert [line for command in commands for line in SCRIPT["draw"](*command.split())] == TEXT.splitlines()
 
 
 def test_each_kernel_has_forty_problems_within_bounds_and_in_no_table():

@@ -1,6 +1,6 @@
 """This script draws the `untuned` suite: random problems of four kernels, none of which is in a shipped table.
 
-python tests/benchmarks/draw_untuned.py SEED > profiles/workloads/untuned.yaml
+python tests/benchmarks/draw_untuned.py SEED [KERNEL...] > profiles/workloads/untuned.yaml
 
 A published score must come from a seed that was first used for that run, so that no work was fitted to its problems.
 """
@@ -47,10 +47,10 @@ def is_too_large(case):
     return us > MAX_US or sum(layout.nbytes for layout in case.layouts.values()) > MAX_BYTES
 
 
-def draw(seed):
-    """Yield the workload's lines."""
-    yield f"# Random problems that are in no table, from `python tests/benchmarks/draw_untuned.py {seed}`."
-    for kernel in FLOPS_PER_US:
+def draw(seed, *kernels):
+    """Yield the workload's lines for these kernels, or for all four."""
+    yield f"# Random problems that are in no table, from `draw_untuned.py {' '.join([seed, *kernels])}`."
+    for kernel in kernels or FLOPS_PER_US:
         rng, drawn, manifest = random.Random(f"{seed} {kernel}"), [], load_manifest(kernel)
         entries = [entry for table in find_tables(manifest, table_folders()) for entry in table.entries]
         while len(drawn) < COUNT:
@@ -64,4 +64,4 @@ def draw(seed):
 
 
 if __name__ == "__main__":
-    print(*draw(int(sys.argv[1])), sep="\n")
+    print(*draw(*sys.argv[1:]), sep="\n")
