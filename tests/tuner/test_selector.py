@@ -22,6 +22,7 @@ from kernelctl.spec.manifest.reader import load_manifest
 from kernelctl.spec.problem import Case
 from kernelctl.spec.space import candidate_plans, defaults
 from kernelctl.spec.tables.table import load_table
+from kernelctl.spec.tables.verified import read_verified
 from kernelctl.spec.tables.writer import TableWriter
 from kernelctl.spec.workload import benchmark_sizes, resolve_tasks
 from kernelctl.tuner.journal_file import read_kernel_rows
@@ -152,6 +153,18 @@ def test_sizes_are_drawn_as_multiples_of_any_number_that_a_rule_names():
     drawn = {tuple(draw_case(last, task.region, rng).problem.values()) for _ in range(100)}
     assert len(drawn) > 40
     assert all(m % 5 == 0 and n % 75 == 0 and 3 <= m <= 101 and 100 <= n <= 1000 for m, n in drawn)
+
+
+def test_a_tune_keeps_the_verified_configs_of_a_selector_that_another_fitted_meanwhile(fitted):
+    manifest, path = load_manifest("kernel"), FILE.with_name("transpose.yaml")
+    [model], records = load_table(manifest, path).models, read_verified(manifest, path)
+    FILE.unlink()
+    slow = TableWriter(manifest, path, H100)
+    slow.merge([entry(manifest, {"m": 1, "n": 1})])
+
+    TableWriter(manifest, path, H100).add_model(model)
+    slow.add_verified([])
+    assert len(records) > 2 and read_verified(manifest, path) == records
 
 
 def regions_after(fitted, *added):

@@ -28,17 +28,21 @@ class TableWriter:
     def __init__(self, manifest: Manifest, path: Path, gpu: GpuModel) -> None:
         self.path, self._manifest, self._gpu = path, manifest, gpu
         self._data: bytes | None = None  # the file as it was last read or written
+        self._selectors_data: bytes | None = None  # the same of the selectors' file
         self._table = Table(manifest.name, gpu, (), str(path), manifest.specializes)
         self._entry_lines: dict[EntryKey, tuple[Entry, GpuModel, str]] = {}
 
     def read(self) -> Table:
         """Return the table as it is on disk, or an empty one. It is parsed only if another process has changed it."""
-        data = read_input(self.path, yaml_text.MAX_BYTES) if self.path.exists() else None
+        data, selectors_data = (
+            read_input(path, yaml_text.MAX_BYTES) if path.exists() else None
+            for path in (self.path, selectors_path(self.path))
+        )
         if data is None:
             self._table = Table(self._manifest.name, self._gpu, (), str(self.path), self._manifest.specializes)
-        elif data != self._data:
+        elif (data, selectors_data) != (self._data, self._selectors_data):
             self._table = load_table(self._manifest, self.path, keep_outdated=True)
-        self._data = data
+        self._data, self._selectors_data = data, selectors_data
         return self._table
 
     def merge(
@@ -88,7 +92,6 @@ class TableWriter:
         the full ones, replaces none of them, and is not stored where one of them covers it.
         """
         with locked(self.path.resolve().parent):
-            self._data = None  # the selectors' file may have changed, though the table's has not
             table = self.read()
             covering = (old for old in table.models if old.covers(model.problem, model.region, model.sms))
             if model.partial and any(not old.partial and not old.unusable for old in covering):
@@ -101,7 +104,6 @@ class TableWriter:
                 marked = replace(table, batch_invariant=batch_invariant)
                 write_atomically(self.path, "".join(f"{line}\n" for line in self._lines(table, marked)).encode())
             write_atomically(path, data)
-            self._data = None
             return True
 
     def add_verified(self, records: Iterable[VerifiedConfig]) -> bool:
