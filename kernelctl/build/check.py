@@ -13,6 +13,7 @@ from kernelctl.runtime.verified_check import unverified_configs
 from kernelctl.spec.fitted.storage import selectors_path
 from kernelctl.spec.manifest.model import Manifest, Problem, describe
 from kernelctl.spec.size_range import as_written
+from kernelctl.spec.tables.folders import SHIPPED
 from kernelctl.spec.tables.table import Table
 from kernelctl.spec.target import all_targets
 from kernelctl.spec.workload import Task
@@ -74,10 +75,16 @@ class CheckReport:
 
 
 def gpus_to_cover(tables: Sequence[Table], target_names: Sequence[str], gpus: Sequence[str]) -> list[str]:
-    """Return the named GPU models, or else all that have a table. A target with no model stands for itself."""
+    """Return the named GPU models, or else all that have a table. A target with no model stands for itself.
+
+    A shipped table does not show where a user deploys, so it counts only for the target's own card, and only if the
+    user has no table for that target.
+    """
     models = list(gpus)
     for target in [] if gpus else target_names:
-        tuned = [table.gpu.name for table in tables if table.gpu.target == target and table.gpu.name != target]
+        measured = [table for table in tables if table.gpu.target == target and table.gpu.name != target]
+        tuned = [table.gpu.name for table in measured if not Path(table.file).is_relative_to(SHIPPED)]
+        tuned = tuned or [table.gpu.name for table in measured if table.gpu.name == all_targets()[target].card.name]
         related = {table.gpu.target for table in tables if table.entries and table.gpu.name != table.gpu.target}
         is_served = any(
             target in all_targets()[other].card.targets or other == all_targets()[target].also_runs for other in related

@@ -128,7 +128,7 @@ def test_doctor_says_how_to_mend_the_device(cli):
     assert statuses(cli("doctor", "--json", present=False)) == {("driver", "warning")}
     assert statuses(cli("doctor", "--json", "--need-gpu", version=12040, status=3)) == {("driver", "failed")}
     assert statuses(cli("doctor", "--json", capability=[7, 0])) == {("GPU", "warning")}
-    assert statuses(cli("doctor", "--json", name="NVIDIA H200")) == {("tables", "warning")}
+    assert statuses(cli("doctor", "--json", name="NVIDIA H20")) == {("tables", "warning")}
 
 
 def test_doctor_says_how_to_mend_the_cache_and_the_tables(cli):

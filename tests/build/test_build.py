@@ -292,3 +292,18 @@ def test_with_no_kernel_named_the_tables_say_which(cli):
     assert "name the kernels' folders" in cli("build", "--tables", "tables", "--out", "bundle", status=2).stderr
     copy_kernel("elsewhere", "kernels/transpose")
     assert cli("build", "--tables", "tables", "--out", "bundle", "--json").json["kernels"] == ["transpose"]
+
+
+def test_require_measured_asks_for_another_shipped_model_only_by_name(cli):
+    Path("w.yaml").write_text("- {kernel: quantize_fp8, m: 5, k: 128}")
+
+    def lacking(*options):
+        report = cli(
+            "build", "--workload", "w.yaml", "--require-measured", "--json", "quantize_fp8", *options, status=1
+        )
+        return [each["gpu"] for each in report.json["unmeasured"]]
+
+    assert lacking() == [H100.name]
+    assert lacking("--gpu", "h200-132sm") == ["h200-132sm"]
+    cli("tune", "w.yaml", "--timing", "model", "--gpu", "h20-78sm", "--target", "sm90")
+    assert lacking() == ["h20-78sm"]

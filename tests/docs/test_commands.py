@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 import pytest
 from click.testing import CliRunner
-from support import ROOT
+from support import H100, ROOT
 from support.docs import PAGES
 
 from kernelctl.cli import main
@@ -38,7 +38,7 @@ def test_the_commands_work(page):
     for folder in ("docs/examples", "docs/results", "tests/kernels", "tests/models"):
         shutil.copytree(ROOT / folder, folder)
     # What `tune` would have left, kept small.
-    [shipped] = ROOT.glob("profiles/tables/*/gemm.yaml")
+    shipped = ROOT / "profiles/tables" / H100.name / "gemm.yaml"
     table = Path("tables", shipped.parent.name, shipped.name)
     table.parent.mkdir(parents=True)
     table.write_text(re.sub(r"^- (?!.*m: 16, n: 4096, k: 4096).*\n", "", shipped.read_text(), flags=re.MULTILINE))
