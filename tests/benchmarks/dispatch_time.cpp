@@ -1,5 +1,5 @@
 // This program measures the host's microseconds per call of a bundle's GEMM, and of a hand-written launch of the same
-// cubin that encodes the same three tensor maps. It needs a GPU.
+// cubin that encodes the same tensor maps. It needs a GPU.
 //
 //     kernelctl build gemm --target sm90 --out out/bundle
 //     g++ -O2 -std=c++17 -Iout/bundle -I$CUDA/include tests/benchmarks/dispatch_time.cpp -lcuda -o out/dispatch_time
@@ -10,7 +10,7 @@
 
 #include "kernelctl.h"
 
-constexpr int SETS = 64, ROUNDS = 400, M = 16, N = 256, K = 256;
+constexpr int SETS = 64, ROUNDS = 400, MAPS = 5, M = 16, N = 256, K = 256;
 
 static void check(bool ok) {
     if (!ok) std::fputs("a call failed\n", stderr), std::exit(1);
@@ -37,22 +37,22 @@ int main() {
         return std::find(std::begin(detail::strings), std::end(detail::strings), word) - std::begin(detail::strings);
     };
     const detail::Int BF16 = id_of("bf16"), NT = id_of("nt");
-    const std::array<detail::Int, 18> values{1, M, N, K, BF16, NT, 256, unset, unset, unset, 256, unset, unset, unset, 256, unset, unset, unset};
-    check(detail::make_plan(detail::k_gemm::kernel, {values.begin(), values.end()}, 0, stream, true, plan).ok());
+    const std::vector<detail::Int> values{1, M, N, K, BF16, NT, 256, unset, unset, unset, 256, unset, unset, unset, 256, unset, unset, unset};
+    check(detail::make_plan(detail::k_gemm::kernel, values, 0, stream, detail::Purpose::launch_without_workspace, plan).ok());
     const detail::PlannedLaunch& step = plan.launches[0];
-    check(step.maps.size() == 3);
+    check(step.maps.size() == MAPS);
     const auto by_hand = [&](int set) {
         const cuuint32_t ones[] = {1, 1, 1};
-        CUtensorMap maps[3];
-        for (int i = 0; i < 3; ++i) {
+        CUtensorMap maps[MAPS];  // of A, B and D, and then of A's and B's last rows
+        for (int i = 0; i < MAPS; ++i) {
             const detail::TensorMapArg& map = step.maps[i];
-            check(!cuTensorMapEncodeTiled(&maps[i], map.type, map.rank, buffer(set, i), map.extents, map.strides, map.box, ones,
+            check(!cuTensorMapEncodeTiled(&maps[i], map.type, map.rank, buffer(set, i % 3), map.extents, map.strides, map.box, ones,
                                           CU_TENSOR_MAP_INTERLEAVE_NONE, map.swizzle, map.promotion,
                                           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
         }
-        int batch = 1, m = M, n = N, k = K, pacing[] = {1, 2};
+        int batch = 1, m = M, n = N, k = K, splits_and_lead[] = {int(step.cluster[0]), 2};
         bool across_m = true;
-        void* arguments[] = {&maps[0], &maps[1], &maps[2], &batch, &m, &n, &k, pacing, &across_m};
+        void* arguments[] = {&maps[0], &maps[1], &maps[2], &maps[3], &maps[4], &batch, &m, &n, &k, splits_and_lead, &across_m};
         CUlaunchAttribute attributes[2] = {};
         attributes[0].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
         attributes[0].value.programmaticStreamSerializationAllowed = 1;

@@ -22,7 +22,7 @@ words = sys.argv[1:]
 with LocalRunner() as runner, CompilerPool() as pool:
     for task in resolve_tasks([word for word in words if "=" not in word], [word for word in words if "=" in word]):
         case = Case.nominal(task.manifest, task.problem, runner.card.gpu)
-        plans = list(SpaceFilter(fast=True).field(case).values())[:REPEATS]
+        plans = list(SpaceFilter(fast=True).plans(case).values())[:REPEATS]
         for plan in plans:
             pool.start(plan)
         builds = [build for plan in plans if isinstance(build := compiled(pool, case, plan), CompiledConfig)]

@@ -35,7 +35,7 @@ def space(case, variant):
         SizeGrid(case.manifest, case.problem, SizeRange("m", 1, 16384), case.gpu), SpaceFilter(False, (variant.name,))
     )
     candidates.admit_all()
-    wanted = {tuple(compile_time_part(config)) for config in candidates.tops(())}
+    wanted = {tuple(compile_time_part(config)) for config in candidates.last_points(())}
     for config in combinations(variant):
         try:
             if tuple(compile_time_part(config)) in wanted:
