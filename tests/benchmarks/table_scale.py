@@ -13,7 +13,8 @@ from pathlib import Path
 
 from kernelctl.spec.manifest.reader import load_manifest
 from kernelctl.spec.plan import make_plan
-from kernelctl.spec.tables.folders import SHIPPED, find_tables, table_path
+from kernelctl.spec.tables.folders import SHIPPED, table_path
+from kernelctl.spec.tables.table import load_table
 from kernelctl.spec.tables.writer import TableWriter
 
 TESTS = Path(__file__).parents[1]
@@ -41,7 +42,7 @@ COMMANDS = {
 
 def write_table(folder, times):
     manifest = load_manifest("gemm")
-    [table], entries = find_tables(manifest, [SHIPPED]), []
+    table, entries = load_table(manifest, table_path(SHIPPED, "h100-80gb-hbm3-132sm", "gemm")), []
     for entry in table.entries:
         for step in range(times):
             moved = replace(entry, problem={**entry.problem, "k": entry.problem["k"] + 64 * step})

@@ -5,7 +5,7 @@ import subprocess
 from collections import Counter
 from dataclasses import replace
 
-from support import H100, TESTS, entry, random_expression, simulated, small_transpose, write_table
+from support import H100, TESTS, entry, random_expression, simulated, sizes, small_transpose, write_table
 from support.cpp import compile_cpp, fake_libcuda, implementation
 from support.fitting import BY_COST, REGION, use_few_problems, waves_clock
 
@@ -15,6 +15,7 @@ from kernelctl.spec.expr.parser import SymbolTable
 from kernelctl.spec.expr.tree import Undefined
 from kernelctl.spec.fitted.program import OPERATIONS, Program
 from kernelctl.spec.manifest.model import describe
+from kernelctl.spec.manifest.reader import load_manifest
 from kernelctl.spec.problem import Case
 from kernelctl.spec.tables.rejection import Rejection
 from kernelctl.spec.tables.writer import TableWriter
@@ -65,6 +66,19 @@ def test_cpp_and_python_choose_alike(cli, monkeypatch):
     assert min(counts[source] for source in ("exact", "predicted", "neighbour", "borrowed", "default")) >= 20, counts
     assert len({line for line in expected if line.startswith("predicted")}) > 1, len(model.entries)
     assert f"predicted {describe(wrong.config)}" not in expected
+
+
+def test_of_two_models_with_as_many_sms_a_card_borrows_from_the_one_of_its_family(cli):
+    manifest, problem = load_manifest(small_transpose()), {"m": 64, "n": 64}
+    for gpu, tile in ((H100, 16), (replace(H100, name="h200-132sm"), 32)):
+        write_table(manifest, [entry(manifest, problem, gpu=gpu, TILE=tile)])
+    cli("build", "kernel", "--tables", "tables", "--out", "bundle")
+    compile_cpp(implementation(), *fake_libcuda(), TESTS / "build/select_problems.cpp", "-o", "select")
+
+    for card, tile in {"H200 NVL": 32, "H100 NVL": 16, "GH200 480GB": 16}.items():
+        done = subprocess.run("./select", input=f"NVIDIA {card}: 132 0 64 64", capture_output=True, text=True)
+        said = cli("lookup", "kernel", *sizes(**problem), "--tables", "tables", "--json", name=f"NVIDIA {card}").json
+        assert done.stdout.startswith(f"borrowed TILE={tile} ") and said["config"]["TILE"] == tile
 
 
 def test_with_no_table_cpp_and_python_choose_alike_by_cost_among_what_compiles(cli):

@@ -140,11 +140,15 @@ inline bool select_measured(const Query& query, const Accept& accept) {
     return false;
 }
 
-// Selects from what was measured on other models of this target, the nearest in SM count first.
+// Selects from what was measured on other models of this target, the nearest in SM count first, and then by how their names begin.
 inline bool select_borrowed(const Query& query, const Accept& accept) {
-    std::map<std::pair<Int, std::string>, const EntryGroup*> donors;
-    for (const EntryGroup& group : query.built.groups)
-        if (!group.estimated && query.call.gpu.name != group.gpu) donors[{std::abs(group.sms - query.device_sms), group.gpu}] = &group;
+    const std::string& own = query.call.gpu.name;
+    std::map<std::pair<std::array<Int, 2>, std::string>, const EntryGroup*> donors;
+    for (const EntryGroup& group : query.built.groups) {
+        const std::string name = group.gpu;
+        const Int shared_letters = std::mismatch(own.begin(), own.end(), name.begin(), name.end()).first - own.begin();
+        if (!group.estimated && name != own) donors[{{std::abs(group.sms - query.device_sms), -shared_letters}, name}] = &group;
+    }
     return std::any_of(donors.begin(), donors.end(), [&](const auto& donor) { return offer_group(query, *donor.second, "borrowed", accept); });
 }
 

@@ -132,7 +132,13 @@ class TableSelector:
         """
         groups = self.groups.get(build_key(self.manifest, problem, gpu.target), {}).values()
         usable = [group for group in groups if not group.estimated or group.gpu.name in (gpu.name, gpu.target)]
-        return sorted(usable, key=lambda g: (g.estimated, g.gpu.name != gpu.name, abs(g.gpu.sms - gpu.sms), g.gpu.name))
+        return sorted(usable, key=lambda group: (group.estimated, _unlikeness(group.gpu, gpu)))
+
+
+def _unlikeness(other: GpuModel, gpu: GpuModel) -> tuple[bool, int, int, str]:
+    """Return a key that puts a model itself first, and then others by SM count and by how their names begin."""
+    shared_letters = sum(other.name.startswith(gpu.name[: end + 1]) for end in range(len(gpu.name)))
+    return other.name != gpu.name, abs(other.sms - gpu.sms), -shared_letters, other.name
 
 
 def distance(wanted: Iterable[Any], tuned: Iterable[Any]) -> Any:
