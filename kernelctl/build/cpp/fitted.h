@@ -22,37 +22,43 @@ inline Pair floor_of(Pair a) {
 
 inline Pair clamped(Pair a, Pair least, Pair most) { return a = a > least ? a : least, a < most ? a : most; }
 
+// Where an instruction's values are. Those that do not differ by config are one pair, with a step of 0.
+struct ValueRow {
+    const Pair* first;
+    std::size_t step;
+
+    double operator[](std::size_t config) const { return first[config / 2 * step][config % 2]; }
+};
+
+// Computes the values from `result` to `end`, which are one pair or an even number of them.
+template <class Function>
+inline void apply(Pair* result, const Pair* end, ValueRow a, ValueRow b, ValueRow c, Function function) {
+    if (result + 1 == end) return void(*result = function(*a.first, *b.first, *c.first));
+    for (; result != end; result += 2, a.first += 2 * a.step, b.first += 2 * b.step, c.first += 2 * c.step)
+        result[0] = function(*a.first, *b.first, *c.first), result[1] = function(a.first[a.step], b.first[b.step], c.first[c.step]);
+}
+
 // Holds the values of a variant's program for some of its configs.
 struct ProgramValues {
-    std::size_t pairs;  // of configs
     std::vector<Pair> values;
-    std::vector<std::size_t> starts;  // of each instruction's values, of which there is one pair unless they differ by config
+    std::vector<ValueRow> rows;  // one for each instruction
 
-    double at(const FittedVariant& variant, int instruction, std::size_t config) const {
-        return values[starts[instruction] + config / 2 * variant.program[instruction].per_config][config % 2];
-    }
-
-    template <class Function>
-    void apply(const Span<Instruction>& program, int index, Function function) {
-        const int* args = program[index].args;
-        const Pair *a = &values[starts[args[0]]], *b = &values[starts[args[1]]], *c = &values[starts[args[2]]];
-        const std::size_t a_step = program[args[0]].per_config, b_step = program[args[1]].per_config, c_step = program[args[2]].per_config;
-        for (Pair *result = &values[starts[index]], *end = values.data() + starts[index + 1]; result != end; a += a_step, b += b_step, c += c_step)
-            *result++ = function(*a, *b, *c);
-    }
-
-    void run(const FittedVariant& variant, const Scope& s, const std::vector<int>& configs) {
+    void run(const FittedVariant& variant, const Scope& s, std::vector<int> configs) {
         constexpr Pair zero{}, one{1, 1};
-        pairs = (configs.size() + 1) / 2;
+        const std::size_t pairs = (configs.size() + 3) / 4 * 2;
+        configs.resize(2 * pairs);
         values.resize(std::max(values.size(), variant.program.size * pairs));
-        starts.resize(std::max(starts.size(), variant.program.size + 1));
-        for (int index = 0; index < int(variant.program.size); ++index) {
-            const Instruction& instruction = variant.program[index];
-            Pair* result = &values[starts[index]];
-            starts[index + 1] = starts[index] + (instruction.per_config ? pairs : 1);
-#define KERNELCTL_OP(name, result) \
-    case Op::name: apply(variant.program, index, [&]([[maybe_unused]] Pair a, [[maybe_unused]] Pair b, [[maybe_unused]] Pair c) -> Pair { return result; }); break
-#define KERNELCTL_SCALAR_OP(name, result) KERNELCTL_OP(name, each(a, b, [&]([[maybe_unused]] double x, [[maybe_unused]] double y) { return result; }))
+        rows.resize(std::max(rows.size(), variant.program.size));
+        ValueRow *const done = rows.data(), *next = done;
+        Pair* end = values.data();
+        for (const Instruction& instruction : variant.program) {
+            Pair* const result = end;
+            const int* args = instruction.args;
+            end += instruction.per_config ? pairs : 1;
+            *next++ = {result, instruction.per_config};
+#define KERNELCTL_OP(name, value) \
+    case Op::name: apply(result, end, done[args[0]], done[args[1]], done[args[2]], [&]([[maybe_unused]] Pair a, [[maybe_unused]] Pair b, [[maybe_unused]] Pair c) -> Pair { return value; }); break
+#define KERNELCTL_SCALAR_OP(name, value) KERNELCTL_OP(name, each(a, b, [&]([[maybe_unused]] double x, [[maybe_unused]] double y) { return value; }))
             switch (instruction.op) {
                 case Op::constant: *result = instruction.value * one; break;
                 case Op::input: {
@@ -62,7 +68,7 @@ struct ProgramValues {
                 }
                 case Op::column: {
                     const double* column = &variant.columns[std::size_t(instruction.value)];
-                    for (std::size_t i = 0; i < pairs; ++i) result[i] = Pair{column[configs[2 * i]], column[configs[std::min(2 * i + 1, configs.size() - 1)]]};
+                    for (std::size_t i = 0; i < pairs; ++i) result[i] = Pair{column[configs[2 * i]], column[configs[2 * i + 1]]};
                     break;
                 }
                 KERNELCTL_SCALAR_OP(clusters, s.gpu.resident_clusters(y >= 1 && y < 9 ? Int(y) : 0));
@@ -97,19 +103,25 @@ struct ProgramValues {
 template <int Count>
 inline std::int32_t dot(const std::int16_t* a, const std::int16_t* b) {
     std::int32_t sum = 0;
+#pragma GCC unroll 4
     for (int i = 0; i < Count; ++i) sum += a[i] * b[i];
     return sum;
 }
 
-inline std::int16_t activated(std::int32_t sum, std::int32_t bias) {
-    return std::int16_t(std::clamp((sum >> fixed_point_bits) + bias, 0, max_network_value));
+// Computes one layer of the network. The sums come first, so that each loop compiles to SIMD instructions.
+template <int Inputs, int Outputs>
+inline void apply_layer(const std::int16_t* weights, const std::int16_t* biases, const std::int16_t* inputs, std::int16_t (&outputs)[Outputs]) {
+    std::int32_t sums[Outputs];
+    for (int i = 0; i < Outputs; ++i) sums[i] = dot<Inputs>(weights + i * Inputs, inputs);
+    for (int i = 0; i < Outputs; ++i) sums[i] = std::min(std::max((sums[i] >> fixed_point_bits) + biases[i], 0), max_network_value);
+    for (int i = 0; i < Outputs; ++i) outputs[i] = std::int16_t(sums[i]);
 }
 
 // Returns a config's predicted log2 of microseconds, in fixed point. `inputs` are its scaled features.
 inline Int network_score(const FittedModel& model, const FittedVariant& variant, const FittedConfig& config, const std::int16_t* inputs, double log_prior) {
     std::int16_t first[first_width], second[second_width];
-    for (int i = 0; i < first_width; ++i) first[i] = activated(dot<feature_count>(&variant.weights[i * feature_count], inputs), config.biases[i]);
-    for (int i = 0; i < second_width; ++i) second[i] = activated(dot<first_width>(&model.weights[i * first_width], first), model.biases[i]);
+    apply_layer<feature_count>(variant.weights.data, config.biases.data, inputs, first);
+    apply_layer<first_width>(model.weights.data, model.biases.data, first, second);
     constexpr Int one = 1 << fixed_point_bits;
     return dot<second_width>(model.output.data, second) + (model.output[second_width] + Int(std::rint(log_prior * one))) * one;
 }
@@ -120,31 +132,28 @@ struct ScoredConfig {
     const FittedConfig* config;
 };
 
+inline double bounded(double feature) { return feature > 0 ? std::min(feature, most_feature) : 0; }
+
 // A variant's configs that take part in one call, with their program's values.
 struct VariantValues {
     std::vector<int> configs;
     ProgramValues program;
 
-    double feature(const FittedVariant& variant, int index, std::size_t config) {
-        const double raw = program.at(variant, variant.features[index], config);
-        return raw > 0 ? std::min(raw, most_feature) : 0;
-    }
+    double standing(const FittedVariant& variant, std::size_t config) const { return program.rows[variant.standing][config]; }
+    double prior(const FittedVariant& variant, std::size_t config) const { return bounded(program.rows[variant.features[0]][config]); }
 };
 
 // Appends the scores of the configs that are considered, and of the other legal ones whose prior is under `rival_limit`.
-inline void score_configs(const FittedModel& model, const FittedVariant& variant, VariantValues& own, double rival_limit, std::vector<ScoredConfig>& scored) {
+inline void score_configs(const FittedModel& model, const FittedVariant& variant, const VariantValues& own, double rival_limit, std::vector<ScoredConfig>& scored) {
     std::int16_t inputs[feature_count] = {};
-    double raws[feature_count], logs[feature_count];
-    bool is_first = true;
+    double raws[feature_count] = {}, logs[feature_count];
+    std::fill(logs, logs + feature_count, std::log2(least_feature));
     for (std::size_t i = 0; i < own.configs.size(); ++i) {
-        const double standing = own.program.at(variant, variant.standing, i);
-        if (standing != considered && !(standing == legal && own.feature(variant, 0, i) < rival_limit)) continue;
-        for (int f = 0; f < feature_count; ++f) {
-            if (!is_first && !variant.program[variant.features[f]].per_config) continue;
-            const double raw = own.feature(variant, f, i);  // often that of the config before, which saves a logarithm
-            if (is_first || raw != raws[f]) raws[f] = raw, logs[f] = std::log2(raw + least_feature);
-        }
-        is_first = false;
+        const double standing = own.standing(variant, i);
+        if (standing != considered && !(standing == legal && own.prior(variant, i) < rival_limit)) continue;
+        const ValueRow* const rows = own.program.rows.data();
+        for (int f = 0; f < feature_count; ++f)  // many are those of the config before, which saves a logarithm
+            if (const double raw = rows[variant.features[f]][i]; raw != raws[f]) raws[f] = raw, logs[f] = std::log2(bounded(raw) + least_feature);
         for (int f = 0; f < feature_count; f += 2) {
             const auto row = [&](int r) { return Pair{double(variant.scaling[r * feature_count + f]), double(variant.scaling[r * feature_count + f + 1])}; };
             const Pair scaled = clamped(nearest((Pair{logs[f], logs[f + 1]} - row(0) * (1.0 / (1 << fixed_point_bits))) * row(1)), row(2), row(3));
@@ -181,7 +190,7 @@ inline std::vector<ScoredConfig> rank_configs(const Kernel& kernel, const Fitted
             }
             if (!own.configs.empty()) own.program.run(variant, s, own.configs);
             for (std::size_t i = 0; i < own.configs.size(); ++i)
-                if (own.program.at(variant, variant.standing, i) == considered) least_prior = std::min(least_prior, own.feature(variant, 0, i));
+                if (own.standing(variant, i) == considered) least_prior = std::min(least_prior, own.prior(variant, i));
         }
         for (std::size_t v = 0; v < model.variants.size; ++v) score_configs(model, model.variants[v], values[v], rival_share * least_prior, scored);
     }
