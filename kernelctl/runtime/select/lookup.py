@@ -58,7 +58,7 @@ class Lookup:
                 return self.batch_invariant or self.tables.has_any(problem, gpu) or borrowed.has_any(problem, gpu)
 
             by_cost = CostSelector(UntunedModels(manifest, self.rejections, is_tuned))
-            self._selectors = [self.tables, borrowed, by_cost, self.defaults]
+            self._selectors = [borrowed, by_cost, self.defaults]
 
     def only_defaults(self) -> None:
         """Make this lookup skip the tables and the `cost`, and propose only the fallbacks."""

@@ -153,6 +153,13 @@ def distance(wanted: Iterable[Any], tuned: Iterable[Any]) -> Any:
     return product
 
 
+def is_near(query: Query, entry: Entry) -> bool:
+    """Return whether the entry's distance from the problem is at most RANGE_SLACK."""
+    wanted = {name: int(query.case.problem[name]) for name in query.sizes}
+    closest = (np.clip(size, *entry.bounds(name)) for name, size in wanted.items())
+    return bool(distance(wanted.values(), closest) <= RANGE_SLACK)
+
+
 def reaches(query: Query, bounds: Callable[[str], tuple[int, int]]) -> bool:
     """Return whether each of the problem's sizes is within RANGE_SLACK of the least and the most that were tuned."""
     for name in query.sizes:
