@@ -21,6 +21,7 @@ HEADINGS = {
 }
 HEADLINE = {
     "gemm": "bf16 GEMM, Llama 3 8B's layers",
+    "epilogue": "GEMM with a fused epilogue",
     "fp8": "Block-scaled FP8 GEMM, DeepSeek-V3's layers",
     "grouped": "Grouped FP8 GEMM",
     "attention": "Paged decode attention",
@@ -35,7 +36,6 @@ UNTUNED = {
     "gemm_quant": "4-bit weights",
 }
 OTHERS = {
-    "epilogue": "GEMM with a fused epilogue",
     "attention_layouts": "Decode attention on each engine's cache",
     "quant_prefill": "4-bit weights at M = 1,024 and 4,096",
     "gemm_ranges": "bf16 GEMM at odd M, from the shipped ranges",
