@@ -103,7 +103,6 @@ struct ProgramValues {
 template <int Count>
 inline std::int32_t dot(const std::int16_t* a, const std::int16_t* b) {
     std::int32_t sum = 0;
-#pragma GCC unroll 4
     for (int i = 0; i < Count; ++i) sum += a[i] * b[i];
     return sum;
 }
