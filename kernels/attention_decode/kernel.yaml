@@ -213,7 +213,7 @@ rules:
     (ROWS == 8 or 2 * query_rows > ROWS) and (query_rows <= ROWS or ROWS == 32 or ROWS * head_size > 1024):
       ROWS must just cover the rows
   whole_heads: {HEADS == 1 or kv_heads % HEADS == 0: a block has whole KV heads}
-  prefetch_fits_l2: {PREFETCH * WARPS * stage_bytes * FILL <= 100 * 131072: L2 would not keep that much}
+  no_prefetch: {PREFETCH == 0: prefetching wins only in chained calls and delays a call in a model}
   enough_in_flight:
     (32768 if short else 65536) <= flight_bytes <= 262144: too little or too much would be in flight
   two_blocks_fit:
@@ -285,7 +285,7 @@ variants:
       STAGES: [2, 3, 4]
       FILL: {values: [50, 100, 200], scope: runtime}
       PREFETCH: {values: [0, 2, 4], scope: runtime}
-    default: {CONSUMERS: 1, TILE: 16, STAGES: 4, FILL: 100, PREFETCH: 2}
+    default: {CONSUMERS: 1, TILE: 16, STAGES: 4, FILL: 100, PREFETCH: 0}
     let:
       ROWS: 64 * CONSUMERS
       HEADS: 1
@@ -305,8 +305,8 @@ variants:
       - FILL <= 100 or (CONSUMERS == 1 and TILE * head_size <= 2048 and 2 * shared_bytes < max_shared):
           two blocks for each SM must fit it
       - FILL >= 100 or short: only a short launch can leave SMs idle
-      - prefetch_fits_l2
-    cost: total_us + (0 if PREFETCH else 0.5)
+      - no_prefetch
+    cost: total_us
     tensor_maps:
       k_map:
         tensor: k_cache
@@ -338,7 +338,7 @@ variants:
       MERGE: [workspace, cluster]
       FILL: {values: [50, 100, 200], scope: runtime}
       PREFETCH: {values: [0, 1, 2], scope: runtime}
-    default: {ROWS: 8, TILE: 16, WARPS: 8, HEADS: 1, STAGES: 2, MERGE: workspace, FILL: 100, PREFETCH: 1}
+    default: {ROWS: 8, TILE: 16, WARPS: 8, HEADS: 1, STAGES: 2, MERGE: workspace, FILL: 100, PREFETCH: 0}
     let: {in_cluster: MERGE == 'cluster'}
     require:
       - only_reads_caches
@@ -354,8 +354,8 @@ variants:
       - uses_every_sm
       - pairs_only_short_rows
       - not in_cluster or (short and 2 * teams <= sms): a cluster only saves latency
-      - prefetch_fits_l2
-    cost: total_us + (0 if PREFETCH else 0.5)
+      - no_prefetch
+    cost: total_us
     tensor_maps:
       k_map:
         tensor: k_cache

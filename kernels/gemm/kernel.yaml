@@ -302,7 +302,7 @@ variants:
       WARP_M: [16, 32, 64]
       WARP_N: [16, 32, 64]
       STAGES: [3, 4]
-      SPLIT_K: {values: [1, 2, 3, 4, 6], scope: runtime}
+      SPLIT_K: {values: [1, 2, 3, 4, 5, 6, 8, 11, 16], scope: runtime}
     default: {TILE_M: 64, TILE_N: 128, K_BYTES: 64, WARP_M: 64, WARP_N: 32, STAGES: 4, SPLIT_K: 1}
     fast: {TILE_M: 64, TILE_N: 128, K_BYTES: 64, WARP_M: 64, WARP_N: 32}
     let:
@@ -323,7 +323,8 @@ variants:
       - (K_BYTES == 32) == (WARP_M * WARP_N == 4096): the loop would be mostly overhead, or too long for the instruction cache
       - STAGES == (3 if K_BYTES == 128 else 4): the ring is too shallow, or leaves room for few blocks
       - TILE_M < 2 * max(m, 9) and 4 * TILE_M >= min(m, 256): the tile does not suit this M
-      - SPLIT_K == 1 or sms // 2 < tiles * SPLIT_K <= 3 * sms: split-K should fill the GPU up to three times
+      - SPLIT_K == 1 or sms // 2 < tiles * SPLIT_K <= (7 if TILE_M == 16 else 3) * sms:
+          split-K should fill the GPU a few times
 
   simt:
     targets: [sm80+, amd]

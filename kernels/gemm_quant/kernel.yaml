@@ -151,6 +151,8 @@ variants:
       - TEAMS == 1 or (SLABS == 1 and (TILE_N == 64 or m > 64)): teams are for narrow tiles
       - SPLIT_K <= 2 or (10 * (SPLIT_K - 1) * tiles < 7 * sms and (TILE_N == 64 or m > 16)): a smaller split fills the GPU
       - m <= 64 or (PREFETCH_MB == 4 and HANDOFF == 'early' and TEAMS <= 2): the start matters little to a long kernel
+      - m > 64 or (PREFETCH_MB == 2 and (RESIDENT == 1 or grid_blocks > sms)):
+          a long prefetch, or room for the next kernel, wins only in chained calls and delays a call in a model
     cost: sqrt(sqrt(tensor_us**4 + feed_us**4 + memory_us**4)) + 2 + 0.2 * (SPLIT_K > 1) + (2.6 * waves + shares - 1) * TILE_M * TILE_N / 37000
     summation: {when: SPLIT_K == TEAMS == 1}
     workspaces:
@@ -329,6 +331,7 @@ variants:
     consider:
       - m <= TILE_M < max(2 * m, 9): the tile does not suit this M
       - 4 * sms <= tiles * WARPS and (WARPS == 4 or tiles * WARPS <= 64 * sms) and WARPS < 2 * max(end2, 3): there are too few or too many warps
+      - PREFETCH <= 2: a long prefetch wins only in chained calls and delays a call in a model
     cost: sqrt(sqrt(tensor_us**4 + feed_us**4 + (0.8 * memory_us)**4)) + 1.5
     summation: {params: [WARPS]}
     workspaces:

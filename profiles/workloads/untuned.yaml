@@ -1,4 +1,4 @@
-# Random problems that are in no table, from `draw_untuned.py 20270101 gemm gemm_fp8 gemm_quant`.
+# Random problems that are in no table, from `draw_untuned.py 20270101 gemm gemm_fp8`.
 - {kernel: gemm, m: 675, n: 3200, k: 4608}
 - {kernel: gemm, m: 225, n: 13824, k: 7168}
 - {kernel: gemm, m: 15, n: 17792, k: 4992}
@@ -79,84 +79,84 @@
 - {kernel: gemm_fp8, m: 6, n: 17280, k: 24960}
 - {kernel: gemm_fp8, m: 2263, n: 25984, k: 25344}
 - {kernel: gemm_fp8, m: 63, n: 2688, k: 2048}
-- {kernel: gemm_quant, m: 70, n: 13952, k: 8576}
-- {kernel: gemm_quant, m: 6264, n: 13568, k: 2816}
-- {kernel: gemm_quant, m: 66, n: 8576, k: 1536}
-- {kernel: gemm_quant, m: 29, n: 1152, k: 20736}
-- {kernel: gemm_quant, m: 868, n: 23296, k: 1920}
-- {kernel: gemm_quant, m: 2489, n: 2048, k: 3712}
-- {kernel: gemm_quant, m: 1668, n: 3584, k: 5248}
-- {kernel: gemm_quant, m: 693, n: 7296, k: 9472}
-- {kernel: gemm_quant, m: 703, n: 2560, k: 5888}
-- {kernel: gemm_quant, m: 1, n: 18304, k: 2048}
-- {kernel: gemm_quant, m: 650, n: 9344, k: 7424}
-- {kernel: gemm_quant, m: 4, n: 1024, k: 7680}
-- {kernel: gemm_quant, m: 2, n: 19200, k: 9472}
-- {kernel: gemm_quant, m: 3088, n: 22784, k: 4480}
-- {kernel: gemm_quant, m: 4, n: 24960, k: 2048}
-- {kernel: gemm_quant, m: 1274, n: 4864, k: 1536}
-- {kernel: gemm_quant, m: 407, n: 8832, k: 1664}
-- {kernel: gemm_quant, m: 1608, n: 7808, k: 1408}
-- {kernel: gemm_quant, m: 937, n: 2048, k: 10112}
-- {kernel: gemm_quant, m: 46, n: 32512, k: 8576}
-- {kernel: gemm_quant, m: 2, n: 24576, k: 5888}
-- {kernel: gemm_quant, m: 3950, n: 2688, k: 1152}
-- {kernel: gemm_quant, m: 32, n: 1024, k: 9600}
-- {kernel: gemm_quant, m: 6, n: 6784, k: 16256}
-- {kernel: gemm_quant, m: 1440, n: 1664, k: 1920}
-- {kernel: gemm_quant, m: 930, n: 1152, k: 1152}
-- {kernel: gemm_quant, m: 1963, n: 5120, k: 4352}
-- {kernel: gemm_quant, m: 223, n: 9600, k: 11136}
-- {kernel: gemm_quant, m: 681, n: 1280, k: 27264}
-- {kernel: gemm_quant, m: 2529, n: 1280, k: 2816}
-- {kernel: gemm_quant, m: 6, n: 2176, k: 11136}
-- {kernel: gemm_quant, m: 233, n: 22016, k: 25088}
-- {kernel: gemm_quant, m: 11, n: 2048, k: 6016}
-- {kernel: gemm_quant, m: 8, n: 31616, k: 4864}
-- {kernel: gemm_quant, m: 1544, n: 28672, k: 1408}
-- {kernel: gemm_quant, m: 1, n: 24704, k: 4736}
-- {kernel: gemm_quant, m: 1, n: 28800, k: 1280}
-- {kernel: gemm_quant, m: 298, n: 25344, k: 21888}
-- {kernel: gemm_quant, m: 3, n: 2688, k: 18944}
-- {kernel: gemm_quant, m: 5, n: 18048, k: 3584}
-# Random problems that are in no table, from `draw_untuned.py 20261231 attention_decode`.
-- {kernel: attention_decode, batch: 8, length: 24876, heads: 5, kv_heads: 1, max_pages: 1556, pages: 3117}
-- {kernel: attention_decode, batch: 1, length: 162, heads: 105, kv_heads: 15, max_pages: 12, pages: 3}
-- {kernel: attention_decode, batch: 6, length: 4683, heads: 63, kv_heads: 9, max_pages: 296, pages: 444}
-- {kernel: attention_decode, batch: 3, length: 668, heads: 9, kv_heads: 3, max_pages: 44, pages: 34}
-- {kernel: attention_decode, batch: 167, length: 577, heads: 98, kv_heads: 14, max_pages: 40, pages: 1670}
-- {kernel: attention_decode, batch: 44, length: 488, heads: 40, kv_heads: 10, max_pages: 32, pages: 378}
-- {kernel: attention_decode, batch: 16, length: 28938, heads: 45, kv_heads: 9, max_pages: 1812, pages: 7250}
-- {kernel: attention_decode, batch: 8, length: 9819, heads: 1, kv_heads: 1, max_pages: 616, pages: 1235}
-- {kernel: attention_decode, batch: 1, length: 812, heads: 4, kv_heads: 2, max_pages: 52, pages: 13}
-- {kernel: attention_decode, batch: 217, length: 3965, heads: 56, kv_heads: 7, max_pages: 248, pages: 13657}
-- {kernel: attention_decode, batch: 52, length: 1099, heads: 36, kv_heads: 6, max_pages: 72, pages: 944}
-- {kernel: attention_decode, batch: 167, length: 241, heads: 24, kv_heads: 4, max_pages: 16, pages: 793}
-- {kernel: attention_decode, batch: 4, length: 536, heads: 10, kv_heads: 2, max_pages: 36, pages: 37}
-- {kernel: attention_decode, batch: 16, length: 2533, heads: 104, kv_heads: 13, max_pages: 160, pages: 649}
-- {kernel: attention_decode, batch: 3, length: 320, heads: 4, kv_heads: 2, max_pages: 20, pages: 17}
-- {kernel: attention_decode, batch: 1, length: 143, heads: 2, kv_heads: 2, max_pages: 12, pages: 3}
-- {kernel: attention_decode, batch: 16, length: 696, heads: 3, kv_heads: 1, max_pages: 44, pages: 189}
-- {kernel: attention_decode, batch: 29, length: 7374, heads: 7, kv_heads: 1, max_pages: 464, pages: 3369}
-- {kernel: attention_decode, batch: 48, length: 1145, heads: 20, kv_heads: 10, max_pages: 72, pages: 906}
-- {kernel: attention_decode, batch: 77, length: 7293, heads: 4, kv_heads: 4, max_pages: 456, pages: 8850}
-- {kernel: attention_decode, batch: 15, length: 2402, heads: 105, kv_heads: 15, max_pages: 152, pages: 577}
-- {kernel: attention_decode, batch: 10, length: 175, heads: 70, kv_heads: 10, max_pages: 12, pages: 37}
-- {kernel: attention_decode, batch: 20, length: 247, heads: 48, kv_heads: 12, max_pages: 16, pages: 96}
-- {kernel: attention_decode, batch: 1, length: 238, heads: 36, kv_heads: 6, max_pages: 16, pages: 4}
-- {kernel: attention_decode, batch: 203, length: 129, heads: 2, kv_heads: 1, max_pages: 12, pages: 609}
-- {kernel: attention_decode, batch: 31, length: 287, heads: 24, kv_heads: 4, max_pages: 20, pages: 169}
-- {kernel: attention_decode, batch: 11, length: 2680, heads: 56, kv_heads: 8, max_pages: 168, pages: 471}
-- {kernel: attention_decode, batch: 2, length: 14818, heads: 49, kv_heads: 7, max_pages: 928, pages: 465}
-- {kernel: attention_decode, batch: 162, length: 160, heads: 15, kv_heads: 15, max_pages: 12, pages: 564}
-- {kernel: attention_decode, batch: 36, length: 28126, heads: 77, kv_heads: 11, max_pages: 1760, pages: 15856}
-- {kernel: attention_decode, batch: 74, length: 2062, heads: 96, kv_heads: 12, max_pages: 132, pages: 2457}
-- {kernel: attention_decode, batch: 74, length: 4596, heads: 3, kv_heads: 1, max_pages: 288, pages: 5386}
-- {kernel: attention_decode, batch: 32, length: 1332, heads: 56, kv_heads: 8, max_pages: 84, pages: 697}
-- {kernel: attention_decode, batch: 1, length: 1656, heads: 36, kv_heads: 9, max_pages: 104, pages: 26}
-- {kernel: attention_decode, batch: 73, length: 179, heads: 30, kv_heads: 6, max_pages: 12, pages: 276}
-- {kernel: attention_decode, batch: 125, length: 341, heads: 14, kv_heads: 2, max_pages: 24, pages: 789}
-- {kernel: attention_decode, batch: 8, length: 31360, heads: 96, kv_heads: 16, max_pages: 1960, pages: 3927}
-- {kernel: attention_decode, batch: 3, length: 225, heads: 78, kv_heads: 13, max_pages: 16, pages: 13}
-- {kernel: attention_decode, batch: 6, length: 924, heads: 44, kv_heads: 11, max_pages: 60, pages: 92}
-- {kernel: attention_decode, batch: 7, length: 671, heads: 2, kv_heads: 1, max_pages: 44, pages: 80}
+# Random problems that are in no table, from `draw_untuned.py 20270102 gemm_quant attention_decode`.
+- {kernel: gemm_quant, m: 21, n: 9472, k: 12288}
+- {kernel: gemm_quant, m: 7, n: 3840, k: 2688}
+- {kernel: gemm_quant, m: 458, n: 4992, k: 16896}
+- {kernel: gemm_quant, m: 6916, n: 1024, k: 9216}
+- {kernel: gemm_quant, m: 998, n: 10496, k: 19200}
+- {kernel: gemm_quant, m: 1, n: 29056, k: 4992}
+- {kernel: gemm_quant, m: 1404, n: 12416, k: 15104}
+- {kernel: gemm_quant, m: 2206, n: 14592, k: 1152}
+- {kernel: gemm_quant, m: 11, n: 13696, k: 1152}
+- {kernel: gemm_quant, m: 9, n: 4352, k: 5760}
+- {kernel: gemm_quant, m: 5411, n: 2304, k: 3328}
+- {kernel: gemm_quant, m: 1, n: 9472, k: 8320}
+- {kernel: gemm_quant, m: 2, n: 5504, k: 19072}
+- {kernel: gemm_quant, m: 30, n: 17408, k: 7040}
+- {kernel: gemm_quant, m: 67, n: 2560, k: 1408}
+- {kernel: gemm_quant, m: 3345, n: 3072, k: 5120}
+- {kernel: gemm_quant, m: 150, n: 1280, k: 21760}
+- {kernel: gemm_quant, m: 4401, n: 1536, k: 8064}
+- {kernel: gemm_quant, m: 3, n: 16128, k: 9088}
+- {kernel: gemm_quant, m: 5184, n: 11264, k: 15104}
+- {kernel: gemm_quant, m: 430, n: 1280, k: 2816}
+- {kernel: gemm_quant, m: 11, n: 2432, k: 7168}
+- {kernel: gemm_quant, m: 1, n: 15232, k: 4736}
+- {kernel: gemm_quant, m: 4, n: 6144, k: 5504}
+- {kernel: gemm_quant, m: 4332, n: 1280, k: 3072}
+- {kernel: gemm_quant, m: 8, n: 1024, k: 8704}
+- {kernel: gemm_quant, m: 1246, n: 2432, k: 1536}
+- {kernel: gemm_quant, m: 73, n: 22272, k: 7296}
+- {kernel: gemm_quant, m: 240, n: 5504, k: 14208}
+- {kernel: gemm_quant, m: 23, n: 5888, k: 15616}
+- {kernel: gemm_quant, m: 313, n: 1280, k: 22016}
+- {kernel: gemm_quant, m: 41, n: 18304, k: 9856}
+- {kernel: gemm_quant, m: 530, n: 3072, k: 1280}
+- {kernel: gemm_quant, m: 346, n: 1408, k: 11264}
+- {kernel: gemm_quant, m: 16, n: 16896, k: 4480}
+- {kernel: gemm_quant, m: 30, n: 19840, k: 7680}
+- {kernel: gemm_quant, m: 714, n: 2048, k: 17280}
+- {kernel: gemm_quant, m: 211, n: 2176, k: 3072}
+- {kernel: gemm_quant, m: 275, n: 3200, k: 19200}
+- {kernel: gemm_quant, m: 1, n: 6016, k: 9216}
+- {kernel: attention_decode, batch: 1, length: 502, heads: 20, kv_heads: 10, max_pages: 32, pages: 8}
+- {kernel: attention_decode, batch: 44, length: 1120, heads: 24, kv_heads: 12, max_pages: 72, pages: 813}
+- {kernel: attention_decode, batch: 4, length: 2039, heads: 78, kv_heads: 13, max_pages: 128, pages: 131}
+- {kernel: attention_decode, batch: 6, length: 169, heads: 98, kv_heads: 14, max_pages: 12, pages: 21}
+- {kernel: attention_decode, batch: 48, length: 12135, heads: 60, kv_heads: 10, max_pages: 760, pages: 9148}
+- {kernel: attention_decode, batch: 103, length: 14183, heads: 24, kv_heads: 4, max_pages: 888, pages: 22927}
+- {kernel: attention_decode, batch: 2, length: 7909, heads: 64, kv_heads: 8, max_pages: 496, pages: 249}
+- {kernel: attention_decode, batch: 1, length: 13594, heads: 14, kv_heads: 14, max_pages: 852, pages: 213}
+- {kernel: attention_decode, batch: 11, length: 14382, heads: 45, kv_heads: 9, max_pages: 900, pages: 2482}
+- {kernel: attention_decode, batch: 11, length: 2422, heads: 16, kv_heads: 16, max_pages: 152, pages: 427}
+- {kernel: attention_decode, batch: 9, length: 355, heads: 42, kv_heads: 14, max_pages: 24, pages: 58}
+- {kernel: attention_decode, batch: 37, length: 1280, heads: 9, kv_heads: 9, max_pages: 80, pages: 776}
+- {kernel: attention_decode, batch: 69, length: 1027, heads: 8, kv_heads: 4, max_pages: 68, pages: 1175}
+- {kernel: attention_decode, batch: 182, length: 10476, heads: 8, kv_heads: 8, max_pages: 656, pages: 29970}
+- {kernel: attention_decode, batch: 126, length: 1997, heads: 112, kv_heads: 16, max_pages: 128, pages: 4055}
+- {kernel: attention_decode, batch: 2, length: 1931, heads: 6, kv_heads: 3, max_pages: 124, pages: 62}
+- {kernel: attention_decode, batch: 40, length: 507, heads: 30, kv_heads: 6, max_pages: 32, pages: 356}
+- {kernel: attention_decode, batch: 31, length: 1157, heads: 96, kv_heads: 12, max_pages: 76, pages: 590}
+- {kernel: attention_decode, batch: 4, length: 368, heads: 12, kv_heads: 6, max_pages: 24, pages: 26}
+- {kernel: attention_decode, batch: 146, length: 189, heads: 7, kv_heads: 1, max_pages: 12, pages: 574}
+- {kernel: attention_decode, batch: 200, length: 1895, heads: 12, kv_heads: 2, max_pages: 120, pages: 6118}
+- {kernel: attention_decode, batch: 4, length: 14874, heads: 75, kv_heads: 15, max_pages: 932, pages: 933}
+- {kernel: attention_decode, batch: 1, length: 2042, heads: 50, kv_heads: 10, max_pages: 128, pages: 32}
+- {kernel: attention_decode, batch: 1, length: 511, heads: 7, kv_heads: 1, max_pages: 32, pages: 8}
+- {kernel: attention_decode, batch: 109, length: 1617, heads: 24, kv_heads: 12, max_pages: 104, pages: 2861}
+- {kernel: attention_decode, batch: 4, length: 16448, heads: 27, kv_heads: 9, max_pages: 1028, pages: 1031}
+- {kernel: attention_decode, batch: 2, length: 19860, heads: 6, kv_heads: 3, max_pages: 1244, pages: 622}
+- {kernel: attention_decode, batch: 81, length: 3264, heads: 60, kv_heads: 15, max_pages: 204, pages: 4210}
+- {kernel: attention_decode, batch: 6, length: 1703, heads: 6, kv_heads: 2, max_pages: 108, pages: 165}
+- {kernel: attention_decode, batch: 1, length: 23377, heads: 24, kv_heads: 8, max_pages: 1464, pages: 366}
+- {kernel: attention_decode, batch: 183, length: 467, heads: 40, kv_heads: 10, max_pages: 32, pages: 1515}
+- {kernel: attention_decode, batch: 20, length: 4944, heads: 40, kv_heads: 5, max_pages: 312, pages: 1564}
+- {kernel: attention_decode, batch: 147, length: 652, heads: 13, kv_heads: 13, max_pages: 44, pages: 1642}
+- {kernel: attention_decode, batch: 147, length: 1759, heads: 3, kv_heads: 1, max_pages: 112, pages: 4184}
+- {kernel: attention_decode, batch: 72, length: 6965, heads: 70, kv_heads: 10, max_pages: 436, pages: 7906}
+- {kernel: attention_decode, batch: 36, length: 20641, heads: 54, kv_heads: 9, max_pages: 1292, pages: 11646}
+- {kernel: attention_decode, batch: 51, length: 632, heads: 14, kv_heads: 7, max_pages: 40, pages: 553}
+- {kernel: attention_decode, batch: 4, length: 3701, heads: 36, kv_heads: 9, max_pages: 232, pages: 235}
+- {kernel: attention_decode, batch: 6, length: 249, heads: 7, kv_heads: 7, max_pages: 16, pages: 29}
+- {kernel: attention_decode, batch: 43, length: 2352, heads: 6, kv_heads: 1, max_pages: 148, pages: 1622}
