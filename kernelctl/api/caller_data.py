@@ -21,7 +21,7 @@ from kernelctl.files import KERNELS, digest
 from kernelctl.measure.case_data import NO_ARRAYS, CaseArrays
 from kernelctl.measure.worker.inputs import host_inputs
 from kernelctl.runtime.interop import is_cupy, is_torch
-from kernelctl.runtime.select.tables import distance
+from kernelctl.runtime.select.entry_group import distance
 from kernelctl.spec.manifest.model import Manifest, Problem, describe
 from kernelctl.spec.problem import Layout, nominal_layouts
 from kernelctl.spec.tensor_info import dtype_name

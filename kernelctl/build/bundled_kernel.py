@@ -1,7 +1,8 @@
-"""This module chooses what goes into a bundle: the configs that the tables name, and the fallbacks of lookup."""
+"""This module chooses what goes into a bundle: the configs that the tables name, borrowed ones, and fallbacks."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from kernelctl.compiler.cache import CompileFailure
 from kernelctl.compiler.cubin import Cubin
@@ -14,6 +15,7 @@ from kernelctl.spec.entry import Entry
 from kernelctl.spec.fitted.cost_model import model_of
 from kernelctl.spec.fitted.model import FittedModel
 from kernelctl.spec.manifest.model import Candidate, Manifest, Problem
+from kernelctl.spec.manifest.specialize import config_for
 from kernelctl.spec.plan import CompileUnit, IllegalConfig, make_plan, units_of
 from kernelctl.spec.space import fast_substitute, is_fast, open_requirements
 from kernelctl.spec.tables.table import Table
@@ -28,10 +30,22 @@ class TargetConfigs:
     choices: Problem
     fallbacks: list[Candidate]
     cost_model: FittedModel | None = None  # if there is no table
+    borrowed: list[Candidate] | None = None  # similar kernels' configs, or None if these choices borrow nothing
 
     @property
     def configs(self) -> list[Candidate]:
-        return [*self.fallbacks, *(entry.candidate for entry in (self.cost_model.entries if self.cost_model else ()))]
+        by_cost = (entry.candidate for entry in (self.cost_model.entries if self.cost_model else ()))
+        return [*self.fallbacks, *by_cost, *(self.borrowed or ())]
+
+
+class PlainKernel(NamedTuple):
+    """A `PlainKernel` is the kernel that another specialises, with the tables to borrow from."""
+
+    manifest: Manifest
+    tables: list[Table]
+
+    def lookup(self) -> Lookup:
+        return Lookup(self.manifest, self.tables)
 
 
 @dataclass
@@ -41,6 +55,7 @@ class BundledKernel:
     manifest: Manifest
     tables: list[Table]
     coverage: list[TargetConfigs]
+    plain: PlainKernel | None = None
     cubins: dict[CompileUnit, Cubin] = field(default_factory=dict)
 
     def for_cuda(self) -> "BundledKernel":
@@ -91,16 +106,24 @@ def with_shared_targets(manifest: Manifest, tables: Sequence[Table], target_name
 
 
 def gather(
-    manifest: Manifest, tables: list[Table], target_names: Sequence[str], problems: Sequence[Problem], fast: bool
+    manifest: Manifest,
+    tables: list[Table],
+    target_names: Sequence[str],
+    problems: Sequence[Problem],
+    fast: bool,
+    borrowing: Sequence[Problem] = (),
+    plain: PlainKernel | None = None,
 ) -> BundledKernel:
     """Return a kernel's part of a bundle, not yet compiled.
 
     `problems` add their compile-time choices to those of the tables. With neither, the default choices are built.
+    The choices of `borrowing` also get the configs that lookup can borrow for them.
     """
     wanted = [*(entry.problem for table in tables for entry in table.all_entries), *problems]
     wanted = wanted or [{name: manifest.problem[name].choices[0] for name in manifest.choices}]
     distinct = {tuple(choices.values()): choices for choices in map(manifest.choices_of, wanted)}
-    lookup = Lookup(manifest, tables)
+    lookup = Lookup(manifest, tables, plain=plain.lookup() if plain else None)
+    may_borrow = set() if fast else set(map(manifest.choices_key, borrowing))
 
     def needs_no_model(choices: Problem, gpu: GpuModel) -> bool:
         return fast or lookup.batch_invariant or lookup.tables.has_any(choices, gpu)
@@ -120,13 +143,27 @@ def gather(
                     )
                     is_rejected = lookup.rejections.against(quick, choices, target.name)
                     fallbacks.append(quick if covers_as_much and not is_rejected else candidate)
-            model = cost_models(choices, target.card)
-            coverage.append(TargetConfigs(target.name, choices, list(dict.fromkeys(fallbacks)), model))
+            borrowed = _borrowed(lookup, choices, gpus) if manifest.choices_key(choices) in may_borrow else None
+            model = cost_models(choices, target.card) if borrowed is None else None
+            coverage.append(TargetConfigs(target.name, choices, list(dict.fromkeys(fallbacks)), model, borrowed))
     if not coverage:
         raise InputError(f"{manifest.name} has no variant for {', '.join(target_names)}")
-    return BundledKernel(
-        manifest, [_with_fast_configs(manifest, table) if fast else table for table in tables], coverage
-    )
+    tables = [_with_fast_configs(manifest, table) if fast else table for table in tables]
+    return BundledKernel(manifest, tables, coverage, plain if any(c.borrowed is not None for c in coverage) else None)
+
+
+def _borrowed(lookup: Lookup, choices: Problem, gpus: Sequence[GpuModel]) -> list[Candidate] | None:
+    """Return the borrowed configs that may run on these GPUs of one target.
+
+    Return None if no table lends any, or if the choices have a fitted selector, which bounds their cubins.
+    """
+    manifest, gpu = lookup.tables.manifest, max(gpus, key=lambda each: each.max_shared)
+    groups = [group for groups in lookup.borrowed.lent(choices, gpu.target) for group in groups]
+    if not groups or any(group.models for group in lookup.tables.groups_of(choices, gpu.target)):
+        return None
+    configs = dict.fromkeys(config_for(manifest, entry.candidate) for group in groups for entry in group.all_entries)
+    legal = (each for each in filter(None, configs) if open_requirements(manifest, each, choices, gpu) is not None)
+    return [each for each in legal if not lookup.rejections.against(each, choices, gpu.target)]
 
 
 def compile_all(kernels: Sequence[BundledKernel], pool: CompilerPool) -> None:
@@ -135,27 +172,31 @@ def compile_all(kernels: Sequence[BundledKernel], pool: CompilerPool) -> None:
         for _, unit in kernel.units():
             pool.submit(unit)
     for kernel in kernels:
-        kernel.coverage = [_without_broken_estimates(kernel.manifest, each, pool) for each in kernel.coverage]
+        kernel.coverage = [_without_broken_extras(kernel.manifest, each, pool) for each in kernel.coverage]
         for candidate, unit in kernel.units():
             if isinstance(result := pool.build(unit), CompileFailure):
                 raise KernelctlError(f"{kernel.manifest.name} {candidate} for {unit.target}: {result.reason}")
             kernel.cubins[unit] = result
 
 
-def _without_broken_estimates(manifest: Manifest, covered: TargetConfigs, pool: CompilerPool) -> TargetConfigs:
-    """Return the same without those configs of its cost model that do not compile or launch. Nobody asked for them."""
+def _without_broken_extras(manifest: Manifest, covered: TargetConfigs, pool: CompilerPool) -> TargetConfigs:
+    """Return the same without the borrowed configs and its cost model's that do not build. Nobody asked for them."""
+
+    def compiles(config: Candidate) -> bool:
+        units = units_of(manifest, config, covered.choices, covered.target)
+        return all(isinstance(pool.build(unit), Cubin) for unit in units)
 
     def works(entry: Entry) -> bool:
-        units = units_of(manifest, entry.candidate, covered.choices, covered.target)
         try:
             built = launchable(make_plan(entry.case(manifest), entry.candidate), pool.build, entry.gpu)
         except IllegalConfig:  # a default that is for other problems
             built = None
-        return not isinstance(built, str) and all(isinstance(pool.build(unit), Cubin) for unit in units)
+        return not isinstance(built, str) and compiles(entry.candidate)
 
     variants = covered.cost_model.variants if covered.cost_model else ()
     kept = [config for variant in variants for config in variant.configs if works(config.entry)]
-    return replace(covered, cost_model=model_of(manifest, kept))
+    borrowed = covered.borrowed and list(filter(compiles, covered.borrowed))
+    return replace(covered, cost_model=model_of(manifest, kept), borrowed=borrowed)
 
 
 def _with_fast_configs(manifest: Manifest, table: Table) -> Table:

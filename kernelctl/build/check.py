@@ -13,7 +13,7 @@ from kernelctl.runtime.verified_check import unverified_configs
 from kernelctl.spec.fitted.storage import selectors_path
 from kernelctl.spec.manifest.model import Manifest, Problem, describe
 from kernelctl.spec.size_range import as_written
-from kernelctl.spec.tables.folders import SHIPPED
+from kernelctl.spec.tables.folders import is_shipped
 from kernelctl.spec.tables.table import Table
 from kernelctl.spec.target import all_targets
 from kernelctl.spec.workload import Task
@@ -83,7 +83,7 @@ def gpus_to_cover(tables: Sequence[Table], target_names: Sequence[str], gpus: Se
     models = list(gpus)
     for target in [] if gpus else target_names:
         measured = [table for table in tables if table.gpu.target == target and table.gpu.name != target]
-        tuned = [table.gpu.name for table in measured if not Path(table.file).is_relative_to(SHIPPED)]
+        tuned = [table.gpu.name for table in measured if not is_shipped(table)]
         tuned = tuned or [table.gpu.name for table in measured if table.gpu.name == all_targets()[target].card.name]
         related = {table.gpu.target for table in tables if table.entries and table.gpu.name != table.gpu.target}
         is_served = any(

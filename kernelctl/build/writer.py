@@ -16,8 +16,9 @@ from kernelctl.errors import InputError, naming_file
 from kernelctl.files import digest, locked, remove_drafts, write_atomically
 from kernelctl.runtime.bundle import CUBIN_FILE, FORMAT, INDEX, contents_hash
 from kernelctl.spec.fitted.storage import model_to_json
-from kernelctl.spec.manifest.model import Candidate
+from kernelctl.spec.manifest.model import Candidate, Manifest
 from kernelctl.spec.plan import units_of
+from kernelctl.spec.tables.table import Table
 from kernelctl.spec.target import targets
 
 HEADER = "kernelctl.h"
@@ -95,12 +96,18 @@ def _targets_json(kernels: Sequence[BundledKernel]) -> dict[str, dict[str, str]]
 
 
 def _coverage_json(covered: TargetConfigs) -> dict[str, Any]:
-    row = {"target": covered.target, "choices": covered.choices, "fallbacks": [c.to_json() for c in covered.fallbacks]}
+    row: dict[str, Any] = {"target": covered.target, "choices": covered.choices}
+    row["fallbacks"] = [each.to_json() for each in covered.fallbacks]
+    row |= {"borrows": True} if covered.borrowed is not None else {}
     return row | ({"by_cost": model_to_json(model, model.gpu)} if (model := covered.cost_model) else {})
 
 
+def _tables_json(manifest: Manifest, tables: Sequence[Table]) -> dict[str, Any]:
+    return {"manifest": manifest.document, "tables": [table.to_json() for table in tables]}
+
+
 def _kernel_json(kernel: BundledKernel) -> dict[str, Any]:
-    shipped, units = without_local_paths(kernel.manifest), {}
+    shipped, plain, units = without_local_paths(kernel.manifest), kernel.plain, {}
     for candidate, choices, target in kernel.configs():
         as_shipped = Candidate(shipped.variants[candidate.variant.name], candidate.config)
         built = units_of(kernel.manifest, candidate, choices, target)
@@ -108,8 +115,8 @@ def _kernel_json(kernel: BundledKernel) -> dict[str, Any]:
             cubin = kernel.cubins[unit]
             units[shipped_unit.label] = {"file": _file_of(cubin), "resources": cubin.resources.to_json()}
     return {
-        "manifest": shipped.document,
-        "tables": [table.to_json() for table in kernel.tables],
+        **_tables_json(shipped, kernel.tables),
+        **({"plain": _tables_json(without_local_paths(plain.manifest), plain.tables)} if plain else {}),
         "coverage": list(map(_coverage_json, kernel.coverage)),
         "units": dict(sorted(units.items())),
     }

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from kernelctl.build.bundled_kernel import compile_all, gather, select_tables, with_shared_targets
+from kernelctl.build.bundled_kernel import PlainKernel, compile_all, gather, select_tables, with_shared_targets
 from kernelctl.build.check import CheckReport, describe_finding, gpus_to_cover
 from kernelctl.build.cpp.header import check_namespace
 from kernelctl.build.writer import write_bundle
@@ -13,7 +13,9 @@ from kernelctl.cli import compile_options, options
 from kernelctl.cli.output import note, print_json, say
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.errors import InputError, KernelctlError
-from kernelctl.spec.tables.folders import SHIPPED, find_gpu, find_tables, table_folders
+from kernelctl.spec.manifest.model import Manifest
+from kernelctl.spec.manifest.reader import load_manifest
+from kernelctl.spec.tables.folders import SHIPPED, find_gpu, find_tables, is_shipped, table_folders
 from kernelctl.spec.target import find_target
 from kernelctl.spec.workload import resolve_kernels, resolve_tasks
 from kernelctl.wording import counted
@@ -92,10 +94,12 @@ def command(
                 findings.add_tables(manifest, used, pool)
             if require_measured:
                 findings.add_workload(manifest, used, gpus_to_cover(used, its_targets, model_names), its_tasks)
-            problems = [task.problem for task in its_tasks] + [
-                e.problem for table in all_tables for e in table.all_entries
-            ]
-            bundle.append(gather(manifest, used, its_targets, problems, fast))
+            asked = [task.problem for task in its_tasks]
+            problems = asked + [entry.problem for table in all_tables for entry in table.all_entries]
+            # Borrowing for all of the shipped tables' types and layouts would make a bundle several times larger.
+            asked += [entry.problem for table in all_tables if not is_shipped(table) for entry in table.all_entries]
+            plain = _plain_kernel(manifest, folders, its_targets, model_names)
+            bundle.append(gather(manifest, used, its_targets, problems, fast, asked, plain))
         if not bundle:
             raise InputError(f"no kernel has a variant for {', '.join(named_targets)}")
         compile_all(bundle, pool)
@@ -133,3 +137,11 @@ def command(
     if failed:
         advice = "`kernelctl tune --stale` refreshes stale entries" if findings.stale else "tune the workload on a GPU"
         raise KernelctlError(f"{len(findings.stale)} stale, {len(findings.unmeasured)} not measured; {advice}")
+
+
+def _plain_kernel(manifest: Manifest, folders: list[Path], targets: list[str], gpus: list[str]) -> PlainKernel | None:
+    """Return the kernel that this one specialises, if it does, with its tables for these targets and GPU models."""
+    if not manifest.specializes:
+        return None
+    plain = load_manifest(manifest.folder)
+    return PlainKernel(plain, select_tables(find_tables(plain, folders), targets, gpus))

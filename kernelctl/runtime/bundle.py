@@ -109,10 +109,11 @@ class _Coverage(NamedTuple):
     choices: Problem
     fallbacks: list[Candidate]
     cost_model: FittedModel | None
+    borrows: bool
 
 
 def _read_coverage(manifest: Manifest, item: DocValue, bundle: Bundle) -> _Coverage:
-    fields = item.fields(["target", "choices", "fallbacks"], ["by_cost"])
+    fields = item.fields(["target", "choices", "fallbacks"], ["by_cost", "borrows"])
     given = fields["choices"].fields(manifest.choices)
     choices = {name: given[name].choice(manifest.problem[name].choices) for name in manifest.choices}
     fallbacks = []
@@ -126,7 +127,14 @@ def _read_coverage(manifest: Manifest, item: DocValue, bundle: Bundle) -> _Cover
     model = read_model(manifest, find_target(target).card, fields["by_cost"]) if "by_cost" in fields else None
     if model and model.unusable:
         raise fields["by_cost"].error("does not describe the bundle's manifest; build the bundle again")
-    return _Coverage(target, choices, fallbacks, model)
+    return _Coverage(target, choices, fallbacks, model, "borrows" in fields and fields["borrows"].flag())
+
+
+def _read_plain(item: DocValue) -> Lookup:
+    """Return the lookup of the kernel that a specialised one borrows from."""
+    fields = item.fields(["manifest", "tables"])
+    manifest = read_manifest(fields["manifest"], None)
+    return Lookup(manifest, [read_table(manifest, table) for table in fields["tables"].elements()])
 
 
 def _read_cubin(item: DocValue, bundle: Bundle) -> Cubin:
@@ -145,13 +153,18 @@ class BundleStore(KernelStore):
 
     def __init__(self, bundle: Bundle, name: str) -> None:
         index = DocValue(bundle.index, str(bundle.folder / INDEX))
-        kernel = index.child(name, bundle.kernels[name]).fields(["manifest", "tables", "coverage", "units"])
+        kernel = index.child(name, bundle.kernels[name]).fields(["manifest", "tables", "coverage", "units"], ["plain"])
         manifest = read_manifest(kernel["manifest"], None)
         if bundle.index["format"] == 1:
             manifest = _with_may_alias(manifest)
         tables = [read_table(manifest, table) for table in kernel["tables"].elements()]
-        bundled = Bundled(lambda *key: self._find(*key).fallbacks, lambda *key: self._find(*key).cost_model)
-        super().__init__(manifest, tables, Lookup(manifest, tables, bundled))
+        bundled = Bundled(
+            lambda *key: self._find(*key).fallbacks,
+            lambda *key: self._find(*key).cost_model,
+            lambda *key: self._find(*key).borrows,
+        )
+        plain = _read_plain(kernel["plain"]) if "plain" in kernel else None
+        super().__init__(manifest, tables, Lookup(manifest, tables, bundled, plain))
         self._bundle = bundle
         self._coverage = [_read_coverage(manifest, each, bundle) for each in kernel["coverage"].elements()]
         units = kernel["units"]

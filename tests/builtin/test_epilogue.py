@@ -200,25 +200,13 @@ def test_an_untuned_expression_borrows_the_plain_gemms_config():
     assert (found["source"], found["variant"], found["config"]["SPLIT_K"]) == ("borrowed", "wgmma_swapped", 2)
 
 
-def test_an_epilogues_far_neighbour_gives_way_to_the_plain_gemms_selector():
-    store = open_store("gemm", [], None, "bias_gelu")
-
-    def source(**sizes):
-        found = store.explain(entry(store.manifest, sizes).problem, H100, None)
-        return found["source"], found["reason"].startswith("predicted for the plain gemm")
-
-    assert source(m=4096, n=4096, k=1024) == ("exact", False)
-    assert source(m=4000, n=4096, k=1024) == ("neighbour", False)
-    assert source(m=300, n=3072, k=768) == ("borrowed", True)
-
-
-def test_an_epilogues_far_neighbour_still_comes_before_the_plain_gemms():
-    special, layer = for_text(GEMM, "bias_gelu"), {"n": 64, "k": 64}
-    write_table(GEMM, [entry(GEMM, {"m": m, **layer}, "mma") for m in (8, 512, 8000)])
-    write_table(special, [entry(special, {"m": m, **layer}, "simt") for m in (16, 4096)])
-    store = open_store("gemm", ["tables"], None, "bias_gelu")
-    found = [store.explain(entry(special, {"m": m, **layer}).problem, H100, None) for m in (100, 500)]
-    assert [(each["source"], each["variant"]) for each in found] == [("neighbour", "simt"), ("borrowed", "mma")]
+@pytest.mark.parametrize(
+    ("text", "source"), [("bias_gelu", "predicted"), ("silu_mul_add", "predicted"), ("relu(acc)", "borrowed")]
+)
+def test_a_shipped_epilogue_has_a_selector_and_any_other_borrows_the_plain_gemms(text, source):
+    store = open_store("gemm", [], None, text)
+    found = store.explain(entry(store.manifest, {"m": 300, "n": 3072, "k": 768}).problem, H100, None)
+    assert found["source"] == source and found["predicted_us"] > 0
 
 
 def test_an_epilogue_in_a_table_builds_into_the_bundle_and_the_header(cli, fake, monkeypatch):

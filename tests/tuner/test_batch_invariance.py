@@ -176,7 +176,7 @@ def test_an_epilogue_keeps_the_plain_kernels_guarantee_from_tables_and_from_a_bu
     cli("build", "gemm", "--tables", "tables", "--out", "bundle")
 
     def splits_of_k():
-        store = open_store("gemm", [], None, "bias_gelu")
+        store = open_store("gemm", [], None, "relu(acc)")
         cases = (entry(store.manifest, layer | {"m": m}).case(store.manifest) for m in (1, 16, 4096))
         return {next(store.lookup.selections(case, H100, None)).candidate.config["SPLIT_K"] for case in cases}
 

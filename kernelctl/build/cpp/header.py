@@ -15,8 +15,8 @@ from kernelctl.compiler.occupancy import WARP, allocation, blocks_per_sm, most_t
 from kernelctl.compiler.type_sizes import type_sizes
 from kernelctl.device.context import EMPTY_KERNEL
 from kernelctl.errors import InputError
+from kernelctl.runtime.select.entry_group import RANGE_SLACK
 from kernelctl.runtime.select.lookup import PROBE_BATCH
-from kernelctl.runtime.select.tables import RANGE_SLACK
 from kernelctl.spec.abi import TENSOR_MAP_BYTES, offsets
 from kernelctl.spec.document import IDENTIFIER
 from kernelctl.spec.dtypes import DTYPES

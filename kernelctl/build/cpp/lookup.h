@@ -112,52 +112,74 @@ inline std::vector<const Entry*> nearest_entries(const Query& query, const Entry
     return entries;
 }
 
-// Offers a group's entries for the very problem, then a fitted selector's configs, and then its nearest entries.
-// `source` is null for the measurements of the call's own GPU model, whose source depends on which of those it is.
-inline bool offer_group(const Query& query, const EntryGroup& group, const char* source, const Accept& accept) {
-    const auto offer = [&](const Entry* entry) {
-        if (entry->exact_only && !is_verified(query, *entry)) return false;
-        return accept({entry->config, source ? source : is_exact(query, *entry) ? "exact" : "neighbour", entry});
-    };
-    if (const FittedModel* model = fitted_for(query, group)) {
-        if (has_entry_within(query, group, std::max(model->neighbour_distance * (1 + 1e-9), 1.0)))
-            for (const Entry* entry : nearest_entries(query, group)) {
-                const double far = distance(query, *entry);
-                if (far > model->neighbour_distance && (far > 1 || entry->sm_cap != query.sm_cap)) break;
-                if (offer(entry)) return true;
-            }
-        for (const ScoredConfig& scored : rank_configs(query.kernel, *model, query.call, query.size_slots))
-            if (!scored.config->is_rejected && accept({scored.config->config, source ? source : "predicted"})) return true;
-    }
-    const std::vector<const Entry*> nearest = nearest_entries(query, group);
-    return std::any_of(nearest.begin(), nearest.end(), offer);
+// Offers an entry. `source` is null for the call's own GPU model, where it depends on whether the entry is exact.
+inline bool offer_entry(const Query& query, const Entry* entry, const char* source, const Accept& accept) {
+    if (entry->config < 0 || (entry->exact_only && !is_verified(query, *entry))) return false;
+    return accept({entry->config, source ? source : is_exact(query, *entry) ? "exact" : "neighbour", entry});
 }
 
-// Selects from what was measured on this GPU model.
-inline bool select_measured(const Query& query, const Accept& accept) {
-    for (const EntryGroup& group : query.built.groups)
-        if (!group.estimated && query.call.gpu.name == group.gpu) return offer_group(query, group, nullptr, accept);
+// Offers a group's entries for the very problem, the neighbours that were measured to beat its selector, and then that one's configs.
+inline bool offer_tuned(const Query& query, const EntryGroup& group, const char* source, const Accept& accept) {
+    const FittedModel* model = fitted_for(query, group);
+    const double limit = model ? model->neighbour_distance : 0;
+    if (has_entry_within(query, group, std::max(limit * (1 + 1e-9), 1.0)))
+        for (const Entry* entry : nearest_entries(query, group)) {
+            const double far = distance(query, *entry);
+            if (far > limit && (far > 1 || entry->sm_cap != query.sm_cap)) break;
+            if (offer_entry(query, entry, source, accept)) return true;
+        }
+    if (!model) return false;
+    for (const ScoredConfig& scored : rank_configs(query.kernel, *model, query.call, query.size_slots))
+        if (scored.config->config >= 0 && !scored.config->is_rejected && accept({scored.config->config, source ? source : "predicted"})) return true;
     return false;
 }
 
-// Selects from what was measured on other models of this target, the nearest in SM count first, and then by how their names begin.
-inline bool select_borrowed(const Query& query, const Accept& accept) {
+inline bool offer_neighbours(const Query& query, const EntryGroup& group, const char* source, const Accept& accept) {
+    for (const Entry* entry : nearest_entries(query, group))
+        if (offer_entry(query, entry, source, accept)) return true;
+    return false;
+}
+
+// Calls `offer` with each group that applies and with its source, until that returns true. This GPU model's measurements come
+// first. Other models' follow, the nearest in SM count first and then by how their names begin. The estimates for this model
+// and for its target are last.
+template <class Offer>
+bool offer_groups(const Query& query, Span<EntryGroup> groups, const Offer& offer) {
     const std::string& own = query.call.gpu.name;
-    std::map<std::pair<std::array<Int, 2>, std::string>, const EntryGroup*> donors;
-    for (const EntryGroup& group : query.built.groups) {
+    for (const EntryGroup& group : groups)
+        if (!group.estimated && own == group.gpu && offer(group, nullptr)) return true;
+    std::map<std::pair<std::array<Int, 2>, std::string>, const EntryGroup*> others;
+    for (const EntryGroup& group : groups) {
         const std::string name = group.gpu;
         const Int shared_letters = std::mismatch(own.begin(), own.end(), name.begin(), name.end()).first - own.begin();
-        if (!group.estimated && name != own) donors[{{std::abs(group.sms - query.device_sms), -shared_letters}, name}] = &group;
+        if (!group.estimated && name != own) others[{{std::abs(group.sms - query.device_sms), -shared_letters}, name}] = &group;
     }
-    return std::any_of(donors.begin(), donors.end(), [&](const auto& donor) { return offer_group(query, *donor.second, "borrowed", accept); });
+    for (const auto& other : others)
+        if (offer(*other.second, "borrowed")) return true;
+    for (const char* gpu : {own.c_str(), strings[query.built.target]})
+        for (const EntryGroup& group : groups)
+            if (group.estimated && std::strcmp(gpu, group.gpu) == 0 && offer(group, "estimate")) return true;
+    return false;
 }
 
-// Selects from the estimates for this GPU model, and then from those for its target.
-inline bool select_estimated(const Query& query, const Accept& accept) {
-    for (const char* gpu : {query.call.gpu.name.c_str(), strings[query.built.target]})
-        for (const EntryGroup& group : query.built.groups)
-            if (group.estimated && std::strcmp(gpu, group.gpu) == 0 && offer_group(query, group, "estimate", accept)) return true;
-    return false;
+// Selects from the kernel's own tables. What a similar kernel has for this very problem comes before the same GPU model's neighbours.
+inline bool select_own(const Query& query, const Accept& accept) {
+    return offer_groups(query, query.built.groups, [&](const EntryGroup& group, const char* source) {
+        if (offer_tuned(query, group, source, accept)) return true;
+        for (const Span<EntryGroup> lender : query.built.lenders)
+            for (const EntryGroup& lent : lender)
+                if (!lent.estimated && std::strcmp(lent.gpu, group.gpu) == 0 && offer_tuned(query, lent, "borrowed", accept)) return true;
+        return offer_neighbours(query, group, source, accept);
+    });
+}
+
+// Selects from the tables of similar kernels.
+inline bool select_borrowed(const Query& query, const Accept& accept) {
+    const auto offer = [&](const EntryGroup& group, const char*) {
+        return offer_tuned(query, group, "borrowed", accept) || offer_neighbours(query, group, "borrowed", accept);
+    };
+    const Span<Span<EntryGroup>> lenders = query.built.lenders;
+    return std::any_of(lenders.begin(), lenders.end(), [&](Span<EntryGroup> lender) { return offer_groups(query, lender, offer); });
 }
 
 // Selects the fallbacks, of which one is legal for any size that any config is legal for.
@@ -165,7 +187,7 @@ inline bool select_defaults(const Query& query, const Accept& accept) {
     return std::any_of(query.built.fallbacks.begin(), query.built.fallbacks.end(), [&](int config) { return accept({config, "default"}); });
 }
 
-constexpr Selector selectors[] = {select_measured, select_borrowed, select_estimated, select_defaults};
+constexpr Selector selectors[] = {select_own, select_borrowed, select_defaults};
 
 inline bool ask_selectors(const Query& query, const Accept& accept) {
     return std::any_of(std::begin(selectors), std::end(selectors), [&](Selector selector) { return selector(query, accept); });

@@ -43,7 +43,7 @@ struct Config {
 struct Entry {
     Span<Int> problem;  // with the first size of its range, if it has one
     Int sm_cap;         // the cap that it was tuned under, or 0
-    int config;         // an index into Kernel::configs
+    int config;         // an index into Kernel::configs, or -1 for a borrowed config that this kernel cannot run
     bool exact_only;    // its config gave a wrong result at another size
     int range_slot = -1;
     Int range_last = 0;
@@ -65,7 +65,7 @@ struct Instruction {
 };
 
 struct FittedConfig {
-    int config;  // an index into Kernel::configs
+    int config;  // as in Entry
     bool is_rejected;
     Span<Int> least, most;  // for each of Kernel::size_slots, the limits outside which it is not worth scoring
     Span<std::int16_t> biases;
@@ -104,7 +104,8 @@ struct TargetConfigs {
     Int target;
     Span<Int> choices;
     Span<EntryGroup> groups;
-    Span<int> fallbacks;  // indices into Kernel::configs
+    Span<Span<EntryGroup>> lenders;  // the groups of each similar kernel that it borrows from
+    Span<int> fallbacks;             // indices into Kernel::configs
 };
 
 struct Kernel {

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 
 from kernelctl.compiler.occupancy import guessed_occupancy
+from kernelctl.runtime.select.entry_group import reaches
 from kernelctl.runtime.select.rejections import BuildKey, Rejections, build_key
 from kernelctl.runtime.select.selector import Proposal, Query
-from kernelctl.runtime.select.tables import reaches
 from kernelctl.spec.fitted.cost_model import cost_model
 from kernelctl.spec.fitted.model import FittedModel
 from kernelctl.spec.manifest.model import Candidate, Manifest, Problem

@@ -1,6 +1,6 @@
 """This module finds the config that runs a case, and says why. build/cpp/lookup.h follows the same order in C++."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
@@ -29,6 +29,7 @@ class Bundled(NamedTuple):
 
     fallbacks: Configs
     cost_models: CostModels
+    borrows: Callable[[Problem, GpuModel], bool]  # whether it has the cubins of the configs that lookup can borrow
 
 
 class Lookup:
@@ -45,14 +46,15 @@ class Lookup:
         self.batch_invariant = any(table.batch_invariant for table in tables)
         self.rejections = Rejections(manifest, tables)
         self.tables = TableSelector(manifest, tables, self.rejections)
+        borrows = bundled.borrows if bundled else lambda problem, gpu: True
+        self.borrowed = borrowed = BorrowedSelector(self.tables, plain.tables if plain else None, borrows)
         self._selectors: list[Selector]
         if bundled:
             self.defaults = DefaultSelector(bundled.fallbacks)
-            self._selectors = [self.tables, CostSelector(bundled.cost_models), self.defaults]
+            self._selectors = [borrowed, CostSelector(bundled.cost_models), self.defaults]
         else:
             fallbacks = Fallbacks(manifest, self.rejections, self.batch_invariant)
             self.defaults = DefaultSelector(fallbacks.needed, fallbacks.spares)
-            borrowed = BorrowedSelector(self.tables, plain.tables if plain else None)
 
             def is_tuned(problem: Problem, gpu: GpuModel) -> bool:
                 return self.batch_invariant or self.tables.has_any(problem, gpu) or borrowed.has_any(problem, gpu)

@@ -2,13 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from kernelctl.runtime.select.entry_group import EntryGroup
 from kernelctl.runtime.select.rejections import BuildKey, Rejections, build_key
 from kernelctl.runtime.select.selector import Proposal, Query
 from kernelctl.spec.entry import Entry
@@ -16,69 +11,6 @@ from kernelctl.spec.fitted.model import FittedModel
 from kernelctl.spec.manifest.model import Candidate, Manifest, Problem
 from kernelctl.spec.tables.table import Table
 from kernelctl.spec.target import GpuModel
-
-RANGE_SLACK = 1.5  # a group's entries serve this far past its smallest and its largest size
-
-
-@dataclass(frozen=True)
-class EntryGroup:
-    """An `EntryGroup` holds the entries that are searched together: one GPU model's, for one set of choices."""
-
-    gpu: GpuModel
-    estimated: bool
-    entries: list[Entry]
-    sizes: Sequence[str]
-    models: list[FittedModel] = field(default_factory=list)
-
-    @property
-    def all_entries(self) -> list[Entry]:
-        return [*self.entries, *(entry for model in self.models if not model.unusable for entry in model.entries)]
-
-    @cached_property
-    def bounds(self) -> dict[str, NDArray[np.int64]]:
-        """Return two rows for each size: the least that each entry was tuned for, and the greatest."""
-        return {name: np.array([entry.bounds(name) for entry in self.entries], np.int64).T for name in self.sizes}
-
-    @cached_property
-    def caps(self) -> NDArray[np.int64]:
-        return np.array([entry.sms or 0 for entry in self.entries])
-
-    def rank(self, query: Query) -> Iterator[tuple[Entry, FittedModel | None, float | None]]:
-        """Yield the entries for the very problem, then a fitted selector's configs, and then the nearest entries.
-
-        A selector's config comes with the selector and its predicted time. Neighbours come before those only within
-        the distance where they were measured to do better.
-        """
-        fitted = (model for model in self.models if reaches(query, model.bounds) and not model.unusable)
-        model = min(fitted, key=lambda model: model.sms != query.cap, default=None)
-        if model is None:
-            yield from ((entry, None, None) for entry, _ in self._nearest(query))
-            return
-        if model.neighbour_distance or self._has_exact(query):
-            for entry, far in self._nearest(query):
-                if far > model.neighbour_distance and (far > 1 or entry.sms != query.cap):
-                    break
-                yield entry, None, None
-        yield from ((entry, model, us) for entry, us in model.rank(query.case.scope, query.sizes))
-        yield from ((entry, None, None) for entry, _ in self._nearest(query))
-
-    def _has_exact(self, query: Query) -> bool:
-        inside = np.ones(len(self.entries), bool)
-        for name in query.sizes if self.entries else ():
-            size = max(int(query.case.problem[name]), 1)
-            inside &= (self.bounds[name][0] <= size) & (size <= np.maximum(self.bounds[name][1], 1))
-        return bool(inside.any())
-
-    def _nearest(self, query: Query) -> Iterator[tuple[Entry, float]]:
-        """Yield the entries and their distances, the nearest first, unless the problem is outside what they serve."""
-        problem = query.case.problem
-        if self.entries and reaches(query, lambda name: (self.bounds[name].min(), self.bounds[name].max())):
-            closest = {name: np.clip(problem[name], *self.bounds[name]) for name in self.sizes}
-            zeros = np.zeros(len(self.entries))
-            far = zeros + distance([problem[name] for name in query.sizes], [closest[name] for name in query.sizes])
-            differs = np.any([zeros, *(own != problem[name] for name, own in closest.items())], axis=0)
-            for index in np.lexsort((differs, self.caps != (query.cap or 0), far)).tolist():
-                yield self.entries[index], far[index]
 
 
 class TableSelector:
@@ -100,14 +32,20 @@ class TableSelector:
         groups = self.groups[build_key(self.manifest, problem, table.gpu.target)]
         return groups.setdefault((table.gpu.name, estimated), EntryGroup(table.gpu, estimated, [], self.manifest.sizes))
 
-    def rank(self, query: Query) -> Iterator[Proposal]:
+    def rank(
+        self, query: Query, before_neighbours: Callable[[GpuModel], Iterable[Proposal]] = lambda gpu: ()
+    ) -> Iterator[Proposal]:
+        """Yield each group's proposals in turn, with any others for its GPU model ahead of its neighbours."""
         gpu = query.gpu
         if self._targets and gpu.target not in self._targets:
             query.passed_over.append(f"the tables are for {', '.join(sorted(self._targets))}, not {gpu.target}")
         for group in self.groups_for(query.case.problem, gpu):
             entry = None
-            for entry, model, us in group.rank(query):
+            for entry, model, us in group.tuned(query):
                 yield _prediction(query, group, entry, model, us) if model else _proposal(query, group, entry)
+            yield from before_neighbours(group.gpu)
+            for entry, _, _ in group.neighbours(query):
+                yield _proposal(query, group, entry)
             if not entry:
                 stale = (f"the fitted selector is stale: {model.unusable}" for model in group.models if model.unusable)
                 outside = f"the problem is outside the range that is tuned for {group.gpu.name}"
@@ -122,7 +60,11 @@ class TableSelector:
 
     def has_any(self, problem: Problem, gpu: GpuModel) -> bool:
         """Return whether any table of the GPU's target has the problem's compile-time choices."""
-        return bool(self.groups.get(build_key(self.manifest, problem, gpu.target)))
+        return bool(self.groups_of(problem, gpu.target))
+
+    def groups_of(self, problem: Problem, target: str) -> list[EntryGroup]:
+        """Return all of a target's groups that have the problem's compile-time choices."""
+        return list(self.groups.get(build_key(self.manifest, problem, target), {}).values())
 
     def groups_for(self, problem: Problem, gpu: GpuModel) -> list[EntryGroup]:
         """Return the groups that apply, in order.
@@ -130,7 +72,7 @@ class TableSelector:
         This model's measurements come first, then other models' by their likeness, then the estimates for this model
         and for its target.
         """
-        groups = self.groups.get(build_key(self.manifest, problem, gpu.target), {}).values()
+        groups = self.groups_of(problem, gpu.target)
         usable = [group for group in groups if not group.estimated or group.gpu.name in (gpu.name, gpu.target)]
         return sorted(usable, key=lambda group: (group.estimated, _unlikeness(group.gpu, gpu)))
 
@@ -139,34 +81,6 @@ def _unlikeness(other: GpuModel, gpu: GpuModel) -> tuple[bool, int, int, str]:
     """Return a key that puts a model itself first, and then others by SM count and by how their names begin."""
     shared_letters = sum(other.name.startswith(gpu.name[: end + 1]) for end in range(len(gpu.name)))
     return other.name != gpu.name, abs(other.sms - gpu.sms), -shared_letters, other.name
-
-
-def distance(wanted: Iterable[Any], tuned: Iterable[Any]) -> Any:
-    """Return the product of the sizes' ratios, squared where the tuned size is the smaller. Those may be arrays.
-
-    A config for a larger problem wastes part of a tile at worst. One for a smaller problem repeats its loads.
-    """
-    product: Any = 1.0
-    for pair in zip(wanted, tuned, strict=True):
-        size, own = (np.maximum(each, 1.0) for each in pair)
-        product = product * np.where(own >= size, own / size, (size / own) * (size / own))
-    return product
-
-
-def is_near(query: Query, entry: Entry) -> bool:
-    """Return whether the entry's distance from the problem is at most RANGE_SLACK."""
-    wanted = {name: int(query.case.problem[name]) for name in query.sizes}
-    closest = (np.clip(size, *entry.bounds(name)) for name, size in wanted.items())
-    return bool(distance(wanted.values(), closest) <= RANGE_SLACK)
-
-
-def reaches(query: Query, bounds: Callable[[str], tuple[int, int]]) -> bool:
-    """Return whether each of the problem's sizes is within RANGE_SLACK of the least and the most that were tuned."""
-    for name in query.sizes:
-        size, (least, most) = float(max(int(query.case.problem[name]), 1)), bounds(name)
-        if size * RANGE_SLACK < max(least, 1) or size > max(most, 1) * RANGE_SLACK:
-            return False
-    return True
 
 
 def _prediction(query: Query, group: EntryGroup, entry: Entry, model: FittedModel, us: float | None) -> Proposal:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from kernelctl.errors import InputError
 from kernelctl.spec.document import DocValue, match
 from kernelctl.spec.manifest.hooks import call_hook, constants
-from kernelctl.spec.manifest.model import Manifest
+from kernelctl.spec.manifest.model import Candidate, Manifest
 from kernelctl.spec.manifest.reader import read_manifest
 
 
@@ -22,6 +22,14 @@ def specialized(manifest: Manifest, values: DocValue) -> tuple[Manifest, DocValu
         return for_text(manifest, spelled), rest
     except InputError as error:
         raise text.error(str(error)) from None
+
+
+def config_for(special: Manifest, config: Candidate) -> Candidate | None:
+    """Return the plain kernel's config as a specialised kernel has it, or None if that lacks its variant or a value."""
+    if not (variant := special.variants.get(config.variant.name)):
+        return None
+    values = {name: config.config.get(name, value) for name, value in variant.default.items()}
+    return Candidate(variant, values) if all(values[name] in p.values for name, p in variant.params.items()) else None
 
 
 @lru_cache(maxsize=1024)

@@ -9,8 +9,9 @@ from kernelctl.errors import InputError, unknown
 from kernelctl.files import PROFILES, expand_home, folders_in
 from kernelctl.spec.document import DocValue
 from kernelctl.spec.fitted.storage import SUFFIX as SELECTORS_SUFFIX
-from kernelctl.spec.manifest.model import Candidate, Manifest
+from kernelctl.spec.manifest.model import Manifest
 from kernelctl.spec.manifest.reader import load_manifest
+from kernelctl.spec.manifest.specialize import config_for
 from kernelctl.spec.problem import read_problem
 from kernelctl.spec.tables.table import Table, load_table, read_header
 from kernelctl.spec.target import GpuModel, Target, all_targets
@@ -81,6 +82,10 @@ def find_tables(manifest: Manifest, folders: Sequence[Path], of_plain: Iterable[
     return tables + inherited(manifest, of_plain or ())
 
 
+def is_shipped(table: Table) -> bool:
+    return Path(table.file).is_relative_to(SHIPPED)
+
+
 def folders_of(manifest: Manifest, folders: Iterable[Path]) -> list[Path]:
     """Return the folders that apply to a kernel. The shipped tables do not, for a user's kernel of the same name."""
     return [folder for folder in folders if folder != SHIPPED or manifest.folder.parent.parent == PROFILES.parent]
@@ -92,11 +97,10 @@ def inherited(special: Manifest, of_plain: Iterable[Table]) -> list[Table]:
     for table in of_plain:
         rejected = []
         for each in table.rejected:
-            if variant := special.variants.get(each.candidate.variant.name):
+            if config := config_for(special, each.candidate):
                 shared = {name: value for name, value in each.problem.items() if name in special.problem}
-                config = {name: each.candidate.config.get(name, value) for name, value in variant.default.items()}
                 problem = read_problem(special, DocValue(shared, table.file))
-                rejected.append(replace(each, problem=problem, candidate=Candidate(variant, config)))
+                rejected.append(replace(each, problem=problem, candidate=config))
         is_invariant = table.batch_invariant and bool(special.batch_sizes)
         if rejected or is_invariant:
             tables.append(

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import accumulate
 
 from kernelctl.errors import InputError
-from kernelctl.runtime.select.tables import RANGE_SLACK, distance
+from kernelctl.runtime.select.entry_group import RANGE_SLACK, distance
 from kernelctl.spec.entry import Entry
 from kernelctl.spec.fitted.model import FittedModel, HeldOutProblem
 from kernelctl.spec.manifest.model import Candidate

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from kernelctl.errors import InputError
-from kernelctl.runtime.select.tables import distance
+from kernelctl.runtime.select.entry_group import distance
 from kernelctl.spec.entry import Entry
 from kernelctl.spec.manifest.model import Candidate, Manifest
 from kernelctl.spec.problem import Case

@@ -10,7 +10,7 @@ from itertools import chain
 from typing import TypeVar
 
 from kernelctl.errors import InputError
-from kernelctl.runtime.select.tables import RANGE_SLACK
+from kernelctl.runtime.select.entry_group import RANGE_SLACK
 from kernelctl.spec.expr.tree import nodes_of
 from kernelctl.spec.manifest.model import Candidate, Manifest, Problem, ProblemKey
 from kernelctl.spec.problem import Case, nominal_layouts
