@@ -1,13 +1,15 @@
 """These tests cover the built-in kernels' peers: the data that they are given and, on a GPU, their outputs."""
 
 import pytest
-from support import sizes
+from support import TRANSPOSE, sizes
 from support.cli import Cli
 
 from kernelctl.kernels.attention_decode.peers import page_lists
 from kernelctl.kernels.gemm_quant.peers import eight_to_a_word
+from kernelctl.measure.worker.gpu_worker import GpuWorker
 from kernelctl.spec.manifest.hooks import asked_for
 from kernelctl.spec.manifest.reader import load_manifest
+from kernelctl.spec.problem import Case
 
 ATTENTION = {"batch": 3, "length": 1001, "heads": 16, "kv_heads": 4, "max_pages": 64}
 
@@ -59,3 +61,13 @@ def test_every_installed_peer_is_right_and_gets_both_times(kernel, problem, tmp_
         row["peers"].keys() == row["peers_in_model"].keys() == load_manifest(kernel).peers.keys() - row["peer_errors"]
     )
     assert row["in_model_us"] > 0
+
+
+@pytest.mark.gpu
+def test_the_memory_that_a_peer_freed_is_there_for_the_next_problem():
+    torch = pytest.importorskip("torch")
+    worker, manifest = GpuWorker(benchmark=True), load_manifest(TRANSPOSE)
+    torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+    kept = torch.cuda.memory_reserved()
+    worker.load(Case.nominal(manifest, {"m": 64, "n": 64}, worker.card().gpu))
+    assert torch.cuda.memory_reserved() <= kept - (1 << 30)

@@ -1,6 +1,7 @@
 """This module is the entry to a GPU's worker process, where configs are verified and timed."""
 
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -198,6 +199,8 @@ class GpuWorker:
         self.clear_comparison()
         self._peer_calls.clear()
         self._owned.close()
+        if torch := sys.modules.get("torch"):  # it keeps what peers have freed, which the next problem may need
+            torch.cuda.empty_cache()
 
     def _addresses_of_calls(self, arrays: CaseArrays) -> list[dict[str, int]]:
         """Return the tensors of each call in a graph: a set of buffers, and its own draw if the inputs have draws."""
