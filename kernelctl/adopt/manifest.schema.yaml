@@ -128,7 +128,7 @@ properties:
           properties:
             type: *choices
             from_strides: {<<: *expression, description: The choice that a Python call's strides imply.}
-            borrows: {type: boolean, description: An untuned choice may run the first one's configs.}
+            borrows: {type: [boolean, object], description: "An untuned choice may run the first one's configs, or those of the one that it maps to."}
         - <<: *closed
           required: [type]
           properties: {type: {enum: *sizes}, default: *expression, selects: {type: boolean}}

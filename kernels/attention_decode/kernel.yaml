@@ -8,7 +8,7 @@ problem:
   kv_heads: int
   head_size: [128, 64, 256, 16, 32, 48, 80, 96, 112, 144, 160, 176, 192, 208, 224, 240]
   dtype: {type: [bf16, f16], borrows: true}
-  kv: [bf16, f16, fp8, i8]
+  kv: {type: [bf16, f16, fp8, i8], borrows: {f16: bf16, i8: fp8}}
   layout: {type: [nhd, hnd], borrows: true}
   paged: {type: [1, 0], borrows: true}
   windowed: [0, 1]

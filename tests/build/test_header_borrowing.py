@@ -65,6 +65,8 @@ def test_cpp_and_a_bundle_choose_as_compiling_python_does(cli, monkeypatch, plai
     rejected = [Rejection(wrong.problem | {"m": 3}, wrong.candidate, "crash")]
     write_table(plain, [wrong, entry(plain, {"m": 2000, "n": 256}, gpu=H20, TILE=16)], rejected=rejected)
     write_table(manifest, [entry(manifest, {"m": m, "n": 256, "other": other}, TILE=16) for m in (100, 20000)])
+    if text:
+        write_table(plain, [entry(plain, {"m": m, "n": 256, "other": 1}, ROWS=4) for m in (200, 40000)])
     cli("build", "kernel", "--tables", "tables", "--out", "bundle")
     source = (TESTS / "build/select_problems.cpp").read_text().replace("transpose_", f"{manifest.name}_")
     Path("select.cpp").write_text(source.replace("_args args;", f"_args args;\n    args.other = {other};"))

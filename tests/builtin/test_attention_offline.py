@@ -169,6 +169,7 @@ def test_the_bound_passes_rounding_to_subnormal_f16():
         ({"side_by_side": 1, "page_size": 48}, "exact"),
         ({"side_by_side": 1, "layout": "hnd", "with_k_scales": 1, "with_v_scales": 1}, "borrowed"),
         ({"csr": 1, "page_size": 16}, "borrowed"),
+        ({"dtype": "f16", "kv": "f16"}, "borrowed"),
     ],
 )
 def test_other_forms_of_cache_run_the_config_that_was_tuned_for_the_default(form, source):

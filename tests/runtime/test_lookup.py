@@ -133,3 +133,29 @@ def test_an_untuned_choice_borrows_the_first_ones_configs_where_they_are_legal(c
     choice = next(store.lookup.selections(case, H100, None))
     assert (choice.source, choice.candidate.config["TILE_N"]) == (source, tile)
     assert source == "default" or choice.candidate in store.lookup.configs(case.problem, H100)
+
+
+@pytest.mark.parametrize(("kernel", "problem", "like"), [
+    ("gemm", {"dtype": "f32", "layout": "nn"}, {"dtype": "f32"}),
+    ("gemm", {"dtype": "f16", "layout": "nt"}, {}),
+    ("attention_decode", {"dtype": "f16", "kv": "f16"}, {}),
+    ("attention_decode", {"dtype": "f16", "kv": "i8", "layout": "hnd"}, {"kv": "fp8"}),
+], ids=str)  # fmt: skip
+def test_a_choice_borrows_the_shipped_selector_that_is_most_like_it(kernel, problem, like):
+    store = open_store(kernel, [], None)
+    sizes = (
+        {"m": 3, "n": 4096, "k": 4000} if kernel == "gemm" else {"batch": 3, "length": 900, "heads": 8, "kv_heads": 2}
+    )
+    cases = (
+        Case.nominal(store.manifest, entry(store.manifest, sizes | each).problem, H100) for each in (problem, like)
+    )
+    borrower, lender = (next(store.lookup.selections(case, H100, None)) for case in cases)
+    assert (borrower.source, lender.source) == ("borrowed", "predicted")
+    assert (borrower.candidate, borrower.predicted_us) == (lender.candidate, lender.predicted_us)
+
+
+@pytest.mark.parametrize(("borrows", "message"), [({"b": "c"}, "'c'"), ({"c": "a"}, "'c'"), ("a", "a mapping such as")])
+def test_borrows_names_only_the_keys_own_choices(borrows, message):
+    problem = {"m": "int", "n": "int", "form": {"type": ["a", "b"], "borrows": borrows}}
+    with pytest.raises(InputError, match=f"borrows.*{message}"):
+        load_manifest(small_transpose(top={"problem": problem}))

@@ -162,19 +162,24 @@ bool offer_groups(const Query& query, Span<EntryGroup> groups, const Offer& offe
     return false;
 }
 
-// Selects from the kernel's own tables. What a similar kernel has for this very problem comes before the same GPU model's neighbours.
+// Offers what similar kernels have measured or predict for this very problem on one GPU model.
+inline bool offer_borrowed(const Query& query, const char* gpu, const Accept& accept) {
+    for (const Span<EntryGroup> lender : query.built.lenders)
+        for (const EntryGroup& group : lender)
+            if (!group.estimated && std::strcmp(gpu, group.gpu) == 0 && offer_tuned(query, group, "borrowed", accept)) return true;
+    return false;
+}
+
+// Selects from the kernel's own tables, with what it can borrow ahead of each GPU model's neighbours.
 inline bool select_own(const Query& query, const Accept& accept) {
     return offer_groups(query, query.built.groups, [&](const EntryGroup& group, const char* source) {
-        if (offer_tuned(query, group, source, accept)) return true;
-        for (const Span<EntryGroup> lender : query.built.lenders)
-            for (const EntryGroup& lent : lender)
-                if (!lent.estimated && std::strcmp(lent.gpu, group.gpu) == 0 && offer_tuned(query, lent, "borrowed", accept)) return true;
-        return offer_neighbours(query, group, source, accept);
+        return offer_tuned(query, group, source, accept) || offer_borrowed(query, group.gpu, accept) || offer_neighbours(query, group, source, accept);
     });
 }
 
 // Selects from the tables of similar kernels.
 inline bool select_borrowed(const Query& query, const Accept& accept) {
+    if (offer_borrowed(query, query.call.gpu.name.c_str(), accept)) return true;
     const auto offer = [&](const EntryGroup& group, const char*) {
         return offer_tuned(query, group, "borrowed", accept) || offer_neighbours(query, group, "borrowed", accept);
     };

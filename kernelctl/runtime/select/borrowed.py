@@ -1,4 +1,4 @@
-"""This module selects configs that were tuned for a similar kernel: the plain one, or the first of a choice."""
+"""This module selects configs that were tuned for a similar kernel: the plain one, or one with other choices."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
@@ -34,6 +34,7 @@ class BorrowedSelector:
                     yield from self._proposals(lender, group, group.tuned(query))
 
         yield from self._own.rank(query, before_neighbours=tuned_on)
+        yield from tuned_on(query.gpu)
         for lender, group in self._groups(query.case.problem, query.gpu):
             yield from self._proposals(lender, group, chain(group.tuned(query), group.neighbours(query)))
 
@@ -48,19 +49,25 @@ class BorrowedSelector:
 
     def lent(self, problem: Problem, target: str) -> list[list[EntryGroup]]:
         """Return the groups of each lender in turn, for all of a target's GPU models."""
-        return [lender.groups_of(alike, target) for lender, alike in self._lenders(problem)]
+        return [lender.groups_of(choices, target) for lender, choices in self._lenders(problem, target)]
 
-    def _lenders(self, problem: Problem) -> Iterator[tuple[TableSelector, Problem]]:
-        """Yield, in order, the tables that a problem may borrow from, each with the choices to look for there."""
+    def _lenders(self, problem: Problem, target: str) -> Iterator[tuple[TableSelector, Problem]]:
+        """Yield the tables that a problem may borrow from, each with a set of choices that it has.
+
+        Those that keep the manifest's earlier choices come first.
+        """
         keys = self._own.manifest.problem
-        usual = {**problem, **{name: key.choices[0] for name, key in keys.items() if key.borrows}}
         for lender in filter(None, (self._own, self._plain)):
-            for alike in [problem] * (lender is not self._own) + [usual] * (usual != problem):
-                yield lender, alike
+            found = {}
+            for choices in lender.tuned_choices(target):
+                changes = {name: (problem[name], value) for name, value in choices.items() if value != problem[name]}
+                if all(pair in keys[name].borrows for name, pair in changes.items()):
+                    found[tuple(name in changes for name in choices)] = choices
+            yield from ((lender, found[key]) for key in sorted(found) if any(key) or lender is not self._own)
 
     def _groups(self, problem: Problem, gpu: GpuModel) -> Iterator[tuple[TableSelector, EntryGroup]]:
-        for lender, alike in self._lenders(problem) if self._borrows(problem, gpu) else ():
-            yield from ((lender, group) for group in lender.groups_for(alike, gpu))
+        for lender, choices in self._lenders(problem, gpu.target) if self._borrows(problem, gpu) else ():
+            yield from ((lender, group) for group in lender.groups_for(choices, gpu))
 
     def _proposals(self, lender: TableSelector, group: EntryGroup, ranked: Iterable[Ranked]) -> Iterator[Proposal]:
         kernel = "" if lender is self._own else f"the plain {lender.manifest.name} "

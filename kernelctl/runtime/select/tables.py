@@ -62,6 +62,10 @@ class TableSelector:
         """Return whether any table of the GPU's target has the problem's compile-time choices."""
         return bool(self.groups_of(problem, gpu.target))
 
+    def tuned_choices(self, target: str) -> list[Problem]:
+        """Return each set of compile-time choices that a table of the target has."""
+        return [dict(zip(self.manifest.choices, key[1:], strict=True)) for key in self.groups if key[0] == target]
+
     def groups_of(self, problem: Problem, target: str) -> list[EntryGroup]:
         """Return all of a target's groups that have the problem's compile-time choices."""
         return list(self.groups.get(build_key(self.manifest, problem, target), {}).values())

@@ -49,7 +49,7 @@ class ProblemKey:
     default: Expr | None = None  # over the keys before it
     selects: bool = True  # whether lookup tells problems apart by it
     from_strides: Expr | None = None  # how a Python call's tensors show the choice
-    borrows: bool = False  # the first choice's configs suit the others too
+    borrows: tuple[tuple[int | str, int | str], ...] = ()  # pairs of a choice, and another whose configs suit it
 
 
 @dataclass(frozen=True)

@@ -135,16 +135,25 @@ def read_manifest(document: DocValue, folder: Path | None) -> Manifest:
     )
 
 
+def _borrows(item: DocValue, choices: tuple[int | str, ...]) -> tuple[tuple[int | str, int | str], ...]:
+    """Return each choice that borrows, with the one that it borrows from. `true` makes that the first, for all."""
+    if isinstance(item.value, bool):
+        return tuple((choice, choices[0]) for choice in choices[1:] if item.value)
+    if not isinstance(item.value, dict):
+        raise item.expected("true, false, or a mapping such as {f16: bf16}")
+    return tuple((item.holding(a).choice(choices), item.child(a, b).choice(choices)) for a, b in item.value.items())
+
+
 def _problem_key(item: DocValue, names: SymbolTable) -> ProblemKey:
     given = _long_form(item).value
     if isinstance(given.get(match("type", given)), list):
         fields = _long_form(item).fields(["type"], _OF_CHOICES)
-        borrows = "borrows" in fields and fields["borrows"].flag()
         item = fields["type"] if isinstance(item.value, dict) else item
         choices = [value for value in read_values(item, is_choice=True) if not isinstance(value, float)]
         if len(choices) != len(item.value):
             raise item.expected("whole numbers or names")
         spelled = tuple(match(choice, DTYPES) or choice for choice in choices)
+        borrows = _borrows(fields["borrows"], spelled) if "borrows" in fields else ()
         return ProblemKey(spelled, Expr(str(spelled[0]), constant(spelled[0])), borrows=borrows)
     fields = _long_form(item).fields(["type"], ["default", "selects"])
     # A hint is an int that no result depends on. That is the kernel's promise, and changes nothing here.
