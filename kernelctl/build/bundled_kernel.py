@@ -155,11 +155,12 @@ def gather(
 def _borrowed(lookup: Lookup, choices: Problem, gpus: Sequence[GpuModel]) -> list[Candidate] | None:
     """Return the borrowed configs that may run on these GPUs of one target.
 
-    Return None if no table lends any, or if the choices have a fitted selector, which bounds their cubins.
+    Return None unless some GPU model lends any, and has no fitted selector for these choices.
     """
     manifest, gpu = lookup.tables.manifest, max(gpus, key=lambda each: each.max_shared)
     groups = [group for groups in lookup.borrowed.lent(choices, gpu.target) for group in groups]
-    if not groups or any(group.models for group in lookup.tables.groups_of(choices, gpu.target)):
+    fitted = {group.gpu.name for group in lookup.tables.groups_of(choices, gpu.target) if group.models}
+    if all(group.gpu.name in fitted for group in groups):
         return None
     configs = dict.fromkeys(config_for(manifest, entry.candidate) for group in groups for entry in group.all_entries)
     legal = (each for each in filter(None, configs) if open_requirements(manifest, each, choices, gpu) is not None)

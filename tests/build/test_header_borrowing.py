@@ -113,13 +113,17 @@ def test_a_bundle_borrows_only_for_the_choices_of_a_workload_or_of_the_users_tab
     assert [source(), source("--workload", "workload.yaml")] == ["default", "borrowed"]
 
 
-def test_a_bundle_borrows_nothing_for_choices_that_have_a_selector(cli, monkeypatch, plain):
+def test_a_bundle_borrows_nothing_for_choices_that_have_a_selector_on_every_gpu_model(cli, monkeypatch, plain):
     use_few_problems(monkeypatch)
     simulated.tune(resolve_tasks(["kernel"], [*REGION, "other=1"]), simulated.SimulatedRunner(waves_clock))
     write_table(plain, [entry(plain, {"m": 60000, "n": 64}, TILE=64)])
     cli("build", "kernel", "--tables", "tables", "--out", "bundle")
     stores = open_store("kernel", ["tables"], None), open_store("transpose", [], "bundle")
     assert [choice(store, m=60000, n=64, other=1).split()[0] for store in stores] == ["borrowed", "default"]
+
+    write_table(plain, [entry(plain, {"m": 60000, "n": 64}, gpu=H20, TILE=64)])
+    cli("build", "kernel", "--tables", "tables", "--out", "bundle")
+    assert choice(open_store("transpose", [], "bundle"), H20, m=60000, n=64, other=1).startswith("borrowed TILE=64")
 
 
 def test_a_borrowed_config_that_does_not_compile_is_left_out_of_a_bundle(cli, plain):
