@@ -83,7 +83,9 @@ def command(
             all_tables = find_tables(manifest, folders)
             shared_targets = with_shared_targets(manifest, all_tables, named_targets) if wanted else named_targets
             used = select_tables(all_tables, shared_targets, model_names)
-            its_targets = list(dict.fromkeys(shared_targets or [table.gpu.target for table in used]))
+            plain = _plain_kernel(manifest, folders, shared_targets, model_names)
+            tuned = used or (plain.tables if plain else [])
+            its_targets = list(dict.fromkeys(shared_targets or [table.gpu.target for table in tuned]))
             if not its_targets:
                 raise InputError(f"{manifest.name} has no tables; --target builds its default configs")
             if not kernels and not any(map(manifest.variants_for, its_targets)):
@@ -98,7 +100,6 @@ def command(
             problems = asked + [entry.problem for table in all_tables for entry in table.all_entries]
             # Borrowing for all of the shipped tables' types and layouts would make a bundle several times larger.
             asked += [entry.problem for table in all_tables if not is_shipped(table) for entry in table.all_entries]
-            plain = _plain_kernel(manifest, folders, its_targets, model_names)
             bundle.append(gather(manifest, used, its_targets, problems, fast, asked, plain))
         if not bundle:
             raise InputError(f"no kernel has a variant for {', '.join(named_targets)}")

@@ -94,7 +94,7 @@ def resolve_kernels(
 ) -> list[Manifest]:
     """Return the kernels that the subjects name or use. With no subjects, return `known` and all that have tables.
 
-    A kernel brings along those of its specialisations that have tables.
+    A kernel brings along those of its specialisations that have tables, or are `known`.
 
     A table does not say where its kernel is, so that is looked for at ./kernels/NAME, at ./NAME and among the built-in.
     """
@@ -106,6 +106,8 @@ def resolve_kernels(
             manifests += [task.manifest for task in _read_workload(workload, load)]
         else:
             manifests.append(load(find_manifest(subject).resolve()))
+    named = {manifest.name for manifest in manifests}
+    manifests += [each for each in known if each.specializes and each.specializes[0] in named]
     for table in table_files(table_folders):
         by_name = {manifest.name: manifest for manifest in manifests}
         if table.stem in by_name or (subjects and not table.stem.startswith(tuple(f"{name}_" for name in by_name))):

@@ -209,6 +209,15 @@ def test_a_shipped_epilogue_has_a_selector_and_any_other_borrows_the_plain_gemms
     assert found["source"] == source and found["predicted_us"] > 0
 
 
+def test_building_the_gemm_by_name_takes_in_a_workloads_epilogue(cli):
+    write_table(GEMM, [entry(GEMM, {"m": 8, "n": 8, "k": 8}, "simt", TILE_M=16)])
+    Path("layers.yaml").write_text("- {kernel: gemm, m: 8, n: 8, k: 8, epilogue: bias_gelu}")
+    built = cli("build", "gemm", "--workload", "layers.yaml", "--tables", "tables", "--out", "bundle", "--json").json
+    assert built["kernels"] == ["gemm", "gemm_bias_gelu"]
+    found = cli("lookup", "gemm_bias_gelu", *sizes(m=8, n=8, k=8), "--bundle", "bundle", "--json").json
+    assert (found["source"], found["variant"], found["config"]["TILE_M"]) == ("borrowed", "simt", 16)
+
+
 def test_an_epilogue_in_a_table_builds_into_the_bundle_and_the_header(cli, fake, monkeypatch):
     problem = sizes(m=8, n=8, k=8, epilogue="max(acc, floor_value)")
     cli("tune", "gemm", *problem, "--variant", "simt", "--timing", "model", "--target", "sm90", "--tables", "tables")
