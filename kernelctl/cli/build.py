@@ -13,7 +13,6 @@ from kernelctl.cli import compile_options, options
 from kernelctl.cli.output import note, print_json, say
 from kernelctl.compiler.pool import CompilerPool
 from kernelctl.errors import InputError, KernelctlError
-from kernelctl.spec.manifest.model import Manifest
 from kernelctl.spec.manifest.reader import load_manifest
 from kernelctl.spec.tables.folders import SHIPPED, find_gpu, find_tables, is_shipped, table_folders
 from kernelctl.spec.target import find_target
@@ -80,10 +79,12 @@ def command(
     findings, bundle = CheckReport(), []
     with CompilerPool(jobs, deadline=compile_deadline) as pool:
         for manifest in manifests:
-            all_tables = find_tables(manifest, folders)
+            base = load_manifest(manifest.folder) if manifest.specializes else None
+            of_plain = find_tables(base, folders) if base else []
+            all_tables = find_tables(manifest, folders, of_plain)
             shared_targets = with_shared_targets(manifest, all_tables, named_targets) if wanted else named_targets
             used = select_tables(all_tables, shared_targets, model_names)
-            plain = _plain_kernel(manifest, folders, shared_targets, model_names)
+            plain = PlainKernel(base, select_tables(of_plain, shared_targets, model_names)) if base else None
             tuned = used or (plain.tables if plain else [])
             its_targets = list(dict.fromkeys(shared_targets or [table.gpu.target for table in tuned]))
             if not its_targets:
@@ -138,11 +139,3 @@ def command(
     if failed:
         advice = "`kernelctl tune --stale` refreshes stale entries" if findings.stale else "tune the workload on a GPU"
         raise KernelctlError(f"{len(findings.stale)} stale, {len(findings.unmeasured)} not measured; {advice}")
-
-
-def _plain_kernel(manifest: Manifest, folders: list[Path], targets: list[str], gpus: list[str]) -> PlainKernel | None:
-    """Return the kernel that this one specialises, if it does, with its tables for these targets and GPU models."""
-    if not manifest.specializes:
-        return None
-    plain = load_manifest(manifest.folder)
-    return PlainKernel(plain, select_tables(find_tables(plain, folders), targets, gpus))
