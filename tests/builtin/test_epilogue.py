@@ -209,6 +209,15 @@ def test_a_shipped_epilogue_has_a_selector_and_any_other_borrows_the_plain_gemms
     assert found["source"] == source and found["predicted_us"] > 0
 
 
+def test_an_epilogues_neighbour_comes_after_the_plain_gemms_exact_entry_and_before_its_neighbours():
+    special, layer = for_text(GEMM, "bias_gelu"), {"n": 64, "k": 64}
+    write_table(GEMM, [entry(GEMM, {"m": m, **layer}, "mma") for m in (8, 512, 8000)])
+    write_table(special, [entry(special, {"m": m, **layer}, "simt") for m in (16, 4096)])
+    store = open_store("gemm", ["tables"], None, "bias_gelu")
+    found = [store.explain(entry(special, {"m": m, **layer}).problem, H100, None) for m in (100, 512)]
+    assert [(each["source"], each["variant"]) for each in found] == [("neighbour", "simt"), ("borrowed", "mma")]
+
+
 def test_building_the_gemm_by_name_takes_in_a_workloads_epilogue(cli):
     write_table(GEMM, [entry(GEMM, {"m": 8, "n": 8, "k": 8}, "simt", TILE_M=16)])
     Path("layers.yaml").write_text("- {kernel: gemm, m: 8, n: 8, k: 8, epilogue: bias_gelu}")

@@ -8,7 +8,7 @@ from support.views import Interface
 
 import kernelctl
 from kernelctl import ops
-from kernelctl.runtime.loading import built_in
+from kernelctl.runtime.loading import built_in, open_store
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,10 @@ def test_a_type_may_have_any_letter_case_or_a_librarys_name(fake):
 
 def test_after_preloading_an_epilogue_its_first_call_loads_nothing(fake):
     ops.preload("gemm", dtype="f32", layout="nt", epilogue="b: row; relu(b + acc)")
-    assert fake.calls.count("cuModuleLoadData") < 40  # none of the bf16 table's tensor-core configs is legal for f32
+    models = (model for table in open_store("gemm", [], None).tables for model in table.models)
+    fitted = {entry.cubins for model in models if model.problem["dtype"] == "f32" for entry in model.entries}
+    # None of the bf16 table's tensor-core configs is legal for f32.
+    assert fake.calls.count("cuModuleLoadData") - len(fitted) < 10
     a, bias = to_device(np.ones((64, 64))), to_device(np.ones(64))
     fake.calls.clear()
     for row in (bias, Interface(bias, shape=(1, 64), strides=None)):

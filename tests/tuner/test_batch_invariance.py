@@ -170,13 +170,14 @@ def test_a_later_run_compares_its_winner_with_an_earlier_ones():
     assert {16, 32} in compared
 
 
-def test_an_epilogue_keeps_the_plain_kernels_guarantee_from_tables_and_from_a_bundle(cli, monkeypatch):
-    gemm, layer = load_manifest("gemm"), {"n": 4096, "k": 4096}
+@pytest.mark.parametrize(("text", "n", "k"), [("relu(acc)", 4096, 4096), ("bias_gelu", 1024, 8192)])
+def test_an_epilogue_keeps_the_plain_kernels_guarantee_from_tables_and_from_a_bundle(cli, monkeypatch, text, n, k):
+    gemm, layer = load_manifest("gemm"), {"n": n, "k": k}
     write_table(gemm, [entry(gemm, layer | {"m": 4096})], batch_invariant=True)
     cli("build", "gemm", "--tables", "tables", "--out", "bundle")
 
     def splits_of_k():
-        store = open_store("gemm", [], None, "relu(acc)")
+        store = open_store("gemm", [], None, text)
         cases = (entry(store.manifest, layer | {"m": m}).case(store.manifest) for m in (1, 16, 4096))
         return {next(store.lookup.selections(case, H100, None)).candidate.config["SPLIT_K"] for case in cases}
 
