@@ -40,7 +40,7 @@ OTHERS = {
     "quant_prefill": "4-bit weights at M = 1,024 and 4,096",
     "gemm_ranges": "bf16 GEMM at odd M, from the shipped ranges",
     "gemm_forms": "Transposed operands, other types and a batch",
-    "gemm_fp32": "Exact fp32, with no tuning",
+    "gemm_fp32": "Exact fp32, by its selector",
     "gemm_portable": "The portable `mma` variant alone",
     "gemm_h200": "The `gemm` suite on an H200",
 }
