@@ -324,7 +324,7 @@ def test_the_shipped_tables_are_current_and_their_header_compiles(cli):
     assert report["measured"] > 0
     assert {"gemm", "gemm_fp8", "gemm_grouped", "gemm_w8a8", "moe", "quantize_fp8"} <= set(report["kernels"])
     compile_cpp("-fsyntax-only", implementation())
-    on_h200 = (f"--workload={name}" for name in ("gemm", "fp8", "quant", "epilogue"))
+    on_h200 = (f"--workload={name}" for name in ("gemm", "fp8", "quant", "attention", "epilogue"))
     cli("build", "--require-measured", *on_h200, "--gpu", "h200-132sm")
 
 
