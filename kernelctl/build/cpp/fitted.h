@@ -107,11 +107,18 @@ inline std::int32_t dot(const std::int16_t* a, const std::int16_t* b) {
     return sum;
 }
 
-// Computes one layer of the network. The sums come first, so that each loop compiles to SIMD instructions.
+// Computes one layer of the network. The sums come first, four to a loop, so that each loop compiles to SIMD instructions.
 template <int Inputs, int Outputs>
 inline void apply_layer(const std::int16_t* weights, const std::int16_t* biases, const std::int16_t* inputs, std::int16_t (&outputs)[Outputs]) {
     std::int32_t sums[Outputs];
-    for (int i = 0; i < Outputs; ++i) sums[i] = dot<Inputs>(weights + i * Inputs, inputs);
+    for (int i = 0; i < Outputs; i += 4, weights += 4 * Inputs) {
+        std::int32_t a = 0, b = 0, c = 0, d = 0;
+        for (int j = 0; j < Inputs; ++j) {
+            a += weights[j] * inputs[j], b += weights[Inputs + j] * inputs[j];
+            c += weights[2 * Inputs + j] * inputs[j], d += weights[3 * Inputs + j] * inputs[j];
+        }
+        sums[i] = a, sums[i + 1] = b, sums[i + 2] = c, sums[i + 3] = d;
+    }
     for (int i = 0; i < Outputs; ++i) sums[i] = std::min(std::max((sums[i] >> fixed_point_bits) + biases[i], 0), max_network_value);
     for (int i = 0; i < Outputs; ++i) outputs[i] = std::int16_t(sums[i]);
 }

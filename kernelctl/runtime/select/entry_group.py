@@ -69,10 +69,12 @@ class EntryGroup:
 
     def _has_exact(self, query: Query) -> bool:
         inside = np.ones(len(self.entries), bool)
-        for name in query.sizes if self.entries else ():
-            size = max(int(query.case.problem[name]), 1)
-            inside &= (self.bounds[name][0] <= size) & (size <= np.maximum(self.bounds[name][1], 1))
-        return bool(inside.any())
+        for name in reversed(query.sizes) if self.entries else ():  # the last are a layer's, which few entries share
+            size, (least, most) = max(int(query.case.problem[name]), 1), self.bounds[name]
+            inside &= (least <= size) & (size <= np.maximum(most, 1))
+            if not np.count_nonzero(inside):
+                return False
+        return bool(self.entries)
 
     def _nearest(self, query: Query) -> Iterator[tuple[Entry, float]]:
         """Yield the neighbours with their distances."""

@@ -1,6 +1,6 @@
 """This module defines what a selector is asked, and what it answers."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -20,7 +20,7 @@ class Query:
     case: Case  # its GPU is `gpu`, capped to `cap` SMs
     gpu: GpuModel
     cap: int | None
-    sizes: Collection[str]  # the sizes that the answer may depend on
+    sizes: Sequence[str]  # the sizes that the answer may depend on
     passed_over: list[str] = field(default_factory=list)  # why each better choice was not made
 
 

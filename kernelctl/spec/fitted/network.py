@@ -4,6 +4,7 @@ It works in fixed point, so that Python and C++ get the same scores, and so choo
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -25,9 +26,15 @@ class InputLayer:
 
     def __call__(self, features: Floats) -> Floats:
         """Return the first layer's values for each config. A feature is clamped to the values that were seen."""
-        centre, scale, least, most = self.scaling[:, :, None]
-        inputs = np.minimum(np.maximum(np.rint((features - centre / ONE) * scale), least), most)
+        centre, scale, least, most = self._scaling_by_config
+        inputs = np.minimum(np.maximum(np.rint((features - centre) * scale), least), most)
         return _activated(self.weights @ inputs, self.biases)
+
+    @cached_property
+    def _scaling_by_config(self) -> list[Floats]:
+        """Return each row of the scaling in the features' own shape, since NumPy is slow to broadcast short rows."""
+        centre, *others = np.repeat(self.scaling[:, :, None], self.biases.shape[1], axis=2)
+        return [centre / ONE, *others]
 
 
 @dataclass(frozen=True, eq=False)

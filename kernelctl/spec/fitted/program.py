@@ -9,6 +9,7 @@ import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
+from operator import and_, or_, xor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,15 @@ def _bitwise(operation: np.ufunc) -> Callable[[Any, Any, Any], None]:
         return np.fmax(np.fmin(value, MAX_BITS), -MAX_BITS).astype(np.int64)
 
     return lambda a, b, out: np.copyto(out, operation(whole(a), whole(b)))
+
+
+def _bitwise_once(operation: Callable[[int, int], int]) -> Callable[[Any, Any, Any], None]:
+    """Return the operation for operands that are the same for every config, which Python does sooner than NumPy."""
+
+    def whole(row: Any) -> int:
+        return int(max(-MAX_BITS, min(MAX_BITS, row.item(0))))
+
+    return lambda a, b, out: out.fill(operation(whole(a), whole(b)))
 
 
 def _clusters(counts: Any, size: Any, out: Any) -> None:
@@ -65,6 +75,7 @@ OPERATIONS: dict[str, Any] = {
     "not": np.logical_not,
     "if": _where,
 }
+_ONCE: dict[str, Any] = {"bitand": _bitwise_once(and_), "bitor": _bitwise_once(or_), "bitxor": _bitwise_once(xor)}
 _GIVES_BOOL = {"eq", "lt", "le", "and", "or", "not"}
 _TAKES_BOOL = {"and", "or", "not"}
 
@@ -116,10 +127,11 @@ class Program:
         values, counts = np.zeros((len(self.instructions), self._count)), np.zeros(MAX_CLUSTER + 2)
         rows: list[Any] = []
         inputs, calls = [], list[Callable[[], Any]]()
-        for row, (op, args, value, _) in zip(values, self.instructions, strict=True):
+        for row, (op, args, value, per_config) in zip(values, self.instructions, strict=True):
             rows.append(counts if value == CLUSTERS else np.zeros(self._count, bool) if op in _GIVES_BOOL else row)
             if args:
-                calls.append(partial(OPERATIONS[op], *(rows[arg] for arg in args), rows[-1]))
+                function = OPERATIONS[op] if per_config else _ONCE.get(op, OPERATIONS[op])
+                calls.append(partial(function, *(rows[arg] for arg in args), rows[-1]))
             elif op != "input":
                 row[:] = value
             elif value != CLUSTERS:
@@ -180,6 +192,10 @@ class Program:
     def _apply(self, op: str, *args: int) -> int:
         if op not in _TAKES_BOOL:
             args = tuple(arg if (op, place) == ("if", 0) else self._number(arg) for place, arg in enumerate(args))
+        for fixed, other in (args, args[::-1]) if op in ("mul", "and", "or") else ():
+            is_identity = self.instructions[fixed] == Instruction("constant", value=float(op != "or"))
+            if is_identity and (op == "mul" or self.instructions[other].op in _GIVES_BOOL):
+                return other
         return self._emit(Instruction(op, args, None, any(self.instructions[arg].per_config for arg in args)))
 
     def _number(self, index: int) -> int:
