@@ -37,6 +37,9 @@ gemm:
       require:
         - not b_transposed or n * size % 32 == 0: each half of a transposed B is whole vectors
     ffma: mma
+    gemv:
+      require:
+        - TILE_N >= 8 and n * b_transposed % 8 == 0: each half of a tile, and of a transposed B, is whole vectors
 
 gemm_fp8:
   require:

@@ -136,7 +136,7 @@ def _variant(name: str, fused: dict[str, Any], own: str, rules: list[str]) -> di
 
     `rules` are for the tensors that most variants read or write several elements at a time.
     """
-    if name == "simt" or own == "y":  # this and the quantised GEMM go by elements, which may lie anywhere
+    if name in ("simt", "gemv") or own == "y":  # these and the quantised GEMM go by elements, which may lie anywhere
         return fused
     required = ({rule: "the epilogue's rows must be whole vectors"} for rule in rules)
     worth_fusing = [rule for family, rule in _WORTH_FUSING.items() if name.startswith(family)]

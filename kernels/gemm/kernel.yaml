@@ -342,3 +342,36 @@ variants:
     grid: batch * cdiv(m, TILE_M) * cdiv(n, TILE_N)
     block: 256
     args: batched_matrix(a), batched_matrix(b), batched_matrix(d, column_stride=i64(1)), i32(m), i32(n), i32(k)
+
+  gemv:
+    targets: sm80+
+    source: gemv.cu
+    entry: gemm_gemv
+    params:
+      TILE_M: [1, 2, 4, 8]
+      TILE_N: [4, 8, 16, 32]
+      WARPS: [4, 8, 16]
+      STAGES: [1, 2, 3]
+    default: {TILE_M: 4, TILE_N: 16, WARPS: 8, STAGES: 1}
+    let:
+      depth: cdiv(blocks, sms) * k
+      tensor_us: depth * 45 * TILE_M * TILE_N / tensor_rate
+      feed_us: depth * (TILE_M + TILE_N) / 19000
+      latency_us: 0.7 * cdiv(blocks, sms * occupancy) * cdiv(k * TILE_N, 512 * WARPS * STAGES)
+      memory_us: 1.1 * bytes / bandwidth
+    require:
+      - dtype == 'f32': the tensor cores are faster for this type
+      - m <= 64: it is for a few rows
+      - not a_transposed and (k | n * b_transposed) % 4 == 0: K must be dense in A, and K and B's dense axis multiples of 4
+      - TILE_N >= 16 if b_transposed else TILE_N <= 4 * WARPS: a warp would read too little of each row of B
+      - a_pitch < 2**30: offsets within a tile must fit 32 bits
+      - dense_axes
+      - aligned_rows
+    consider:
+      - TILE_M < 2 * m and (m <= TILE_M or TILE_M == 8): the tile does not suit this M
+      - STAGES == 1 or TILE_M <= 2: with more rows, the registers are better spent on more warps
+    cost: limits_us + 2
+    grid: batch * cdiv(m, TILE_M) * cdiv(n, TILE_N)
+    block: 32 * WARPS
+    pdl: true
+    args: batched_matrix(a), batched_matrix(b), batched_matrix(d, column_stride=i64(1)), i32(m), i32(n), i32(k)

@@ -17,6 +17,7 @@ INSTRUCTIONS = {
     "mma": ["HMMA", "LDSM", "LDGSTS"],
     "ffma": ["FFMA", "LDS.128", "LDGSTS"],
     "simt": ["FFMA"],
+    "gemv": ["FFMA", r"LDG\S*128", "SHFL"],
     "registers": [r"F2FP\S*E4M3", r"LDG\S*128"],
 }
 LARGEST = {"TILE_M": 128, "TILE_N": 256, "STAGES": 3, "CLUSTER_M": 2}
@@ -37,6 +38,8 @@ BUILDS = [
     ("gemm", "mma", "sm80", {"layout": "tn"}),
     ("gemm", "mma", "sm80", {"layout": "nn", "dtype": "tf32"}),
     ("gemm", "simt", "sm80", {"TILE_M": 128, "TILE_N": 128, "layout": "tt", "dtype": "f32"}),
+    ("gemm", "gemv", "sm90", {"TILE_M": 1, "layout": "nn"}),
+    ("gemm", "gemv", "sm90", {"TILE_M": 8, "TILE_N": 32, "WARPS": 16}),
     ("gemm", "wgmma", "sm90", LARGEST | {"TILE_M": 256, "TILE_N": 160}),
     ("gemm", "wgmma_swapped", "sm90", LARGEST | {"TILE_M": 160}),
     ("gemm_fp8", "wgmma_stream_k", "sm90", {"TILE_N": 128}),
@@ -54,7 +57,7 @@ def test_it_uses_the_intended_instructions_with_no_spills_or_notes(kernel, varia
     manifest = MANIFESTS[kernel]
     choices = {name: value for name, value in values.items() if name in manifest.problem}
     config = {name: value for name, value in values.items() if name not in choices}
-    choices |= {"dtype": "f32"} if variant == "ffma" else {}
+    choices |= {"dtype": "f32"} if variant in ("ffma", "gemv") else {}
     chosen = entry(manifest, dict.fromkeys(manifest.sizes, 128) | choices, variant, **config)
     cubin = build(manifest, chosen.candidate, chosen.problem, target)
     assert (cubin.resources.spill_bytes, cubin.resources.stack_bytes, cubin.resources.notes) == (0, 0, ())

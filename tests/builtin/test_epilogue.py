@@ -148,7 +148,7 @@ def test_none_of_the_users_names_reach_the_device_code():
 
 def cubin_of(base, text, variant, target="sm90", **config):
     manifest = for_text(base, text)
-    problem = dict.fromkeys("mnk", 128) | ({"dtype": "f32"} if variant == "ffma" else {})
+    problem = dict.fromkeys("mnk", 128) | ({"dtype": "f32"} if variant in ("ffma", "gemv") else {})
     chosen = entry(manifest, problem, variant, **config)
     return build(manifest, chosen.candidate, chosen.problem, target)
 
@@ -257,6 +257,9 @@ def test_random_configs_on_random_ragged_shapes(base, variant, text):
             {"batch": 3, "layout": "nn"} if text == EVERY_FORM else {"dtype": "f32" if variant == "simt" else "tf32"}
         )
     problems = [each | {"dtype": "f32"} for each in problems] if variant == "ffma" else problems
+    if variant == "gemv":  # which takes any N where K is B's dense axis
+        problems = [each | {"dtype": "f32", "m": rng.randint(1, 40)} for each in problems]
+        problems[0]["n"] += 1
     check_random_configs(for_text(base, text), variant, problems, rng, each=2)
 
 

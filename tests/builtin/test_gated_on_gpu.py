@@ -45,6 +45,8 @@ CONFIGS = [
     (GEMM, "gated_relu2", SMALL_MMA | {"TILE_M": 32}, EIGHTS, {"layout": "nn"}),
     (GEMM, GATED_EVERY_FORM, {"variant": "mma", "WARP_M": 32, "WARP_N": 64}, EIGHTS, {}),
     (GEMM, "gated_gelu", {"variant": "ffma"}, ANY, {"dtype": "f32"}),
+    (GEMM, "gated_gelu_tanh_bias", {"variant": "gemv", "TILE_N": 8}, ANY, {"dtype": "f32", "m": 7}),
+    (GEMM, GATED_EVERY_FORM, {"variant": "gemv"}, (328, 4), {"dtype": "f32", "m": 3, "layout": "nn", "batch": 2}),
     (GEMM, "gated_silu", {"variant": "simt", "TILE_M": 16, "TILE_N": 32}, ANY, {"layout": "tn", "k": 77}),
     (GEMM, GATED_EVERY_FORM, {"variant": "simt", "TILE_M": 64, "TILE_N": 128}, ANY, {"batch": 2}),
     (FP8, "gated_silu", tile("wgmma", 128, 256, 3, 2), (384, 640), {}),

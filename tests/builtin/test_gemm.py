@@ -105,7 +105,7 @@ def test_the_reference_matches_float64(values):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("variant", GEMM.variants)
+@pytest.mark.parametrize("variant", [name for name in GEMM.variants if name != "gemv"])
 def test_random_configs_on_random_ragged_shapes(variant, layout):
     rng, step = random.Random(variant + layout), 1 if variant in ("simt", "ffma") else 8
     wide = "f32" if variant == "simt" else "tf32" if variant == "mma" or layout == "nt" else "bf16"
@@ -137,6 +137,33 @@ def test_ffma_puts_each_row_in_its_place_whatever_the_tile(tile, warp_tile, k_by
     config = dict(zip(("TILE_M", "TILE_N", "WARP_M", "WARP_N", "K_BYTES"), (*tile, *warp_tile, k_bytes), strict=True))
     problems = [{"batch": 2, "m": 301, "n": 270, "k": 77, "dtype": "f32", "layout": each} for each in ("nt", "tn")]
     check_config(GEMM, config | {"variant": "ffma"}, problems, [None])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["nt", "nn"])
+def test_random_configs_of_gemv_on_random_ragged_shapes(layout):
+    rng = random.Random(layout)
+    shapes = [(1, 4, 4), (64, 36, 20), (3, 260, 33028)]
+    shapes += [(rng.randint(1, 40), 4 * rng.randint(1, 300), 4 * rng.randint(1, 2000)) for _ in range(5)]
+    problems = [
+        {"batch": rng.choice([1, 3]), "m": m, "n": n - rng.randrange(4) * (layout == "nt"), "k": k}
+        for m, n, k in shapes
+    ]
+    check_random_configs(GEMM, "gemv", [each | {"dtype": "f32", "layout": layout} for each in problems], rng, each=4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["nt", "nn"])
+def test_gemv_reads_padded_rows_and_an_infinity_stays_in_its_own_row(layout):
+    problem = {"m": 3, "n": 72, "k": 1000, "dtype": "f32", "layout": layout}
+    write_table(GEMM, [entry(GEMM, problem, "gemv", context_for().card.gpu)])
+    gemm = kernelctl.load("gemm", tables=Path("tables"))
+    assert gemm.explain(**problem)["variant"] == "gemv"
+    a, b = operands(np.random.default_rng(9), 3, 72, 1000, "f32")
+    a[2, -1] = np.inf
+    got = to_host(gemm(**dict(zip("ab", laid_out(a, b, layout, "f32", pad=4), strict=True))))
+    assert_close(got[:2], a[:2] @ b.T, 1000, "f32")
+    assert np.array_equal(got[2], np.inf * b[:, -1])
 
 
 def test_padded_rows_are_read_and_written_in_place(any_driver):

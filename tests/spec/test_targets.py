@@ -54,7 +54,7 @@ def test_built_in_kernels_build_for_the_targets_that_they_claim(target):
     for manifest in (load_manifest(path.parent) for path in KERNELS.glob("*/kernel.yaml")):
         choices = {name: manifest.problem[name].choices[0] for name in manifest.choices}
         for variant in manifest.variants_for(target):
-            own = choices | ({"dtype": "f32"} if variant.name == "ffma" else {})
+            own = choices | ({"dtype": "f32"} if variant.name in ("ffma", "gemv") else {})
             for unit in units_of(manifest, Candidate(variant, variant.default), own, target):
                 assert isinstance(builder.build(unit), Cubin), (manifest.name, variant.name)
                 built += 1
