@@ -24,6 +24,8 @@ def test_the_examples_work(device, page, capsys):
     wanted = torch.nn.functional.rms_norm(x.float(), w.shape, w.float(), 1e-6)
     torch.testing.assert_close(variables["y"].float(), wanted, rtol=1e-2, atol=1e-5)
     printed = capsys.readouterr()
-    assert "winner" in printed.out and "kernelctl run" not in printed.err
+    assert "winner" in printed.out
+    # Only a failure prints this command. A test may have had to wait for "another kernelctl run", though.
+    assert not re.search("(?<!another )kernelctl run", printed.err)
     assert list(Path("profiles/tables").glob("*/norm.yaml"))
     assert CliRunner().invoke(main, ["build", "kernels/norm", "--check"]).exit_code == 0

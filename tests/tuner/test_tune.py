@@ -41,7 +41,8 @@ def test_a_tune_writes_a_table_that_lookup_finds_and_a_repeat_changes_nothing(an
 
 
 def test_each_planted_fault_is_reported_under_its_own_cause(any_cli):
-    [row] = any_cli(*TUNE, PLANTED, *sizes(n=5000), "--deadline", "3").json["rows"]
+    deadline = 3 if any_cli.fake else 10  # on a GPU that other tests share, a trap can take seconds to be reported
+    [row] = any_cli(*TUNE, PLANTED, *sizes(n=5000), "--deadline", deadline).json["rows"]
     assert {each["config"]["FAULT"]: each.get("cause") for each in row["candidates"]} == {
         "wrong": "wrong_value",
         "unwritten": "unwritten",
