@@ -68,13 +68,15 @@ class EntryGroup:
         return (Ranked(entry) for entry, _ in self._nearest(query))
 
     def _has_exact(self, query: Query) -> bool:
+        if not self.entries:
+            return False
         inside = np.ones(len(self.entries), bool)
-        for name in reversed(query.sizes) if self.entries else ():  # the last are a layer's, which few entries share
+        for name in reversed(query.sizes):  # the last are a layer's, which few entries share
             size, (least, most) = max(int(query.case.problem[name]), 1), self.bounds[name]
             inside &= (least <= size) & (size <= np.maximum(most, 1))
             if not np.count_nonzero(inside):
                 return False
-        return bool(self.entries)
+        return True
 
     def _nearest(self, query: Query) -> Iterator[tuple[Entry, float]]:
         """Yield the neighbours with their distances."""

@@ -76,6 +76,7 @@ OPERATIONS: dict[str, Any] = {
     "if": _where,
 }
 _ONCE: dict[str, Any] = {"bitand": _bitwise_once(and_), "bitor": _bitwise_once(or_), "bitxor": _bitwise_once(xor)}
+_IDENTITIES = {"mul": 1.0, "and": 1.0, "or": 0.0}  # the operand that leaves the other as it is
 _GIVES_BOOL = {"eq", "lt", "le", "and", "or", "not"}
 _TAKES_BOOL = {"and", "or", "not"}
 
@@ -192,8 +193,8 @@ class Program:
     def _apply(self, op: str, *args: int) -> int:
         if op not in _TAKES_BOOL:
             args = tuple(arg if (op, place) == ("if", 0) else self._number(arg) for place, arg in enumerate(args))
-        for fixed, other in (args, args[::-1]) if op in ("mul", "and", "or") else ():
-            is_identity = self.instructions[fixed] == Instruction("constant", value=float(op != "or"))
+        for fixed, other in (args, args[::-1]) if op in _IDENTITIES else ():
+            is_identity = self.instructions[fixed] == Instruction("constant", value=_IDENTITIES[op])
             if is_identity and (op == "mul" or self.instructions[other].op in _GIVES_BOOL):
                 return other
         return self._emit(Instruction(op, args, None, any(self.instructions[arg].per_config for arg in args)))
